@@ -11,7 +11,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from oarlock import progress
 from oarlock.api import logs
+from oarlock.api.recompiling import what_changed
 from oarlock.api.specs import Call, FunctionSpec
 from oarlock.capture.breaks import HARMLESS, Break, ConversionError
 from oarlock.capture.interpreter.eager import (
@@ -24,7 +26,7 @@ from oarlock.capture.interpreter.frames import Position
 from oarlock.capture.rules.output import take_log
 from oarlock.capture.segments import ENTRY, Miss, Pause, Point, Trace, trace
 from oarlock.capture.state.context import Request
-from oarlock.graph import GraphFailure, check_graph
+from oarlock.graph import GraphFailure, Location, check_graph
 from oarlock.runtime.program import Backend, Program, compile_graph
 
 MOST_COMPILATIONS = 32
@@ -39,7 +41,8 @@ class RecompileLimitWarning(UserWarning):
 class Compilation:
     trace: Trace
     program: Program
-    cause: str | None  # The guard that failed, unless this is the first of its point.
+    cause: str | None  # What changed, unless this is the first of its point.
+    location: Location | None  # Of the break that it follows.
 
 
 @dataclass(eq=False)
@@ -48,8 +51,15 @@ class Station:
 
     point: Point
     segments: list[Callable[..., Any]] = field(default_factory=list)
+    traces: list[Trace] = field(default_factory=list)  # Of the segments, the oldest first.
     history: dict[str, Any] = field(default_factory=dict)
     is_given_up: bool = False
+
+    @property
+    def location(self) -> Location | None:
+        """Of the break that leads here."""
+        top = self.point.positions[-1]
+        return None if self.point is ENTRY else top.routine.location(top.pc - 1)
 
 
 class Exit:
@@ -190,8 +200,11 @@ class Engine:
         return Pause(None)
 
     def _compile(self, station: Station, values: tuple[Any, ...], miss: Miss | None) -> None:
+        change = None
+        if miss:
+            change = what_changed(station.traces, values) or f"this guard failed: {miss.guard}"
         if len(station.segments) >= MOST_COMPILATIONS:
-            self._give_up_recompiling(station, miss)
+            self._give_up_recompiling(station, f"{miss and miss.guard} ({change})")
             return
         is_entry = station is self._entry
         free_axes = self.spec.free_axes(*values[1:3]) if is_entry else {}
@@ -204,14 +217,14 @@ class Engine:
             thawed=self._thawed,
         )
         try:
-            traced = trace(station.point, values, request)
-            if traced.stop and self.full_graph and traced.stop.name not in HARMLESS:
-                raise ConversionError(traced.stop)
-            if is_checked():
-                check_graph(traced.graph)
-            frozen = {position: weight() for position, weight in traced.frozen.items()}
-            program = compile_graph(traced.graph, self.backend, frozen)
-            segment = traced.link(program.run, traced.resumes_at and Exit(traced.resumes_at))
+            with progress.compiling(f"`{self.name}`"):
+                traced = trace(station.point, values, request)
+                if traced.stop and self.full_graph and traced.stop.name not in HARMLESS:
+                    raise ConversionError(traced.stop)
+                if is_checked():
+                    check_graph(traced.graph)
+                program = self._program(traced)
+                segment = self._segment(traced, program)
         except (ConversionError, RecursionError):
             raise
         except Exception as error:
@@ -222,22 +235,27 @@ class Engine:
             self._note(cause)
             warnings.warn(f"`{self.name}` runs eagerly: {cause}", RuntimeWarning, stacklevel=2)
             return
-        compilation = Compilation(traced, program, miss.guard if miss else None)
+        compilation = Compilation(traced, program, change, station.location)
+        station.traces.append(traced)
         self.compilations.append(compilation)
         if is_entry:
             self.calls.append(Call(values[1][self.spec.is_method :], values[2]))
         station.segments = [segment, *station.segments]  # The newest is the most general.
         logs.note_compilation(self.name, traced, compilation.cause)
 
-    def _give_up_recompiling(self, station: Station, miss: Miss | None) -> None:
+    # `explain` and `verify` override these two and `_compile`, to watch a call.
+    def _program(self, traced: Trace) -> Program:
+        frozen = {position: weight() for position, weight in traced.frozen.items()}
+        return compile_graph(traced.graph, self.backend, frozen)
+
+    def _segment(self, traced: Trace, program: Program) -> Callable[..., Any]:
+        return traced.link(program.run, traced.resumes_at and Exit(traced.resumes_at))
+
+    def _give_up_recompiling(self, station: Station, guard: str) -> None:
         station.is_given_up = True
-        top = station.point.positions[-1]
-        location = None if station is self._entry else top.routine.location(top.pc - 1)
-        reason = (
-            f"after {MOST_COMPILATIONS} compilations this guard still fails: {miss and miss.guard}"
-        )
+        reason = f"after {MOST_COMPILATIONS} compilations this guard still fails: {guard}"
         is_first = all(cause.name != "recompile-limit" for cause in self.fallbacks)
-        self._note(cause := Break("recompile-limit", reason, location))
+        self._note(cause := Break("recompile-limit", reason, station.location))
         if is_first:
             warnings.warn(
                 f"`{self.name}` runs eagerly: {cause}", RecompileLimitWarning, stacklevel=2

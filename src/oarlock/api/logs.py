@@ -57,9 +57,9 @@ def note_break(name: str, cause: Break) -> None:
         _log("verbosity", f"`{name}` has a break {cause}")
 
 
-def note_compilation(name: str, traced: Trace, failed_guard: str | None) -> None:
+def note_compilation(name: str, traced: Trace, change: str | None) -> None:
     if _level("verbosity") >= 1:
-        why = f", since this no longer held: {failed_guard}" if failed_guard else ""
+        why = f" again: {change}" if change else ""
         _log("verbosity", f"Compiled a segment of `{name}`{why}")
     if traced.stop:
         note_break(name, traced.stop)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from oarlock import progress
 from oarlock.graph import Graph
 from oarlock.native import jit
 from oarlock.native.assembly import Module
@@ -31,6 +32,7 @@ class Compiled:
 
 @contextmanager
 def timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
+    progress.reach(stage)
     start = time.perf_counter()
     yield
     seconds[stage] = time.perf_counter() - start

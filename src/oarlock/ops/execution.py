@@ -1,6 +1,8 @@
 """Runs a call node on Paddle's kernel."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 from oarlock.graph import GraphFailure, Node, Polynomial, Symbol, sizes
@@ -10,9 +12,23 @@ from oarlock.ops.hazards import hazard_check
 
 Sizes: TypeAlias = Mapping[Symbol, int]
 Getter: TypeAlias = Callable[[Sequence[Any], Sizes], Any]
+BoundCall: TypeAlias = Callable[[list[Any], Sizes], list[Any]]
+Watcher: TypeAlias = Callable[[Node, BoundCall], BoundCall]
+
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 
-def bind_call(node: Node) -> Callable[[list[Any], Sizes], list[Any]]:
+@contextmanager
+def calls_watched(watcher: Watcher) -> Iterator[None]:
+    """Graphs that are compiled inside make their host calls through what `watcher` gives."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+def bind_call(node: Node) -> BoundCall:
     """A function from the node's inputs and the values of the symbols to its outputs.
 
     It changes none of its inputs, though an output may share memory with one. An input that is
@@ -38,7 +54,7 @@ def bind_call(node: Node) -> Callable[[list[Any], Sizes], list[Any]]:
         found = leaves(result) if results else []
         return [found[i] for i in results] + [inputs[i] for i in writes]
 
-    return run
+    return watcher(node, run) if (watcher := _watcher.get()) else run
 
 
 def _varies(nest: Any) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from oarlock import progress
 from oarlock.graph import Graph
 from oarlock.host import tape
 from oarlock.transforms.differentiate import Derivative, Stage
@@ -67,7 +68,8 @@ class Training:
         """
         key = stage, seeds, taped
         if key not in self._pullbacks:
-            with self._lock:
+            with self._lock, progress.compiling("a backward pass"):
+                progress.reach("differentiate")
                 graph, yields = self.derivative.pullback(stage, seeds)
                 for i, is_taped in enumerate(taped):
                     graph.inputs[i] = replace(graph.inputs[i], requires_grad=is_taped)

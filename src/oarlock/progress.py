@@ -1,0 +1,81 @@
+"""Shows on a terminal how far a long compilation has come."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import TextIO
+
+QUIET_SECONDS = 2.0
+_REDRAW_SECONDS = 0.2
+_STAGES = ("capture", "differentiate", "lower", "simplify", "fuse", "generate", "llvm", "link")
+
+
+class _Line(threading.Thread):
+    """A thread draws it, since the compiler may spend seconds in one call of LLVM."""
+
+    def __init__(self, subject: str, terminal: TextIO) -> None:
+        super().__init__(name="oarlock progress", daemon=True)
+        self.subject = "".join(x if x.isprintable() else "?" for x in subject)
+        self.terminal, self.stage = terminal, _STAGES[0]
+        self.start_time, self.is_done = time.monotonic(), threading.Event()
+
+    def run(self) -> None:
+        if self.is_done.wait(QUIET_SECONDS):
+            return
+        with contextlib.suppress(OSError, ValueError):  # The terminal has gone.
+            width = 0
+            while not self.is_done.is_set():
+                text = self._text()
+                width = max(width, len(text))
+                self._draw(text.ljust(width))
+                self.is_done.wait(_REDRAW_SECONDS)
+            self._draw(" " * width + "\r")
+
+    def _text(self) -> str:
+        bar = ("#" * _STAGES.index(self.stage)).ljust(len(_STAGES), ".")
+        seconds = time.monotonic() - self.start_time
+        text = f"oarlock: [{bar}] {seconds:.0f} s, compiling {self.subject}: {self.stage}"
+        # A line that wraps cannot be drawn over.
+        return text[: (os.get_terminal_size(self.terminal.fileno()).columns or 80) - 1]
+
+    def _draw(self, text: str) -> None:
+        self.terminal.write("\r" + text)
+        self.terminal.flush()
+
+
+_line: ContextVar[_Line | None] = ContextVar("progress", default=None)
+
+
+def _has_terminal() -> bool:
+    try:
+        return sys.stderr.isatty()
+    except (AttributeError, ValueError):  # There is no stderr, or it is closed.
+        return False
+
+
+@contextlib.contextmanager
+def compiling(subject: str) -> Iterator[None]:
+    """The line appears once the block has lasted `QUIET_SECONDS`, and is erased at its end."""
+    if _line.get() or not _has_terminal():
+        yield
+        return
+    line = _Line(subject, sys.stderr)
+    with contextlib.suppress(RuntimeError):  # No thread can start, as at exit.
+        line.start()
+    token = _line.set(line)
+    try:
+        yield
+    finally:
+        _line.reset(token)
+        line.is_done.set()
+        if line.is_alive():
+            line.join()
+
+
+def reach(stage: str) -> None:
+    if (line := _line.get()) and stage in _STAGES:
+        line.stage = stage
