@@ -10,6 +10,7 @@ from oarlock.api.logs import set_code_level, set_verbosity
 from oarlock.api.report import explain
 from oarlock.api.saving import export_onnx, save
 from oarlock.api.static_function import StaticFunction, enable_to_static
+from oarlock.api.switch import install, uninstall
 from oarlock.api.translated_layer import TranslatedLayer, load
 from oarlock.capture.breaks import ConversionError
 from oarlock.marker import ignore_module, not_to_static
@@ -24,6 +25,7 @@ __all__ = [
     "explain",
     "export_onnx",
     "ignore_module",
+    "install",
     "load",
     "marker",
     "not_to_static",
@@ -31,4 +33,5 @@ __all__ = [
     "set_code_level",
     "set_verbosity",
     "to_static",
+    "uninstall",
 ]

@@ -1,10 +1,13 @@
 """Refuses, at import, a Python or a Paddle that the compiler would misread."""
 
+import os
 import sys
 import warnings
 
 PYTHONS = ((3, 11), (3, 12), (3, 13))
 PADDLE = (3, 3)
+ENVIRONMENT = dict(os.environ)
+"""As it was before importing Paddle wrote defaults into it."""
 
 
 def check_python() -> None:

@@ -9,6 +9,7 @@ from paddle.static import BuildStrategy
 
 from oarlock.api.specs import as_specs
 from oarlock.api.static_function import Options, StaticFunction, Unbound
+from oarlock.host import jit
 from oarlock.runtime.program import Backend
 
 _BACKENDS: dict[str | None, Backend] = {
@@ -69,7 +70,19 @@ def _checked_options(
         bool(options.get("full_graph")),
         bool(options.get("property")),
         bool(options.get("freeze")),
+        # Paddle's default mode ignores the spec, and scripts written for it have wrong ones.
+        enforces_spec=bool(options.get("full_graph")) or not jit.are_names_replaced(),
     )
+
+
+def adopted(function: Any) -> Any:
+    """Our form of a function that `paddle.jit` has decorated. Anything else stays as it is."""
+    if not isinstance(function, jit.Decorated):
+        return function
+    original, instance, input_spec, is_property = jit.decoration(function)
+    specs = None if input_spec is None else as_specs(tuple(input_spec))
+    options = Options(specs, is_property=is_property, enforces_spec=False)
+    return StaticFunction(original, options, instance)
 
 
 def _convert(target: Any, options: Options) -> Any:
@@ -88,6 +101,7 @@ def _convert(target: Any, options: Options) -> Any:
 
 
 def _compile(function: Any, options: Options) -> StaticFunction:
+    function = adopted(function)
     if isinstance(function, StaticFunction):
         if options.input_spec is None:
             options = dataclasses.replace(options, input_spec=function._options.input_spec)

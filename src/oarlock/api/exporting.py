@@ -10,7 +10,7 @@ import paddle
 from paddle.nn import Layer
 from paddle.static import InputSpec
 
-from oarlock.api.conversion import to_static
+from oarlock.api.conversion import adopted, to_static
 from oarlock.api.programs import ConcreteProgram, Variable
 from oarlock.api.specs import as_specs, specs_in
 from oarlock.api.static_function import Options, StaticFunction, Unbound
@@ -20,6 +20,7 @@ from oarlock.formats.errors import not_exportable
 from oarlock.formats.preparing import Traced, is_used
 from oarlock.formats.writing import file_safe
 from oarlock.graph import Graph, Value
+from oarlock.host import jit
 from oarlock.ops.calls import leaves, map_nest
 from oarlock.transforms.simplify import remove_dead_code
 
@@ -34,9 +35,9 @@ def compiled_methods(layer: Layer) -> dict[str, StaticFunction]:
     """They are looked up without running any property of the Layer."""
     names = {*vars(layer), *(name for base in type(layer).__mro__ for name in vars(base))}
     found = {
-        name: getattr(layer, name)
+        name: adopted(getattr(layer, name))
         for name in sorted(names)
-        if isinstance(inspect.getattr_static(layer, name), StaticFunction)
+        if isinstance(inspect.getattr_static(layer, name), StaticFunction | jit.Decorated)
     }
     return {name: method for name, method in found.items() if method.class_instance is layer}
 
@@ -54,13 +55,14 @@ def main_function(target: Any) -> StaticFunction:
 @contextmanager
 def as_deployed(target: Any) -> Iterator[None]:
     """Eval mode, but with gradients, so that the saved model can be fine-tuned."""
+    target = adopted(target)
     owner = getattr(target, "class_instance", None) or getattr(target, "__self__", target)
     layers = owner.sublayers(include_self=True) if isinstance(owner, Layer) else []
     modes = [layer.training for layer in layers]
     try:
         for layer in layers:  # A loaded model is the same in both modes, but for its gradients.
             layer.training = isinstance(layer, TranslatedLayer)
-        with paddle.enable_grad():
+        with jit.dynamic_mode(), paddle.enable_grad():
             yield
     finally:
         for layer, mode in zip(layers, modes, strict=True):

@@ -1,5 +1,6 @@
 """A compiled function as one program, under the names that Paddle gives to its parts."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +12,12 @@ from oarlock.api.specs import FunctionSpec, examples, specs_in
 from oarlock.capture.breaks import ConversionError
 from oarlock.capture.state.context import Request
 from oarlock.capture.whole import WholeTrace, trace_whole
+from oarlock.formats.preparing import is_used
 from oarlock.graph import Graph, Symbol, TensorType, Value, format_graph
 from oarlock.host import eager
 from oarlock.host import tensors as host
 from oarlock.ops.calls import leaves
+from oarlock.transforms.simplify import remove_dead_code
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Variable:
 class MainProgram:
     graph: Graph
     weights: dict[str, Any]
+    inputs: list[Variable]
 
     def state_dict(self, mode: str = "all", scope: Any = None) -> dict[str, Any]:
         """The weights by name: the live ones, or those that `scope` holds."""
@@ -63,6 +67,31 @@ class MainProgram:
             name: self.weights[name] if own is None else own.get_tensor()
             for name, own in found.items()
         }
+
+    def clone(self, for_test: bool = False) -> "MainProgram":
+        return dataclasses.replace(self)
+
+    def global_block(self) -> "MainProgram":
+        return self
+
+    def var(self, name: str) -> Variable:
+        """The input of this name."""
+        for variable in self.inputs:
+            if variable.name == name:
+                return variable
+        raise ValueError(f"the program has no input {name!r}")
+
+    def _prune(self, targets: Any) -> "MainProgram":
+        """What these outputs need. PaddleDetection learns from it which inputs to save."""
+        # Each reading of `outputs` traces anew, so they are known by their names.
+        results = {_output_name(i): value for i, value in enumerate(self.graph.body.results)}
+        body = dataclasses.replace(
+            self.graph.body, results=[results[target.name] for target in leaves(targets)]
+        )
+        graph = remove_dead_code(dataclasses.replace(self.graph, body=body))
+        twins = dict(zip(body.params, graph.body.params, strict=True))
+        inputs = [Variable(own.name, twins[own.value]) for own in self.inputs]
+        return MainProgram(graph, self.weights, [x for x in inputs if is_used(x.value, graph)])
 
     def __repr__(self) -> str:
         return format_graph(self.graph)
@@ -137,8 +166,8 @@ def _described(
     weights = [tensor for tensor in traced.tensors if id(tensor) in values]
     described = [Variable(tensor.name, values[id(tensor)]) for tensor in weights]
     results = graph.body.results[: len(graph.body.results) - len(traced.changed)]
-    outputs = [Variable(f"output_{i}", value) for i, value in enumerate(results)]
-    program = MainProgram(graph, {tensor.name: tensor for tensor in weights})
+    outputs = [Variable(_output_name(i), value) for i, value in enumerate(results)]
+    program = MainProgram(graph, {tensor.name: tensor for tensor in weights}, inputs)
     parameters = weights, described
     return ConcreteProgram(
         program,
@@ -149,6 +178,10 @@ def _described(
         spec.dygraph_function,
         traced.changed,
     )
+
+
+def _output_name(position: int) -> str:
+    return f"output_{position}"
 
 
 def _type_of(spec: InputSpec) -> TensorType:

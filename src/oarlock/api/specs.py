@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -47,6 +48,7 @@ class FunctionSpec:
     dygraph_function: Any
     input_spec: tuple[Any, ...] | None
     is_method: bool
+    is_enforced: bool = True
 
     @functools.cached_property
     def positional_names(self) -> tuple[str, ...]:
@@ -73,10 +75,15 @@ class FunctionSpec:
         args, names = args[self.is_method :], self.args_name
         for position, spec in enumerate(self.input_spec or ()):
             name = names[position] if position < len(names) else f"args[{position}]"
-            if position < len(args):
-                _match(spec, args[position], name, free)
-            elif name in kwargs:
-                _match(spec, kwargs[name], name, free)
+            try:
+                if position < len(args):
+                    _match(spec, args[position], name, free)
+                elif name in kwargs:
+                    _match(spec, kwargs[name], name, free)
+            except ValueError as error:
+                if self.is_enforced:
+                    raise
+                warnings.warn(str(error), stacklevel=1)
         return free
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import inspect
 import sys
 import types
 import weakref
-from dataclasses import dataclass
 from typing import Any
 
 from paddle.nn import Layer
@@ -17,36 +17,37 @@ from paddle.nn import Layer
 from oarlock.api.engine import Engine
 from oarlock.api.introspection import Introspection
 from oarlock.api.specs import FunctionSpec
-from oarlock.capture.rules.table import add_rule
+from oarlock.capture.rules.table import add_rule, method, replace
+from oarlock.host import jit
 from oarlock.runtime.program import Backend
-
-_is_enabled = True
 
 
 def enable_to_static(enable_to_static_bool: bool) -> None:
     """With False, every compiled function runs eagerly until this is called with True."""
-    global _is_enabled
     if not isinstance(enable_to_static_bool, bool):
         kind = type(enable_to_static_bool).__name__
         raise TypeError(f"enable_to_static_bool must be a bool, not {kind}")
-    _is_enabled = enable_to_static_bool
+    jit.set_enabled(enable_to_static_bool)
 
 
 def _runs_as_written() -> bool:
-    return not _is_enabled
+    return not jit.is_enabled()
 
 
-# A compiled function that another one calls becomes part of the caller's graph.
+# A compiled function that another one calls becomes part of the caller's graph, Paddle's too.
 add_rule(_runs_as_written, lambda ctx: True)
+replace(method(jit.Decorated, "__call__"), jit.call_undecorated)
+replace(method(jit.Decorated, "__get__"), jit.bind_undecorated)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Options:
     input_spec: tuple[Any, ...] | None = None
     backend: Backend = "native"
     full_graph: bool = False
     is_property: bool = False
     freeze: bool = False
+    enforces_spec: bool = True
 
 
 class StaticFunction(Introspection):
@@ -59,7 +60,9 @@ class StaticFunction(Introspection):
         self._function, self._options = function, options
         self._instance = None if instance is None else weakref.ref(instance)
         self._per_instance: dict[int, StaticFunction] = {}
-        self.function_spec = FunctionSpec(function, options.input_spec, instance is not None)
+        self.function_spec = FunctionSpec(
+            function, options.input_spec, instance is not None, options.enforces_spec
+        )
         self._engine = Engine(
             self.function_spec, options.backend, options.full_graph, options.freeze
         )
@@ -95,7 +98,7 @@ class StaticFunction(Introspection):
     def _method_of_objects(self) -> StaticFunction:
         """One for all instances of a class without weak references. Its guards tell them apart."""
         shared = StaticFunction(self._function, self._options)
-        shared.function_spec = FunctionSpec(self._function, self._options.input_spec, True)
+        shared.function_spec = dataclasses.replace(shared.function_spec, is_method=True)
         shared._engine.spec = shared.function_spec
         return shared
 

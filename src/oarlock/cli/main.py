@@ -13,6 +13,9 @@ from oarlock.api.saving import DEFAULT_OPSET
 from oarlock.cli.bench import bench
 from oarlock.cli.convert import convert
 from oarlock.cli.inspect import inspect
+from oarlock.cli.run import run
+
+_RUN_USAGE = "oarlock run (SCRIPT | -m MODULE | -c CODE) [ARGUMENT ...]"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,14 +32,16 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="oarlock", description="Works with saved PaddlePaddle models.")
+    parser = _Parser(
+        prog="oarlock", description="Runs PaddlePaddle scripts, and works with saved models."
+    )
     parser.add_argument("--version", action="version", version=f"oarlock {oarlock.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(run: object, name: str, summary: str) -> argparse.ArgumentParser:
+    def command(action: object, name: str, summary: str) -> argparse.ArgumentParser:
         own = commands.add_parser(name, help=summary, description=summary)
         own.add_argument("model", metavar="MODEL", help="a prefix, a .json, a .pdmodel or a folder")
-        own.set_defaults(run=run)
+        own.set_defaults(action=action)
         return own
 
     inspecting = command(inspect, "inspect", "list a model's inputs, outputs, ops and weights")
@@ -60,6 +65,9 @@ def _parser() -> argparse.ArgumentParser:
         )
     for own in (inspecting, timing):
         own.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+    summary = "run a Python program, and its children, with oarlock behind paddle.jit"
+    running = commands.add_parser("run", help=summary, description=summary, usage=_RUN_USAGE)
+    running.add_argument("script", metavar="SCRIPT", help="as for python, as is all that follows")
     return parser
 
 
@@ -78,10 +86,15 @@ def _quiet() -> Iterator[None]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    match arguments := sys.argv[1:] if arguments is None else arguments:
+        case ["run", first, *_] if not first.startswith("-") or first.startswith(("-m", "-c")):
+            return run(arguments[1:])
+        case ["run", first, *_] if first not in ("-h", "--help"):
+            _parser().error(f"run takes a script, -m or -c first, not {first!r}")
     options = vars(_parser().parse_args(arguments))
     try:
         with _quiet():
-            report = options.pop("run")(**options)
+            report = options.pop("action")(**options)
         print(report, flush=True)
     except KeyboardInterrupt:
         return 130

@@ -16,6 +16,7 @@ from oarlock.capture.interpreter.frames import (
     Routine,
     Scope,
     bind_arguments,
+    ignore_code,
     is_library,
     routine_of,
 )
@@ -30,6 +31,7 @@ from oarlock.capture.state.context import NO_RESULT, Context, Refused, Tail
 from oarlock.capture.state.guards import brief
 from oarlock.capture.state.lifting import pin, read, trust
 from oarlock.capture.state.values import Choice, SymbolicTensor, Varying
+from oarlock.host import jit
 from oarlock.host import tensors as host
 from oarlock.host.kernels import kernel_of
 from oarlock.ops.hazards import hazard_check
@@ -165,8 +167,8 @@ def _call_cached(ctx: Context, function: Any, args: Any, kwargs: Any) -> Any:
 
 def _call_python(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     entry, code = ctx.heap.outside.get(id(function)), function.__code__
-    if entry and FORCE_DYNAMIC in vars(function):
-        raise Unsupported("force-dynamic", f"`{code.co_name}` is marked to run eagerly")
+    if entry and _is_forced_dynamic(function, args):
+        raise Unsupported("force-dynamic", f"`{function.__name__}` is marked to run eagerly")
     try:
         routine = routine_of(code)
     except UnknownOpcode as error:
@@ -178,6 +180,8 @@ def _call_python(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dic
     )
     if entry and not is_fixed:
         pin(ctx, ctx.guards.attribute(entry.origin, "__code__"), code)
+    if entry and not routine.is_library and jit.is_not_to_static(function):
+        ignore_code(code)
     if not routine.is_polyfill:
         if routine.is_library and entry and _is_pure(function):
             return fold(ctx, pin(ctx, entry.origin, function), args, kwargs)
@@ -215,6 +219,11 @@ def _call_python(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dic
     ctx.frames.append(Frame(routine, Scope.of(function), slots, entry=(ctx.calls, ctx.work)))
     ctx.calls += 1
     return NO_RESULT
+
+
+def _is_forced_dynamic(function: Any, args: tuple[Any, ...]) -> bool:
+    receiver = type(args[0] if args else None)
+    return FORCE_DYNAMIC in vars(function) or jit.is_forced_dynamic(function, receiver)
 
 
 def _check_followable(routine: Routine, function: Any) -> None:

@@ -11,7 +11,7 @@ from oarlock.capture.state.context import Context
 from oarlock.capture.state.guards import brief
 from oarlock.capture.state.values import Origin, Storage, SymbolicTensor, Unread, Varying
 from oarlock.graph import Input, Size, Symbol, TensorType
-from oarlock.host import eager, tensors
+from oarlock.host import eager, jit, tensors
 from oarlock.ops.operands import Operand
 
 FREE_AXES = "_oarlock_free_axes"
@@ -199,6 +199,7 @@ def _free_axes(ctx: Context, origin: Origin, tensor: Any, shape: list[int]) -> s
     before[:] = [old if old == new else None for old, new in zip(before, shape, strict=True)]
     free = {axis for axis, size in enumerate(before) if size is None}
     free |= ctx.request.free_axes.get(id(tensor), set()) | vars(tensor).get(FREE_AXES, set())
+    free |= {axis % len(shape) for axis in vars(tensor).get(jit.DYNAMIC_DIMS, ()) if shape}
     return {axis for axis in free if axis < len(shape) and shape[axis]}
 
 

@@ -1,0 +1,1 @@
+"""A folder that `oarlock run` puts on PYTHONPATH. Every module here would hide a user's."""
