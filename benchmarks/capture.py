@@ -30,7 +30,7 @@ def guards():
     traced = net.forward._engine.compilations[0].trace
     body = Block(traced.graph.body.params)
     check = compile_graph(Graph("check", body, traced.graph.inputs)).run
-    segment = traced.link(lambda *inputs: (check(*inputs),), None)
+    segment = traced.link(lambda *inputs: (check(*inputs),), None, is_native=True)
     assert segment(type(net).forward, (net, x), {}, None, None) == ()
     spent = best(lambda: segment(type(net).forward, (net, x), {}, None, None), 20)
     print(f"Guards of ResNet-50: {spent * 1e6:.0f} us, {spent / eager:.2%} of the eager call")

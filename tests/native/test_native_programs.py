@@ -123,7 +123,7 @@ def test_nothing_is_kept_after_a_call_or_a_failure():
 def test_dropping_a_program_frees_it_without_the_collector():
     program = compile_graph(trace(lambda x: x + 1, sample((4,))), "native")
     program.run(tensor(sample((4,))))
-    *_, definition, library, _ = program.run.__self__
+    *_, library, _, definition = program.run.__self__
     references = [weakref.ref(definition), weakref.ref(library)]
     gc.disable()
     try:

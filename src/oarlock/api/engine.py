@@ -249,7 +249,8 @@ class Engine:
         return compile_graph(traced.graph, self.backend, frozen)
 
     def _segment(self, traced: Trace, program: Program) -> Callable[..., Any]:
-        return traced.link(program.run, traced.resumes_at and Exit(traced.resumes_at))
+        exit = traced.resumes_at and Exit(traced.resumes_at)
+        return traced.link(program.run, exit, is_native=self.backend == "native")
 
     def _give_up_recompiling(self, station: Station, guard: str) -> None:
         station.is_given_up = True

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from oarlock.capture.segments import Trace
-from oarlock.capture.state.guards import brief
+from oarlock.capture.state.guards import VARIABLE, brief
 from oarlock.graph import Condition, Graph, Input, Polynomial, Size, Symbol, Value, sizes
 from oarlock.host import eager
 
-_VARIABLE = re.compile(r"\b[av]\d+\b")
 _MOST_CHANGES = 4
 
 
@@ -50,18 +49,15 @@ def _inputs(traced: Trace, values: Sequence[Any]) -> list[Any]:
 
 def _failed_guard(traced: Trace, scope: dict[str, Any]) -> tuple[int, str] | None:
     """How many guards hold, and what is wrong with the next."""
-    guards = traced.guards
     paths: dict[str, str] = {}
-    for count, ((name, code), claim) in enumerate(
-        zip(guards.lines, guards.descriptions, strict=True)
-    ):
+    for count, (name, code, claim) in enumerate(traced.guards.lines):
         try:
             value = eval(code, scope)
             holds = bool(name or value)
         except Exception:
             holds = False
         if not holds:
-            subjects = [] if name else [x for x in _VARIABLE.findall(code) if x in scope]
+            subjects = [] if name else [x for x in VARIABLE.findall(code) if x in scope]
             if not subjects:
                 return count, _no_longer(claim)
             path = paths.get(subjects[0]) or re.split(r"\)? (?:is|==) ", claim)[0].removeprefix(

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+from oarlock.capture import checking
 from oarlock.capture.breaks import Break, Unsupported
 from oarlock.capture.control.loops import trace_loop
 from oarlock.capture.control.merging import State
@@ -21,7 +22,7 @@ from oarlock.capture.rebuilding import Rebuilder
 from oarlock.capture.rules.autograd_functions import leave_autograd_code
 from oarlock.capture.rules.calls import checked_call
 from oarlock.capture.state.context import Context, Lessons, Request, Restart, Tail
-from oarlock.capture.state.guards import Guards
+from oarlock.capture.state.guards import VARIABLE, Guards
 from oarlock.capture.state.tensors import refuse_copies
 from oarlock.capture.state.values import Origin, SymbolicTensor, Unread
 from oarlock.capture.tracer import TooLarge, Tracer
@@ -73,22 +74,32 @@ class Pause(NamedTuple):
 class Trace:
     graph: Graph
     guards: Guards
-    source: str
+    parameters: list[str]
+    lines: list[str]  # What follows the guards.
     stop: Break | None  # Why the segment does not reach the end.
     resumes_at: tuple[Position, ...] | None  # After the break; None if the segment runs eagerly.
     frozen: Mapping[int, Callable[[], Any]] = dataclasses.field(default_factory=dict)  # Weakly.
     seconds: float = 0.0
 
-    def link(self, run: Callable[..., Any], exit: Any) -> Callable[..., Any]:
+    def link(
+        self, run: Callable[..., Any], exit: Any, is_native: bool = False
+    ) -> Callable[..., Any]:
         """The segment as a function of the values at its point, given what runs its graph."""
-        namespace = {
-            **self.guards.namespace,
-            "run": run,
-            "exit": exit,
-            "Miss": Miss,
-            "Pause": Pause,
-        }
-        exec(compile(self.source, f"<oarlock segment of {self.graph.name}>", "exec"), namespace)
+        parameters, checks, names = self.parameters, self.guards.checks, self.guards.namespace
+        used = set(VARIABLE.findall(" ".join(self.lines)))
+        wanted = [check.name for check in checks if check.name in used]
+        make_checker = checking.natively if is_native else checking.in_python
+        check, why = make_checker(checks, names, parameters, wanted)
+        body = [
+            f"found = check({', '.join(parameters)})",
+            "if type(found) is int: return Miss(why[found])",
+            f"[{', '.join(wanted)}] = found",
+            *self.lines,
+        ]
+        source = f"def segment({', '.join(parameters)}):\n" + "".join(f"    {x}\n" for x in body)
+        own = {"check": check, "why": why, "run": run, "exit": exit, "Miss": Miss, "Pause": Pause}
+        namespace: dict[str, Any] = {**names, **own}
+        exec(compile(source, f"<oarlock segment of {self.graph.name}>", "exec"), namespace)
         return namespace.pop("segment")
 
 
@@ -209,7 +220,8 @@ class Segment:
         ctx = self.ctx
         ctx.graph.body.nodes.clear()
         self._settle_gradients(False)
-        return Trace(ctx.graph, ctx.guards, self._source([], 0, "Pause(exit)"), cause, None)
+        lines = self._lines([], 0, "Pause(exit)")
+        return Trace(ctx.graph, ctx.guards, self.parameters, lines, cause, None)
 
     def _finish(
         self, rebuilder: Rebuilder, result: str, cause: Break | None, positions: Any
@@ -221,8 +233,16 @@ class Segment:
         self._settle_gradients(rebuilder.needs_gradient)
         frozen = frozen_weights(ctx)
         ctx.graph.body.results = rebuilder.results
-        source = self._source(rebuilder.lines, len(rebuilder.results), result)
-        return Trace(remove_dead_code(ctx.graph), ctx.guards, source, cause, positions, frozen)
+        lines = self._lines(rebuilder.lines, len(rebuilder.results), result)
+        return Trace(
+            remove_dead_code(ctx.graph),
+            ctx.guards,
+            self.parameters,
+            lines,
+            cause,
+            positions,
+            frozen,
+        )
 
     def _settle_gradients(self, is_needed: bool) -> None:
         ctx = self.ctx
@@ -269,16 +289,11 @@ class Segment:
                     test, f"no two of the {len(codes)} {cls.__name__} objects are one"
                 )
 
-    def _source(self, lines: list[str], count: int, result: str) -> str:
+    def _lines(self, lines: list[str], count: int, result: str) -> list[str]:
         ctx, rest = self.ctx, []
         if ctx.graph.body.params or ctx.graph.body.nodes:
             rest.append(f"results = run({', '.join(ctx.input_codes)})")
             rest.append(f"if results is None: return Miss({_TENSOR_GUARD!r})")
         if count:
             rest.append("".join(f"r{index}, " for index in range(count)) + "= results")
-        rest += [*lines, f"return {result}"]
-        checks = ctx.guards.statements(" ".join(rest)) or [("pass", "")]
-        ctx.guards.namespace["why"] = [description for _, description in checks]
-        body = ["try:", *(f"    {code}" for code, _ in checks), "except Exception as error:"]
-        body += ["    return Miss(why[error.__traceback__.tb_lineno - 3])", *rest]
-        return f"def segment({', '.join(self.parameters)}):\n" + "".join(f"    {x}\n" for x in body)
+        return [*rest, *lines, f"return {result}"]

@@ -14,11 +14,11 @@ THREAD, DEADLINE = range(2)
 """The words of a call's state: Python's thread while the GIL is released, and the next poll."""
 
 TUPLE_ITEMS = tuple.__basicsize__
+TYPE = 1
+"""The word of a Python object that has its type."""
 
 _NUMBERS = {DType.BOOL: -1, DType.INT64: -2, DType.FLOAT64: -3}
-_DATA, _DEVICE, _KIND, _SHAPE, _STRIDES, _BYTE_OFFSET = range(6)  # The words of a DLTensor.
-_CPU = 1
-_TYPE = 1  # The word of a Python object that has its type.
+_DLPACK_CPU = 1
 _COARSE_CLOCK = 6  # Monotonic and cheap, on Linux and macOS alike.
 _POLL_MILLISECONDS = 50
 
@@ -38,7 +38,8 @@ def number_pattern(dtype: DType) -> list[int]:
 def tensor_pattern(dtype: DType, shape: Shape, strides: Shape | None) -> list[int]:
     """Its record is the address of the elements, the sizes, and the strides if they are given."""
     words = [size if isinstance(size, int) else ANY for size in (*shape, *(strides or ()))]
-    return [dlpack_kind(dtype, len(shape)), len(words), int(strides is None), *words]
+    kind = len(shape) | exchange.dtype_code(dtype) << 32
+    return [kind, len(words), int(strides is None), *words]
 
 
 def record_words(pattern: Sequence[int]) -> int:
@@ -65,33 +66,37 @@ def read_all(f: Function, objects: Int, count: Int, patterns: Int, records: Int)
 def read_number(f: Function, number: Int, pattern: Int, record: Int) -> None:
     record[0] = record + WORD
     with f.when(pattern[0].equals(_NUMBERS[DType.BOOL])):
-        f.give_if(number[_TYPE].differs(f.address_of("PyBool_Type")), 1)
+        f.give_if(number[TYPE].differs(f.address_of("PyBool_Type")), 1)
         record[1] = f.call_int("PyObject_IsTrue", number)
     with f.when(pattern[0].equals(_NUMBERS[DType.INT64])):
-        f.give_if(number[_TYPE].differs(f.address_of("PyLong_Type")), 1)
+        f.give_if(number[TYPE].differs(f.address_of("PyLong_Type")), 1)
         overflow = f.reserve(1)
         record[1] = f.call("PyLong_AsLongLongAndOverflow", number, overflow)
         f.give_if(overflow.read(32).differs(0), 1)
     with f.when(pattern[0].equals(_NUMBERS[DType.FLOAT64])):
-        f.give_if(number[_TYPE].differs(f.address_of("PyFloat_Type")), 1)
+        f.give_if(number[TYPE].differs(f.address_of("PyFloat_Type")), 1)
         real = f.invoke("double", "PyFloat_AsDouble", [number])
         f.do(f"store double {real}, ptr {(record + WORD).pointer()}")
 
 
 def read_tensor(f: Function, tensor: Int, pattern: Int, record: Int) -> None:
     tensor_type = f.address_of("tensor_type")
-    with f.when(tensor[_TYPE].differs(tensor_type)):
-        f.give_if(f.call_int("PyType_IsSubtype", tensor[_TYPE], tensor_type).equals(0), 1)
+    with f.when(tensor[TYPE].differs(tensor_type)):
+        f.give_if(f.call_int("PyType_IsSubtype", tensor[TYPE], tensor_type).equals(0), 1)
     dense = (tensor + exchange.IMPLEMENTATION)[0]
     f.give_if(dense.equals(0), 1)
     f.give_if(dense[0].differs(f.address_of("dense_vtable")), 1)
-    found = f.reserve(6)
-    with f.when(f.call_int("describe_tensor", tensor, found).differs(0)):
-        f.call("PyErr_Clear")
-        f.give(1)
-    f.give_if(found[_KIND].differs(pattern[0]) | (found + _DEVICE * WORD).read(32).differs(_CPU), 1)
-    record[0] = found[_DATA] + found[_BYTE_OFFSET]
-    rank, shape, strides = found[_KIND] & 0xFF, found[_SHAPE], found[_STRIDES]
+    shape, strides, holder = (
+        dense + exchange.SHAPE,
+        dense + exchange.STRIDES,
+        dense + exchange.HOLDER,
+    )
+    rank, allocation = (shape + exchange.RANK).read(32), holder[0]
+    f.give_if(((dense + exchange.DTYPE).read(32) * 2**32 + rank).differs(pattern[0]), 1)
+    f.give_if(allocation.equals(0), 1)
+    f.give_if((allocation + exchange.ALLOCATION_DEVICE).read(8).differs(exchange.CPU), 1)
+    data = (allocation + exchange.ALLOCATION_DATA)[0]
+    record[0] = data + (dense + exchange.OFFSET)[0]
 
     def compare(position: Index) -> None:
         word = (rank > position).select(shape, strides - rank * WORD)[position]
@@ -106,7 +111,7 @@ def read_tensor(f: Function, tensor: Int, pattern: Int, record: Int) -> None:
 
     f.each(0, pattern[1], 1, compare)
     size, gaps = f.fold(0, rank, 1, [f.integer(1), f.integer(0)], density)
-    f.give_if(size.differs(0) & (found[_DATA].equals(0) | (gaps & pattern[2]).differs(0)), 1)
+    f.give_if(size.differs(0) & (data.equals(0) | (gaps & pattern[2]).differs(0)), 1)
 
 
 def wrap(f: Function, cell: Int, kind: Int, shape: Int, size: Int, place: Int) -> None:
@@ -122,7 +127,7 @@ def wrap(f: Function, cell: Int, kind: Int, shape: Int, size: Int, place: Int) -
     f.fold(0, rank, 1, [f.integer(1)], stride)
     strides = size.equals(0).select(shape, dense)  # What Paddle calls contiguous when empty.
     # A DLManagedTensorVersioned of version 1.0 with no deleter.
-    managed = f.array([1, 0, 0, 0, cell[1], _CPU, kind, shape, strides, 0])
+    managed = f.array([1, 0, 0, 0, cell[1], _DLPACK_CPU, kind, shape, strides, 0])
     f.give_if(f.call_int("import_tensor", managed, place).differs(0), Status.RAISED)
     allocation = ((place[0] + exchange.IMPLEMENTATION)[0] + exchange.HOLDER)[0]
     deleter = allocation + exchange.ALLOCATION_DELETER

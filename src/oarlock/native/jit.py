@@ -2,7 +2,7 @@
 
 import ctypes
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -13,6 +13,21 @@ from oarlock.native.disk_cache import cached
 from oarlock.native.target import Target, host_target
 
 _serials = itertools.count()
+_METH_FASTCALL = 0x80
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("code", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_new_function = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
 @cache
@@ -62,3 +77,9 @@ def link(objects: Iterable[bytes], imports: Mapping[str, int], exports: Iterable
     for name in exports:
         builder.export_symbol(name)
     return builder.link(_linker(), f"oarlock{next(_serials)}")
+
+
+def builtin(address: int, own: tuple[Any, ...]) -> Callable[..., Any]:
+    """A Python function of native code that takes `own`, an array of arguments and their count."""
+    definition = _MethodDefinition(b"run", address, _METH_FASTCALL, None)
+    return _new_function(ctypes.addressof(definition), (*own, definition), None)

@@ -14,22 +14,6 @@ from oarlock.native.machine import Failure
 from oarlock.native.support import support_addresses
 from oarlock.ops.execution import bind_call
 
-_METH_FASTCALL = 0x80
-
-
-class _MethodDefinition(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("code", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
-
-
-_new_function = ctypes.PYFUNCTYPE(
-    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
-)(("PyCFunction_NewEx", ctypes.pythonapi))
-
 
 def load(compiled: Compiled) -> Callable[..., tuple[Any, ...] | None]:
     """The function alone keeps its code, its constants and its workspace alive."""
@@ -37,11 +21,9 @@ def load(compiled: Compiled) -> Callable[..., tuple[Any, ...] | None]:
     imports = {name: array.ctypes.data for name, array in compiled.constants.items()}
     imports |= {STATE: ctypes.addressof(state), **support_addresses()}
     library = jit.link(compiled.objects, imports, [ENTRY])
-    definition = _MethodDefinition(b"run", library[ENTRY], _METH_FASTCALL, None)
-    weakref.finalize(definition, _free_workspace, state).atexit = False
+    weakref.finalize(library, _free_workspace, state).atexit = False
     callables = (_raiser(compiled.failures), *map(_host_function, compiled.host_calls))
-    kept = (*callables, definition, library, compiled.constants)
-    return _new_function(ctypes.addressof(definition), kept, None)
+    return jit.builtin(library[ENTRY], (*callables, library, compiled.constants))
 
 
 def _free_workspace(state: Any) -> None:

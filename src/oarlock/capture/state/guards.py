@@ -1,21 +1,26 @@
 """The reads and tests that decide whether a trace holds for another call, as Python source."""
 
-import collections
 import keyword
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from oarlock.capture.state.values import Origin
 
 _LONGEST_PATH = 300
-_NAME = re.compile(r"\bv\d+\b")
+VARIABLE = re.compile(r"\b[av]\d+\b")
+"""The name of a segment's parameter, or of a value that its guards read."""
+
+
+class Check(NamedTuple):
+    name: str  # What the value of the code is called. Without one, the code is a test.
+    code: str
+    description: str
 
 
 class Guards:
     def __init__(self) -> None:
         self.namespace: dict[str, Any] = {}
-        self.lines: list[tuple[str | None, str]] = []  # An assignment, or with no name a test.
-        self.descriptions: list[str] = []  # Of each line.
+        self.lines: list[Check] = []
         self._constants: dict[int, str] = {}
         self._reads: dict[str, Origin] = {}
         self._tests: dict[str, str] = {}
@@ -36,8 +41,7 @@ class Guards:
             if len(path) > _LONGEST_PATH:
                 path = f"{path[: _LONGEST_PATH // 3]}...#{len(self.lines)}"
             origin = self._reads[expression] = Origin(f"v{len(self.lines)}", path)
-            self.lines.append((origin.code, expression))
-            self.descriptions.append(f"{path} exists")
+            self.lines.append(Check(origin.code, expression, f"{path} exists"))
         return self._reads[expression]
 
     def attribute(self, owner: Origin, name: str) -> Origin:
@@ -49,34 +53,17 @@ class Guards:
         """The test is left out if the expression `implied_by`, which fails without it, is read."""
         if test not in self._tests:
             self._tests[test] = implied_by
-            self.lines.append((None, test))
-            self.descriptions.append(description)
+            self.lines.append(Check("", test, description))
 
-    def statements(self, rest: str) -> list[tuple[str, str]]:
-        """Each with what it means if it fails. `rest` is the code that follows them."""
-        uses = collections.Counter(_NAME.findall(" ".join([rest, *(c for _, c in self.lines)])))
-        found: list[tuple[str, str]] = []
-        last_read = "", ""
-        for (name, code), description in zip(self.lines, self.descriptions, strict=True):
-            if name:
-                found.append((f"{name} = {code}", description))
-            elif self._tests[code] not in self._reads:
-                variable, expression = last_read
-                # A value that only this test looks at needs no name.
-                if uses[variable] == 1 and code.startswith(
-                    (f"{variable} is", f"type({variable}) ")
-                ):
-                    found.pop()
-                    code = code.replace(variable, f"({expression})", 1)
-                found.append((f"if not ({code}): return Miss(why[{len(found)}])", description))
-            last_read = name or "", code
-        return found
+    @property
+    def checks(self) -> list[Check]:
+        """The lines that have to run."""
+        return [own for own in self.lines if own.name or self._tests[own.code] not in self._reads]
 
     @property
     def tests(self) -> list[str]:
         """What each test says, in words."""
-        pairs = zip(self.lines, self.descriptions, strict=True)
-        return [description for (name, _), description in pairs if name is None]
+        return [check.description for check in self.lines if not check.name]
 
 
 def brief(value: Any) -> str:
