@@ -310,7 +310,7 @@ def many_optional_keys(x):
 def text_of_a_position(x):
     for i in range(int(x.abs().max())):
         if x.sum() < i * 9:
-            return f"row {i}"
+            return f"row {i}".upper()
 
 
 @pytest.mark.parametrize(

@@ -159,6 +159,8 @@ class Rebuilder:
         return self._call(_present, table) if may_lack else table
 
     def _number(self, number: Varying) -> str:
+        if number.recipe is not None:
+            return self._call(number.recipe[0], self.names(number.recipe[1:]))
         if number.shape is not None:
             return self._call(host.ElementCount, self._call(host.Size, self.name(number.shape)))
         if numbers.is_early(self.ctx, number):
@@ -218,6 +220,9 @@ class Rebuilder:
         )
 
     def _starred(self, spread: Spread) -> str:
+        if spread.columns:
+            columns = (f"({self._starred(column)},)" for column in spread.columns)
+            return "*" + self._call(_rows, self.constant(spread.kind), *columns)
         items = spread.items
         shape: Any = items.type.shape
         is_padded = None not in shape  # So that it may be empty.
@@ -276,6 +281,7 @@ class Rebuilder:
 _STAND_INS: dict[type, tuple[Any, ...]] = {
     Range: (range, "start", "stop", "step"),
     containers.TableView: (containers.real_view, "table", "kind"),
+    containers.TableProxy: (types.MappingProxyType, "table"),
     protocols.Super: (super, "__thisclass__", "__self__"),
 }
 _BUILT_WHOLE = {*_STAND_INS, SymbolicTensor, Storage}
@@ -293,6 +299,10 @@ def _view_taker(function: Any, arguments: Any, position: int, is_taped: bool) ->
         return [result for result in results if isinstance(result, host.Tensor)][position]
 
     return take_view
+
+
+def _rows(cls: type, *columns: Any) -> list[Any]:
+    return [kinds.assemble(cls, row) for row in zip(*columns, strict=True)]
 
 
 def _bind_builtin(method: Any, owner: Any) -> Any:

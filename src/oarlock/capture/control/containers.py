@@ -85,6 +85,12 @@ def _merge_tails(merger: Merger, tails: list[list[Any] | None]) -> Spread:
         if tail
     }
     first = next(iter(packed.values()))
+    if first.columns:
+        columns = [
+            _merge_tails(merger, [t and [packed[side].columns[i]] for side, t in enumerate(tails)])
+            for i in range(len(first.columns))
+        ]
+        return growing.joined(first.kind, columns)
     empty = ListType(first.items.dtype, (None,) * first.items.rank)
     values: list[Value | None] = [None, None]
     for side, tail in enumerate(tails):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 import types
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -190,6 +191,12 @@ class _Merger:
         ctx, seam, kind = self.ctx, self.seam, numbers.kind_of(one)
         if is_same and numbers.is_early(ctx, one):
             return one
+        if type(one) is Varying and one.recipe:  # Two texts are never alike, so this is the same.
+            shown = [
+                self.value(*(x if x is NOTHING else own for x in (a, b))) for own in one.recipe[1:]
+            ]
+            is_kept = all(map(operator.is_, shown, one.recipe[1:]))
+            return one if is_kept else replace(one, recipe=(one.recipe[0], *shown))
         if kind is int:
             size = seam.size(*(None if x is NOTHING else numbers.size_of(ctx, x) for x in (a, b)))
             return one if is_same and size == one.size else numbers.integer(size)

@@ -328,3 +328,57 @@ class TableView:
 def real_view(table: Any, kind: str) -> Any:
     is_ordered = isinstance(table, collections.OrderedDict)
     return getattr(collections.OrderedDict if is_ordered else dict, kind)(table)
+
+
+class TableProxy:
+    """A `mappingproxy` that is made in the call."""
+
+    __slots__ = ("table",)
+
+    def __init__(self, table: Any) -> None:
+        self.table = table
+
+    def get(self, key: Any, default: Any = None, /) -> Any:
+        return self.table.get(key, default)
+
+    def keys(self) -> Any:
+        return self.table.keys()
+
+    def values(self) -> Any:
+        return self.table.values()
+
+    def items(self) -> Any:
+        return self.table.items()
+
+    def copy(self) -> Any:
+        return self.table.copy()
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.table[key]
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self.table
+
+    def __iter__(self) -> Any:
+        return iter(self.table)
+
+    def __reversed__(self) -> Any:
+        return reversed(self.table)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __eq__(self, other: Any) -> Any:
+        return self.table == other
+
+    def __or__(self, other: Any) -> Any:
+        return self.table | other
+
+    def __ror__(self, other: Any) -> Any:
+        return other | self.table
+
+    def __str__(self) -> str:
+        return str(self.table)
+
+    def __repr__(self) -> str:
+        return f"mappingproxy({self.table!r})"

@@ -12,7 +12,7 @@ from oarlock.capture.interpreter.frames import Frame
 from oarlock.capture.interpreter.machine import Raised
 from oarlock.capture.polyfills import iterators, opcodes, protocols
 from oarlock.capture.polyfills.builtins import Range
-from oarlock.capture.polyfills.containers import TableView, real_view
+from oarlock.capture.polyfills.containers import TableProxy, TableView, real_view
 from oarlock.capture.polyfills.generators import Generator
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules import metadata
@@ -33,6 +33,7 @@ _CELL_CONTENTS = method(types.CellType, "cell_contents")
 _FIXED_FOR_CLASSES = {"__mro__", "__name__", "__qualname__", "__flags__", "__bases__", "__dict__"}
 _STOOD_FOR: dict[type, type] = {
     **dict.fromkeys((Generator, LiveGenerator), types.GeneratorType),
+    TableProxy: types.MappingProxyType,
     **{Range: range, protocols.Super: super, iterators.Zip: zip, iterators.Map: map},
     **{iterators.Enumerate: enumerate, iterators.Filter: filter, iterators.Reversed: reversed},
 }

@@ -59,6 +59,7 @@ _C_METHODS = (
     types.ClassMethodDescriptorType,
 )
 _CachedFunction = type(functools.cache(len))
+_DISPATCH = functools.singledispatch(len).dispatch.__code__
 
 
 def call(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -183,6 +184,8 @@ def _call_python(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dic
     if entry and not routine.is_library and jit.is_not_to_static(function):
         ignore_code(code)
     if not routine.is_polyfill:
+        if entry and code is _DISPATCH:
+            return fold(ctx, pin(ctx, entry.origin, function), args, kwargs, query=True)
         if routine.is_library and entry and _is_pure(function):
             return fold(ctx, pin(ctx, entry.origin, function), args, kwargs)
         _check_followable(routine, function)

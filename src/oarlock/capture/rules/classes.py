@@ -3,23 +3,21 @@
 import abc
 import builtins as python
 import collections
-import copyreg
 import functools
 import types
 import weakref
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported, will_raise
-from oarlock.capture.polyfills import protocols
+from oarlock.capture.polyfills import copying, protocols
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules.attributes import public_type, special
 from oarlock.capture.rules.containers import drained, members
 from oarlock.capture.rules.folding import fold, natively
-from oarlock.capture.rules.table import FOLLOW, add_rule_with, method, rule
+from oarlock.capture.rules.table import FOLLOW, add_rule_with, method, replace, rule
 from oarlock.capture.state import kinds, layout, places
 from oarlock.capture.state.context import Context, Tail, tail
 from oarlock.capture.state.kinds import type_of
-from oarlock.capture.state.lifting import trust
 from oarlock.capture.state.places import lookup
 from oarlock.capture.state.values import SymbolicTensor, Varying
 
@@ -155,18 +153,32 @@ def _start_object(ctx: Context, instance: Any, /, *args: Any, **kwargs: Any) -> 
 
 @rule(method(object, "__reduce_ex__"))
 def _reduce(ctx: Context, instance: Any, protocol: Any, /) -> Any:
-    """What `copy` needs of an object whose whole state is its `__dict__`."""
-    cls, hooks = (
-        type_of(instance),
-        ("__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__"),
-    )
-    is_plain = kinds.native_base(cls) is object and cls.__dictoffset__ and not layout.fields_of(cls)
-    is_default = all(lookup(ctx, cls, hook) is vars(object).get(hook, ABSENT) for hook in hooks)
-    is_plain = is_plain and lookup(ctx, cls, "__slotnames__") in (ABSENT, [])
-    if not (is_plain and is_default and type(protocol) is int and protocol >= 2):
+    cls = type_of(instance)
+    if type(protocol) is not int or protocol < 2 or kinds.is_data(instance):
         return FOLLOW
-    state = places.entries_of(ctx, places.instance_dict(ctx, instance))
-    return trust(ctx, vars(copyreg)["__newobj__"]), (cls,), state or None, None, None
+    if lookup(ctx, cls, "__reduce__") is not object.__reduce__:
+        return special(ctx, instance, "__reduce__")
+    is_plain = kinds.native_base(cls) in (object, list, dict, tuple) and not layout.fields_of(cls)
+    if not is_plain or lookup(ctx, cls, "__getnewargs_ex__") is not ABSENT:
+        return FOLLOW
+    return tail(copying.reduce_object, instance)
+
+
+@rule(method(object, "__getstate__"))
+def _state(ctx: Context, instance: Any, /) -> Any:
+    """Of an object that has no slots."""
+    cls = type_of(instance)
+    has_slots = layout.fields_of(cls) or lookup(ctx, cls, "__slotnames__") not in (ABSENT, [])
+    if has_slots or kinds.native_base(cls) not in _BUILDABLE:
+        return FOLLOW
+    table = places.instance_dict(ctx, instance)
+    return None if table is None else places.entries_of(ctx, table) or None
+
+
+replace(method(set, "__reduce__"), copying.reduce_set)
+replace(method(collections.OrderedDict, "__reduce__"), copying.reduce_ordered_dict)
+replace(method(collections.defaultdict, "__reduce__"), copying.reduce_default_dict)
+replace(method(collections.deque, "__reduce__"), copying.reduce_deque)
 
 
 @rule(method(BaseException, "with_traceback"))

@@ -71,7 +71,7 @@ _NESTS = (list, tuple, dict, set)
 
 def _as_text(ctx: Context, function: Any, hook: str, /, *args: Any, **kwargs: Any) -> Any:
     value = args[0] if args else None
-    if type(value) is SymbolicTensor:
+    if type(value) is SymbolicTensor and (function is not format or value.operand.value.rank):
         raise Unsupported("tensor-to-python", "a tensor is turned into text")
     is_class = issubclass(type(value), type)
     if function is format and type(value) is str and args[1:] in ((), ("",)):
@@ -113,16 +113,18 @@ def _hash(ctx: Context, value: Any, /) -> Any:
     return special(ctx, value, "__hash__")
 
 
-_MEMO_KEEPERS = ("deepcopy", "_keep_alive", "_deepcopy_list", "_deepcopy_dict", "_reconstruct")
+_MEMO_KEEPERS: tuple[str, ...] = ("deepcopy", "_keep_alive", "_reconstruct")
+_MEMO_KEEPERS += ("_deepcopy_list", "_deepcopy_tuple", "_deepcopy_dict")
 
 
 @rule(id)
 def _id(ctx: Context, value: Any, /) -> Any:
     entry = ctx.heap.entry(value) if kinds.parts_of(value) is None else None
     is_private = is_called_by(ctx, *_MEMO_KEEPERS) and not ctx.lessons.ids_escape
-    if is_private and ctx.heap.origin_of(value):  # Such as a key of the memo of `deepcopy`.
+    is_merged = type(value) is SymbolicTensor and bool(value.storage.links)
+    if is_private and not is_merged:  # A key of the memo of `deepcopy`.
         ctx.heap.identify(value)
-        ctx.own_ids.add(id(value))
+        ctx.own_ids.add(id(ctx.heap.keep(value)))
         return id(value)
     if type(value) is SymbolicTensor and value.origin:
         origin, real = value.origin, tensors.real_tensor(ctx, value)

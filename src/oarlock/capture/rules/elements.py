@@ -216,6 +216,8 @@ def _from_leaves(ctx: Context, data: Any, options: tuple[Any, ...]) -> SymbolicT
 
 def _from_growing(ctx: Context, data: Any, options: tuple[Any, ...]) -> SymbolicTensor:
     packed = growing.pack(ctx, list(places.contents(ctx, data, growing=True)))
+    if packed.columns:
+        raise Unsupported("varying-value", "`to_tensor` is given a growing list of tuples")
     if packed.kind not in numbers.DTYPES:
         example = eager.filled((), 0, packed.items.dtype)
     else:
@@ -237,7 +239,7 @@ def join_growing(ctx: Context, stack: bool, items: Any, axis: Any = 0) -> Any:
     """`stack` or `concat` of a list whose length only the graph knows."""
     packed: Spread = growing.pack(ctx, list(places.contents(ctx, items, growing=True)))
     axis, rank = numbers.specialize(ctx, axis), packed.items.rank + stack
-    if packed.kind in numbers.DTYPES or type(axis) is not int or not -rank <= axis < rank:
+    if packed.kind is not host.Tensor or type(axis) is not int or not -rank <= axis < rank:
         raise will_raise("a list cannot be joined along this axis")
     ctx.builder.location = ctx.user_location()
     ctx.work += 1

@@ -87,7 +87,8 @@ def _exception_info(ctx: Context, /) -> Any:
 
 
 add_rule(sys.exception, lambda ctx: _exception_info(ctx)[1])
-add_rule(threading.get_ident, lambda ctx: fold(ctx, threading.get_ident, (), {}, query=True))
+for _query in (threading.get_ident, sys.getrecursionlimit):
+    add_rule_with(_query, lambda ctx, query: fold(ctx, query, (), {}, query=True), _query)
 
 
 @rule(python.__import__)

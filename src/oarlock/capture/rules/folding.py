@@ -12,6 +12,7 @@ from oarlock.capture.breaks import Unsupported, will_raise
 from oarlock.capture.interpreter.machine import Raised
 from oarlock.capture.polyfills import containers
 from oarlock.capture.polyfills.builtins import Range
+from oarlock.capture.rules.late_calls import late_call
 from oarlock.capture.state import kinds, numbers, places
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.guards import brief
@@ -120,6 +121,8 @@ def fold(
     ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], query: bool = False
 ) -> Any:
     """A `query` reads state of its own, so every call has to ask again."""
+    if (late := late_call(ctx, function, args, kwargs)) is not None:
+        return late
     reader = Reader(ctx, function)
     real_args = [reader.real(argument) for argument in args]
     real_kwargs = {name: reader.real(argument) for name, argument in kwargs.items()}

@@ -172,7 +172,7 @@ def _bool(ctx: Context, value: Any = False, /) -> Any:
         return value
     if type(value) is TensorName:
         return True
-    if type(value) is Varying and (cls is int or not numbers.is_early(ctx, value)):
+    if type(value) is Varying and (cls is int or value.value is not None):
         return numbers.compute(ctx, "ne", value, 0)
     if is_data(value):
         return fold(ctx, bool, (value,), {})

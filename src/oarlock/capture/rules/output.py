@@ -1,17 +1,21 @@
-"""`print` and warnings. They are put off until the graph has run, and then happen in order."""
+"""`print`, warnings and logs. They are put off until the graph has run, then happen in order."""
 
+import logging
 import sys
 import threading
+import types
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported, will_raise
 from oarlock.capture.interpreter.eager import caller_at
 from oarlock.capture.rules.folding import Reader, fold
 from oarlock.capture.rules.metadata import as_shape
-from oarlock.capture.rules.table import rule
+from oarlock.capture.rules.table import FOLLOW, add_rule_with, rule
 from oarlock.capture.state import kinds, numbers, places, tensors
 from oarlock.capture.state.context import Context
+from oarlock.capture.state.lifting import lift, pin
 from oarlock.capture.state.values import SymbolicTensor, Varying
 from oarlock.host import tensors as host
 from oarlock.host.kernels import Kernel
@@ -62,9 +66,9 @@ def _defer(ctx: Context, level: int, function: Any, args: Any, kwargs: dict[str,
 
     def slot(leaf: Any) -> Any:
         if type(leaf) is host.Size:
-            return (
-                (host.Size, [slot(size) for size in leaf]) if Varying in map(type, leaf) else leaf
-            )
+            return _Made(lambda *sizes: as_shape(sizes)), [slot(size) for size in leaf]
+        if type(leaf) is Varying and leaf.recipe:
+            return _Made(leaf.recipe[0]), [slot(part) for part in leaf.recipe[1:]]
         if type(leaf) is SymbolicTensor:
             inputs.append(leaf.operand.value)
             stops.append(leaf.operand.stop_gradient)
@@ -77,7 +81,7 @@ def _defer(ctx: Context, level: int, function: Any, args: Any, kwargs: dict[str,
     def note(*real: Any) -> None:
         flags = iter(stops)
         copies = map_nest(lambda x: _copy(x, next(flags)) if type(x) is host.Tensor else x, real)
-        vars(_log).setdefault("events", []).append((caller, function, _with_shapes(copies), kwargs))
+        vars(_log).setdefault("events", []).append((caller, function, _finished(copies), kwargs))
 
     attrs = {"kernel": Kernel(function.__name__, note, True), "args": map_nest(slot, args)}
     ctx.builder.location = ctx.user_location()
@@ -85,11 +89,19 @@ def _defer(ctx: Context, level: int, function: Any, args: Any, kwargs: dict[str,
     ctx.logs_in_graph = True
 
 
-def _with_shapes(nest: Any) -> Any:
-    """A shape passes through the graph as its class and a list."""
-    if type(nest) is tuple and len(nest) == 2 and nest[0] is host.Size:
-        return as_shape(nest[1])
-    return type(nest)(map(_with_shapes, nest)) if type(nest) in (list, tuple) else nest
+@dataclass(frozen=True)
+class _Made:
+    """A shape or a text passes through the graph as a pair of this and a list of arguments."""
+
+    make: Any
+
+
+def _finished(nest: Any) -> Any:
+    if type(nest) is tuple and len(nest) == 2 and type(nest[0]) is _Made:
+        return nest[0].make(*_finished(nest[1]))
+    if type(nest) is dict:
+        return {key: _finished(item) for key, item in nest.items()}
+    return type(nest)(map(_finished, nest)) if type(nest) in (list, tuple) else nest
 
 
 def _copy(tensor: Any, stop_gradient: bool) -> Any:
@@ -129,3 +141,21 @@ def _warn(
         raise will_raise("a filter may turn this warning into an error")
     level = numbers.specialize(ctx, stacklevel)
     _defer(ctx, level, warnings.warn, _frozen(ctx, (message, category)), {})
+
+
+def _log_record(ctx: Context, name: str, logger: Any, /, *args: Any, **kwargs: Any) -> Any:
+    entry, depth = ctx.heap.outside.get(id(logger)), kwargs.pop("stacklevel", 1)
+    if entry is None or type(logger) not in (logging.Logger, logging.RootLogger) or kwargs:
+        return FOLLOW
+    code, path = entry.origin
+    if name == "debug":  # Paddle's attention logs why it has no fast kernel, and nobody listens.
+        origin = ctx.guards.read(f"{code}.isEnabledFor({logging.DEBUG})", f"whether {path} debugs")
+        if not lift(ctx, origin, logger.isEnabledFor(logging.DEBUG)):
+            return None
+    emit = types.MethodType(getattr(logging.Logger, name), pin(ctx, entry.origin, logger))
+    _defer(ctx, numbers.specialize(ctx, depth), emit, _frozen(ctx, args), {})
+    return None
+
+
+for _name in ("log", "debug", "info", "warning", "error", "critical"):
+    add_rule_with(getattr(logging.Logger, _name), _log_record, _name)

@@ -1,7 +1,6 @@
 """Paddle's global state, and the helpers of Paddle's that would fix a symbolic size."""
 
 import contextlib
-import logging
 import math
 import warnings
 from typing import Any
@@ -17,8 +16,9 @@ from oarlock.capture.rules.metadata import stops_gradient
 from oarlock.capture.rules.table import FOLLOW, add_rule, add_rule_with, is_called_by, replace, rule
 from oarlock.capture.state import kinds, numbers, tensors
 from oarlock.capture.state.context import UNCHANGED, Context, Restart, Tail, tail
-from oarlock.capture.state.lifting import grad_at_entry, lift, may_record_gradients
+from oarlock.capture.state.lifting import grad_at_entry, lift, may_record_gradients, pin
 from oarlock.capture.state.values import SymbolicTensor, Varying
+from oarlock.graph import DType
 from oarlock.host import tensors as host
 
 add_rule(host.is_grad_enabled, tensors.is_grad_enabled)
@@ -41,17 +41,6 @@ def _set_grad_enabled(ctx: Context, enabled: Any, /) -> Any:
 if host.SETTINGS_TYPES:  # `auto_cast` reads these lists only to put them back.
     add_rule(host.AMP_LISTS[0], lambda ctx, tracer: (set(), set()))
     add_rule(host.AMP_LISTS[1], lambda ctx, tracer, allowed, blocked: None)
-
-
-@rule(logging.Logger.debug)
-def _debug(ctx: Context, logger: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Paddle's attention logs why it has no fast kernel, which nobody listens to."""
-    entry = ctx.heap.outside.get(id(logger))
-    if entry is None or type(logger) is not logging.Logger:
-        return FOLLOW
-    code, path = entry.origin
-    origin = ctx.guards.read(f"{code}.isEnabledFor({logging.DEBUG})", f"whether {path} debugs")
-    return FOLLOW if lift(ctx, origin, logger.isEnabledFor(logging.DEBUG)) else None
 
 
 @rule(paddle.get_flags)
@@ -101,6 +90,36 @@ for _function in host.QUERIES:
 def _broadcast_shape(ctx: Context, x_shape: Any, y_shape: Any) -> Any:
     result = fold_constants(ctx, paddle.broadcast_shape, x_shape, y_shape)
     return tail(polyfills.broadcast_shape, x_shape, y_shape) if result is NotImplemented else result
+
+
+add_rule(polyfills.is_surely, lambda ctx, flag: flag is True)
+
+
+@rule(paddle.where)
+def _where(ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
+    is_usual = len(args) == 3 and not kwargs and type(args[0]) is SymbolicTensor
+    if (
+        not is_usual
+        or args[0].operand.value.dtype is not DType.BOOL
+        or any(x is None for x in args)
+    ):
+        return FOLLOW
+    return tail(polyfills.where, *args)
+
+
+@rule(host.Tensor.set_value)
+def _set_value(ctx: Context, tensor: Any, value: Any) -> Any:
+    given = [x for x in (tensor, value) if type(x) is not np.ndarray]
+    is_plain = all(type(x) is SymbolicTensor and x.operand.strides is None for x in given)
+    return tail(polyfills.set_value, tensor, value) if is_plain else FOLLOW
+
+
+@rule(type(np.s_).__getitem__)
+def _subscript_itself(ctx: Context, maker: Any, item: Any) -> Any:
+    entry = ctx.heap.outside.get(id(maker))
+    if entry is None or (maker is not np.s_ and maker is not np.index_exp):
+        return FOLLOW
+    return item if pin(ctx, entry.origin, maker) is np.s_ or type(item) is tuple else (item,)
 
 
 def _product(ctx: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:

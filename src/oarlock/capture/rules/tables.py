@@ -115,6 +115,11 @@ add_rule(opcodes.build_keyed_dict, lambda ctx, *items: opcodes.build_keyed_dict(
 add_rule(opcodes.build_set, lambda ctx, *items: {as_key(ctx, item) for item in items})
 
 
+@rule(types.MappingProxyType)
+def _make_proxy(ctx: Context, mapping: Any) -> Any:
+    return tail(containers.TableProxy, mapping) if is_a(mapping, dict) else FOLLOW
+
+
 def _on_proxy(ctx: Context, name: str, proxy: Any, /, *args: Any) -> Any:
     """A `mappingproxy` stands for the dict behind it."""
     entry, table = ctx.heap.outside.get(id(proxy)), kinds.behind(proxy)

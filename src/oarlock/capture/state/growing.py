@@ -1,6 +1,6 @@
 """Lists whose length, or an index into which, only the graph knows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported
@@ -8,7 +8,7 @@ from oarlock.capture.polyfills import iterators
 from oarlock.capture.state import kinds, numbers, tensors
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.values import Choice, Spread, Storage, SymbolicTensor
-from oarlock.graph import ListType, Size, sizes
+from oarlock.graph import ListType, Size, Value, sizes
 from oarlock.host import tensors as host
 from oarlock.ops import primitives as p
 from oarlock.ops.operands import Operand
@@ -43,6 +43,12 @@ def item(ctx: Context, items: list[Any], index: Any) -> Any:
     if packed is None:
         p.check((position >= 0) & (position < count), "list index out of range")
         return Choice(position, tuple(items))
+    return _item_at(packed, position)
+
+
+def _item_at(packed: Spread, position: Value) -> Any:
+    if packed.columns:
+        return kinds.assemble(packed.kind, [_item_at(own, position) for own in packed.columns])
     value = p.list_item(packed.items, position)
     if packed.kind in numbers.DTYPES:
         return numbers.late(value)
@@ -52,12 +58,27 @@ def item(ctx: Context, items: list[Any], index: Any) -> Any:
 
 def describe(item: Any) -> tuple[Any, ...] | None:
     """What items must agree in to be in one list of the graph."""
+    if columns := columns_of(item):
+        forms = tuple(map(describe, columns))
+        return None if None in forms else (item.kind if type(item) is Spread else type(item), forms)
     if type(item) is Spread:
         return item.kind in numbers.DTYPES, item.items.dtype, item.items.rank, item.device
     if type(item) is SymbolicTensor:
         return False, item.operand.value.dtype, item.operand.value.rank, item.operand.device
     kind = numbers.kind_of(item)
     return (True, numbers.DTYPES[kind], 0, "cpu") if kind else None
+
+
+def columns_of(item: Any) -> Sequence[Any]:
+    """The parts of a tuple, or of any number of them."""
+    if type(item) is Spread:
+        return item.columns
+    return (issubclass(type(item), tuple) and kinds.parts_of(item)) or ()
+
+
+def joined(cls: type, columns: Sequence[Spread]) -> Spread:
+    links = frozenset().union(*(column.links for column in columns))
+    return Spread(columns[0].items, cls, links=links, columns=tuple(columns))
 
 
 def can_pack(items: list[Any]) -> bool:
@@ -72,6 +93,9 @@ def pack(
     if not can_pack(items):
         raise Unsupported("paths-disagree", "a list that grows on a tensor holds unlike items")
     packed = items[0] if type(items[0]) is Spread else None
+    if columns := list(zip(*map(columns_of, items), strict=True)):
+        cls = packed.kind if packed else type(items[0])
+        return joined(cls, [pack(ctx, list(column), operand_of) for column in columns])
     for own in items[packed is not None :]:
         if type(own) is SymbolicTensor:
             operand, kind = operand_of(own), host.Tensor

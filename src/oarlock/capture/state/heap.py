@@ -191,5 +191,5 @@ def _symbolic_children(value: Any) -> Iterable[Any]:
         case TensorName():
             return (value.tensor,)
         case Varying():
-            return (value.shape,)
+            return value.shape, value.recipe
     return ()

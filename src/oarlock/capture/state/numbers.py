@@ -66,7 +66,8 @@ def symbols_of(number: Varying) -> set[Symbol]:
 
 
 def is_early(ctx: Context, number: Varying) -> bool:
-    return number.value is None and all(s in ctx.symbol_origins for s in symbols_of(number))
+    is_computed = number.value is not None or number.recipe is not None
+    return not is_computed and all(s in ctx.symbol_origins for s in symbols_of(number))
 
 
 def _late_error(ctx: Context, number: Varying) -> Unsupported:
@@ -221,6 +222,7 @@ _ON_VALUES: dict[str, Any] = {
     },
     **{"eq": p.equal, "ne": lambda a, b: ~p.equal(a, b), "abs": p.absolute, "pos": lambda a: a},
     **{"truediv": p.divide, "mod": p.remainder, "pow": p.power},
+    "floordiv": lambda a, b: p.rint(p.divide(a - p.remainder(a, b), b)),
     **{"and": p.bit_and, "or": p.bit_or, "xor": p.bit_xor},
     "min": lambda a, b: p.select(b < a, b, a),
     "max": lambda a, b: p.select(b > a, b, a),
@@ -254,7 +256,7 @@ def compute(ctx: Context, name: str, *operands: Any) -> Any:
     result = _ON_VALUES[name](*values)
     if name in ("truediv", "mod"):
         p.check(~p.equal(values[1], 0), "division by zero")
-    elif name in _FLOAT_RESULTS:  # Where C gives NaN or an infinity, Python raises.
+    elif name in (*_FLOAT_RESULTS, "floordiv"):  # Where C gives NaN or an infinity, Python raises.
         p.check(p.absolute(result) < math.inf, f"`{name}` of a number that is out of its range")
     return late(result, _hint(name, operands))
 

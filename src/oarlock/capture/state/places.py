@@ -12,7 +12,15 @@ from oarlock.capture.state.context import Context
 from oarlock.capture.state.guards import brief
 from oarlock.capture.state.heap import Outside
 from oarlock.capture.state.lifting import lift, pin, trust
-from oarlock.capture.state.values import Choice, Origin, Spread, SymbolicTensor, Unread, Varying
+from oarlock.capture.state.values import (
+    Choice,
+    Origin,
+    Spread,
+    SymbolicTensor,
+    TensorName,
+    Unread,
+    Varying,
+)
 
 GLOBALS = "<globals>"
 
@@ -36,6 +44,8 @@ def as_key(ctx: Context, key: Any) -> Any:
     key = ctx.resolve(key)
     if type(key) is Varying:
         return numbers.specialize(ctx, key)
+    if type(key) is TensorName:
+        raise Unsupported("varying-value", "the name of a tensor is a key")
     if kinds.is_atom(key) or kinds.is_pinned(key):
         return key
     cls = type(key)
@@ -54,15 +64,27 @@ def as_key(ctx: Context, key: Any) -> Any:
     raise Unsupported("unknown-function", f"a {cls.__name__} is a key, and has its own `__hash__`")
 
 
+def _is_new(ctx: Context, key: Any) -> bool:
+    """Whether the key holds an object made in this call, so that no older container has it."""
+    if type(key) is tuple:
+        return any(_is_new(ctx, part) for part in key)
+    if type(key) is SymbolicTensor:
+        return not key.origin and not key.storage.links
+    return ctx.heap.is_mutable(key)
+
+
 def _key_code(ctx: Context, key: Any) -> tuple[str, Any]:
     """An expression for a key of an outside container, and the real key."""
     if kinds.is_constant(key):
         return ctx.guards.constant(key), key
     if type(key) is SymbolicTensor and key.origin:
         return key.origin.code, next(real for real, t in ctx.input_tensors.values() if t is key)
-    if type(key) is not tuple and (entry := ctx.heap.entry(key)):
+    if type(key) is tuple:
+        codes, parts = zip(*(_key_code(ctx, part) for part in key), strict=True)
+        return f"({', '.join(codes)},)", parts
+    if entry := ctx.heap.entry(key):
         return entry.origin.code, key
-    raise Unsupported("outside-state", "an object made in this call is a key of an older container")
+    raise Unsupported("outside-state", "a key of an older container may or may not be in it")
 
 
 def item_path(origin: Origin, key: Any) -> str:
@@ -98,6 +120,8 @@ def _original_has(ctx: Context, entry: Outside, key: Any) -> bool:
 
 
 def original_item(ctx: Context, entry: Outside, key: Any) -> Any:
+    if _is_new(ctx, key):
+        return ABSENT
     code, real = _key_code(ctx, key)
     if not dict.__contains__(entry.value, real):
         _original_has(ctx, entry, key)
@@ -109,7 +133,7 @@ def original_item(ctx: Context, entry: Outside, key: Any) -> Any:
 def _journalled_item(ctx: Context, entry: Outside, key: Any) -> Any:
     if entry.written and key in entry.written:
         return present(ctx, entry.written[key])
-    return ABSENT if entry.removed and key in entry.removed else entry
+    return ABSENT if (entry.removed and key in entry.removed) or _is_new(ctx, key) else entry
 
 
 def get_item(ctx: Context, table: Any, key: Any) -> Any:
@@ -129,7 +153,8 @@ def has_item(ctx: Context, table: Any, key: Any) -> bool:
 
 def set_item(ctx: Context, table: Any, key: Any, value: Any) -> None:
     if entry := ctx.heap.outside.get(id(table)):
-        _key_code(ctx, key)
+        if not _is_new(ctx, key):
+            _key_code(ctx, key)
         ctx.heap.identify(table)
         table = ctx.heap.journal(entry, "written")
     layout.container_base(type(table)).__setitem__(ctx.heap.touch(table), key, value)

@@ -75,7 +75,8 @@ class Varying(Symbolic):
     """A number, a flag or another immutable value of type `kind` that differs between calls.
 
     An int is a `size`, and a comparison of ints a `condition`. Anything else is computed before
-    the graph runs, at an `origin`, or by the graph, as a `value`.
+    the graph runs, at an `origin`, or by the graph, as a `value`. Text that shows such a value is
+    made after the graph has run, by its `recipe`: a function and its arguments.
     """
 
     kind: type
@@ -84,6 +85,7 @@ class Varying(Symbolic):
     condition: Condition | None = None
     origin: Origin | None = None
     value: Value | None = None
+    recipe: tuple[Any, ...] | None = None
     prefers_branch: bool = False
     shape: Any = None  # If this is a tensor's `size`, which can also be called.
 
@@ -98,13 +100,14 @@ class Choice(Symbolic):
 
 @dataclass(frozen=True, eq=False)
 class Spread(Symbolic):
-    """Stands, inside a list, for any number of tensors or of numbers."""
+    """Stands, inside a list, for any number of tensors, of numbers, or of tuples of them."""
 
     items: Value
     kind: type  # Of each item.
     stop_gradient: bool = True
     device: str = "cpu"
     links: frozenset[Storage] = frozenset()  # The storages of the tensors that went into it.
+    columns: tuple[Spread, ...] = ()  # Of tuples. Then `items` is the first one's, for its length.
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,100 @@
+"""Times the eval forward of the zoo's models on one thread, and prints a Markdown table.
+
+    python speed.py [--engines eager,oarlock] [--models all] [--only NAME,NAME] [--seconds 0.3]
+
+Engines: eager, jit (paddle.jit with full_graph=True), jit-bytecode, inference (Paddle Inference
+with oneDNN, on what paddle.jit saves), oarlock, and frozen (oarlock with freeze=True). A time is
+the least of many calls, and the other cells are speed-ups over eager. An engine that raises or
+disagrees with eager `fails`. A mean is over the models that the engine runs.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from models import Model
+from paddle import nn
+from processes import chosen_models, new_parser, rows, words
+from reference import arguments, build, compare, numbers
+
+COMPILERS = {
+    "jit": ("paddle.jit", {"full_graph": True}),
+    "jit-bytecode": ("paddle.jit", {"full_graph": False}),
+    "oarlock": ("oarlock", {}),
+    "frozen": ("oarlock", {"freeze": True}),
+}
+ENGINES = ("eager", "inference", *COMPILERS)
+LEAST_CALLS = 5
+
+
+def predictor_of(layer: nn.Layer, inputs: list[paddle.Tensor], folder: str) -> Callable[..., Any]:
+    specs = [paddle.static.InputSpec.from_tensor(x, f"x{i}") for i, x in enumerate(inputs)]
+    paddle.jit.save(paddle.jit.to_static(layer, specs, full_graph=True), f"{folder}/m")
+    config = paddle.inference.Config(f"{folder}/m.json", f"{folder}/m.pdiparams")
+    config.enable_mkldnn()
+    config.set_cpu_math_library_num_threads(1)
+    predictor = paddle.inference.create_predictor(config)
+    return lambda *xs: predictor.run(list(xs))
+
+
+def least_seconds(
+    model: Model, engine: str, args: argparse.Namespace, folder: str, eager_done: Callable[[], None]
+) -> float:
+    run = layer = build(model)
+    inputs = arguments(model, 0)
+    with paddle.set_grad_enabled(model.differentiates):
+        want = numbers(layer(*inputs))
+        eager_done()
+        if engine == "inference":
+            run = predictor_of(layer, inputs, folder)
+        elif engine in COMPILERS:
+            module, options = COMPILERS[engine]
+            run = importlib.import_module(module).to_static(layer, **options)
+        run(*inputs)
+        compare(want, numbers(run(*inputs)), engine)
+        times, end = [], time.perf_counter() + args.seconds
+        while (start := time.perf_counter()) < end or len(times) < LEAST_CALLS:
+            run(*inputs)
+            times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def print_row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def main() -> None:
+    parser = new_parser(__doc__)
+    parser.add_argument("--engines", type=words, default="jit,inference,oarlock,frozen")
+    parser.add_argument("--seconds", type=float, default=0.3, help="of calls, for each cell")
+    args = parser.parse_args()
+    if not set(args.engines) <= set(ENGINES):
+        parser.error(f"--engines takes {', '.join(ENGINES)}")
+    chosen = chosen_models(parser, args)
+    ratios: dict[str, list[float]] = {engine: [] for engine in args.engines if engine != "eager"}
+    print_row("Model", "eager", *ratios)
+    print_row(*["---"] * (len(ratios) + 2))
+    for model, (eager, *others) in rows(least_seconds, chosen, ["eager", *ratios], args):
+        cells = [f"{eager.detail * 1e3:.3g} ms" if eager.kind == "pass" else "fails"]
+        for own, verdict in zip(ratios.values(), others, strict=True):
+            if eager.kind == verdict.kind == "pass":
+                own.append(eager.detail / verdict.detail)
+                cells.append(f"{own[-1]:.2f}x")
+            else:
+                cells.append("fails")
+        print_row(model.name, *cells)
+    means = [
+        f"{statistics.geometric_mean(own):.2f}x ({len(own)} of {len(chosen)})" if own else ""
+        for own in ratios.values()
+    ]
+    print_row("Geometric mean", "", *means)
+
+
+if __name__ == "__main__":
+    main()
