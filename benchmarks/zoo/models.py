@@ -28,6 +28,7 @@ class Model:
     inputs: Inputs
     trains: bool = True
     differentiates: bool = False  # calls paddle.grad on its inputs
+    is_random: bool = False  # in eval mode, so that ONNX Runtime cannot agree
 
     @property
     def package(self) -> str:

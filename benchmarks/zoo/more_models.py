@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import sys
+import types
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
+import paddle
 from models import (
     CLAS,
     NO_DROPOUT,
@@ -19,7 +22,6 @@ from models import (
     Logits,
     Model,
     find,
-    floats,
     forecaster,
     formers,
     images,
@@ -56,10 +58,6 @@ class Operator(Listed):
 class RealTimeDetector(Listed):
     def forward(self, image: Tensor, im_shape: Tensor, scale_factor: Tensor) -> Any:
         return self.net([im_shape, image, scale_factor])
-
-
-def single_scenes(variant: int, rng: np.random.Generator) -> list[np.ndarray]:
-    return [array[:1] for array in scenes(variant, rng)]
 
 
 def sensors(variant: int, rng: np.random.Generator) -> list[np.ndarray]:
@@ -112,16 +110,23 @@ def fcos() -> nn.Layer:
     return Detector(det("FCOS", backbone, neck, head))
 
 
+def concat_or_stack(parts: list[Tensor]) -> Tensor:
+    return paddle.concat(parts) if parts[0].ndim else paddle.stack(parts)
+
+
 def faster_rcnn() -> nn.Layer:
+    # It joins counts that had one axis in Paddle 2.4, and have none today.
+    source = sys.modules[find("ppdet.modeling.RPNHead").__module__]
+    source.paddle = types.SimpleNamespace(**vars(paddle) | {"concat": concat_or_stack})
     backbone, channels = small_backbone()
     neck = det("FPN", channels, 16, [1 / 8, 1 / 16, 1 / 32], extra_stage=1)
     anchors = {"anchor_sizes": [[16], [32], [64], [128]], "strides": [8, 16, 32, 64]}
     proposals = {"pre_nms_top_n": 40, "post_nms_top_n": 20}
-    proposer = det("RPNHead", anchors, test_proposal=proposals, in_channel=16, export_onnx=True)
+    proposer = det("RPNHead", anchors, test_proposal=proposals, in_channel=16)
     pooling = {"resolution": 3, "spatial_scale": [1 / 8, 1 / 16, 1 / 32], "aligned": True}
     pooling |= {"end_level": 2, "canonical_size": 128}
     head = det("BBoxHead", det("TwoFCHead", 16, 32, 3), 32, pooling, num_classes=3)
-    boxes = det("BBoxPostProcess", 3, det("layers.RCNNBox", num_classes=3, export_onnx=True), suppression())
+    boxes = det("BBoxPostProcess", 3, det("layers.RCNNBox", num_classes=3), suppression())
     return Detector(det("FasterRCNN", backbone, proposer, head, boxes, neck))
 
 
@@ -165,16 +170,14 @@ def science(kind: str, *args: Any, **kwargs: Any) -> Callable[[], nn.Layer]:
     return lambda: Keyed(find(f"ppsci.arch.{kind}")(("x",), ("y",), *args, **kwargs), "x")
 
 
-small_segmenter = partial(
-    segmenter, backbone=make("paddleseg.models.backbones.MobileNetV2_x0_25")
-)
+small_segmenter = partial(segmenter, backbone=make("paddleseg.models.backbones.MobileNetV2_x0_25"))
 FIXED = images((32, 32), (32, 32))
 T5 = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 1, "num_heads": 4, "dropout_rate": 0.0}
 BART = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "dropout": 0.0, "init_std": 0.2}
 BART |= {"encoder_attention_heads": 4, "decoder_attention_heads": 4}
 BART |= {"encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
 BART |= {"attention_dropout": 0.0, "activation_dropout": 0.0}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+EXPERTS = {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 16, "moe_group": "dummy"}
 
 MODELS = [
     Model(
@@ -182,7 +185,9 @@ MODELS = [
         make("paddle.vision.models.shufflenet_v2_x0_25", num_classes=10),
         images(),
     ),
-    Model("clas.convnext", classifier("convnext.ConvNeXt", depths=[1] * 4, dims=[16] * 4), images()),
+    Model(
+        "clas.convnext", classifier("convnext.ConvNeXt", depths=[1] * 4, dims=[16] * 4), images()
+    ),
     Model(
         "clas.cswin",
         classifier(
@@ -242,7 +247,7 @@ MODELS = [
     ),
     Model("det.ppyoloe", ppyoloe, scenes),
     Model("det.fcos", fcos, scenes, trains=False),
-    Model("det.faster_rcnn", faster_rcnn, single_scenes, trains=False),
+    Model("det.faster_rcnn", faster_rcnn, scenes, trains=False),
     Model("det.detr", detr, scenes, trains=False),
     Model("x.rt_detr", rt_detr, scenes, trains=False),
     Model(
@@ -267,12 +272,16 @@ MODELS = [
     Model(
         "nlp.xlnet",
         lambda: find("paddlenlp.transformers.XLNetModel")(
-            find("paddlenlp.transformers.XLNetConfig")(200, d_model=32, d_inner=64, n_layer=1, n_head=4, d_head=8)
+            find("paddlenlp.transformers.XLNetConfig")(
+                200, d_model=32, d_inner=64, n_layer=1, n_head=4, d_head=8
+            )
         ),
         tokens,
     ),
     Model("nlp.t5", nlp("T5Config", "T5ForConditionalGeneration", Translator, **T5), tokens),
-    Model("nlp.bart", nlp("BartConfig", "BartForConditionalGeneration", Translator, **BART), tokens),
+    Model(
+        "nlp.bart", nlp("BartConfig", "BartForConditionalGeneration", Translator, **BART), tokens
+    ),
     Model(
         "nlp.bart_generate",
         nlp("BartConfig", "BartForConditionalGeneration", Generate, **BART),
@@ -281,11 +290,16 @@ MODELS = [
     ),
     Model("nlp.bloom", nlp("BloomConfig", "BloomForCausalLM", Logits, n_layer=1, n_head=4), tokens),
     Model(
-        "nlp.mixtral",
-        nlp("MixtralConfig", "MixtralForCausalLM", Logits, num_key_value_heads=2, num_local_experts=4),
+        "nlp.qwen",
+        nlp("QWenConfig", "QWenForCausalLM", Logits, kv_channels=8, seq_length=64),
         tokens,
     ),
-    Model("formers.qwen3", formers("Qwen3Config", "Qwen3ForCausalLMDeprecated", Logits), tokens),
+    Model(
+        "nlp.beam_search",
+        nlp("GPTConfig", "GPTForCausalLM", BeamSearch, **NO_DROPOUT),
+        tokens,
+        trains=False,
+    ),
     Model(
         "formers.gemma3",
         formers("Gemma3TextConfig", "Gemma3ForCausalLM", Logits, sliding_window=4),
@@ -293,8 +307,8 @@ MODELS = [
     ),
     Model("formers.phi3", formers("Phi3Config", "Phi3ForCausalLM", Logits, pad_token_id=0), tokens),
     Model(
-        "formers.qwen2_moe",
-        formers("Qwen2MoeConfig", "Qwen2MoeForCausalLMDeprecated", Logits, **EXPERTS),
+        "formers.ernie4_5_moe",
+        formers("Ernie4_5_MoeConfig", "Ernie4_5_MoeForCausalLM", Logits, **EXPERTS),
         tokens,
     ),
     Model(
@@ -326,15 +340,29 @@ MODELS = [
     ),
     Model(
         "sci.unet",
-        lambda: Keyed(find("ppsci.arch.UNetEx")("x", "y", 3, 2, 3, (4, 8), 2), "x"),
+        lambda: Keyed(find("ppsci.arch.UNetEx")("x", "y", 3, 2, 3, (4, 8), 2, False), "x"),
         images((16, 16), (24, 20)),
     ),
-    Model("sci.physformer", science("PhysformerGPT2", 1, 16, 16, 4), floats((2, 6, 16), (1, 6, 16))),
     Model("ts.tcn", forecaster("tcn._TCNModule", 24, 6, 3, [8, 8], 3, 0.0), SERIES),
     Model(
         "ts.nhits",
         forecaster(
-            "nhits._NHiTSModule", 24, 6, 3, 0, 0, 2, 1, 2, [32, 32], None, None, False, 0, "ReLU", True
+            "nhits._NHiTSModule",
+            24,
+            6,
+            3,
+            0,
+            0,
+            2,
+            1,
+            2,
+            [32, 32],
+            None,
+            None,
+            False,
+            0,
+            "ReLU",
+            True,
         ),
         SERIES,
     ),
@@ -342,6 +370,7 @@ MODELS = [
         "ts.informer",
         forecaster("informer._InformerModule", 24, 6, 4, 3, 16, 2, 32, 2, 1, "relu", 0.0),
         SERIES,
+        is_random=True,
     ),
     Model("ts.scinet", forecaster("scinet._StackedSCINetModule", 24, 6, 3, 1, 2), SERIES),
     Model(

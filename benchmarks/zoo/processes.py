@@ -101,7 +101,7 @@ def job_process(
 
 
 def supervise(job: Job, model: Model, task: str, args: argparse.Namespace) -> Verdict:
-    if task == "train" and not model.trains:
+    if (task == "train" and not model.trains) or (task == "onnx" and model.is_random):
         return Verdict("n/a")
     with tempfile.TemporaryDirectory() as folder:
         process, reader = fork(job_process, job, model, task, args, folder)

@@ -165,5 +165,3 @@ def input_spec(model: Model) -> list[paddle.static.InputSpec]:
         )
         for a, b in zip(arguments(model, 0), arguments(model, 1), strict=True)
     ]
-
-
