@@ -7,9 +7,9 @@ import functools
 import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from oarlock import progress
 from oarlock.api import logs
@@ -27,6 +27,7 @@ from oarlock.capture.rules.output import take_log
 from oarlock.capture.segments import ENTRY, Miss, Pause, Point, Trace, trace
 from oarlock.capture.state.context import Request
 from oarlock.graph import GraphFailure, Location, check_graph
+from oarlock.host.collectives import Receipt, redeeming
 from oarlock.runtime.program import Backend, Program, compile_graph
 
 MOST_COMPILATIONS = 32
@@ -60,6 +61,13 @@ class Station:
         """Of the break that leads here."""
         top = self.point.positions[-1]
         return None if self.point is ENTRY else top.routine.location(top.pc - 1)
+
+
+class Failed(NamedTuple):
+    """What is kept of a graph's failure. The exception itself must not become a `__context__`."""
+
+    receipts: Sequence[Receipt]
+    is_fatal: bool  # Eager would kill the process.
 
 
 class Exit:
@@ -118,9 +126,10 @@ class Engine:
                 # The graph has changed nothing, so eager can give its own result or its own error.
                 take_log()
                 self._note(Break("graph-failed", str(failure), failure.location))
-                outcome = Pause(None) if failure.error is None else None
-            if outcome is None:
-                return self._careful.run_from(self._careful._station(station.point), values)
+                outcome = Failed(failure.receipts, failure.error is not None)
+            if type(outcome) is Failed:
+                with redeeming(outcome.receipts):
+                    return self._run_again(station, values, outcome.is_fatal)
             if outcome.args is not None:
                 del values  # What the segment has let go of may now be freed.
                 station, values = self._step(outcome)
@@ -132,6 +141,13 @@ class Engine:
                 return machine.result
             station = self._station(Point(tuple(frame.position for frame in machine.frames)))
             values = tuple(value for frame in machine.frames for value in frame.save())
+
+    def _run_again(self, station: Station, values: tuple[Any, ...], is_fatal: bool) -> Any:
+        if is_fatal:
+            return self._careful.run_from(self._careful._station(station.point), values)
+        if station is self._entry:
+            return values[0](*values[1], **values[2])
+        return self._run_eagerly(station.point, values, only_callee=False).result
 
     def _station(self, point: Point) -> Station:
         return self._stations.get(point) or self._stations.setdefault(point, Station(point))

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from oarlock.graph import Polynomial, TensorType, Value, current_builder, sizes
+from oarlock.host.collectives import Collective, filled_by
 from oarlock.host.kernels import Kernel, kernel_named
 from oarlock.ops import primitives as p
 from oarlock.ops import traits
@@ -27,6 +28,8 @@ def record(
         return Recording(Result(replace(x, value=_detached(x), stop_gradient=True), view_of=x))
     if kernel.name == "Tensor._tensor_use_gpudnn":  # It only picks among kernels for a GPU.
         return Recording(Result(replace(args[0]), view_of=args[0]))
+    if type(kernel) is Collective:
+        return _record_collective(kernel, args, kwargs)
     if kernel.name == "as_strided":
         _check_window(*args)
     grad_enabled = traits.GRAD_MODE.get(kernel.name, grad_enabled)
@@ -65,6 +68,27 @@ def record(
         return Result(operand, view_of=view_of)
 
     return Recording(map_nest(result, outcome.result), writes)
+
+
+def _record_collective(
+    kernel: Collective, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Recording:
+    """It cannot be probed, and need not be: it fills tensors, which keep their types."""
+    operands = list(dict.fromkeys(x for x in leaves((args, kwargs)) if type(x) is Operand))
+    filled = list(dict.fromkeys(filled_by(kernel.method, args)))
+    if Scalar in map(type, leaves((args, kwargs))) or not set(filled) <= set(operands):
+        raise Unrecordable(f"`{kernel.name}` is given something else than a tensor with elements")
+    if any(x.strides is not None for x in operands):
+        raise Unrecordable(f"`{kernel.name}` raises for a tensor that is not contiguous")
+
+    def slot(leaf: Any) -> Any:
+        return Slot(operands.index(leaf)) if type(leaf) is Operand else leaf
+
+    attrs = {"kernel": kernel, "args": map_nest(slot, args), "kwargs": map_nest(slot, kwargs)}
+    attrs |= {"results": (), "writes": tuple(map(operands.index, filled))}
+    inputs, types = list(map(_detached, operands)), [x.value.type for x in filled]
+    pairs = zip(filled, current_builder().add(call, inputs, types, attrs).outputs, strict=True)
+    return Recording(None, {x: _on_tape_of(x, replace(x, value=new)) for x, new in pairs})
 
 
 def write_through(view: View, base: Operand, part: Operand) -> Operand:

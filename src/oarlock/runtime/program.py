@@ -6,9 +6,11 @@ from typing import Any, Literal, TypeAlias
 
 from oarlock.graph import Graph, Node
 from oarlock.host import tape
+from oarlock.host.collectives import keeping_receipts
 from oarlock.native.compiler import compile_native, timed
 from oarlock.native.target import chosen_target
 from oarlock.ops.calls import call
+from oarlock.ops.collectives import communicates
 from oarlock.runtime.frozen import while_alive, worth_copying
 from oarlock.runtime.loading import load
 from oarlock.runtime.replay import replay
@@ -51,6 +53,13 @@ def compile_graph(
 
     `frozen` has tensors by the position of an input. Native code may keep their present values.
     """
+    program = _compile_for(backend, graph, frozen)
+    if communicates(graph.body.nodes):
+        return replace(program, run=keeping_receipts(program.run))
+    return program
+
+
+def _compile_for(backend: Backend, graph: Graph, frozen: Mapping[int, Any] | None) -> Program:
     if backend == "paddle" or any(x.device != "cpu" for x in graph.inputs):
         return Program(replay(graph), graph, "", {})
     try:

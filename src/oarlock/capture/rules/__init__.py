@@ -4,6 +4,7 @@ from oarlock.capture.rules import (  # noqa: F401
     autograd,
     autograd_functions,
     classes,
+    collectives,
     containers,
     conversions,
     environment,

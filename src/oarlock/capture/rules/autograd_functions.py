@@ -26,6 +26,7 @@ from oarlock.host import tape
 from oarlock.host import tensors as host
 from oarlock.ops.autograd import Backward, Presence, custom_gradient
 from oarlock.ops.calls import call
+from oarlock.ops.collectives import communicates, is_collective
 from oarlock.transforms.differentiate.activity import is_inexact, reads
 
 _MOST_OPTIONAL_GRADIENTS = 3
@@ -113,7 +114,8 @@ def _open_recompute(ctx: Context) -> int:
 @rule(polyfills.close_recompute)
 def _close_recompute(ctx: Context, handle: int) -> None:
     watch = ctx.handles[handle]
-    if watch.has_seen_effects(ctx):  # Eager has them a second time, in the backward pass.
+    # Eager has them a second time, in the backward pass.
+    if watch.has_seen_effects(ctx) or communicates(watch.nodes()):
         raise Unsupported("autograd-state", "a function under `recompute` has effects")
     for node in watch.nodes():
         node.location = node.location and node.location._replace(is_recomputed=True)
@@ -220,7 +222,8 @@ def _open_backward(ctx: Context, handle: int) -> Any:
 def _close_backward(ctx: Context, handle: int, grads: Any) -> None:
     own: _Application = ctx.handles[handle]
     watch, found = own.watch, _by_source(ctx, own, grads if type(grads) is tuple else (grads,))
-    is_random = any(x.op is call and call.is_ordered(x) for x in Block(nodes=watch.nodes()).walk())
+    calls = [x for x in Block(nodes=watch.nodes()).walk() if x.op is call]
+    is_random = any(call.is_ordered(x) and not is_collective(x) for x in calls)
     if watch.block is not ctx.builder.block or is_random or watch.has_seen_effects(ctx):
         raise Unsupported("autograd-state", "a backward has effects, or draws random numbers")
     results = {

@@ -13,6 +13,7 @@ from oarlock.capture.state.lifting import fixed_array, grad_at_entry
 from oarlock.capture.state.values import Spread, Storage, SymbolicTensor, Varying
 from oarlock.graph import Node, Polynomial, Value, sizes
 from oarlock.host import tensors as host
+from oarlock.host.collectives import Collective
 from oarlock.host.kernels import Kernel, kernel_named
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import call, leaves, map_nest
@@ -125,7 +126,8 @@ def call_kernel(ctx: Context, kernel: Kernel | str, /, *args: Any, **kwargs: Any
     if kernel.name in _RESHAPING and args and type(args[0]) is SymbolicTensor:
         return _reshape_in_place(ctx, kernel, *args, **kwargs)
     ctx.builder.location = ctx.user_location()
-    grad_enabled, nodes = is_grad_enabled(ctx), ctx.builder.block.nodes
+    grad_enabled = type(kernel) is not Collective and is_grad_enabled(ctx)
+    nodes = ctx.builder.block.nodes
     for fix_ints in (False, True):
         arguments = _Arguments(ctx, kernel, fix_ints)
         real_args = arguments.convert(args)

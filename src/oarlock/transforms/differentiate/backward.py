@@ -205,7 +205,7 @@ class _Restoration(Recomputation):
     """Computes each value of the forward pass that was not saved, just before its first use."""
 
     def __init__(self, forward: Block) -> None:
-        super().__init__(keeps_checks=True)
+        super().__init__(is_backward=True)
         self.order = {node: position for position, node in enumerate(forward.nodes)}
         self.top = self.builder.block
 

@@ -9,9 +9,10 @@ from oarlock.graph import Block, Node, TensorType, Value, current_builder
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import custom_gradient, landmark
 from oarlock.ops.calls import call
+from oarlock.ops.collectives import communicates
 from oarlock.ops.primitives.elementwise import FLOATS
 from oarlock.transforms.differentiate import control, host_calls, lists
-from oarlock.transforms.differentiate.activity import NotDifferentiable, carriers
+from oarlock.transforms.differentiate.activity import NotDifferentiable, ancestors, carriers
 from oarlock.transforms.differentiate.lists import is_list
 from oarlock.transforms.differentiate.sums import Cotangent, either, fitted, total
 from oarlock.transforms.differentiate.tapes import Recomputation, Tapes, known
@@ -36,6 +37,7 @@ class Sweep:
         self.active, self.tapes, self.stops = active, tapes, stops
         self.terms: dict[Value, list[Cotangent]] = {}
         self.builder = current_builder()
+        self.last_to_communicate: Node | None = None
 
     def nested(self, active: set[Value]) -> Sweep:
         return Sweep(active, self.tapes)
@@ -114,8 +116,32 @@ class Sweep:
         given, reached = self._merged(given)
         pairs = zip(node.outputs, backward.given, strict=True)
         grads = [given[x].value if x in given else p.zeros(x.type) for x, takes in pairs if takes]
-        copy = Recomputation(keeps_checks=True)
+        copy = Recomputation(is_backward=True)
         copy.values.update(zip(backward.block.params, [*node.outputs, *grads], strict=True))
         sources = custom_gradient.sources(node)
-        for position, grad in zip(backward.yields, copy.inline(backward.block), strict=True):
+        if communicates(backward.block.nodes):
+            self._expect_eager_order(node)
+            found = self._only_if(reached, copy, backward.block)
+        else:
+            found = copy.inline(backward.block)
+        for position, grad in zip(backward.yields, found, strict=True):
             self.give(sources[position], Cotangent(grad, reached))
+
+    def _only_if(self, reached: Value | None, copy: Recomputation, block: Block) -> list[Value]:
+        if reached is None:
+            return copy.inline(block)
+        taken, skipped = Block(), Block()
+        with self.builder.inside(taken):
+            taken.results = copy.inline(block)
+        types = [x.type for x in taken.results]
+        with self.builder.inside(skipped):
+            skipped.results = [p.zeros(type) for type in types]
+        return self.builder.add(p.branch, [reached], types, blocks=[taken, skipped]).outputs
+
+    def _expect_eager_order(self, node: Node) -> None:
+        """Another rank may be on Paddle's tape, which has an order of its own for what is free."""
+        later, self.last_to_communicate = self.last_to_communicate, node
+        if later is None or carriers(later) == carriers(node):
+            return
+        if ancestors(carriers(later)).isdisjoint(node.outputs):
+            raise NotDifferentiable("two backwards with collectives may run in either order")

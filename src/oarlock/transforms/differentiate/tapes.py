@@ -21,8 +21,9 @@ from oarlock.graph import (
     sizes,
 )
 from oarlock.ops import primitives as p
-from oarlock.ops.autograd import landmark
+from oarlock.ops.autograd import custom_gradient, landmark
 from oarlock.ops.calls import call
+from oarlock.ops.collectives import is_collective
 from oarlock.ops.formulas.idioms import flat
 from oarlock.ops.primitives.elementwise import COMPUTABLE
 from oarlock.transforms.differentiate.lists import INTEGER, counted_append, is_list
@@ -150,11 +151,14 @@ def settle(block: Block) -> None:
 
 
 class Recomputation(Rewriter):
-    """Copies blocks into the current one. `stored` has the values that a tape gives."""
+    """Copies blocks into the current one. `stored` has the values that a tape gives.
 
-    def __init__(self, keeps_checks: bool = False) -> None:
+    Checks and collectives have run already, unless the block `is_backward`.
+    """
+
+    def __init__(self, is_backward: bool = False) -> None:
         super().__init__(Graph())
-        self.keeps_checks = keeps_checks
+        self.is_backward = is_backward
         self.stored: dict[Value, Value] = {}
         self.builder = current_builder()
 
@@ -170,9 +174,15 @@ class Recomputation(Rewriter):
         ]
 
     def _again(self, node: Node) -> Sequence[Value]:
-        if node.op is p.check and not self.keeps_checks:
+        if node.op is p.check and not self.is_backward:
             return ()
-        if node.op is call and node.op.is_ordered(node):
+        if node.op is custom_gradient and not self.is_backward:
+            self.is_backward = True
+            outputs = self.copy(node)
+            self.is_backward = False
+            return outputs
+        is_due = self.is_backward and is_collective(node)
+        if node.op is call and node.op.is_ordered(node) and not is_due:
             types = [output.type for output in node.outputs]
             return self.builder.add(unavailable, [], types, binds=node.binds).outputs
         return self.copy(node)
