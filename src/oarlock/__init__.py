@@ -14,6 +14,7 @@ from oarlock.api.switch import install, uninstall
 from oarlock.api.translated_layer import TranslatedLayer, load
 from oarlock.capture.breaks import ConversionError
 from oarlock.marker import ignore_module, not_to_static
+from oarlock.native.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "enable_to_static",
     "explain",
     "export_onnx",
+    "get_num_threads",
     "ignore_module",
     "install",
     "load",
@@ -31,6 +33,7 @@ __all__ = [
     "not_to_static",
     "save",
     "set_code_level",
+    "set_num_threads",
     "set_verbosity",
     "to_static",
     "uninstall",

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from oarlock.graph import Graph, ListType, Node, Size, Symbol, Value, sizes
+from oarlock.graph import DType, Graph, ListType, Node, Size, Symbol, Value, sizes
 from oarlock.native import boundary
 from oarlock.native.assembly import WORD, Index, Int, Module
 from oarlock.native.buffers import CELL, OWNER, Status
@@ -21,7 +21,7 @@ from oarlock.native.matmul import generate_product
 from oarlock.native.schedule import Action
 from oarlock.native.squares import generate_sandwich
 from oarlock.native.stencils import find_stencil, generate_stencil
-from oarlock.native.vectors import Pointer
+from oarlock.native.tiles import CACHE_LINE
 from oarlock.native.views import Kind, Storage, View
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import call
@@ -30,6 +30,8 @@ ENTRY, STATE = "entry", "state"
 
 WORK_UNDER_GIL = 100_000
 """Roughly in arithmetic operations. Less is over before another thread could have woken."""
+
+_SCRATCH_GAP = 6 * CACHE_LINE - 1  # Streams that are whole pages apart contend for cache sets.
 
 
 class HostCall(NamedTuple):
@@ -137,31 +139,34 @@ class Driver:
     def launch(self, launch: Launch) -> None:
         function, machine, kernel = self.function, self.machine, launch.kernel
         routine: Routine = self.kernels.once(_generate, kernel)
-        scratch = [Storage(dtype, (count, *launch.folded)) for dtype, count in routine.scratch]
-        for storage in (*(view.storage for view in launch.places), *scratch):
+        offsets: list[Size] = [0]
+        for dtype, count in routine.scratch:
+            size = sizes.product((dtype.itemsize, count, *launch.folded))
+            offsets.append(offsets[-1] + (size + _SCRATCH_GAP) // CACHE_LINE * CACHE_LINE)
+        scratch = Storage(DType.INT8, (offsets.pop(),))
+        for storage in (*(view.storage for view in launch.places), *[scratch] * bool(offsets)):
             machine.provide(storage)
         self.work += launch.work if isinstance(launch.work, int) else WORK_UNDER_GIL
         if self.work >= WORK_UNDER_GIL:
             machine.support("drop_gil", machine.call_state)
             self.work = 0
-
-        def argument(view: View) -> Pointer | Index:
-            address = machine.address(view)
-            if view.storage.kind is Kind.COUNTER:
-                return address
-            return Pointer(function, view.storage.dtype, function.integer(address).pointer())
-
-        arguments = [*map(argument, launch.places), *map(machine.size, launch.parameters)]
-        arguments += [argument(storage.whole()) for storage in scratch]
-        status = function.call(routine.name, *arguments)
+        start = machine.address(scratch.whole()) if offsets else 0
+        words = [*map(machine.address, launch.places), *map(machine.size, launch.parameters)]
+        if routine.task:
+            passed = machine.pass_words([*words, *map(machine.size, offsets)])
+            work, room = machine.size(launch.work), machine.bytes(scratch)
+            task = function.address_of(routine.task)
+            status = machine.support("share", task, passed, work, start, room)
+        else:
+            words += [start + machine.size(offset) for offset in offsets]
+            status = function.call(routine.name, *words, *[0, 1] * kernel.is_large)
         if routine.failures:
             machine.leave_if(status.differs(0), status + len(machine.failures))
         for culprit, message in routine.failures:
             node = launch.nodes[culprit]
             assert node is not None
             machine.failures.append(Failure(message, node.location, node.attrs.get("fatal", False)))
-        for storage in scratch:
-            machine.forget(storage)
+        machine.forget(scratch)
 
     # Actions
 

@@ -250,6 +250,11 @@ def _suits_product(shape: Shape, roles: tuple[Role, ...], operations: list[Opera
     if others:
         return False
     every = [view for operation in operations for view in (*operation.reads, operation.write)]
+    if Role.COLUMN in roles:  # The rest goes a row at a time, which would scatter a transposition.
+        column = max(axis for axis, role in enumerate(roles) if role is Role.COLUMN)
+        rest = (view for view in every if not any(view is own for own in product.reads))
+        if any(view.strides[column] not in (0, 1) for view in rest):
+            return False
     for role, views in ((Role.ROW, product.reads), (Role.COLUMN, every)):
         axes = [axis for axis, own in enumerate(roles) if own is role]
         if len(axes) > 1:

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 from oarlock.graph import DType, Node, Op, Shape, Size, sizes
 from oarlock.native.fusion import Group, Operation, Role
+from oarlock.native.threads import WORK_A_PART
 from oarlock.native.views import Kind, Storage, View, coalesce
 from oarlock.ops import primitives as p
 
 LOAD, STORE, LITERAL, COUNTER = "load", "store", "literal", "counter"
 FIRST = "first"  # Its operand at the start of the folded axes.
+
+_ACCESS_COST = 4
 
 
 class Parameter(NamedTuple):
@@ -49,17 +52,22 @@ class Kernel(NamedTuple):
     places: tuple[Place, ...]
     instructions: tuple[Instruction, ...]
     parameter_count: int
+    is_large: bool  # Whether a launch can have work enough for several threads.
 
     def axes(self, *roles: Role) -> list[int]:
         return [axis for axis, role in enumerate(self.roles) if role in roles]
 
 
 class Routine(NamedTuple):
-    """A kernel's function. It takes the places, then the parameters, then the scratch buffers."""
+    """A kernel's function. It takes the places, then the parameters, then the scratch buffers.
+
+    That of a large kernel also takes which part to do, and of how many.
+    """
 
     name: str
     failures: list[tuple[int, str]]  # The instruction and the message, by status minus one.
     scratch: list[tuple[DType, int]]  # Elements needed for each point of the folded axes.
+    task: str | None = None  # What threads call, if the kernel can be cut into parts.
 
 
 @dataclass
@@ -89,11 +97,20 @@ def describe(group: Group, needed: Container[Storage]) -> Launch | None:
         for view, own in zip(views, strides, strict=True)
     )
     terms = draft.terms(shape)
-    kernel = Kernel(terms, roles, places, tuple(draft.instructions), len(draft.parameters))
     folded = tuple(size for size, role in zip(shape, roles, strict=True) if role is Role.FOLDED)
-    depth = sizes.product(own.extents[0] for own in operations if own.op is p.matmul)
-    work = sizes.product(shape) * (depth + group.cost)
+    work = sizes.product(shape) * (sum(map(_work_of, operations)) + _ACCESS_COST * len(places))
+    is_large = sizes.bounds(work)[1] >= 2 * WORK_A_PART
+    instructions = tuple(draft.instructions)
+    kernel = Kernel(terms, roles, places, instructions, len(draft.parameters), is_large)
     return Launch(kernel, views, list(draft.parameters), draft.nodes, folded, work)
+
+
+def _work_of(operation: Operation) -> Size:
+    """At one point, roughly in arithmetic operations."""
+    if operation.op is p.sandwich:
+        matrix = dict(operation.attrs)["matrix"]
+        return 4 * _ACCESS_COST * len(matrix) * len(matrix[0])
+    return operation.extents[0] if operation.op is p.matmul else getattr(operation.op, "cost", 1)
 
 
 def _live_operations(group: Group, needed: Container[Storage]) -> list[Operation]:

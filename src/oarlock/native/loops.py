@@ -6,11 +6,13 @@ reductions whose operands are ready. Lanes lie along one axis, of either sort.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any, TypeAlias
 
 from oarlock.graph import DType
-from oarlock.native.assembly import Index, Module, least
+from oarlock.native.assembly import Index, Module, greatest, least
 from oarlock.native.fusion import Role
 from oarlock.native.kernels import FIRST, LITERAL, LOAD, STORE, Kernel, Routine, Term
 from oarlock.native.points import (
@@ -18,7 +20,6 @@ from oarlock.native.points import (
     Point,
     Stretch,
     cost_of,
-    cover,
     has_effect,
     registers_a_step,
     stretches,
@@ -87,6 +88,26 @@ def _crossing(kernel: Kernel, axis: int) -> tuple[int, list[int]] | None:
         if loads and _guess(kernel.shape[other]) >= 8:
             return other, loads
     return None
+
+
+def _writes_apart(kernel: Kernel, axis: int) -> bool:
+    """Whether no element is scattered to from two places along the axis."""
+    for own in kernel.instructions:
+        if own.op is p.scatter:
+            strides = kernel.places[own.places[0]].strides
+            size, step = kernel.shape[axis], strides[axis]
+            others: list[Any] = [*zip(own.extents[::2], own.extents[1::2], strict=True)]
+            others += [
+                pair for a, pair in enumerate(zip(kernel.shape, strides, strict=True)) if a != axis
+            ]
+            others = [(n, stride) for n, stride in others if stride != 0]
+            if not isinstance(step, int) or not all(isinstance(x, int) for o in others for x in o):
+                return False
+            is_outside = sum((n - 1) * abs(stride) for n, stride in others) < abs(step)
+            period = math.gcd(*(stride for _, stride in others))
+            if not (is_outside or (isinstance(size, int) and 0 < size * abs(step) <= period)):
+                return False
+    return True
 
 
 class _Passes:
@@ -161,30 +182,54 @@ class _Nest:
             scratch = [(kernel.instructions[i].dtype, size) for i in self.crossing[1]]
         self.frame = Frame(module, kernel, "reduce" if self.inner else "map", scratch)
         self.function = self.frame.function
+        taken = (self.axis, self.crossing[0] if self.crossing else None)
+        self.plain = [axis for axis in self.outer if axis not in taken]
+        self.cut = self.choose_cut()
 
     def lanes(self, cost: int) -> int:
         return self.register * registers_a_step(cost)
 
     def generate(self) -> Routine:
-        def innermost(indices: Indices, nothing: list[Vector]) -> list[Vector]:
+        def innermost(indices: Indices) -> None:
             if self.axis is None or self.axis not in self.outer:
                 self.row(Point(self.frame, indices, None, SINGLE, {}))
             elif self.crossing:
                 self.tiles(self.axis, indices, *self.crossing)
             else:
-                self.across(self.axis, lambda at, span: self.step(indices | at, span, {}))
-            return nothing
+                self.across(self.axis, indices, lambda at, span: self.step(indices | at, span, {}))
 
-        taken = (self.axis, self.crossing[0] if self.crossing else None)
-        self.nest([axis for axis in self.outer if axis not in taken], {}, [], innermost)
+        self.frame.sweep(self.plain, {}, innermost, self.cut)
         return self.frame.finish()
+
+    def choose_cut(self) -> int | None:
+        """The axis that threads share, with all those around it."""
+        taken = [a for a in (self.crossing[0] if self.crossing else self.axis,) if a in self.outer]
+        axes = [*self.plain, *(a for a in taken if a is not None)]
+        axes = list(takewhile(lambda axis: _writes_apart(self.kernel, axis), axes))
+        cut = self.frame.cut_among(axes)
+        if cut in taken and len(axes) > 1:
+            size = self.kernel.shape[axes[-1]]
+            steps = _guess(size) // (TILE_DEPTH if self.crossing else self.outer_lanes)
+            around = math.prod(_guess(self.kernel.shape[axis]) for axis in axes[:-1])
+            if isinstance(size, int) and steps < around:  # A short loop is best left constant.
+                return axes[-2]
+        return cut
 
     def step(self, indices: Indices, span: Span, known: dict[int, Vector]) -> None:
         self.row(Point(self.frame, indices, self.axis, span, known))
 
-    def across(self, axis: int, body: Callable[[Indices, Span], None]) -> None:
+    def portion(self, axis: int, indices: Indices, unit: int) -> tuple[Index, Index]:
+        size = self.frame.shape[axis]
+        return self.frame.portion(indices, size, unit) if axis == self.cut else (0, size)
+
+    def across(self, axis: int, indices: Indices, body: Callable[[Indices, Span], None]) -> None:
         parts = stretches(self.frame.shape[axis], self.outer_lanes, self.register)
-        cover(self.function, parts, lambda index, span: body({axis: index}, span))
+        start, stop = self.portion(axis, indices, self.outer_lanes)
+        for part in parts:
+            ends = (part.start, part.stop)
+            if axis == self.cut:
+                ends = (greatest(part.start, start), least(part.stop, stop))
+            self.function.each(*ends, part.width, lambda i: body({axis: i}, part.span(i)))  # noqa: B023
 
     def tiles(self, axis: int, indices: Indices, other: int, loads: list[int]) -> None:
         """Turns each tile of the given loads into scratch, so that all memory moves by lines."""
@@ -210,9 +255,9 @@ class _Nest:
             function.each(0, depth, 1, step)
 
         def strip(first: Index) -> None:
-            self.across(axis, lambda at, span: tile(first, at, span))
+            self.across(axis, indices, lambda at, span: tile(first, at, span))
 
-        function.each(0, frame.shape[other], TILE_DEPTH, strip)
+        function.each(*self.portion(other, indices, TILE_DEPTH), TILE_DEPTH, strip)
 
     def nest(
         self,

@@ -37,9 +37,18 @@ class Machine:
         self._symbols: dict[Symbol, Int] = {}
         self._offsets: dict[Storage, int] = {}
         self._cells: dict[Storage, int] = {}
+        self._arrays: dict[int, Int] = {}
 
     def support(self, routine: str, *arguments: Index) -> Int:
         return self.function.call(f"oarlock.{routine}", *arguments)
+
+    def pass_words(self, words: Sequence[Index]) -> Int:
+        """An array on the stack that lasts until the next one is made."""
+        if len(words) not in self._arrays:
+            self._arrays[len(words)] = self.function.reserve(len(words))
+        for index, word in enumerate(words):
+            self._arrays[len(words)][index] = word
+        return self._arrays[len(words)]
 
     # Failing
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from oarlock.native.assembly import Flag, Index, Int, Module, dot, greatest, least, unravel
@@ -41,12 +42,13 @@ def generate_product(module: Module, kernel: Kernel) -> Routine:
     number = [own.op for own in kernel.instructions].index(p.matmul)
     own, (column_axis,) = kernel.instructions[number], kernel.axes(Role.COLUMN)
     row_sizes = [kernel.shape[axis] for axis in kernel.axes(Role.ROW)]
-    m = None if any(isinstance(n, Parameter) for n in row_sizes) else math.prod(row_sizes)
+    m: Any = None if any(isinstance(n, Parameter) for n in row_sizes) else math.prod(row_sizes)
     attrs = dict(own.attrs)
     b_across = kernel.places[own.places[1]].strides[column_axis]
     rest = (kernel.shape[column_axis], *own.extents[:3], b_across)
+    is_plain = attrs.keys().isdisjoint(("plan", "run"))
     # An unknown number of rows gets the code for one row and for a few, as well as for many.
-    limits = [1, FEW_ROWS] if m is None and b_across == 1 and not attrs else []
+    limits = [1, FEW_ROWS] if m is None and b_across == 1 and is_plain else []
     plans = [
         attrs.get("plan")
         or choose_blocking(module.target, own.dtype, rows, *rest, run=attrs.get("run", 1))
@@ -57,14 +59,16 @@ def generate_product(module: Module, kernel: Kernel) -> Routine:
     rows: Any = math.prod(frame.numbers(row_sizes))
     for limit, plan in zip(limits, plans, strict=False):
         with frame.function.when(rows <= limit):
-            _Product(frame, number, rows, plan).generate()
+            _Product(frame, number, rows, plan, limit).generate()
             frame.function.give()
-    _Product(frame, number, rows, plans[-1]).generate()
+    _Product(frame, number, rows, plans[-1], m or math.inf).generate()
     return frame.finish()
 
 
 class _Product:
-    def __init__(self, frame: Frame, number: int, m: Index, plan: Blocking) -> None:
+    def __init__(
+        self, frame: Frame, number: int, m: Index, plan: Blocking, most_rows: float
+    ) -> None:
         self.frame, self.number, self.m, self.plan = frame, number, m, plan
         self.kernel, self.function = frame.kernel, frame.function
         own = self.kernel.instructions[number]
@@ -80,35 +84,64 @@ class _Product:
         self.row_layout, self.step_layout = layout[:count], layout[count:]
         self.a_row = frame.strides[self.a_place][self.row_axes[-1]] if self.row_axes else 0
         self.b_across = frame.strides[self.b_place][self.column_axis]
+        cost = sum(map(cost_of, self.kernel.instructions))
+        self.lanes = math.gcd(plan.block_columns, self.width * registers_a_step(cost))
+        self.unit = math.lcm(plan.panel, self.lanes)
+        # Threads that share rows keep to their own activations, but each goes over all weights.
+        outweighs = most_rows * (8 if plan.is_prepacked else 2)
+        is_wide = self.n > max(outweighs, self.unit) if isinstance(self.n, int) else most_rows < 64
+        self.cuts_columns = self.kernel.is_large and is_wide
+        self.cuts_each_matrix = "is_written_by_rows" in dict(own.attrs) and (
+            not is_wide and most_rows >= 8 * plan.rows
+        )
 
     def generate(self) -> None:
         self.frame.sweep(self.kernel.axes(Role.BATCH), {}, self.matrix)
 
     def matrix(self, batch: dict[int, Index]) -> None:
-        function, plan = self.function, self.plan
+        function, plan, frame = self.function, self.plan, self.frame
+        outer = {} if self.cuts_each_matrix else batch
+        top, bottom = (0, self.m) if self.cuts_columns else frame.portion(outer, self.m, plan.rows)
+        first, last = frame.portion(batch, self.n, self.unit) if self.cuts_columns else (0, self.n)
 
-        def rows_of(column: Index, row: Index) -> None:
-            # Even a sum of nothing has to be written.
-            stop = greatest(self.k, 1)
-            function.each(0, stop, plan.block_depth, lambda k: self.block(batch, row, column, k))
+        def columns(start: Index) -> None:
+            left, count = start, _extent(self.n, start, plan.block_columns)
+            if self.cuts_columns:
+                left = greatest(start, first)
+                count = least(start + plan.block_columns, last) - left
 
-        def columns(column: Index) -> None:
+            def rows(top: Index, bottom: Index) -> None:
+                part = partial(self.block, batch, top, bottom, left, count)
+                # Even a sum of nothing has to be written.
+                function.each(0, greatest(self.k, 1), plan.block_depth, part)
+
             if plan.is_split:
-                function.each(0, self.m, plan.block_rows, lambda row: rows_of(column, row))
+                step = plan.block_rows
+                function.each(top, bottom, step, lambda row: rows(row, least(row + step, bottom)))
             else:
-                rows_of(column, 0)
+                rows(top, bottom)
 
-        function.each(0, self.n, plan.block_columns, columns)
+        with function.when(first < last if self.cuts_columns else top < bottom):
+            function.each(first - first % plan.block_columns, last, plan.block_columns, columns)
 
-    def block(self, batch: dict[int, Index], top: Index, left: Index, k: Index) -> None:
+    def block(
+        self,
+        batch: dict[int, Index],
+        top: Index,
+        bottom: Index,
+        left: Index,
+        columns: Index,
+        k: Index,
+    ) -> None:
         function, plan = self.function, self.plan
-        bottom = least(top + plan.block_rows, self.m) if plan.is_split else self.m
-        columns = _extent(self.n, left, plan.block_columns)
         depth = _extent(self.k, k, plan.block_depth)
         a, b = (self.frame.locate(place, batch) for place in (self.a_place, self.b_place))
         if plan.is_prepacked:
             whole_depth = (self.k + plan.block_depth - 1) // plan.block_depth * plan.block_depth
-            b = b + (left * whole_depth + k * plan.block_columns)
+            within = left % plan.block_columns
+            b = b + (
+                (left - within) * whole_depth + k * plan.block_columns + within * plan.block_depth
+            )
         else:
             b = b + (k * self.b_step + left * self.b_across)
         panels = self.prepare_right(b, columns, depth)
@@ -261,10 +294,8 @@ class _Product:
     ) -> None:
         own_rows = unravel(row, [self.frame.shape[axis] for axis in self.row_axes])
         indices = batch | dict(zip(self.row_axes, own_rows, strict=True))
-        cost = sum(map(cost_of, self.kernel.instructions))
-        lanes = math.gcd(self.plan.block_columns, self.width * registers_a_step(cost))
-        parts = stretches(columns, lanes, self.width)
-        if isinstance(self.n, int) and self.n % lanes == 0:
+        parts = stretches(columns, self.lanes, self.width)
+        if isinstance(self.n, int) and self.n % self.lanes == 0:
             parts = parts[:1]
         start = indices | {self.column_axis: left}
         finish_run(self.frame, start, self.column_axis, parts, self.number, sums)

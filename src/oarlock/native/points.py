@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from oarlock.graph import DType
-from oarlock.native.assembly import Function, Index, Int, Module, dot, least
+from oarlock.native.assembly import Function, Index, Int, Module, dot, greatest, least
 from oarlock.native.kernels import (
     COUNTER,
     FIRST,
@@ -18,11 +18,15 @@ from oarlock.native.kernels import (
     Routine,
     Term,
 )
+from oarlock.native.threads import task_for
 from oarlock.native.vectors import KernelFunction, Pointer, Span, Vector, ramp
 from oarlock.ops import primitives as p
 
 INLINING_BUDGET = 12_000
 """Once a module has so many instructions of inlined math, it calls the rest, to compile fast."""
+
+EVEN_POINTS = 64
+"""So many can be shared about evenly among any likely number of threads."""
 
 
 def cost_of(instruction: Instruction) -> int:
@@ -60,7 +64,9 @@ class Frame:
         types = ["ptr" if place.is_memory else "i64" for place in kernel.places]
         types += ["i64"] * kernel.parameter_count + ["ptr"] * len(scratch)
         name = module.fresh_name(stem)
-        self.function = function = KernelFunction(module, name, types, "i64")
+        self.function = function = KernelFunction(
+            module, name, types + ["i64"] * 2 * kernel.is_large, "i64"
+        )
         module.functions[name] = function
         names = iter(function.parameters)
         self.starts: list[Any] = [
@@ -73,7 +79,9 @@ class Frame:
         self.scratch = [Pointer(function, dtype, next(names)) for dtype, _ in scratch]
         self.shape = self.numbers(kernel.shape)
         self.strides = [self.numbers(place.strides) for place in kernel.places]
-        self.routine = Routine(name, function.failures, scratch)
+        self._part = [Int(function, name) for name in names]
+        self._types, self._is_cut = tuple(types), False
+        self._routine = Routine(name, function.failures, scratch)
 
     def numbers(self, terms: Sequence[Term]) -> list[Index]:
         return [t if isinstance(t, int) else self._parameters[t.position] for t in terms]
@@ -83,23 +91,58 @@ class Frame:
         strides = [self.strides[place][axis] for axis in indices]
         return self.starts[place] + dot(list(indices.values()), strides)
 
+    def portion(
+        self, outer: Mapping[int, Index], size: Index, unit: int = 1
+    ) -> tuple[Index, Index]:
+        """Where this part starts and stops along an axis, within the loops over `outer`.
+
+        The parts cut all those points into equal runs, at multiples of `unit`. A kernel that asks
+        for its portion must do all its work within one.
+        """
+        if not self._part:
+            return 0, size
+        self._is_cut, (part, parts) = True, self._part
+        total = units = (size + (unit - 1)) // unit
+        before: Index = 0
+        for axis, index in reversed([*outer.items()]):
+            before, total = before + index * total, total * self.shape[axis]
+        start, stop = (
+            least(greatest(least(total * own // parts - before, units), 0) * unit, size)
+            for own in (part, part + 1)
+        )
+        return start, stop
+
+    def cut_among(self, axes: Sequence[int]) -> int | None:
+        """The outermost of nested axes along which parts come out even, or else the innermost."""
+        points = 1
+        for axis in axes:
+            size = self.shape[axis]
+            if (points := points * (size if isinstance(size, int) else 1)) >= EVEN_POINTS:
+                return axis
+        return axes[-1] if axes else None
+
     def sweep(
         self,
         axes: Sequence[int],
         indices: dict[int, Index],
         body: Callable[[dict[int, Index]], None],
+        cut: int | None = None,
     ) -> None:
-        """Nests a loop for each of the axes."""
+        """Nests a loop for each of the axes. That over `cut` covers only this part's portion."""
         if not axes:
             body(indices)
             return
         axis, *inner = axes
         size = self.shape[axis]
-        self.function.each(0, size, 1, lambda i: self.sweep(inner, {**indices, axis: i}, body))
+        ends = self.portion(indices, size) if axis == cut else (0, size)
+        self.function.each(*ends, 1, lambda i: self.sweep(inner, {**indices, axis: i}, body, cut))
 
     def finish(self) -> Routine:
         self.function.give()
-        return self.routine
+        if not self._is_cut:
+            return self._routine
+        task = task_for(self.function.module, self.function.name, self._types, len(self.scratch))
+        return self._routine._replace(task=task)
 
 
 def stretches(size: Index, lanes: int, register: int) -> list[Stretch]:

@@ -18,6 +18,8 @@ from oarlock.ops.calls import call
 FEW = 2
 """A product with at most so many rows or columns is better off as dot products."""
 
+_LARGE_SUM, _MOST_RUNS, _SHORTEST_RUN = 2**15, 16, 16
+
 
 @dataclass(eq=False)
 class Action:
@@ -89,6 +91,7 @@ class _Scheduler:
         self.unrolled: dict[
             Storage, View
         ] = {}  # Copies of windows, which a product can do without.
+        self.squares: set[Storage] = set()  # Results of `sandwich`.
         self.steps: list[Group | Action] = []
         self.fuser = Fuser()
         self.only_reduced = _only_reduced(block)
@@ -248,6 +251,7 @@ class _Scheduler:
 
     def sandwich(self, node: Node, x: View) -> View:
         result = Storage(node.output.dtype, node.output.shape).whole()
+        self.squares.add(result.storage)
         source, target = node.attrs["source"], node.attrs["target"]
         extents = (*(x.strides[a] for a in source), *(result.strides[a] for a in target))
         attrs = (("matrix", node.attrs["matrix"]),)
@@ -271,7 +275,14 @@ class _Scheduler:
             return _literal(dtype, op.identity(dtype), shape)
         if shape == x.shape:
             return x
-        result = Storage(dtype, shape).whole()
+        if op is p.reduce_sum and (runs := _in_runs(x, axes)):
+            sums = self.fold(op, node, runs, [axis + 1 for axis in axes])
+            return self.fold(op, node, sums, [0]).without([0])
+        return self.fold(op, node, x, axes)
+
+    def fold(self, op: p.Reduce, node: Node, x: View, axes: Sequence[int]) -> View:
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+        result = Storage(x.storage.dtype, shape).whole()
         roles = [Role.FOLDED if axis in axes else Role.KEPT for axis in range(len(shape))]
         self.fuser.add(Operation(op, node, [x], result.broadcast(x.shape)), roles)
         return result
@@ -308,8 +319,27 @@ class _Scheduler:
             result = Storage(dtype, (*batch, m, n)).whole()
             windows = self.unrolled.get(a.storage) if a.is_whole else None
             roles = [*[Role.BATCH] * len(batch), Role.ROW, Role.COLUMN]
-            self.fuser.add(product_of(node, a, b, result, windows, self.packer), roles)
+            product = product_of(node, a, b, result, windows, self.packer)
+            if a.storage in self.squares and a.strides[-1] == 1:
+                product.attrs += (("is_written_by_rows", True),)
+            self.fuser.add(product, roles)
         return View(result.storage, shape, dense_strides(shape))
+
+
+def _in_runs(x: View, axes: Sequence[int]) -> View | None:
+    """A large sum over the outermost axis, with a new first axis of runs that threads can share."""
+    if sizes.hint(sizes.product(x.shape)) < _LARGE_SUM:
+        return None
+    spread = [axis for axis, size in enumerate(x.shape) if size != 1]
+    outer = max(spread, key=lambda axis: abs(sizes.hint(x.strides[axis])))
+    size, terms = x.shape[outer], sizes.hint(sizes.product(x.shape[axis] for axis in axes))
+    counts = [n for n in range(_MOST_RUNS, 1, -1) if size % n == 0] if type(size) is int else []
+    count = next((n for n in (*counts, size) if sizes.hint(n) * _SHORTEST_RUN <= terms), None)
+    if outer not in axes or count is None:
+        return None
+    length = 1 if count is size else size // count
+    run = x.narrowed(outer, 0, length)
+    return View(x.storage, (count, *run.shape), (x.strides[outer] * length, *x.strides), x.offset)
 
 
 def _is_few(size: Size) -> bool:

@@ -58,7 +58,8 @@ def generate_sandwich(module: Module, kernel: Kernel) -> Routine:
     def line(indices: dict[int, Index]) -> None:
         function.each(0, size, length, lambda first: stretch(indices, first))
 
-    frame.sweep(range(len(outer)), {}, line)
+    axes = range(len(outer))
+    frame.sweep(axes, {}, line, frame.cut_among(axes))
     return frame.finish()
 
 

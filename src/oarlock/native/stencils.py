@@ -103,9 +103,11 @@ def generate_stencil(module: Module, kernel: Kernel, stencil: Stencil) -> Routin
             )
 
     def blocks(indices: dict[int, Index]) -> None:
+        ends = frame.portion(indices, frame.shape[outer[-1]]) if outer else (0, 1)
+
         def rows(first: Index, count: int) -> None:
             at = indices | {stencil.channels: first}
-            frame.sweep(outer[-1:], at, lambda indices: row(indices, count))
+            function.each(*ends, 1, lambda i: row(at | dict.fromkeys(outer[-1:], i), count))
 
         whole = channels - channels % block
         function.each(0, whole, block, lambda first: rows(first, block))

@@ -82,8 +82,23 @@ class Matmul(Primitive):
         )
         if copied.node and copied.node.op is transpose:  # Its original suits this product as it is.
             other = copied
-        other = transpose(other, [*range(other.rank - 2), other.rank - 1, other.rank - 2])
+        if _is_turned(node.inputs[position]):  # Its gradient is made the way round that it lies.
+            grad = _turned(grad)
+            return _turned(self.emit(grad, other) if position else self.emit(other, grad))
+        other = _turned(other)
         return self.emit(other, grad) if position else self.emit(grad, other)
+
+
+def _turned(x: Value) -> Value:
+    return transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
+def _is_turned(x: Value) -> bool:
+    """Whether it is a transposition whose rows run along the last axis of its original."""
+    axis = x.rank - 2
+    while x.node is not None and x.node.op is transpose:
+        axis, x = x.node.attrs["order"][axis], x.node.inputs[0]
+    return axis == x.rank - 1
 
 
 reduce_sum = Reduce("reduce_sum", elementwise.add)
