@@ -14,6 +14,7 @@ REMEDIES = {
     "aliased-write": "Write to a copy (`clone()`), or use the op that is not in place.",
     "overlapping-inputs": "Pass tensors that do not share memory.",
     "autograd-state": "Do this before or after the compiled call.",
+    "gradient-varies": "Use every parameter on every path, or clear gradients to zeros.",
     "paths-disagree": "Give it the same structure on every path.",
     "force-dynamic": "Remove the `force_dynamic` mark to compile it.",
     "raises": "None is needed: the line runs eagerly so that the error is eager's own.",
@@ -24,7 +25,7 @@ REMEDIES = {
     "internal-error": "Please report this. The code runs eagerly, so its result is right.",
 }
 
-HARMLESS = frozenset({"raises", "overlapping-inputs"})
+HARMLESS = frozenset({"raises", "overlapping-inputs", "gradient-varies"})
 """These depend on the call rather than on the code, so `full_graph=True` lets them pass."""
 
 

@@ -1,6 +1,7 @@
 """Writes the Python that runs after the graph: it makes real objects and applies the journal."""
 
 import collections
+import dataclasses
 import functools
 import types
 from collections.abc import Callable, Iterable
@@ -14,7 +15,7 @@ from oarlock.capture.polyfills.builtins import Range
 from oarlock.capture.polyfills.generators import Generator
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules.output import take_log
-from oarlock.capture.state import kinds, layout, numbers, tensors
+from oarlock.capture.state import gradients, kinds, layout, numbers, tensors
 from oarlock.capture.state.context import UNCHANGED, Context, Restart
 from oarlock.capture.state.heap import Outside
 from oarlock.capture.state.values import (
@@ -29,6 +30,7 @@ from oarlock.capture.state.values import (
 from oarlock.graph import Polynomial, TensorType, Value
 from oarlock.host import eager
 from oarlock.host import tensors as host
+from oarlock.host.gradients import bump_version, leave
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import leaves, map_nest
 from oarlock.ops.operands import Operand, Scalar, View
@@ -48,14 +50,24 @@ class Rebuilder:
         self._users = collections.Counter(
             x.storage for x in self.reached if type(x) is SymbolicTensor
         )
+        self._spent = gradients.Spent(ctx) if ctx.gradients else None
         self._reached_tensors = {x for x in self.reached if type(x) is SymbolicTensor}
         self.lines += [
             f"{x.origin.code}.stop_gradient = False" for x in ctx.started_inputs if x.origin
         ]
         for storage, before in ctx.written_inputs.items():
             if storage.origin and storage.contents is not before:
-                contents = self._output(storage.contents.value)
-                self.lines.append(self._call(host.write_back, storage.origin.code, contents))
+                self._write_back(storage, storage.origin.code, before.value)
+
+    def _write_back(self, storage: Storage, target: str, param: Value) -> None:
+        inputs, position = self.ctx.graph.inputs, self.ctx.graph.body.params.index(param)
+        inputs[position] = dataclasses.replace(inputs[position], new_contents=len(self.results))
+        contents = self._output(p.detach(storage.contents.value))
+        self.lines.append(
+            f"if {contents} is not {target}: {self._call(host.write_back, target, contents)}"
+        )
+        if storage in self.ctx.versioned_inputs:
+            self.lines.append(f"else: {self._call(bump_version, target)}")
 
     def _call(self, function: Any, *arguments: str) -> str:
         return f"{self.constant(function)}({', '.join(arguments)})"
@@ -65,6 +77,8 @@ class Rebuilder:
         return f"r{len(self.results) - 1}"
 
     def _tensor_output(self, operand: Operand) -> str:
+        if self._spent and (make := self._spent.maker(operand)):
+            return self._call(make, self._output(p.detach(operand.value)))
         self.needs_gradient |= not operand.stop_gradient
         return self._output(operand.value)
 
@@ -247,6 +261,9 @@ class Rebuilder:
         if ctx.logs_in_graph:
             effects.append(self._call(_play_log))
         effects += [line for entry in ctx.heap.journalled.values() for line in self._effects(entry)]
+        for tensor, slot in ctx.gradients.items():
+            if gradients.is_changed(slot) and (tensor.origin or tensor in self._reached_tensors):
+                effects.append(self._call(leave, self.name(tensor), self.names(slot)))
         while self._unfilled:
             self._fill(*self._unfilled.popleft())
         self.lines += effects

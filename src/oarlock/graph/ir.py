@@ -146,6 +146,8 @@ class Input:
     is_number: bool = False  # A Python bool, int or float, for a 0-d bool, int64 or float64.
     symbol: Symbol | None = None  # The symbol that an int gives its value to.
     is_written: bool = False  # The caller writes to the tensor once the graph has run.
+    # The result that it writes. A back end may do that last of all, and then returns the input.
+    new_contents: int | None = None
 
 
 @dataclass(eq=False)

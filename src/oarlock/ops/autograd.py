@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from oarlock.graph import Block, Node, Op, Value, current_builder
+from oarlock.graph import Block, DType, Node, Op, TensorType, Value, current_builder
 
 Presence: TypeAlias = tuple[bool, ...]
 """Which of several results have a gradient."""
@@ -33,11 +33,17 @@ class Gradient(Op):
     """`paddle.grad`: the gradient of each target, given a seed for each output.
 
     Nothing flows back through the `stops`. The results have gradients in turn if `create_graph`.
+    A target that nothing reaches fails the graph. If the node `reports`, it gets zeros instead, and
+    the gradients are followed by a flag for each that says whether it was reached.
     """
 
-    def __call__(self, operands: GradientOperands, create_graph: bool) -> list[Value]:
-        attrs = {"counts": tuple(map(len, operands)), "create_graph": create_graph}
+    def __call__(
+        self, operands: GradientOperands, create_graph: bool, reports: bool = False
+    ) -> list[Value]:
+        counts = tuple(map(len, operands))
+        attrs = {"counts": counts, "create_graph": create_graph, "reports": reports}
         types = [target.type for target in operands.targets]
+        types += [TensorType(DType.BOOL, ())] * (len(types) * reports)
         return current_builder().add(self, itertools.chain(*operands), types, attrs).outputs
 
     def operands(self, node: Node) -> GradientOperands:

@@ -16,6 +16,12 @@ GRAD_MODE = {"Tensor.contiguous": True, "Tensor.copy_": False}
 SCRATCH_RESULTS = {"batch_norm": slice(1, None), "einsum": slice(1, None), "rnn": slice(1, 2)}
 """Results that only the kernel's own gradient reads. They are recorded as None."""
 
+UNVERSIONED = {
+    *("batch_norm", "Tensor.copy_", "sgd_", "momentum_", "adam_", "adamw_", "merged_momentum_"),
+    *("merged_adam_", "rmsprop_", "adagrad_", "lamb_"),
+}
+"""Kernels that write to a tensor and leave its `inplace_version` as it was."""
+
 DIVISIONS = ("div", "remainder", "mod")
 """Parts of the names of the kernels that must not see an integer zero."""
 

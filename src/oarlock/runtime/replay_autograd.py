@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 
 from oarlock.graph import Block, GraphFailure, Node, Value
@@ -17,6 +18,10 @@ def take_gradient(node: Node, tensors: Sequence[Any]) -> list[Any]:
     held = dict(zip(node.inputs, tensors, strict=True))
     outputs, seeds, targets, stops = ([held[x] for x in part] for part in gradient.operands(node))
     found = tape.gradients(outputs, seeds, targets, node.attrs["create_graph"], stops)
+    if node.attrs["reports"]:
+        pairs = zip(found, targets, strict=True)
+        grads = [paddle.zeros_like(x) if grad is None else grad for grad, x in pairs]
+        return [*grads, *(np.array(grad is not None) for grad in found)]
     if any(grad is None for grad in found):
         raise GraphFailure("an input of `paddle.grad` is unused", node.location)
     return found

@@ -3,6 +3,7 @@
 from oarlock.capture.rules import (  # noqa: F401
     autograd,
     autograd_functions,
+    backward,
     classes,
     collectives,
     containers,
@@ -10,6 +11,7 @@ from oarlock.capture.rules import (  # noqa: F401
     environment,
     iteration,
     operators,
+    optimizers,
     output,
     settings,
     tables,

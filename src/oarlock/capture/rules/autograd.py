@@ -1,5 +1,6 @@
 """`paddle.grad` as a node."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported, will_raise
@@ -17,10 +18,10 @@ from oarlock.ops.operands import Operand
 from oarlock.transforms.differentiate.activity import ancestors
 
 
-def _operands(ctx: Context, items: Any) -> list[Any]:
+def tensor_operands(ctx: Context, items: Any) -> list[Any]:
     found = [ctx.resolve(item) for item in members(ctx, items) or ()]
     if not all(item is None or type(item) is SymbolicTensor for item in found):
-        raise Unsupported("autograd-state", "`paddle.grad` is given a tensor that is not dense")
+        raise Unsupported("autograd-state", "a gradient is asked of a tensor that is not dense")
     return [item and tensors.operand_of(item) for item in found]
 
 
@@ -37,10 +38,14 @@ def filled_like(ctx: Context, model: Operand, number: int) -> SymbolicTensor:
     return tensors.call_kernel(ctx, "full_like", tensors.new_tensor(model), number, dtype, place)
 
 
-def _seed(ctx: Context, output: Operand, seed: Operand | None) -> Value:
-    if seed is None:
-        return filled_like(ctx, output, 1).operand.value
-    return fitted_gradient(ctx, seed.value, output.value)
+def seeds_of(ctx: Context, pairs: Iterable[tuple[Operand, Operand | None]]) -> list[Value]:
+    """Given each output, and the gradient that the caller has for it or None."""
+    return [
+        fitted_gradient(ctx, seed.value, output.value)
+        if seed
+        else filled_like(ctx, output, 1).operand.value
+        for output, seed in pairs
+    ]
 
 
 @rule(tape.run_partial_grad)
@@ -57,7 +62,9 @@ def _grad(
     path: Any,
     /,
 ) -> list[Any]:
-    outputs, inputs, seeds, stops = (_operands(ctx, x) for x in (outputs, inputs, seeds, stops))
+    outputs, inputs, seeds, stops = (
+        tensor_operands(ctx, x) for x in (outputs, inputs, seeds, stops)
+    )
     targets, ends = [x.value for x in inputs], [x.value for x in stops]
     if any(x.stop_gradient for x in (*outputs, *inputs)) or len(set(targets)) < len(targets):
         raise will_raise("`paddle.grad` is given a tensor twice, or one with `stop_gradient`")
@@ -71,9 +78,7 @@ def _grad(
     if not used:
         return [None] * len(targets)
     ctx.builder.location = ctx.user_location()
-    given = [
-        _seed(ctx, *pair) for pair in zip(outputs, seeds or [None] * len(outputs), strict=True)
-    ]
+    given = seeds_of(ctx, zip(outputs, seeds or [None] * len(outputs), strict=True))
     operands = GradientOperands([x.value for x in outputs], given, used, ends)
     create_graph = create_graph and tensors.is_grad_enabled(ctx)
     found = dict(zip(used, gradient(operands, create_graph), strict=True))

@@ -4,13 +4,14 @@ from typing import Any
 
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.rules.table import add_rule, method, rule
-from oarlock.capture.state import numbers, taping, tensors
+from oarlock.capture.state import gradients, numbers, taping, tensors
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import SymbolicTensor, TensorName, Varying
 from oarlock.graph import sizes
 from oarlock.host import eager
 from oarlock.host import tensors as host
+from oarlock.host.optimizers import files_by_name
 from oarlock.ops.autograd import leaf
 
 
@@ -37,6 +38,14 @@ def stops_gradient(ctx: Context, tensor: SymbolicTensor) -> bool:
     return tensors.operand_of(tensor).stop_gradient
 
 
+def _is_known_by_name(ctx: Context, tensor: SymbolicTensor) -> bool:
+    """The names of other tensors differ from call to call, and are better left unguarded."""
+    if not tensor.origin:
+        return False
+    module = str(ctx.frames[-1].scope.globals.get("__name__"))
+    return host.is_parameter(tensors.real_tensor(ctx, tensor)) or files_by_name(module)
+
+
 def read(ctx: Context, tensor: SymbolicTensor, name: str) -> Any:
     """A property that Paddle implements in C."""
     operand = tensor.operand
@@ -53,7 +62,13 @@ def read(ctx: Context, tensor: SymbolicTensor, name: str) -> Any:
     if name == "stop_gradient":
         return stops_gradient(ctx, tensor)
     if name == "name":
-        return TensorName(tensor)
+        return (
+            _of_input(ctx, tensor, name) if _is_known_by_name(ctx, tensor) else TensorName(tensor)
+        )
+    if name in ("grad", "grad_"):
+        return gradients.read(ctx, tensor)
+    if name == "process_mesh":
+        return None
     if tensor.origin and name in ("persistable", "is_leaf", "strides", "__dict__"):
         return own_dict(ctx, tensor) if name == "__dict__" else _of_input(ctx, tensor, name)
     if name == "persistable":
@@ -66,6 +81,9 @@ def read(ctx: Context, tensor: SymbolicTensor, name: str) -> Any:
 
 
 def write(ctx: Context, tensor: SymbolicTensor, name: str, value: Any) -> None:
+    if name == "grad":
+        gradients.assign(ctx, tensor, value)
+        return
     value = numbers.specialize(ctx, value)
     if name == "stop_gradient" and type(value) is bool:
         if value == stops_gradient(ctx, tensor):

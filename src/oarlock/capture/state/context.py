@@ -96,6 +96,7 @@ class Context:
         self.number_inputs: dict[Hashable, Value] = {}
         self.symbol_origins: dict[Symbol, Callable[[], Origin]] = {}
         self.written_inputs: dict[Storage, Any] = {}
+        self.versioned_inputs: set[Storage] = set()  # Written in a way that the tape notices.
         self.facts: dict[Hashable, Any] = {}  # What the forks of this path have settled.
         self.lookups: dict[tuple[int, str], Any] = {}
         self.modes: dict[str, Any] = {"grad": UNCHANGED}  # Global settings.
@@ -103,6 +104,12 @@ class Context:
         self.heap.anchors.append(self.modes)
         self.logs_in_graph = False
         self.started_inputs: list[Storage] = []  # Those given `stop_gradient = False`.
+        self.leaves: list[SymbolicTensor] = []  # Other tensors that were given it.
+        self.gradients: dict[SymbolicTensor, list[Any]] = {}  # See `state.gradients`.
+        self.original_gradients: dict[SymbolicTensor, SymbolicTensor] = {}
+        self.gradient_values: set[Value] = set()  # What has been the `grad` of a leaf.
+        self.freed_values: set[Value] = set()  # What `backward` has gone through, on any path.
+        self.has_gone_backward = False
         self.handles: list[Any] = []  # What rules hand to polyfills, which know it by position.
         self.partial_backward: Hashable = None  # A backward being traced without some gradients.
         self.has_links = False

@@ -12,6 +12,7 @@ from oarlock.capture.state.guards import brief
 from oarlock.capture.state.values import Origin, Storage, SymbolicTensor, Unread, Varying
 from oarlock.graph import Input, Size, Symbol, TensorType
 from oarlock.host import eager, jit, tensors
+from oarlock.host.optimizers import varying_attributes
 from oarlock.ops.operands import Operand
 
 FREE_AXES = "_oarlock_free_axes"
@@ -130,6 +131,8 @@ def _lift(ctx: Context, origin: Origin, value: Any, varies: bool) -> Any:
     elif issubclass(cls, tensors.Tensor):
         test = f"{ctx.guards.constant(tensors.graph_dtype)}({origin.code}) is None"
         ctx.guards.require(test, f"{origin.path} is not a dense tensor")
+    for name in varying_attributes(value):
+        ctx.request.history[f"{origin.path}.{name}"] = _VARIES
     ctx.heap.adopt(value, origin)
     return value
 

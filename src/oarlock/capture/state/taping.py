@@ -32,6 +32,7 @@ def start_gradient(ctx: Context, tensor: SymbolicTensor) -> None:
     operand = tensors.operand_of(tensor)
     if operand.stop_gradient:
         move(ctx, tensor, leaf(operand.value))
+        ctx.leaves.append(tensor)
 
 
 def _start_gradient_of_input(ctx: Context, tensor: SymbolicTensor) -> None:

@@ -20,7 +20,7 @@ from oarlock.ops.calls import call, leaves, map_nest
 from oarlock.ops.formula_table import expand
 from oarlock.ops.operands import Operand, Recording, Result, Scalar, Unrecordable, View
 from oarlock.ops.recording import record, write_through
-from oarlock.ops.traits import GETITEM, SETITEM
+from oarlock.ops.traits import GETITEM, SETITEM, UNVERSIONED
 
 
 def new_tensor(value: Value | Operand) -> SymbolicTensor:
@@ -156,6 +156,8 @@ def call_kernel(ctx: Context, kernel: Kernel | str, /, *args: Any, **kwargs: Any
         raise
     for old, new in recording.writes.items():
         _write(ctx, arguments.tensors[old], new)
+        if kernel.name not in UNVERSIONED:
+            ctx.versioned_inputs.add(arguments.tensors[old].storage)
     ctx.work += 1
     return _results(recording, arguments, real_args, real_kwargs)
 

@@ -1,6 +1,6 @@
 """Which values a gradient can flow through."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from oarlock.graph import Block, Node, Value
 from oarlock.ops import primitives as p
@@ -79,3 +79,40 @@ def ancestors(values: Iterable[Value], stops: Iterable[Value] = ()) -> set[Value
             found.update(fresh)
             pending += fresh
     return found
+
+
+def sure_ancestors(
+    values: Iterable[Value], stops: Container[Value] = (), within: Block | None = None
+) -> set[Value]:
+    """Those of the `ancestors` that a gradient reaches on every path."""
+    nodes = set(within.nodes) if within else None
+    found, pending = set(values), list(values)
+    while pending:
+        value = pending.pop()
+        if value.node and value not in stops and (nodes is None or value.node in nodes):
+            fresh = set(filter(is_inexact, _sure_carriers(value.node, value))) - found
+            found.update(fresh)
+            pending += fresh
+    return found
+
+
+def _sure_carriers(node: Node, output: Value) -> Iterable[Value]:
+    if node.op is custom_gradient:
+        yields = [set(case[1]) for case in node.attrs["cases"]] or [set()]
+        return [custom_gradient.sources(node)[i] for i in set.intersection(*yields)]
+    if not node.blocks:
+        return carriers(node)
+
+    def behind(block: Block, position: int) -> set[Value]:
+        return sure_ancestors([block.results[position]], within=block)
+
+    position = node.outputs.index(output)
+    if node.op is p.branch:
+        found = set.intersection(*(behind(arm, position) for arm in node.blocks))
+    else:  # A loop's last trip surely runs. Any number may come before it.
+        (body,) = node.blocks
+        found = behind(body, 1 + position)
+        for i, (param, start) in enumerate(zip(body.params, node.inputs, strict=True)):
+            if param in found and param in behind(body, 1 + i):
+                found.add(start)
+    return found.intersection(reads(node))

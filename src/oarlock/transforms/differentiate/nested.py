@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from oarlock.graph import Block, Graph, Node, Value
+from oarlock.graph import Block, DType, Graph, Node, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import custom_gradient, gradient, landmark, leaf
 from oarlock.transforms.differentiate.activity import NotDifferentiable, ancestors, spread
@@ -80,6 +80,10 @@ class _Expansion(Rewriter):
             sweep.run(block, nodes)
         settle(self.builder.block)
         self.builder.location = node.location
+        if node.attrs["reports"]:
+            absent = p.constant(False, DType.BOOL)
+            totals = [sweep.total(x) or Cotangent(p.zeros(x.type), absent) for x in targets]
+            return [*(p.detach(own.or_zeros()) for own in totals), *(own.flag for own in totals)]
         found = [self._result(sweep.total(target), target) for target in targets]
         return found if node.attrs["create_graph"] else [p.detach(grad) for grad in found]
 

@@ -1,0 +1,135 @@
+"""`backward` as a node, and the functions that read and clear what it leaves."""
+
+from typing import Any
+
+from oarlock.capture.breaks import Break, Unsupported
+from oarlock.capture.rules.autograd import seeds_of, tensor_operands
+from oarlock.capture.rules.containers import members
+from oarlock.capture.rules.table import FOLLOW, add_rule, method, rule
+from oarlock.capture.state import gradients, numbers
+from oarlock.capture.state.context import Context, Refused, Restart
+from oarlock.capture.state.values import SymbolicTensor
+from oarlock.graph import Block, Node, Value
+from oarlock.host import gradients as host
+from oarlock.host.eager import Tensor
+from oarlock.ops import primitives as p
+from oarlock.ops.autograd import GradientOperands, gradient, leaf
+from oarlock.ops.calls import call
+from oarlock.transforms.differentiate.activity import ancestors, carriers, sure_ancestors
+
+add_rule(method(Tensor, "_grad_ivar"), gradients.read)
+
+
+@rule(host.all_gradients)
+def _all_gradients(ctx: Context, leaves: Any, /) -> Any:
+    if (items := members(ctx, leaves)) is None:
+        return FOLLOW
+    items = list(map(ctx.resolve, items))
+    return [
+        None if gradients.has_slot(ctx, x) and x.operand.stop_gradient else gradients.read(ctx, x)
+        for x in items
+    ]
+
+
+@rule(method(Tensor, "clear_gradient"))
+def _clear_gradient(ctx: Context, tensor: Any, /, *args: Any, **ignored: Any) -> Any:
+    set_to_zero = numbers.specialize(ctx, args[0]) if args else True  # Paddle reads no keyword.
+    if type(set_to_zero) is not bool or len(args) > 1:
+        return FOLLOW
+    gradients.clear(ctx, tensor, set_to_zero)
+    return None
+
+
+@rule(host.run_backward)
+def _backward(ctx: Context, outputs: Any, seeds: Any, retain_graph: Any, path: Any, /) -> None:
+    if cause := ctx.lessons.real_calls.get(host.run_backward):
+        raise Refused(cause)
+    outputs, seeds = tensor_operands(ctx, outputs), tensor_operands(ctx, seeds)
+    retain_graph = numbers.specialize(ctx, retain_graph)
+    if type(retain_graph) is not bool or path is not None:
+        raise Unsupported("autograd-state", "`backward` is given a path, or unusual options")
+    pairs = zip(outputs, seeds or [None] * len(outputs), strict=True)
+    taped = [(output, seed) for output, seed in pairs if not output.stop_gradient]
+    ends, leaves = [output.value for output, _ in taped], _leaves(ctx)
+    reached = ancestors(ends, leaves)
+    targets = [value for value in leaves if value in reached]
+    _check_tape(ctx, reached - leaves.keys(), [leaves[value] for value in targets])
+    if not targets:
+        return
+    ctx.builder.location = ctx.user_location()
+    sure = sure_ancestors(ends, leaves)
+    addends = [gradients.addend(ctx, leaves[value], value in sure) for value in targets]
+    operands = GradientOperands(ends, seeds_of(ctx, taped), targets, [])
+    found = gradient(operands, create_graph=False, reports=True)
+    for value, grad, flag, addend in zip(
+        targets, found, found[len(targets) :], addends, strict=False
+    ):
+        if value in sure:
+            p.check(flag, "a tensor that `backward` was to reach has no gradient")
+        gradients.receive(ctx, leaves[value], grad, None if value in sure else flag, *addend)
+    ctx.work += 1
+    ctx.has_gone_backward = True
+    if not retain_graph:
+        freed = _computed_from(targets, reached)
+        ctx.freed_values |= freed
+        ctx.facts.update((("freed", value), True) for value in freed)
+
+
+def _leaves(ctx: Context) -> dict[Value, SymbolicTensor]:
+    """The tensors at which the tape may end, by what they hold now."""
+    known = [*(tensor for _, tensor in ctx.input_tensors.values()), *ctx.leaves]
+    return {
+        x.storage.contents.value: x
+        for x in known
+        if not (
+            x.is_cut or x.storage.contents.stop_gradient or x.first_value in ctx.gradient_values
+        )
+    }
+
+
+def _computed_from(targets: list[Value], reached: set[Value]) -> set[Value]:
+    users: dict[Value, list[Value]] = {}
+    for value in reached.difference(targets):
+        for source in carriers(value.node) if value.node else ():
+            users.setdefault(source, []).append(value)
+    found: set[Value] = set()
+    pending = list(targets)
+    while pending:
+        fresh = [user for user in users.pop(pending.pop(), ()) if user not in found]
+        found.update(fresh)
+        pending += fresh
+    return found
+
+
+def _check_tape(ctx: Context, inner: set[Value], leaves: list[SymbolicTensor]) -> None:
+    """Refuses a backward pass that would do more than give gradients to the leaves."""
+    passed = dict(zip(ctx.graph.body.params, ctx.graph.inputs, strict=True))
+    if any(("freed", value) in ctx.facts for value in inner):
+        _refuse_all(ctx, "raises", "`backward` goes through a graph that has been freed")
+    for value in inner - ctx.gradient_values:
+        if value.node is None and value not in passed:
+            raise Unsupported("autograd-state", "`backward` goes back into earlier trips of a loop")
+        if passed[value].requires_grad if value.node is None else value.node.op is leaf:
+            _refuse_all(ctx, "autograd-state", "a leaf is changed between its use and `backward`")
+    nodes = list({value.node for value in inner if value.node})
+    if any(map(_has_sparse_gradient, Block(nodes=nodes).walk())):
+        raise Unsupported("autograd-state", "`backward` gives a sparse gradient")
+    for x in leaves:
+        gradients.settled(ctx, x)
+        words = "whether {} is a leaf without hooks"
+        if x.origin and not gradients.ask(ctx, host.is_plain_leaf, x, words):
+            reason = f"`backward` reaches `{x.origin.path}`, which has hooks or is not a leaf"
+            raise Unsupported("autograd-state", reason)
+
+
+def _refuse_all(ctx: Context, name: str, reason: str) -> None:
+    """Only Paddle's tape can show what eager does, and it has to see the earlier passes too."""
+    if not ctx.has_gone_backward:
+        raise Unsupported(name, reason)
+    ctx.lessons.real_calls[host.run_backward] = Break(name, reason, ctx.user_location())
+    raise Restart
+
+
+def _has_sparse_gradient(node: Node) -> bool:
+    is_lookup = node.op is call and node.attrs["kernel"].name == "embedding"
+    return is_lookup and node.attrs["args"][-1] is True

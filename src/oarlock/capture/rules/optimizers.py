@@ -1,0 +1,73 @@
+"""The few places where the Python of an optimizer or a scheduler is not followed."""
+
+import contextlib
+from typing import Any
+
+from oarlock.capture.breaks import Unsupported
+from oarlock.capture.rules.containers import members
+from oarlock.capture.rules.folding import Reader
+from oarlock.capture.rules.table import FOLLOW, add_rule, is_called_by, rule
+from oarlock.capture.state import kinds, places, tensors
+from oarlock.capture.state.context import Context, Restart, tail
+from oarlock.capture.state.lifting import lift
+from oarlock.capture.state.values import SymbolicTensor
+from oarlock.host import optimizers as host
+from oarlock.ops.primitives.elementwise import FLOATS
+
+add_rule(host.end_warm_up, lambda ctx, flag: None)  # `make_state` has done it, once and for all.
+
+
+@rule(host.program_guard)
+def _program_guard(ctx: Context, /, *programs: Any) -> Any:
+    """An optimizer switches to the programs of static mode that are the default already."""
+    if not is_called_by(ctx, "_apply_optimize"):
+        return FOLLOW
+    host.load_lazy_parts()
+    return tail(contextlib.nullcontext)
+
+
+@rule(host.optimization_pass)
+def _make_state(ctx: Context, optimizer: Any, pairs: Any, /, *_: Any, **__: Any) -> Any:
+    """Missing accumulators are made now and for real, so that the first step is like any other."""
+    group = places.entries_of(ctx, pairs) if kinds.is_a(pairs, dict) else None
+    own = [pair[0] for pair in members(ctx, group["params"] if group else pairs) or ()]
+    are_inputs = all(type(x) is SymbolicTensor and x.origin for x in own)
+    if id(optimizer) not in ctx.heap.outside or not are_inputs:
+        raise Unsupported("outside-state", "an optimizer or its parameters are made in this call")
+    if any(x.storage in ctx.written_inputs and x.operand.value.dtype not in FLOATS for x in own):
+        raise Unsupported("autograd-state", "a master weight may be due after a write")
+    real = [tensors.real_tensor(ctx, x) for x in own if not x.operand.stop_gradient]
+    options = {key: x for key, x in (group or {}).items() if kinds.is_constant(x)}
+    if host.make_state(optimizer, options | {"params": real} if group else real):
+        raise Restart
+    return FOLLOW
+
+
+@rule(*host.SCHEDULER_STEPS)
+def _step_scheduler(ctx: Context, scheduler: Any, epoch: Any = None) -> Any:
+    """The guards step a copy, since each branch of a schedule would otherwise be a graph."""
+    entry = ctx.heap.outside.get(id(scheduler))
+    if entry is None or not host.is_pure(scheduler):
+        return FOLLOW
+    within = host.schedulers_within(scheduler)
+    if any(id(vars(x)) in ctx.heap.journalled for x in within):
+        return FOLLOW
+    guards, reader, (code, path) = ctx.guards, Reader(ctx, "step"), entry.origin
+    try:
+        states = host.after_step(scheduler, reader.real(epoch))
+    except Unsupported:
+        raise
+    except Exception:
+        return FOLLOW
+    stepped = f"{guards.constant(host.after_step)}({code}, {reader.code(epoch)})"
+    found = guards.read(stepped, f"{path} after a step")
+    listed = guards.read(f"{guards.constant(host.schedulers_within)}({code})", path)
+    test = f"len({listed.code}) == {len(within)} and {guards.constant(host.is_pure)}({code})"
+    guards.require(test, f"{path} is made of the same schedulers")
+    for index, (own, state) in enumerate(zip(within, states, strict=True)):
+        origin = guards.read(f"{listed.code}[{index}]", f"scheduler {index} of {path}")
+        table = places.instance_dict(ctx, lift(ctx, origin, own))
+        for name, value in state.items():
+            number = guards.read(f"{found.code}[{index}][{name!r}]", f"the next {name} of {path}")
+            places.set_item(ctx, table, name, lift(ctx, number, value, varies=True))
+    return None

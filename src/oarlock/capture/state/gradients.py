@@ -1,0 +1,198 @@
+"""The `grad` of leaves. Each has a slot, which `host.gradients.leave` applies after the graph.
+
+A slot starts as KEPT, and the gradient behind that is looked at only when it matters. So one graph
+serves a first step, which finds no gradients, and later ones, which find zeros.
+"""
+
+from typing import Any
+
+from oarlock.capture.breaks import Unsupported
+from oarlock.capture.state import tensors
+from oarlock.capture.state.context import Context
+from oarlock.capture.state.lifting import lift
+from oarlock.capture.state.values import Choice, SymbolicTensor
+from oarlock.graph import DType, Value
+from oarlock.host import eager
+from oarlock.host import gradients as host
+from oarlock.host.gradients import CLEARED, FILLED, FREED, KEPT, ZEROED
+from oarlock.ops import primitives as p
+from oarlock.ops.autograd import leaf
+from oarlock.ops.operands import Operand
+from oarlock.transforms.differentiate.activity import spread
+
+
+def _slot(ctx: Context, tensor: SymbolicTensor) -> list[Any]:
+    """The arguments `old`, `new` and `mark` of `leave`."""
+    if tensor not in ctx.gradients:
+        if ctx.request.sizes_are_free:
+            raise Unsupported("autograd-state", "a saved program has no gradients")
+        if not host.is_supported() or (ctx.heap.is_forked and not tensor.origin):
+            raise Unsupported("autograd-state", "the gradient of this tensor cannot be followed")
+        ctx.heap.identify(tensor)
+        ctx.gradients[tensor] = [KEPT, KEPT if tensor.origin else None, KEPT]
+        ctx.heap.anchors.append(ctx.gradients[tensor])
+    return ctx.gradients[tensor]
+
+
+def settled(ctx: Context, tensor: SymbolicTensor) -> list[Any]:
+    """What the slot holds on this path. It forks, so it has to come before any change."""
+    return [ctx.resolve(item) for item in _slot(ctx, tensor)]
+
+
+def _store(ctx: Context, tensor: SymbolicTensor, *items: Any) -> None:
+    ctx.heap.touch(ctx.gradients[tensor])[:] = items
+
+
+def is_changed(slot: list[Any]) -> bool:
+    return any(item is not KEPT for item in slot)
+
+
+def has_slot(ctx: Context, tensor: Any) -> bool:
+    """Whether the tensor can have a gradient: it is an input, or a leaf that the trace made."""
+    if type(tensor) is not SymbolicTensor:
+        raise Unsupported("autograd-state", "the gradient of a tensor that is not dense is used")
+    if tensor.origin or tensor in ctx.leaves:
+        return True
+    if tensor.storage.links and not tensors.operand_of(tensor).stop_gradient:
+        raise Unsupported("autograd-state", "whether a tensor is a leaf depends on the path")
+    return False
+
+
+def ask(ctx: Context, query: Any, tensor: SymbolicTensor, words: str) -> Any:
+    """Asks about an input as it is before the call. The answer is guarded."""
+    assert tensor.origin is not None
+    code, path = tensor.origin
+    origin = ctx.guards.read(f"{ctx.guards.constant(query)}({code})", words.format(path))
+    return lift(ctx, origin, query(tensors.real_tensor(ctx, tensor)))
+
+
+def _original(ctx: Context, tensor: SymbolicTensor) -> Any:
+    found = ask(ctx, host.gradient_of, tensor, "{}.grad")
+    if type(found) is SymbolicTensor:
+        ctx.original_gradients[tensor] = found
+        ctx.gradient_values.add(found.first_value)
+    elif found is not None:
+        raise Unsupported("autograd-state", "a gradient is not dense")
+    return found
+
+
+def _as_gradient(ctx: Context, value: Value, tensor: SymbolicTensor) -> SymbolicTensor:
+    value = leaf(value)
+    ctx.gradient_values.add(value)
+    return tensors.new_tensor(Operand(value, None, False, tensor.operand.device))
+
+
+def _untaped(ctx: Context, kernel: str, /, *args: Any) -> Any:
+    modes = ctx.heap.touch(ctx.modes)
+    before, modes["grad"] = modes["grad"], "off"
+    try:
+        return tensors.call_kernel(ctx, kernel, *args)
+    finally:
+        modes["grad"] = before
+
+
+def _zeros_like(ctx: Context, tensor: SymbolicTensor) -> SymbolicTensor:
+    operand = tensor.operand
+    dtype, place = eager.PADDLE_DTYPES[operand.value.dtype], eager.place_of(operand.device)
+    return _untaped(ctx, "full_like", tensor, 0, dtype, place)
+
+
+def read(ctx: Context, tensor: Any) -> SymbolicTensor | None:
+    if not has_slot(ctx, tensor):
+        return None
+    _, new, _ = _slot(ctx, tensor)
+    if type(new) is Choice and type(ctx.narrowed(new)) is Choice:
+        raise Unsupported("gradient-varies", "whether there is a gradient depends on a tensor")
+    old, new, mark = settled(ctx, tensor)
+    if new is KEPT:
+        if (original := _original(ctx, tensor)) is None or old is KEPT:
+            return original
+        new, mark = ZEROED, CLEARED
+    if new is ZEROED:
+        new = _as_gradient(ctx, _zeros_like(ctx, tensor).operand.value, tensor)
+        _store(ctx, tensor, old, new, mark)
+    return new
+
+
+def clear(ctx: Context, tensor: Any, set_to_zero: bool) -> None:
+    if not has_slot(ctx, tensor):
+        return
+    old, new, mark = settled(ctx, tensor)
+    if new is None:
+        return
+    is_original = new is KEPT
+    if not set_to_zero:
+        _store(ctx, tensor, FREED if is_original else old, None, mark)
+        return
+    held = ctx.original_gradients.get(tensor) if is_original else new
+    if type(held) is SymbolicTensor:  # Whoever holds it sees zeros.
+        _untaped(ctx, "Tensor.copy_", held, _zeros_like(ctx, held), True)
+    _store(ctx, tensor, *((ZEROED, KEPT, mark) if is_original else (old, ZEROED, CLEARED)))
+
+
+def assign(ctx: Context, tensor: Any, source: Any) -> None:
+    """`tensor.grad = source` copies the elements."""
+    if source is None:
+        clear(ctx, tensor, False)
+        return
+    is_dense = type(source) is SymbolicTensor and has_slot(ctx, tensor)
+    if not is_dense or tensors.operand_of(source).value.type != tensor.operand.value.type:
+        raise Unsupported("autograd-state", "`grad` is set on no leaf, or to what is unlike it")
+    if (held := read(ctx, tensor)) is None:
+        old, _, mark = settled(ctx, tensor)
+        value = _untaped(ctx, "Tensor.clone", source).operand.value
+        _store(ctx, tensor, old, _as_gradient(ctx, value, tensor), mark)
+    elif held is not source:
+        _untaped(ctx, "Tensor.copy_", held, source, True)
+
+
+def _accumulates(ctx: Context, tensor: SymbolicTensor) -> bool:
+    old, new, mark = settled(ctx, tensor)
+    if new is None or new is ZEROED or mark is CLEARED or (new is KEPT and old is ZEROED):
+        return False
+    if mark is FILLED or not tensor.origin:
+        return True
+    query = host.accumulates if new is KEPT else host.is_unmarked
+    return ask(ctx, query, tensor, f"whether `{{}}` {query.__name__}")
+
+
+def addend(ctx: Context, tensor: SymbolicTensor, is_sure: bool) -> tuple[Any, bool]:
+    """The gradient that a backward pass builds on, and whether it adds to it. This may fork."""
+    adds = _accumulates(ctx, tensor)
+    return read(ctx, tensor) if adds or not is_sure else None, adds
+
+
+def receive(
+    ctx: Context, tensor: SymbolicTensor, grad: Value, reached: Value | None, held: Any, adds: bool
+) -> None:
+    """A backward pass gives the leaf `grad`, if the flag `reached` is true or None."""
+    old, new, _ = settled(ctx, tensor)
+    if adds:
+        term = tensors.new_tensor(Operand(grad, device=tensor.operand.device))
+        _untaped(ctx, "add_", held, term)
+        return
+    new = _as_gradient(ctx, grad, tensor)
+    if reached is not None and held is None:
+        new = Choice(p.cast(reached, DType.INT64), (None, new))
+    _store(ctx, tensor, old, new, FILLED)
+
+
+class Spent:
+    """Tells the results that are on the tape in eager, but through which nothing can go back."""
+
+    def __init__(self, ctx: Context) -> None:
+        nodes, graph = ctx.graph.body.nodes, ctx.graph
+        leaves = {node.output for node in graph.body.walk() if node.op is leaf}
+        pairs = zip(graph.body.params, graph.inputs, strict=True)
+        sources = leaves | {param for param, passed in pairs if passed.requires_grad}
+        self.freed = spread(nodes, set(ctx.freed_values))
+        self.of_gradients = spread(nodes, set(ctx.gradient_values))
+        self.of_gradients -= spread(nodes, sources - ctx.gradient_values)
+
+    def maker(self, operand: Operand) -> Any:
+        """What puts the elements of such a result on the tape. None for any other result."""
+        if operand.stop_gradient:
+            return None
+        if operand.value in self.freed:
+            return host.as_spent
+        return host.as_gradient if operand.value in self.of_gradients else None

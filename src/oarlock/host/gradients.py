@@ -1,0 +1,130 @@
+"""The `grad` of a leaf, and what Paddle keeps about it in the leaf's `GradNodeAccumulation`.
+
+Python can see neither the node's hooks nor its mark that the gradient has been cleared, after which
+a backward pass replaces the gradient rather than adding to it. So both are read from memory.
+"""
+
+import ctypes
+from functools import cache
+from typing import Any, Final
+
+from paddle.base import core
+
+from oarlock.host import eager, tape
+
+KEPT: Final = "kept"
+ZEROED: Final = "zeroed"
+FREED: Final = "freed"
+CLEARED: Final = "cleared"
+FILLED: Final = "filled"
+
+run_backward = core.eager.run_backward
+bump_version = eager.Tensor._bump_inplace_version
+all_gradients = core.eager.get_all_grads
+
+_WORD = 8
+_META = object.__basicsize__ // _WORD + 2  # The word of a tensor that has its `AutogradMeta`.
+_NODE = 3  # The word of that which has the node.
+_HOOK_COUNT, _REDUCE_HOOKS = 100, 117  # Words of the node: a size, and the start of a vector.
+_IS_CLEARED = 114 * _WORD + 1  # A byte of the node.
+
+_words: Any = (ctypes.c_uint64 * 2**54).from_address(0)
+_bytes: Any = (ctypes.c_uint8 * 2**57).from_address(0)
+_ops = core.eager.ops
+
+
+def _node(leaf: Any) -> int:
+    """The position of the first word of the node, or 0."""
+    meta = _words[id(leaf) // _WORD + _META]
+    return meta and _words[meta // _WORD + _NODE] // _WORD
+
+
+def is_plain_leaf(x: Any) -> bool:
+    """Whether a gradient that reaches the tensor does nothing but go to its `grad`."""
+    node = _node(x)
+    return not node or (
+        x.is_leaf
+        and not _words[node + _HOOK_COUNT]
+        and _words[node + _REDUCE_HOOKS] == _words[node + _REDUCE_HOOKS + 1]
+    )
+
+
+def is_unmarked(leaf: Any) -> bool:
+    node = _node(leaf)
+    return not (node and _bytes[node * _WORD + _IS_CLEARED])
+
+
+def accumulates(leaf: Any) -> bool:
+    """Whether a backward pass adds to the gradient that the leaf has."""
+    return leaf._grad_ivar() is not None and is_unmarked(leaf)
+
+
+def gradient_of(x: Any) -> Any:
+    return x._grad_ivar()
+
+
+@cache
+def is_supported() -> bool:
+    """Whether this build of Paddle lays its nodes out as expected."""
+    leaf = tape.as_leaf(_ops.full([1], 0, core.DataType.FLOAT32, core.CPUPlace()))
+    with eager.grad_mode(True):
+        copy = leaf.clone()
+    meta = _words[id(leaf) // _WORD + _META]
+    if meta < 2**16 or _node(leaf) * _WORD != copy.grad_fn.next_functions[0].node_ptr():
+        return False
+    run_backward([copy], [], False, None)
+    seen = [accumulates(leaf), is_plain_leaf(leaf)]
+    leaf.clear_gradient()
+    hook = leaf._register_grad_hook(id)
+    seen += [accumulates(leaf), is_plain_leaf(leaf)]
+    leaf._remove_grad_hook(hook)
+    seen.append(is_plain_leaf(leaf))
+    leaf._register_backward_hook(tuple)
+    return [*seen, is_plain_leaf(leaf)] == [True, True, False, False, True, False]
+
+
+def leave(leaf: Any, old: str, new: Any, mark: str) -> None:
+    """Clears the `old` gradient if it is not KEPT, sets the `new` one, and marks it.
+
+    `new` is a tensor, None, ZEROED for zeros, or KEPT for what is left of the old one.
+    """
+    if old != KEPT:
+        leaf.clear_gradient(old == ZEROED)
+    if new is None:
+        leaf.clear_gradient(False)
+    elif type(new) is not str:
+        leaf.grad_ = as_gradient(new)
+    elif new == ZEROED:
+        if leaf._grad_ivar() is None:
+            leaf.grad_ = as_gradient(_ops.empty(leaf.shape, leaf.dtype, leaf.place))
+            old = KEPT
+        if old != ZEROED:
+            leaf.clear_gradient(True)
+        return
+    if mark != KEPT and (node := _node(leaf)) and leaf.is_leaf:
+        _bytes[node * _WORD + _IS_CLEARED] = mark == CLEARED
+
+
+def as_gradient(x: Any) -> Any:
+    """Paddle's gradients are leaves that do not stop gradients."""
+    x.stop_gradient = False
+    return x
+
+
+@cache
+def _freed_zero(dtype: Any, device: str) -> Any:
+    with eager.grad_mode(True):
+        zero = _ops.full([], -0.0, dtype, eager.place_of(device))
+        zero = _ops.multiply(tape.as_leaf(zero), _ops.full_like(zero, 1, dtype, zero.place))
+    run_backward([zero], [], False, None)
+    return zero
+
+
+def as_spent(x: Any) -> Any:
+    """The same elements, on a part of the tape that a backward pass has freed."""
+    zero, was_enabled = _freed_zero(x.dtype, eager.device_of(x)), tape.is_grad_enabled()
+    tape.set_grad_enabled(True)
+    try:
+        return _ops.add(x, zero)
+    finally:
+        tape.set_grad_enabled(was_enabled)

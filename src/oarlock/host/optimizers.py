@@ -1,0 +1,91 @@
+"""What capture needs to know of Paddle's optimizers and learning-rate schedulers."""
+
+import copy
+import importlib
+from typing import Any
+
+from paddle import distributed, pir
+from paddle.base import core, framework
+from paddle.base.layer_helper import LayerHelper
+from paddle.optimizer import Optimizer, lr
+
+from oarlock.host import eager
+
+optimization_pass = Optimizer._create_optimization_pass
+program_guard = pir.core.program_guard
+end_warm_up = core._set_warmup
+SCHEDULER_STEPS = (lr.LRScheduler.step, lr.CosineAnnealingWarmRestarts.step)
+
+_MOVING = ("last_epoch", "last_lr", "T_cur", "T_i")
+_NAME_READERS = ("paddle.optimizer.", "paddle.incubate.optimizer.")
+
+
+def varying_attributes(value: Any) -> tuple[str, ...]:
+    """The numbers of an object that are meant to change from one step to the next."""
+    if issubclass(type(value), lr.LRScheduler):
+        return _MOVING
+    return ("_learning_rate",) if issubclass(type(value), Optimizer) else ()
+
+
+def files_by_name(module: str) -> bool:
+    """Whether the code of this module keeps state under the names of tensors."""
+    return module.startswith(_NAME_READERS)
+
+
+def load_lazy_parts() -> None:
+    """What the first step of a process makes of Paddle itself, so that a trace need not."""
+    distributed.get_world_size()
+    importlib.import_module("paddle.distributed.auto_parallel.fully_shard_fusion")
+    importlib.import_module("paddle.optimizer.fusion_utils")
+
+
+def make_state(optimizer: Any, parameters: Any) -> bool:
+    """Makes the tensors that a step would make first. Says whether any was missing.
+
+    `parameters` is a list, or a group's dict.
+    """
+
+    def count() -> int:
+        tables = (*optimizer._accumulators.values(), getattr(optimizer, "_master_weights", ()))
+        return sum(map(len, (*tables, optimizer._learning_rate_map)))
+
+    before = count()
+    optimizer.helper = optimizer.helper or LayerHelper(type(optimizer).__name__)
+    with eager.grad_mode(False):
+        if optimizer._global_learning_rate() is None:
+            optimizer._create_global_learning_rate()
+        optimizer._create_accumulators(framework.default_main_program().global_block(), parameters)
+    end_warm_up(False)
+    return count() != before
+
+
+def schedulers_within(scheduler: Any) -> list[Any]:
+    """The scheduler, and those that its step goes on to."""
+    inner = [x for x in vars(scheduler).values() if issubclass(type(x), lr.LRScheduler)]
+    return [scheduler, *(x for own in inner for x in schedulers_within(own))]
+
+
+def is_pure(scheduler: Any) -> bool:
+    """Whether a step only computes new numbers from those that the scheduler has."""
+    return all(
+        type(x).__module__ == lr.__name__
+        and type(x) not in (lr.LambdaDecay, lr.ReduceOnPlateau)
+        and not x.verbose
+        for x in schedulers_within(scheduler)
+    )
+
+
+def _twin(scheduler: Any) -> Any:
+    twin = copy.copy(scheduler)
+    for name, value in vars(scheduler).items():
+        if issubclass(type(value), lr.LRScheduler):
+            setattr(twin, name, _twin(value))
+    return twin
+
+
+def after_step(scheduler: Any, epoch: Any) -> list[dict[str, Any]]:
+    """The numbers that each scheduler within this one would have. It is left as it is."""
+    twin = _twin(scheduler)
+    twin.step(epoch)
+    states = map(vars, schedulers_within(twin))
+    return [{name: state[name] for name in _MOVING if name in state} for state in states]
