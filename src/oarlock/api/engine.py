@@ -28,10 +28,13 @@ from oarlock.capture.segments import ENTRY, Miss, Pause, Point, Trace, trace
 from oarlock.capture.state.context import Request
 from oarlock.graph import GraphFailure, Location, check_graph
 from oarlock.host.collectives import Receipt, redeeming
+from oarlock.ops.primitives import require
 from oarlock.runtime.program import Backend, Program, compile_graph
+from oarlock.runtime.rehearsal import Rehearsal
 
 MOST_COMPILATIONS = 32
 """Of one segment. Calls that would need more run eagerly."""
+MOST_SPARES = 3
 
 
 class RecompileLimitWarning(UserWarning):
@@ -55,6 +58,9 @@ class Station:
     traces: list[Trace] = field(default_factory=list)  # Of the segments, the oldest first.
     history: dict[str, Any] = field(default_factory=dict)
     is_given_up: bool = False
+    # Where a call goes if a graph has guessed a size wrong. There, traces see the real sizes.
+    spare: Station | None = None
+    depth: int = 0  # In the chain of spares.
 
     @property
     def location(self) -> Location | None:
@@ -113,6 +119,7 @@ class Engine:
     def run_from(self, station: Station, values: tuple[Any, ...]) -> Any:
         while True:
             outcome: Any = None
+            compiled = len(self.compilations)
             try:
                 for segment in station.segments:
                     outcome = segment(*values)
@@ -125,6 +132,9 @@ class Engine:
             except GraphFailure as failure:
                 # The graph has changed nothing, so eager can give its own result or its own error.
                 take_log()
+                if spare := self._spare(station, failure, compiled < len(self.compilations)):
+                    station = spare
+                    continue
                 self._note(Break("graph-failed", str(failure), failure.location))
                 outcome = Failed(failure.receipts, failure.error is not None)
             if type(outcome) is Failed:
@@ -134,7 +144,7 @@ class Engine:
                 del values  # What the segment has let go of may now be freed.
                 station, values = self._step(outcome)
                 continue
-            if station is self._entry:
+            if station.point is ENTRY:
                 return values[0](*values[1], **values[2])
             machine = self._run_eagerly(station.point, values, station.is_given_up)
             if not machine.frames:
@@ -145,9 +155,22 @@ class Engine:
     def _run_again(self, station: Station, values: tuple[Any, ...], is_fatal: bool) -> Any:
         if is_fatal:
             return self._careful.run_from(self._careful._station(station.point), values)
-        if station is self._entry:
+        if station.point is ENTRY:
             return values[0](*values[1], **values[2])
         return self._run_eagerly(station.point, values, only_callee=False).result
+
+    def _spare(self, station: Station, failure: GraphFailure, is_new: bool) -> Station | None:
+        if failure.error or failure.receipts:
+            return None
+        if station.depth and is_new:  # The real sizes did not help.
+            station.depth = MOST_SPARES
+        if station.spare is None and station.depth < MOST_SPARES:
+            nodes = (node for own in self.compilations for node in own.program.lowered.body.walk())
+            if any(x.location == failure.location and (x.op is require or x.binds) for x in nodes):
+                station.spare = Station(
+                    station.point, history=station.history, depth=station.depth + 1
+                )
+        return station.spare
 
     def _station(self, point: Point) -> Station:
         return self._stations.get(point) or self._stations.setdefault(point, Station(point))
@@ -216,13 +239,13 @@ class Engine:
         return Pause(None)
 
     def _compile(self, station: Station, values: tuple[Any, ...], miss: Miss | None) -> None:
-        change = None
+        change = "a size that depends on data" if station.depth else None
         if miss:
             change = what_changed(station.traces, values) or f"this guard failed: {miss.guard}"
         if len(station.segments) >= MOST_COMPILATIONS:
             self._give_up_recompiling(station, f"{miss and miss.guard} ({change})")
             return
-        is_entry = station is self._entry
+        is_entry = station.point is ENTRY
         free_axes = self.spec.free_axes(*values[1:3]) if is_entry else {}
         request = Request(
             station.history,
@@ -234,8 +257,9 @@ class Engine:
         )
         try:
             with progress.compiling(f"`{self.name}`"):
-                traced = trace(station.point, values, request)
-                if traced.stop and self.full_graph and traced.stop.name not in HARMLESS:
+                traced = _trace(station, values, request)
+                is_strict = self.full_graph and not station.depth
+                if traced.stop and is_strict and traced.stop.name not in HARMLESS:
                     raise ConversionError(traced.stop)
                 if is_checked():
                     check_graph(traced.graph)
@@ -277,6 +301,15 @@ class Engine:
             warnings.warn(
                 f"`{self.name}` runs eagerly: {cause}", RecompileLimitWarning, stacklevel=2
             )
+
+
+def _trace(station: Station, values: tuple[Any, ...], request: Request) -> Trace:
+    traced = trace(station.point, values, request, Rehearsal if station.depth else None)
+    if station.depth or not traced.stop or traced.stop.name != "raises":
+        return traced
+    # A kernel may have refused no more than the sizes or elements that were made up for it.
+    rehearsed = trace(station.point, values, request, Rehearsal)
+    return traced if rehearsed.stop == traced.stop else rehearsed
 
 
 def is_checked() -> bool:

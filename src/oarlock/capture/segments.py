@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from oarlock.capture import checking
 from oarlock.capture.breaks import Break, Unsupported
 from oarlock.capture.control.loops import trace_loop
@@ -24,9 +26,10 @@ from oarlock.capture.rules.calls import checked_call
 from oarlock.capture.state.context import Context, Lessons, Request, Restart, Tail
 from oarlock.capture.state.guards import VARIABLE, Guards
 from oarlock.capture.state.tensors import refuse_copies
-from oarlock.capture.state.values import Origin, SymbolicTensor, Unread
+from oarlock.capture.state.values import Origin, SymbolicTensor, Unread, Varying
 from oarlock.capture.tracer import TooLarge, Tracer
-from oarlock.graph import Graph
+from oarlock.graph import Graph, Symbol, Value
+from oarlock.graph.builder import Witness
 from oarlock.host import tensors as host
 from oarlock.ops.autograd import gradient
 from oarlock.transforms.simplify import remove_dead_code
@@ -121,11 +124,32 @@ def attempts(request: Request, attempt: Callable[[Context], _T]) -> _T:
             ctx.release()
 
 
-def trace(point: Point, values: Sequence[Any], request: Request) -> Trace:
+def trace(
+    point: Point,
+    values: Sequence[Any],
+    request: Request,
+    witness: Callable[..., Witness] | None = None,
+) -> Trace:
+    """`witness` is made of the graph, and of a function that gives its real inputs so far."""
+
+    def attempt(ctx: Context) -> Trace:
+        if witness:
+            ctx.builder.witness = witness(ctx.graph, lambda: _real_inputs(ctx))
+        return Segment(ctx, point, values).compile()
+
     started = time.perf_counter()
-    traced = attempts(request, lambda ctx: Segment(ctx, point, values).compile())
+    traced = attempts(request, attempt)
     traced.seconds = time.perf_counter() - started
     return traced
+
+
+def _real_inputs(ctx: Context) -> dict[Value, Any]:
+    found = {tensor.first_value: real for real, tensor in ctx.input_tensors.values()}
+    for key, value in ctx.number_inputs.items():
+        number = ctx.lifted.get(key) if isinstance(key, str) else key
+        if isinstance(number, Symbol | Varying):
+            found[value] = np.array(number.hint, value.dtype.value)
+    return found
 
 
 class Ending(NamedTuple):

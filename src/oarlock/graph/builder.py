@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol
 
 from oarlock.graph.ir import OPS, Block, Graph, Location, Node, Op, Value
 from oarlock.graph.sizes import Condition, Symbol, symbols_in
@@ -18,6 +18,16 @@ def current_builder() -> Builder:
     return _current.get()
 
 
+class Witness(Protocol):
+    """Knows what the graph computes in one real call."""
+
+    def settle(self, node: Node) -> None:
+        """Gives the symbols that the node binds their real values as hints."""
+
+    def tensor(self, value: Value) -> Any:
+        """The real tensor, or None."""
+
+
 class Builder:
     """Within `with Builder(graph):`, calling a primitive appends it to `block`."""
 
@@ -25,6 +35,7 @@ class Builder:
         self.graph = graph
         self.block = graph.body
         self.location: Location | None = None
+        self.witness: Witness | None = None
 
     def __enter__(self) -> Builder:
         self._token = _current.set(self)
@@ -53,7 +64,14 @@ class Builder:
         node = Node(op, list(inputs), attrs or {}, [], list(blocks), tuple(binds), self.location)
         node.outputs = [Value(type, node) for type in types]
         self.block.nodes.append(node)
+        if self.witness and node.binds and not node.blocks and self.block is self.graph.body:
+            self.witness.settle(node)
         return node
+
+    def real_tensor(self, value: Value) -> Any:
+        """None unless there is a witness, and the real call is sure to get here."""
+        is_reached = self.block is self.graph.body
+        return self.witness.tensor(value) if self.witness and is_reached else None
 
     def holds(self, condition: Condition) -> bool:
         """Answers by the hints where the ranges do not, and then requires that answer."""

@@ -25,6 +25,10 @@ class Symbol:
     def size(self) -> Polynomial:
         return _from_atom(self)
 
+    def expect(self, hint: int) -> None:
+        """Corrects the hint, before anything has relied on it."""
+        object.__setattr__(self, "hint", hint)
+
     def __repr__(self) -> str:
         return f"s{self.serial}"
 

@@ -52,7 +52,7 @@ _NOT_KERNELS = re.compile(
             r"gru|attention_lstm|fusion_(gru|lstm)|multi_gru|crf_decoding|chunk_eval|ctc_align",
             r"row_conv|im2sequence|match_matrix_tensor|pyramid_hash|tdm_.*|hash|rank_attention",
             r"graph_(khop_sampler|sample_neighbors|reindex)|reindex_graph|weighted_sample_neighbors",
-            r"decode_jpeg|warpctc|warprnnt|edit_distance|auc|assign_pos|shuffle_batch|nce",
+            r"decode_jpeg|auc|assign_pos|shuffle_batch|nce",
         ]
     )
 )

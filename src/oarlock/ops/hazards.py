@@ -1,5 +1,6 @@
 """Checks that run before the kernels which kill the process on indices out of range."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -41,11 +42,27 @@ _CHECKS: dict[str, Callable[..., None]] = {
 }
 
 
-def is_unsafe_to_probe(kernel: str, args: tuple[Any, ...]) -> bool:
-    """Whether the call may kill the process whatever the elements of its operands are."""
-    if kernel not in (GETITEM, SETITEM):
-        return False
-    return picks_from_reversed(args[1]) or (kernel == SETITEM and picks_after_new_axis(args[1]))
+_DIE_OF_ZERO = re.compile(
+    r".*(div|remainder|mod).*"
+    r"|lu_solve|lu_unpack_?"  # Pivots count from 1.
+    r"|warpctc|warprnnt|edit_distance|viterbi_decode"  # They read the last step of each sequence.
+)
+
+
+def dies_of_zero(kernel: str) -> bool:
+    """Whether a made-up integer operand must hold ones."""
+    return _DIE_OF_ZERO.fullmatch(kernel.removeprefix("legacy.")) is not None
+
+
+def why_unsafe_to_probe(kernel: str, args: tuple[Any, ...]) -> str | None:
+    """Some calls may kill the process whatever the elements of their operands are."""
+    if kernel in ("warpctc", "edit_distance") and any(x is None for x in args[2:4]):
+        return f"`{kernel}` is given no lengths"
+    if kernel in (GETITEM, SETITEM) and picks_from_reversed(args[1]):
+        return "a tensor index stands beside a reversed slice"
+    if kernel == SETITEM and picks_after_new_axis(args[1]):
+        return "a tensor index stands after `None` in a write"
+    return None
 
 
 def hazard_check(kernel: str) -> Callable[..., None] | None:

@@ -1,21 +1,21 @@
 """Learns what a kernel returns and writes, by running it on made-up operands."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.graph import DType, Polynomial, Size, Symbol, sizes
+from oarlock.graph import DType, Polynomial, Size, Symbol, current_builder, sizes
 from oarlock.host import eager
 from oarlock.host.kernels import Kernel
 from oarlock.ops import traits
 from oarlock.ops.calls import leaves, map_nest
 from oarlock.ops.formulas import formula_for
-from oarlock.ops.hazards import hazard_check, is_unsafe_to_probe
+from oarlock.ops.hazards import dies_of_zero, hazard_check, why_unsafe_to_probe
 from oarlock.ops.operands import Operand, Scalar, Unrecordable
 from oarlock.ops.primitives.lists import UNKNOWN_SIZE_HINT
 
@@ -63,6 +63,14 @@ class Probe:
 
     def outcome(self) -> Outcome:
         """Raises Unrecordable if the kernel fails, or does what no node can."""
+        return self._outcome
+
+    @cached_property
+    def _outcome(self) -> Outcome:
+        if traits.is_in_place(self.kernel) and any(map(_is_tensor, leaves(self.args))):
+            raise Unrecordable(f"`{self.kernel.name}` writes to a tensor that has no elements yet")
+        if reason := why_unsafe_to_probe(self.kernel.name, self.args):
+            raise Unrecordable(reason)
         key = self.kernel.name, self.grad_enabled, self.nudge, self._key((self.args, self.kwargs))
         outcome = _outcomes.get(key)
         if outcome is None:
@@ -73,9 +81,13 @@ class Probe:
             if len(_outcomes) >= MOST_CACHED:
                 _outcomes.clear()
             _outcomes[key] = outcome
-        if isinstance(outcome, str):
-            raise Unrecordable(outcome)
-        return outcome
+        if not isinstance(outcome, str):
+            return outcome
+        if self.symbols is None and not self.nudge:
+            real = {x: current_builder().real_tensor(x.value) for x in self.operands}
+            if all(tensor is not None for tensor in real.values()):
+                return self._attempt(lambda operand: real[operand].detach().clone())
+        raise Unrecordable(outcome)
 
     def size(self, size: Size) -> int:
         return sizes.hint(size) if self.symbols is None else sizes.evaluate(size, self.symbols)
@@ -110,24 +122,20 @@ class Probe:
         return type(item), item if isinstance(item, int | float | str | None) else repr(item)
 
     def _run(self) -> Outcome:
-        if traits.is_in_place(self.kernel) and any(map(_is_tensor, leaves(self.args))):
-            raise Unrecordable(f"`{self.kernel.name}` writes to a tensor that has no elements yet")
-        if is_unsafe_to_probe(self.kernel.name, self.args):
-            raise Unrecordable("a tensor index stands beside a reversed slice, or after `None`")
         # Zero is in range for any index. What refuses it, or a singular matrix, gets another try.
         try:
-            return self._attempt(is_plain=True)
+            return self._attempt(partial(self._made_up, is_plain=True))
         except Unrecordable:
-            return self._attempt(is_plain=False)
+            return self._attempt(partial(self._made_up, is_plain=False))
 
-    def _attempt(self, is_plain: bool) -> Outcome:
+    def _attempt(self, make: Callable[[Operand], Any]) -> Outcome:
         name, check = self.kernel.name, hazard_check(self.kernel.name)
         declared = traits.declared_writes(self.kernel, self.args, self.kwargs)
         # Only a kernel that has no formula can surprise us with a write.
         is_unknown = formula_for(name) is None
         restored = eager.generators_restored() if self.kernel.is_ordered else nullcontext()
         try:
-            dummies = {operand: self._dummy(operand, is_plain) for operand in self.operands}
+            dummies = {operand: self._dummy(operand, make(operand)) for operand in self.operands}
             before = [_layout(dummy) for dummy in dummies.values()]
             contents = [dummy.numpy().tobytes() for dummy in dummies.values() if is_unknown]
             args, kwargs = map_nest(lambda x: self._argument(x, dummies), (self.args, self.kwargs))
@@ -162,7 +170,7 @@ class Probe:
             return np.zeros_like(leaf)  # A fatal index is reported when the graph runs.
         return self._number(leaf)
 
-    def _dummy(self, operand: Operand, is_plain: bool) -> Any:
+    def _made_up(self, operand: Operand, is_plain: bool) -> Any:
         dtype, shape = operand.value.dtype, tuple(map(self.size, operand.value.shape))
         count, array = math.prod(shape), None
         if (elements := self._elements(operand)) is not None:
@@ -175,17 +183,18 @@ class Probe:
         elif not is_plain and not dtype.is_integer and len(shape) >= 2:
             array = np.broadcast_to(1 + np.eye(shape[-2], shape[-1]), shape)
         if array is None or count == 0:
-            divides = any(word in self.kernel.name for word in traits.DIVISIONS)
-            is_zero = dtype.is_integer and is_plain and not divides
-            dummy = eager.filled(shape, 0 if is_zero else 1, dtype, operand.device)
-        else:
-            dummy = eager.from_array(array, operand.device).astype(eager.PADDLE_DTYPES[dtype])
+            is_zero = dtype.is_integer and is_plain and not dies_of_zero(self.kernel.name)
+            return eager.filled(shape, 0 if is_zero else 1, dtype, operand.device)
+        return eager.from_array(array, operand.device).astype(eager.PADDLE_DTYPES[dtype])
+
+    def _dummy(self, operand: Operand, dummy: Any) -> Any:
+        """The tensor, put on the tape and laid out as the operand is."""
         if not operand.stop_gradient:
             # A leaf could not be written in place.
             dummy.stop_gradient = False
             with eager.grad_mode(True):
                 dummy = dummy.clone()
-        if operand.strides is not None and self.symbols is None and count:
+        if operand.strides is not None and self.symbols is None and 0 not in dummy.shape:
             with eager.grad_mode(True):
                 dummy = eager.with_strides(dummy, operand.strides)
         return dummy

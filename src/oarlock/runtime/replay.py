@@ -58,7 +58,7 @@ def replay(graph: Graph) -> Callable[..., tuple[Any, ...] | None]:
             if is_taped and not passed.requires_grad and not given.stop_gradient:
                 held[position] = given.detach()
         with eager.grad_mode(is_taped):
-            return tuple(_fresh(_tensor(result), taken) for result in body(held, {}, symbols))
+            return tuple(_fresh(as_tensor(result), taken) for result in body(held, {}, symbols))
 
     return run
 
@@ -117,7 +117,7 @@ def _fresh(result: Any, taken: set[int]) -> Any:
     return result
 
 
-def _tensor(held: Any) -> Any:
+def as_tensor(held: Any) -> Any:
     return eager.from_array(held) if type(held) is np.ndarray else held
 
 
@@ -132,7 +132,7 @@ def _block_runner(block: Block) -> Step:
     for node in reversed(block.nodes):
         last_uses = own.intersection([*node.outputs, *_reads(node)])
         own -= last_uses
-        steps.append((node, _step(node), tuple(last_uses)))
+        steps.append((node, step_of(node), tuple(last_uses)))
     steps.reverse()
 
     def run(arguments: list[Any], values: Values, symbols: Symbols) -> list[Any]:
@@ -160,7 +160,7 @@ def _reads(node: Node) -> list[Value]:
     return [*node.inputs, *inner, *(x for block in node.blocks for x in block.results)]
 
 
-def _step(node: Node) -> Step:
+def step_of(node: Node) -> Step:
     if node.op in _STEP_MAKERS:
         return _STEP_MAKERS[node.op](node)
     if node.op in _SIMPLE_STEPS:
@@ -203,7 +203,7 @@ def _call_step(node: Node) -> Step:
 
     def step(inputs: list[Any], values: Values, symbols: Symbols) -> Sequence[Any]:
         for index in converted:
-            inputs[index] = _tensor(inputs[index])
+            inputs[index] = as_tensor(inputs[index])
         outputs = run(inputs, symbols)
         actual = [(output.dtype, output.shape) for output in outputs]
         if actual == expected:
@@ -278,7 +278,7 @@ _STEP_MAKERS: dict[Any, Callable[[Node], Step]] = {
     call: _call_step,
     p.branch: _branch_step,
     p.loop: _loop_step,
-    custom_gradient: lambda node: custom_gradient_step(node, _block_runner, _tensor),
+    custom_gradient: lambda node: custom_gradient_step(node, _block_runner, as_tensor),
 }
 
 
@@ -318,7 +318,7 @@ def _list_join(node: Node, symbols: Symbols, items: Any) -> Sequence[Any]:
     if not items:
         raise GraphFailure("there are no tensors to join", node.location)
     join = kernel_named("stack" if node.attrs["stack"] else "concat").function
-    joined = join(list(map(_tensor, items)), node.attrs["axis"])
+    joined = join(list(map(as_tensor, items)), node.attrs["axis"])
     return _settle(node, node.outputs, [joined], node.binds, symbols)
 
 
@@ -332,6 +332,6 @@ _SIMPLE_STEPS: dict[Any, Callable[..., Sequence[Any]]] = {
     p.list_length: lambda node, symbols, items: [np.array(len(items), "int64")],
     p.list_item: _list_item,
     p.list_join: _list_join,
-    leaf: lambda node, symbols, x: [tape.as_leaf(_tensor(x).clone())],
-    gradient: lambda node, symbols, *held: take_gradient(node, list(map(_tensor, held))),
+    leaf: lambda node, symbols, x: [tape.as_leaf(as_tensor(x).clone())],
+    gradient: lambda node, symbols, *held: take_gradient(node, list(map(as_tensor, held))),
 }

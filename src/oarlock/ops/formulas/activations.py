@@ -6,7 +6,7 @@ from typing import Any
 from oarlock.graph import DType, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import Declined, formula, only_if
-from oarlock.ops.formulas.arguments import as_axis, as_constant, as_number, as_setting, at_least
+from oarlock.ops.formulas.arguments import as_axis, as_constant, as_number, as_setting
 from oarlock.ops.formulas.idioms import (
     along,
     clamp,
@@ -195,10 +195,13 @@ def _clipped_in_lanes(x: Value, axis: int) -> Value:
 
     So a row that is masked throughout gives equal weights, if its length is a multiple of eight.
     """
-    first = narrow(x, axis, 0, 1)
-    largest = p.reduce_max(p.select(is_nan(x), -math.inf, x), [axis])
-    shifted = x - p.detach(p.select(is_nan(first), first, largest))
     length = x.shape[axis]
+    if sizes.at_least(length, 1).decided():
+        starts_with_nan = is_nan(narrow(x, axis, 0, 1))
+    else:  # A size from data, so there may be no first element.
+        starts_with_nan = p.reduce_max(is_nan(x) & (positions(x.shape, axis) < 1), [axis])
+    largest = p.reduce_max(p.select(is_nan(x), -math.inf, x), [axis])
+    shifted = x - p.detach(p.select(starts_with_nan, math.nan, largest))
     is_kept = shifted >= LOWEST_LOGIT
     if length % _SOFTMAX_LANES != 0:
         is_in_tail = positions(x.shape, axis) >= length - length % _SOFTMAX_LANES
@@ -209,7 +212,7 @@ def _clipped_in_lanes(x: Value, axis: int) -> Value:
 @formula("softmax")
 def softmax(x: Value, axis: Any) -> Value:
     axis = as_axis(axis, x.rank)
-    only_if(x.rank > 0 and at_least(x.shape[axis], 1))
+    only_if(x.rank > 0 and x.shape[axis] != 0)
     is_vectorised = x.dtype is DType.FLOAT32 and sizes.product(x.shape[axis + 1 :]) == 1
     is_short = sizes.at_least(x.shape[axis], _SOFTMAX_LANES).decided() is False
     if is_vectorised and not is_short:
