@@ -12,6 +12,7 @@ from oarlock.api.saving import export_onnx, save
 from oarlock.api.static_function import StaticFunction, enable_to_static
 from oarlock.api.switch import install, uninstall
 from oarlock.api.translated_layer import TranslatedLayer, load
+from oarlock.api.verifying.verdict import verify
 from oarlock.capture.breaks import ConversionError
 from oarlock.marker import ignore_module, not_to_static
 from oarlock.native.threads import get_num_threads, set_num_threads
@@ -37,4 +38,5 @@ __all__ = [
     "set_verbosity",
     "to_static",
     "uninstall",
+    "verify",
 ]

@@ -21,7 +21,7 @@ class _Line(threading.Thread):
         super().__init__(name="oarlock progress", daemon=True)
         self.subject = "".join(x if x.isprintable() else "?" for x in subject)
         self.terminal, self.stage = terminal, _STAGES[0]
-        self.start_time, self.is_done = time.monotonic(), threading.Event()
+        self.start_time, self.is_done = time.perf_counter(), threading.Event()
 
     def run(self) -> None:
         if self.is_done.wait(QUIET_SECONDS):
@@ -37,7 +37,7 @@ class _Line(threading.Thread):
 
     def _text(self) -> str:
         bar = ("#" * _STAGES.index(self.stage)).ljust(len(_STAGES), ".")
-        seconds = time.monotonic() - self.start_time
+        seconds = time.perf_counter() - self.start_time
         text = f"oarlock: [{bar}] {seconds:.0f} s, compiling {self.subject}: {self.stage}"
         # A line that wraps cannot be drawn over.
         return text[: (os.get_terminal_size(self.terminal.fileno()).columns or 80) - 1]
@@ -48,6 +48,7 @@ class _Line(threading.Thread):
 
 
 _line: ContextVar[_Line | None] = ContextVar("progress", default=None)
+_spent = ContextVar("seconds spent compiling", default=0.0)
 
 
 def _has_terminal() -> bool:
@@ -60,12 +61,13 @@ def _has_terminal() -> bool:
 @contextlib.contextmanager
 def compiling(subject: str) -> Iterator[None]:
     """The line appears once the block has lasted `QUIET_SECONDS`, and is erased at its end."""
-    if _line.get() or not _has_terminal():
+    if _line.get():
         yield
         return
     line = _Line(subject, sys.stderr)
-    with contextlib.suppress(RuntimeError):  # No thread can start, as at exit.
-        line.start()
+    if _has_terminal():
+        with contextlib.suppress(RuntimeError):  # No thread can start, as at exit.
+            line.start()
     token = _line.set(line)
     try:
         yield
@@ -74,6 +76,12 @@ def compiling(subject: str) -> Iterator[None]:
         line.is_done.set()
         if line.is_alive():
             line.join()
+        _spent.set(_spent.get() + time.perf_counter() - line.start_time)
+
+
+def seconds_spent() -> float:
+    """In all the compilations that this thread has finished."""
+    return _spent.get()
 
 
 def reach(stage: str) -> None:

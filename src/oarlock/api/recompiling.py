@@ -63,7 +63,7 @@ def _failed_guard(traced: Trace, scope: dict[str, Any]) -> tuple[int, str] | Non
             path = paths.get(subjects[0]) or re.split(r"\)? (?:is|==) ", claim)[0].removeprefix(
                 "len("
             )
-            return count, _value_change(path, scope[subjects[0]], code, claim)
+            return count, _value_change(path, scope[subjects[0]], code, claim, scope)
         if name:
             scope[name], paths[name] = value, claim.removesuffix(" exists")
     return None
@@ -73,12 +73,15 @@ def _no_longer(claim: str) -> str:
     return f"it no longer holds that {claim}"
 
 
-def _value_change(path: str, value: Any, test: str, claim: str) -> str:
+def _value_change(path: str, value: Any, test: str, claim: str, scope: dict[str, Any]) -> str:
     if found := re.fullmatch(rf"len\({re.escape(path)}\) == (\d+)", claim):
         if type(value) in (tuple, list, dict, set):
             return f"the length of `{path}` changed from {found[1]} to {len(value)}"
     elif found := re.fullmatch(rf"`?{re.escape(path)}`? (?:is|==) (?!not |empty)(.*)", claim):
         before, now = found[1], _described(value)
+        if issubclass(type(value), np.generic) and before.startswith("the same "):
+            for constant in re.findall(r"\bc\d+\b", test)[:1]:
+                before = _described(scope[constant])
         if now == f"a {type(value).__name__}" and re.search(r" is [av]\d+$", test):
             return f"`{path}` is no longer the same object as `{before}`"
         if before == now or before.startswith("the same "):

@@ -1,5 +1,6 @@
 """A captured graph as readable Python."""
 
+import collections
 import keyword
 import re
 from collections.abc import Iterator, Sequence
@@ -24,14 +25,15 @@ class _Code(str):
 
 def render(graph: Graph, name: str, parameters: Sequence[str]) -> str:
     """`parameters` are the names in the signature. Other inputs are read from where they are."""
-    return _Renderer(parameters).function(graph, name if name.isidentifier() else "function")
+    return Renderer(parameters).function(graph, name if name.isidentifier() else "function")
 
 
-class _Renderer:
+class Renderer:
     def __init__(self, parameters: Sequence[str]) -> None:
         self.parameters = parameters
         self.names: dict[Value | Symbol, str] = {}
         self.taken = set(parameters)
+        self.counts: collections.Counter[str] = collections.Counter()  # Of the names of each stem.
 
     def function(self, graph: Graph, name: str) -> str:
         lines = []
@@ -50,10 +52,9 @@ class _Renderer:
             own = "size" if isinstance(value, Symbol) else value.name or "t"
             stem = re.sub(r"\W+", "_", own.removeprefix("self."), flags=re.ASCII).strip("_") or "t"
             name = stem = f"_{stem}" if stem[0].isdigit() or keyword.iskeyword(stem) else stem
-            count = 0
             while name in self.taken:
-                count += 1
-                name = f"{stem}_{count}"
+                self.counts[stem] += 1
+                name = f"{stem}_{self.counts[stem]}"
             self.taken.add(name)
             self.names[value] = name
         return self.names[value]

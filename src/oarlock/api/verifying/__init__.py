@@ -1,0 +1,1 @@
+"""`verify`: runs a call eagerly and compiled, and finds where the two part."""
