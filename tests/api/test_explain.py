@@ -55,10 +55,11 @@ def test_each_line_is_charged_its_own_time_and_not_the_compilers(monkeypatch):
     assert f"75%  {__file__}:{first + 4} in f\n       | spend(2)\n" in str(report)
 
 
-def test_timing_repeats_no_effect(capsys):
+@pytest.mark.parametrize("writes", [False, True])
+def test_timing_repeats_no_effect(capsys, writes):
     def f(x, log):
         log.append(1)
-        x.add_(paddle.rand([2, 2]))
+        x = (x.add_ if writes else x.add)(paddle.rand([2, 2]))
         if x.sum() > 0:
             print("positive")
         return paddle.linalg.inv(x)

@@ -122,6 +122,12 @@ def test_written_views_and_the_callers_tape_are_left_alone():
     assert leaf.grad.tolist() == (leaf * 2).tolist()
 
 
+def test_shape_that_the_call_changes_in_place_is_put_back():
+    x = sample(6)
+    assert oarlock.verify(lambda x: x.reshape_([3, 2]).scale_(2), x)
+    assert x.tolist() == sample(6).tolist()
+
+
 def test_wrong_formula_is_a_fault_of_code_generation(monkeypatch):
     monkeypatch.setitem(FORMULAS, "relu", lambda x: p.select(x > 0, x, x * 0.01))
     net = Net()

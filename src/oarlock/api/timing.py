@@ -54,7 +54,7 @@ class Clock:
 
     def charging(self, account: Hashable, function: Callable[..., Any]) -> Callable[..., Any]:
         def charged(*args: Any) -> Any:
-            if (outer := self.account) is None:
+            if (outer := self.account) is None:  # A rehearsal.
                 return function(*args)
             self.switch(account)
             try:
@@ -90,9 +90,8 @@ class TimedEngine(Engine):
         self.clock.switch(cause)
 
     def _program(self, traced: Trace) -> Program:
-        # A first run mostly loads code and memory. A graph is pure, so it can have a spare one,
-        # unless other processes take part.
-        clock, needs_warming = self.clock, not communicates(traced.graph.body.nodes)
+        clock, graph = self.clock, traced.graph
+        is_pure = not (communicates(graph.body.nodes) or any(x.is_written for x in graph.inputs))
 
         def watch(node: Node, call: BoundCall) -> BoundCall:
             return clock.charging(HostCall.of(node), call)
@@ -102,22 +101,26 @@ class TimedEngine(Engine):
         charged = clock.charging(GRAPHS, program.run)
 
         def run(*inputs: Any) -> Any:
-            nonlocal needs_warming
-            if needs_warming:
-                needs_warming = False
-                clock.switch(None)
+            if clock.account is not None:
+                return charged(*inputs)
+            if is_pure:
                 with eager.generators_restored():
                     program.run(*inputs)
                 take_log()
-                clock.switch(GUARDS)
-            return charged(*inputs)
+            return None  # As if the inputs did not fit, so the segment stops before its effects.
 
         return dataclasses.replace(program, run=run)
 
     def _segment(self, traced: Trace, program: Program) -> Callable[..., Any]:
         segment, clock = super()._segment(traced, program), self.clock
+        is_cold = bool(traced.graph.body.params)
 
         def timed(*values: Any) -> Any:
+            nonlocal is_cold
+            if is_cold:  # A first run mostly loads code and memory, so it is a rehearsal.
+                is_cold = False
+                clock.switch(None)
+                segment(*values)
             clock.switch(GUARDS)
             outcome = segment(*values)
             if type(outcome) is Pause:

@@ -1,6 +1,7 @@
 """Finds the op whose generated code is wrong, by holding it against Paddle's kernel."""
 
 import bisect
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -105,7 +106,8 @@ def _start_of(graph: Graph, count: int) -> Graph:
     made = [x for node in body.nodes[:count] for x in node.outputs]
     results = [x for x in made if x in read and isinstance(x.type, TensorType)]
     start = Block(body.params, body.nodes[:count], results, body.binds)
-    return Graph(graph.name, start, graph.inputs, graph.conditions)
+    inputs = [dataclasses.replace(x, new_contents=None) for x in graph.inputs]
+    return Graph(graph.name, start, inputs, graph.conditions)
 
 
 def _check_of(graph: Graph) -> Check:

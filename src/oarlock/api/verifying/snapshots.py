@@ -137,6 +137,8 @@ def _write(tensor: Any, contents: Any) -> None:
 class _TensorState:
     def __init__(self, tensor: Any) -> None:
         self.tensor, self.alias, self.elements = tensor, tensor.detach(), tensor.detach().clone()
+        if tensor.shape and 0 not in tensor.shape:  # A detached tensor follows a `reshape_`.
+            self.alias = self.alias.as_strided(tensor.shape, tensor.strides, tensor.offset)
         self.was_leaf, self.stop_gradient = tensor.is_leaf, tensor.stop_gradient
         grad: Any = tensor.grad if tensor.is_leaf else None
         self.grad = grad.detach().clone() if is_tensor(grad) else None
