@@ -34,6 +34,7 @@ from oarlock.host.gradients import bump_version, leave
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import leaves, map_nest
 from oarlock.ops.operands import Operand, Scalar, View
+from oarlock.ops.recording import off_tape
 
 
 class Rebuilder:
@@ -62,7 +63,7 @@ class Rebuilder:
     def _write_back(self, storage: Storage, target: str, param: Value) -> None:
         inputs, position = self.ctx.graph.inputs, self.ctx.graph.body.params.index(param)
         inputs[position] = dataclasses.replace(inputs[position], new_contents=len(self.results))
-        contents = self._output(p.detach(storage.contents.value))
+        contents = self._output(off_tape(storage.contents.value))
         self.lines.append(
             f"if {contents} is not {target}: {self._call(host.write_back, target, contents)}"
         )
@@ -78,7 +79,7 @@ class Rebuilder:
 
     def _tensor_output(self, operand: Operand) -> str:
         if self._spent and (make := self._spent.maker(operand)):
-            return self._call(make, self._output(p.detach(operand.value)))
+            return self._call(make, self._output(off_tape(operand.value)))
         self.needs_gradient |= not operand.stop_gradient
         return self._output(operand.value)
 

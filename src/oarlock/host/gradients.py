@@ -20,7 +20,7 @@ FILLED: Final = "filled"
 
 run_backward = core.eager.run_backward
 bump_version = eager.Tensor._bump_inplace_version
-all_gradients = core.eager.get_all_grads
+all_gradients, gradient_dtypes = core.eager.get_all_grads, core.eager.get_grads_types
 
 _WORD = 8
 _META = object.__basicsize__ // _WORD + 2  # The word of a tensor that has its `AutogradMeta`.

@@ -10,6 +10,7 @@ from itertools import pairwise
 from oarlock.graph import Block, DType, Graph, Node, Shape, Size, TensorType, Value, sizes
 from oarlock.native.fusion import Fuser, Group, Operation, Role
 from oarlock.native.operands import Packer, overlaps, product_of
+from oarlock.native.overwriting import overwritten, put_off, store_in_place
 from oarlock.native.target import Target
 from oarlock.native.views import Kind, Storage, View, coalesce, dense_strides
 from oarlock.ops import primitives as p
@@ -50,10 +51,16 @@ def schedule(graph: Graph, target: Target) -> Schedule:
         views[value] = View(storage, value.shape, tuple(strides))
         storage.tensor_layout = None if passed.is_number else (value.shape, tuple(strides))
         params.append(storage)
-    scheduler = _Scheduler(graph.body, views, Packer(target))
-    wholes = [scheduler.whole(views[value]) for value in graph.body.results]
-    results = [scheduler.private(view) for view in wholes]
-    return Schedule(graph.body, params, scheduler.finish(), results)
+    targets, packer, ends = overwritten(graph), Packer(target), graph.body.results
+    early, late = put_off(graph.body, targets)
+    scheduler = _Scheduler(early, views, packer)
+    wholes = {i: scheduler.whole(views[x]) for i, x in enumerate(ends) if i not in targets}
+    results = [
+        scheduler.private(wholes[i]) if i in wholes else views[targets[i]] for i in range(len(ends))
+    ]
+    writes = {views[param].storage: ends[i] for i, param in targets.items()}
+    steps = scheduler.finish() + _Scheduler(late, views, packer).overwrite(writes)
+    return Schedule(graph.body, params, steps, results)
 
 
 def _only_reduced(block: Block) -> Container[Value]:
@@ -109,6 +116,14 @@ class _Scheduler:
     def finish(self) -> list[Group | Action]:
         self.steps += self.fuser.finish()
         return self.steps
+
+    def overwrite(self, writes: dict[Storage, Value]) -> list[Group | Action]:
+        """The steps of a block that has only maps, and gives new contents to these inputs."""
+        contents = {target: self.copy(self.views[x]) for target, x in writes.items()}
+        groups = self.fuser.finish()
+        for target in store_in_place(groups, {x: view.storage for x, view in contents.items()}):
+            self.write(contents[target], target.whole())
+        return [*groups, *self.finish()]
 
     def action(self, node: Node, operands: list[View]) -> None:
         if node.op is call:

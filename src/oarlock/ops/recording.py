@@ -162,8 +162,15 @@ def _may_carry_gradient(x: Operand) -> bool:
     return True
 
 
+def off_tape(value: Value) -> Value:
+    """The elements alone. After a write that the tape did not see, the old ones are not needed."""
+    node = value.node
+    is_overwritten = node and node.op is call and node.attrs["kernel"].name == "overwritten"
+    return p.detach(node.inputs[1] if node and is_overwritten else value)
+
+
 def _detached(x: Operand) -> Value:
-    return p.detach(x.value) if _may_carry_gradient(x) else x.value
+    return off_tape(x.value) if _may_carry_gradient(x) else x.value
 
 
 def _on_tape_of(old: Operand, new: Operand) -> Operand:

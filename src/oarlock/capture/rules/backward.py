@@ -11,7 +11,7 @@ from oarlock.capture.state.context import Context, Refused, Restart
 from oarlock.capture.state.values import SymbolicTensor
 from oarlock.graph import Block, Node, Value
 from oarlock.host import gradients as host
-from oarlock.host.eager import Tensor
+from oarlock.host.eager import PADDLE_DTYPES, Tensor
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import GradientOperands, gradient, leaf
 from oarlock.ops.calls import call
@@ -29,6 +29,14 @@ def _all_gradients(ctx: Context, leaves: Any, /) -> Any:
         None if gradients.has_slot(ctx, x) and x.operand.stop_gradient else gradients.read(ctx, x)
         for x in items
     ]
+
+
+@rule(host.gradient_dtypes)
+def _gradient_dtypes(ctx: Context, leaves: Any, /) -> Any:
+    grads = _all_gradients(ctx, leaves)
+    if grads is FOLLOW or None in grads:
+        return FOLLOW
+    return [PADDLE_DTYPES[grad.operand.value.dtype] for grad in grads]
 
 
 @rule(method(Tensor, "clear_gradient"))

@@ -12,6 +12,7 @@ from oarlock.capture.state.context import Context, Restart, tail
 from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import SymbolicTensor
 from oarlock.host import optimizers as host
+from oarlock.ops.formulas import optimizers  # noqa: F401 - Registers the updates.
 from oarlock.ops.primitives.elementwise import FLOATS
 
 add_rule(host.end_warm_up, lambda ctx, flag: None)  # `make_state` has done it, once and for all.

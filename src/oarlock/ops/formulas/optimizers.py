@@ -84,6 +84,38 @@ def adamw(param: Value, grad: Value, rate: Value, *rest: Any) -> list[Value]:
     return adam(param, grad, rate, *state, *rest[13:])
 
 
+@formula("merged_momentum_")
+def merged_momentum(*arguments: Any) -> list[Any]:
+    *lists, masters, mu, nesterov, methods, decays, _, rescale = arguments
+    only_if(not masters and len({*map(len, (*lists, methods, decays))}) == 1)
+    updates = [
+        momentum(param, grad, velocity, rate, None, mu, nesterov, method, decay, False, rescale)
+        for param, grad, velocity, rate, method, decay in zip(*lists, methods, decays, strict=True)
+    ]
+    return list(zip(*updates, strict=True))
+
+
+@formula("merged_adam_")
+def merged_adam(*arguments: Any) -> list[Any]:
+    *lists, masters, beta1, beta2, epsilon, multi_precision, shares_powers, amsgrad = arguments
+    lists = [own or [None] * len(lists[0]) for own in lists]
+    only_if(not masters and len({*map(len, lists)}) == 1)
+    settings: Any = (
+        None,
+        None,
+        beta1,
+        beta2,
+        epsilon,
+        False,
+        0,
+        multi_precision,
+        shares_powers,
+        amsgrad,
+    )
+    updates = [adam(*own, *settings) for own in zip(*lists, strict=True)]
+    return list(zip(*updates, strict=True))
+
+
 @formula("clip_by_norm")
 def clip_by_norm(x: Value, most: Any) -> Value:
     only_if(x.dtype.is_float)
