@@ -51,8 +51,7 @@ _NOT_KERNELS = re.compile(
             r"sequence_(conv|pool|expand|softmax)|fus(ed|ion)_seq.*|lod_reset|beam_search.*|lstm",
             r"gru|attention_lstm|fusion_(gru|lstm)|multi_gru|crf_decoding|chunk_eval|ctc_align",
             r"row_conv|im2sequence|match_matrix_tensor|pyramid_hash|tdm_.*|hash|rank_attention",
-            r"graph_(khop_sampler|sample_neighbors|reindex)|reindex_graph|weighted_sample_neighbors",
-            r"decode_jpeg|auc|assign_pos|shuffle_batch|nce",
+            r"graph_(khop_sampler|reindex)|decode_jpeg|auc|assign_pos|shuffle_batch|nce",
         ]
     )
 )
@@ -61,7 +60,7 @@ _RANDOM = re.compile(
     r"(truncated_)?gaussian.*|uniform.*|rand(int|perm|om|om_routing)|bernoulli|binomial|poisson"
     r"|multinomial|dirichlet|exponential|standard_gamma|gumbel_softmax|top_p_sampling|dpsgd|rrelu"
     r"|.*dropout.*|rnn|cudnn_lstm|flash.*|memory_efficient_attention|fractional_max_pool.d"
-    r"|fused_dot_product_attention"
+    r"|fused_dot_product_attention|.*_sample_neighbors"
 )
 
 
@@ -109,6 +108,12 @@ def _tables() -> tuple[dict[str, Kernel], dict[int, Kernel]]:
 def kernel_of(function: object) -> Kernel | None:
     """The kernel that a C function, or an unbound C method of Tensor, is."""
     return _tables()[1].get(id(function))
+
+
+def is_op(function: Any) -> bool:
+    """Whether a C function is one of Paddle's ops, be it a kernel or not."""
+    modules = core.eager.ops, core.eager.ops.legacy, paddle._C_ops
+    return any(vars(module).get(function.__name__) is function for module in modules)
 
 
 def kernel_named(name: str) -> Kernel:

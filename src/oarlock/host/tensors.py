@@ -22,7 +22,7 @@ InstanceMethod = type(vars(core.DataType)["__eq__"])
 
 PLACE_TYPES = (core.Place, core.CPUPlace, core.CUDAPlace, core.CUDAPinnedPlace, core.XPUPlace)
 VALUE_TYPES: tuple[type, ...] = (*PLACE_TYPES, core.DataType, core.VarDesc.VarType, core.AmpLevel)
-VALUE_TYPES += (core.iinfo, core.finfo, core.ReduceOp, ElementCount)
+VALUE_TYPES += (core.iinfo, core.finfo, core.ReduceOp, ElementCount, paddle.device.Device)
 PURE_FUNCTIONS = (
     *(getattr(core, name) for name in dir(core) if name.startswith("is_compiled_with")),
     *(core.broadcast_shape, core.supports_bfloat16, core.size_of_dtype),

@@ -22,9 +22,6 @@ UNVERSIONED = {
 }
 """Kernels that write to a tensor and leave its `inplace_version` as it was."""
 
-DIVISIONS = ("div", "remainder", "mod")
-"""Parts of the names of the kernels that must not see an integer zero."""
-
 RESHAPES = {
     *("reshape", "view_shape", "flatten", "squeeze", "unsqueeze"),
     *("Tensor.detach", "Tensor._tensor_use_gpudnn"),
@@ -45,6 +42,7 @@ SIZED_BY_DATA: dict[str, tuple[int, ...] | None] = {
             *("nonzero", "where_index", "masked_select", "bincount", "nms", "segment_pool"),
             *("multiclass_nms", "multiclass_nms3", "matrix_nms", "collect_fpn_proposals"),
             *("generate_proposals", "generate_proposals_v2", "distribute_fpn_proposals"),
+            *("reindex_graph", "graph_sample_neighbors", "weighted_sample_neighbors"),
         ],
         (0,),
     ),
@@ -71,6 +69,7 @@ _SIZE_PARAMETERS = {
 _BOX_COUNTS = {
     **dict.fromkeys(["roi_align", "roi_pool", "psroi_pool", "collect_fpn_proposals"], (2, 1)),
     "multiclass_nms3": (2, 0),
+    "reindex_graph": (2, 1),  # Of each node's neighbours.
     "distribute_fpn_proposals": (1, 0),
 }
 

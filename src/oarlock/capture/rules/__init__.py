@@ -15,4 +15,5 @@ from oarlock.capture.rules import (  # noqa: F401
     output,
     settings,
     tables,
+    wrappers,
 )

@@ -33,7 +33,7 @@ from oarlock.capture.state.lifting import pin, read, trust
 from oarlock.capture.state.values import Choice, SymbolicTensor, Varying
 from oarlock.host import jit
 from oarlock.host import tensors as host
-from oarlock.host.kernels import kernel_of
+from oarlock.host.kernels import is_op, kernel_of
 from oarlock.ops.hazards import hazard_check
 
 FORCE_DYNAMIC = "_oarlock_force_dynamic"
@@ -145,6 +145,8 @@ def _call_c(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str
         is_pure = is_pure or host.is_query_of_value(receiver, function)
     if is_pure and name not in ("__call__", "__init__", "__setattr__", "__subclasses__"):
         return fold(ctx, function, args, kwargs)
+    if is_op(function):
+        raise Unsupported("unsupported-op", f"`{name}` cannot be part of a graph")
     if type(receiver) is SymbolicTensor:
         kind = "autograd-state" if re.search("grad|hook|backward", name) else "tensor-to-python"
         raise Unsupported(kind, f"`{name}` needs the real tensor")

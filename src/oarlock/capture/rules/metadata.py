@@ -1,11 +1,12 @@
 """What a tensor says about itself, apart from its elements."""
 
+import operator
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.rules.table import add_rule, method, rule
 from oarlock.capture.state import gradients, numbers, taping, tensors
-from oarlock.capture.state.context import Context
+from oarlock.capture.state.context import Context, tail
 from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import SymbolicTensor, TensorName, Varying
 from oarlock.graph import sizes
@@ -46,6 +47,23 @@ def _is_known_by_name(ctx: Context, tensor: SymbolicTensor) -> bool:
     return host.is_parameter(tensors.real_tensor(ctx, tensor)) or files_by_name(module)
 
 
+def _strides(ctx: Context, tensor: Any, /) -> list[Any]:
+    if type(tensor) is SymbolicTensor:
+        operand = tensors.operand_of(tensor)
+        shape = operand.value.shape
+        if operand.strides is None and 0 not in shape:
+            return [numbers.integer(sizes.product(shape[axis + 1 :])) for axis in range(len(shape))]
+        if operand.strides and not sizes.symbols_in(tensor.storage.contents.value.shape):
+            return list(operand.strides)
+    raise Unsupported("unsupported-op", "the strides of a tensor are read, and are not known")
+
+
+@rule(method(host.Tensor, "get_strides"), method(host.Tensor, "stride"))
+def _stride(ctx: Context, tensor: Any, /, dim: Any = None) -> Any:
+    strides = _strides(ctx, tensor)
+    return strides if dim is None else tail(operator.getitem, strides, dim)
+
+
 def read(ctx: Context, tensor: SymbolicTensor, name: str) -> Any:
     """A property that Paddle implements in C."""
     operand = tensor.operand
@@ -73,6 +91,10 @@ def read(ctx: Context, tensor: SymbolicTensor, name: str) -> Any:
         return own_dict(ctx, tensor) if name == "__dict__" else _of_input(ctx, tensor, name)
     if name == "persistable":
         return False
+    if name == "strides":
+        return _strides(ctx, tensor)
+    if name == "data":
+        return tensors.call_kernel(ctx, "Tensor.detach", tensor)
     if name == "is_leaf":
         node = tensors.operand_of(tensor).value.node
         return stops_gradient(ctx, tensor) or (node is not None and node.op is leaf)

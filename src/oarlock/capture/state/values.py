@@ -62,6 +62,10 @@ class SymbolicTensor(Symbolic):
     def origin(self) -> Origin | None:
         return None if self.views else self.storage.origin
 
+    def become(self, other: SymbolicTensor) -> None:
+        for field in self.__slots__:
+            setattr(self, field, getattr(other, field))
+
 
 @dataclass(frozen=True, eq=False)
 class TensorName(Symbolic):
