@@ -67,7 +67,14 @@ class StaticFunction(Introspection):
             self.function_spec, options.backend, options.full_graph, options.freeze
         )
         if instance is not None:
-            self.__signature__ = inspect.signature(types.MethodType(function, self))
+            self._look_like_a_method()
+
+    def _look_like_a_method(self) -> None:
+        """`inspect.signature` is to leave `self` out, and `getfullargspec` to have it."""
+        self.__wrapped__ = types.MethodType(self._function, weakref.proxy(self.class_instance))
+        for name in ("__code__", "__defaults__", "__kwdefaults__", "__annotations__"):
+            if hasattr(self._function, name):
+                setattr(self, name, getattr(self._function, name))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._instance is not None:
@@ -80,7 +87,7 @@ class StaticFunction(Introspection):
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None or self._instance is not None:
             return self
-        if _is_traced():
+        if is_traced():
             return types.MethodType(self._function, instance)
         if not type(instance).__weakrefoffset__:
             return types.MethodType(self._method_of_objects, instance)
@@ -182,11 +189,11 @@ class StaticFunction(Introspection):
         return f"<StaticFunction {getattr(self, '__qualname__', self._engine.name)}>"
 
 
-def _is_traced() -> bool:
+def is_traced() -> bool:
     return False
 
 
-add_rule(_is_traced, lambda ctx: True)
+add_rule(is_traced, lambda ctx: True)
 
 
 class Unbound:
