@@ -5,10 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import paddle
 import pytest
 
+import oarlock
 from oarlock.native import disk_cache
 from oarlock.native.disk_cache import cached
+from oarlock.runtime import program, remembering, training
 
 PROGRAM = """
 import paddle, oarlock
@@ -74,3 +78,108 @@ def test_the_size_is_bounded(folder, monkeypatch):
     for number in range(100):
         cached(str(number), lambda: bytes(40_000))
     assert 0 < sum(path.stat().st_size for path in entries(folder)) <= 2**20
+
+
+def test_an_entry_that_is_too_large_evicts_nothing(folder, monkeypatch):
+    monkeypatch.setattr(disk_cache, "MOST_BYTES", 2**20)
+    cached("a", lambda: b"first")
+    for number in range(60):
+        cached(str(number), lambda: bytes(2**17))
+    assert cached("a", lambda: b"second") == b"first"
+
+
+@pytest.fixture
+def stages(monkeypatch):
+    """The names of the stages that have run."""
+    ran = []
+
+    def watch(owner, name):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: ran.append(name) or original(*args))
+
+    watch(program, "lower")
+    watch(training, "Derivative")
+    watch(oarlock.transforms.differentiate.Derivative, "pullback")
+    return ran
+
+
+def leaf(*shape):
+    x = paddle.linspace(-1, 2, int(np.prod(shape))).reshape(shape)
+    x.stop_gradient = False
+    return x
+
+
+def branching(x, w):
+    y = (x[1:] @ w).astype("float64").tanh()
+    while y.abs().sum() > 1:
+        y = y * y
+    return y.sum(), paddle.sort(y.flatten()).mean() + paddle.zeros([1], "float64")
+
+
+def test_a_graph_seen_before_skips_the_stages_forward_and_backward(stages):
+    def gradients(wrap, rows, result):
+        x, w = leaf(rows, 3), leaf(3, 2)
+        oarlock.marker.dynamic_dims(x, 0)
+        wrap(branching)(x, w)[result].backward()
+        return np.concatenate([x.grad.numpy().ravel(), w.grad.numpy().ravel()])
+
+    def check(result):
+        stages.clear()
+        found = gradients(oarlock.to_static, 4, result)
+        np.testing.assert_allclose(found, gradients(lambda f: f, 4, result), 1e-4, 1e-6)
+
+    check(0)
+    assert stages == ["Derivative", "lower", "pullback", "lower"]
+    check(0)
+    assert stages == []
+    check(1)  # A new backward graph, from the derivative that was recalled.
+    assert stages == ["pullback", "lower"]
+
+
+def test_whatever_the_code_depends_on_is_in_the_key(stages, monkeypatch):
+    def compiles(x, scale, table):
+        def f(x):
+            return x * scale + paddle.to_tensor(table.tolist())
+
+        stages.clear()
+        assert oarlock.to_static(f)(x).tolist() == f(x).tolist()
+        return bool(stages)
+
+    x, table = paddle.ones([2, 40]), np.zeros(40, "float32")
+    assert compiles(x, 2.0, table) and not compiles(x + 1, 2.0, table)
+    assert compiles(x, 3.0, table)
+    assert compiles(x, 2.0, np.where(np.arange(40) == 20, 1, table))
+    assert compiles(paddle.ones([40, 2]).T, 2.0, table)
+    monkeypatch.setattr(remembering, "_VERSIONS", "another oarlock")
+    assert compiles(x, 2.0, table)
+
+
+def test_a_recalled_graph_fails_at_its_line_and_prints(stages, capsys):
+    def pick(x, index):
+        if x.sum() > 0:
+            print("positive")
+        return x[index]
+
+    def take(x, index):
+        return paddle.gather(x, index)
+
+    for _ in range(2):
+        assert oarlock.to_static(pick)(paddle.ones([2]), paddle.to_tensor(1)).item() == 1
+        compiled = oarlock.to_static(take)
+        with pytest.raises((IndexError, ValueError)):
+            compiled(paddle.ones([2]), paddle.to_tensor([5]))
+        (cause,) = compiled._engine.fallbacks
+        assert cause.location.function == "take"
+    assert capsys.readouterr().out == "positive\n" * 2
+
+
+def test_frozen_weights_are_neither_stored_nor_recalled(folder):
+    x = paddle.ones([1, 16])
+    for _ in range(2):
+        net = paddle.nn.Linear(16, 1)
+        with paddle.no_grad():
+            assert paddle.allclose(
+                oarlock.to_static(net.forward, freeze=True)(x), net(x), atol=1e-5
+            )
+        weights = net.weight.numpy().tobytes()[:16]
+        assert not any(weights in path.read_bytes() for path in entries(folder))

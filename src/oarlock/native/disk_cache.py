@@ -1,4 +1,4 @@
-"""Keeps object code on disk. Whatever goes wrong there, the code is simply compiled again."""
+"""Keeps what has been compiled on disk. Whatever goes wrong there, it is simply compiled again."""
 
 import contextlib
 import hashlib
@@ -16,19 +16,33 @@ _DIGEST = hashlib.sha256().digest_size
 
 def cached(description: str, build: Callable[[], bytes]) -> bytes:
     """The description must hold everything that the bytes depend on."""
-    folder = _folder()
-    if folder is None:
-        return build()
-    key = hashlib.sha256(description.encode()).digest()
-    path = folder / "code" / f"{key[0] % _SHELVES:x}" / key.hex()
-    with contextlib.suppress(OSError):
-        if (code := _read(path, key)) is not None:
-            return code
-    code = build()
-    with contextlib.suppress(OSError):
-        _write(path, _seal(key, code) + code)
-        _prune(path.parent)
+    if (code := read(description)) is None:
+        write(description, code := build())
     return code
+
+
+def is_enabled() -> bool:
+    return _folder() is not None
+
+
+def read(description: str) -> bytes | None:
+    if folder := _folder():
+        with contextlib.suppress(OSError):
+            return _read(*_entry(folder, description))
+    return None
+
+
+def write(description: str, code: bytes) -> None:
+    if (folder := _folder()) and len(code) + _DIGEST <= MOST_BYTES // _SHELVES:
+        path, key = _entry(folder, description)
+        with contextlib.suppress(OSError):
+            _write(path, _seal(key, code) + code)
+            _prune(path.parent)
+
+
+def _entry(folder: Path, description: str) -> tuple[Path, bytes]:
+    key = hashlib.sha256(description.encode(errors="surrogatepass")).digest()
+    return folder / "code" / f"{key[0] % _SHELVES:x}" / key.hex(), key
 
 
 def _folder() -> Path | None:

@@ -7,16 +7,16 @@ from typing import Any, Literal, TypeAlias
 from oarlock.graph import Graph, Node
 from oarlock.host import tape
 from oarlock.host.collectives import keeping_receipts
-from oarlock.native.compiler import compile_native, timed
+from oarlock.native.compiler import Compiled, compile_native, timed
 from oarlock.native.target import chosen_target
 from oarlock.ops.calls import call
 from oarlock.ops.collectives import communicates
 from oarlock.runtime.frozen import while_alive, worth_copying
 from oarlock.runtime.loading import load
+from oarlock.runtime.remembering import remembered
 from oarlock.runtime.replay import replay
-from oarlock.runtime.training import Training
+from oarlock.runtime.training import Training, differentiated
 from oarlock.transforms.differentiate import (
-    Derivative,
     NotDifferentiable,
     taped_results,
     without_autograd,
@@ -76,8 +76,8 @@ def _compile_natively(graph: Graph) -> Program:
         raise NotDifferentiable("this build of Paddle lays its tape out in another way")
     seconds: dict[str, float] = {}
     with timed(seconds, "differentiate"):
-        derivative = Derivative(graph)
-    training = Training(derivative, _compile_natively)
+        derivative, name = differentiated(graph)
+    training = Training(derivative, name, _compile_natively)
     forward = training.forward
     seconds |= forward.seconds
     return replace(forward, run=training.run, seconds=seconds, backward=training.backward_programs)
@@ -95,11 +95,17 @@ def _compile_frozen(graph: Graph, weights: Mapping[int, Any]) -> Program:
 
 def _compile_forward(graph: Graph, folds: bool = False) -> Program:
     seconds: dict[str, float] = {}
-    with timed(seconds, "lower"):
-        graph = carry_layouts(lower(graph))
-    with timed(seconds, "simplify"):
-        graph = fold_constants(simplify(graph)) if folds else simplify(graph)
-    compiled = compile_native(graph, chosen_target(), seconds)
+    target = chosen_target()
+
+    def make() -> tuple[Graph, Compiled]:
+        with timed(seconds, "lower"):
+            lowered = carry_layouts(lower(graph))
+        with timed(seconds, "simplify"):
+            lowered = fold_constants(simplify(lowered)) if folds else simplify(lowered)
+        return lowered, compile_native(lowered, target, seconds)
+
+    # What is folded holds weights, which are not to be stored.
+    lowered, compiled = make() if folds else remembered(f"code for {target}", graph, make)
     with timed(seconds, "link"):
         run = load(compiled)
-    return Program(run, graph, compiled.llvm_ir, seconds)
+    return Program(run, lowered, compiled.llvm_ir, seconds)

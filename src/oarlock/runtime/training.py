@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 from oarlock import progress
 from oarlock.graph import Graph
 from oarlock.host import tape
+from oarlock.runtime.collector import collecting_rarely
+from oarlock.runtime.remembering import remembered
 from oarlock.transforms.differentiate import Derivative, Stage
 
 if TYPE_CHECKING:
@@ -19,11 +22,18 @@ if TYPE_CHECKING:
 _MODIFIED = "a tensor used in gradient computation has been modified by an inplace operation"
 
 
+def differentiated(graph: Graph) -> tuple[Derivative, str]:
+    """With a name of its own, since backward graphs fit only the very forward graph that it has."""
+    return remembered("derivative", graph, lambda: (Derivative(graph), os.urandom(16).hex()))
+
+
 class Training:
     """A backward graph is compiled when it is first run, for most calls never go backward."""
 
-    def __init__(self, derivative: Derivative, compile: Callable[[Graph], Program]) -> None:
-        self.derivative, self.compile = derivative, compile
+    def __init__(
+        self, derivative: Derivative, name: str, compile: Callable[[Graph], Program]
+    ) -> None:
+        self.derivative, self.name, self.compile = derivative, name, compile
         self.forward = compile(derivative.forward)
         self._pullbacks: dict[Any, tuple[Program, list[int]]] = {}
         self._lock = threading.RLock()
@@ -68,9 +78,11 @@ class Training:
         """
         key = stage, seeds, taped
         if key not in self._pullbacks:
-            with self._lock, progress.compiling("a backward pass"):
+            with self._lock, progress.compiling("a backward pass"), collecting_rarely():
                 progress.reach("differentiate")
-                graph, yields = self.derivative.pullback(stage, seeds)
+                which = f"pullback {self.name} {self.derivative.stages.index(stage)} {seeds}"
+                make = partial(self.derivative.pullback, stage, seeds)
+                graph, yields = remembered(which, None, make)
                 for i, is_taped in enumerate(taped):
                     graph.inputs[i] = replace(graph.inputs[i], requires_grad=is_taped)
                 self._pullbacks[key] = self.compile(graph), yields
