@@ -12,6 +12,7 @@ import pytest
 import oarlock
 from oarlock.native import disk_cache
 from oarlock.native.disk_cache import cached
+from oarlock.ops import probing
 from oarlock.runtime import program, remembering, training
 
 PROGRAM = """
@@ -183,3 +184,26 @@ def test_frozen_weights_are_neither_stored_nor_recalled(folder):
             )
         weights = net.weight.numpy().tobytes()[:16]
         assert not any(weights in path.read_bytes() for path in entries(folder))
+
+
+def test_kernels_are_probed_again_only_under_other_flags(monkeypatch):
+    probed, run = [], probing.Probe._run
+    monkeypatch.setattr(probing.Probe, "_run", lambda self: probed.append(self) or run(self))
+
+    def f(x):
+        return (x.T + 1).astype("float64"), x[1]
+
+    def probes():
+        probed.clear()
+        probing.outcomes.clear()
+        x = leaf(2, 3)
+        assert [y.tolist() for y in oarlock.to_static(f)(x)] == [y.tolist() for y in f(x)]
+        return bool(probed)
+
+    assert probes() and not probes()
+    paddle.set_flags({"FLAGS_use_stride_kernel": False})
+    try:
+        assert probes()
+    finally:
+        paddle.set_flags({"FLAGS_use_stride_kernel": True})
+    assert not probes()

@@ -29,6 +29,8 @@ from oarlock.capture.state.context import Request
 from oarlock.graph import GraphFailure, Location, check_graph
 from oarlock.host.collectives import Receipt, redeeming
 from oarlock.ops.primitives import require
+from oarlock.runtime.collector import collecting_rarely
+from oarlock.runtime.probes import probes_remembered
 from oarlock.runtime.program import Backend, Program, compile_graph
 from oarlock.runtime.rehearsal import Rehearsal
 
@@ -98,6 +100,7 @@ class Engine:
     ) -> None:
         function = spec.dygraph_function
         self.name: str = getattr(function, "__name__", type(function).__name__)
+        self._qualified_name: str = getattr(function, "__qualname__", self.name)
         self.spec, self.backend, self.full_graph = spec, backend, full_graph
         self._checks_indices = False
         self._thawed: set[int] | None = set() if freezes else None
@@ -112,6 +115,17 @@ class Engine:
         self._stations = {ENTRY: Station(ENTRY)}
         self._entry = self._stations[ENTRY]
         self._after: dict[Exit, Station] = {}
+
+    @property
+    def has_frozen(self) -> bool:
+        return any(compilation.trace.frozen for compilation in self.compilations)
+
+    def thaw(self) -> None:
+        """From now on every weight is read at every call."""
+        with self._lock:
+            self._thawed = None
+            if self.has_frozen:
+                self.clear()
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.run_from(self._entry, (function, args, kwargs, None, None))
@@ -256,8 +270,9 @@ class Engine:
             thawed=self._thawed,
         )
         try:
-            with progress.compiling(f"`{self.name}`"):
-                traced = _trace(station, values, request)
+            with progress.compiling(f"`{self.name}`"), collecting_rarely():
+                with probes_remembered(self._qualified_name):
+                    traced = _trace(station, values, request)
                 is_strict = self.full_graph and not station.depth
                 if traced.stop and is_strict and traced.stop.name not in HARMLESS:
                     raise ConversionError(traced.stop)

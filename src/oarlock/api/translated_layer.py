@@ -1,6 +1,7 @@
 """`load`, and the Layer that it gives."""
 
 import copy
+import sys
 import tempfile
 import weakref
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from paddle.nn import Layer
 from paddle.static import InputSpec
 
 from oarlock.api.static_function import Options, StaticFunction
+from oarlock.capture.rules.table import add_rule, replace
 from oarlock.formats.errors import Malformed
 from oarlock.formats.reading import Method, Model, blaming, read_model
 from oarlock.formats.to_python import to_python
@@ -39,7 +41,11 @@ def load(path: Any, **configs: Any) -> "TranslatedLayer":
 
 
 class TranslatedLayer(Layer):
-    """A loaded model. It starts in eval mode, in which its weights get no gradients."""
+    """A loaded model. It starts in eval mode, in which its weights get no gradients.
+
+    Its weights are frozen for as long as nobody else can have written to them. Paddle gives no sign
+    of a write, so the Layer notes when it hands them out.
+    """
 
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -61,6 +67,31 @@ class TranslatedLayer(Layer):
                 self._check_free(name)
             self.__dict__[name] = value
         self.eval()
+
+    @property
+    def _parameters(self) -> Any:
+        """Whatever reaches the weights by a method of a Layer, this one or another, passes here."""
+        self.__dict__["_is_exposed"] = True
+        return self.__dict__["_parameters"]
+
+    @_parameters.setter
+    def _parameters(self, parameters: Any) -> None:
+        self.__dict__.update(_parameters=parameters, _is_exposed=True)
+
+    def __getattr__(self, name: str) -> Any:
+        """Paddle's would ask for `_parameters` on its way to failing, as under `hasattr`."""
+        for table in ("_parameters", "_sub_layers", "_buffers"):
+            if name in self.__dict__.get(table, ()):
+                return super().__getattr__(name)
+        return object.__getattribute__(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, paddle.Tensor):
+            self.__dict__["_is_exposed"] = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _is_exposed=True)
 
     def _check_free(self, name: str) -> None:
         is_taken = name.startswith("__") or name in vars(self) or hasattr(self, name)
@@ -102,7 +133,7 @@ class _LoadedFunction(StaticFunction):
     """Like an ordinary method it keeps its Layer alive, and like Paddle's it takes arrays."""
 
     def __init__(self, function: Any, layer: Layer) -> None:
-        super().__init__(function, Options(), layer)
+        super().__init__(function, Options(freeze=True), layer)
         self._layer = layer
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -113,7 +144,37 @@ class _LoadedFunction(StaticFunction):
             if type(given) is np.ndarray:
                 args = tuple(paddle.to_tensor(x) if type(x) is np.ndarray else x for x in args)
                 break
+        _thaw_if_exposed(self._layer)
         return StaticFunction.__call__(self, *args, **kwargs)
+
+
+def _thaw_if_exposed(layer: TranslatedLayer) -> None:
+    """Weights that were handed out may still be frozen if that is yet to come, and none is kept."""
+    own = layer.__dict__
+    if own["_is_exposed"]:
+        engines = [x._engine for x in list(own.values()) if type(x) is _LoadedFunction]
+        if any(engine.has_frozen for engine in engines) or _is_held_elsewhere(own, "_parameters"):
+            for engine in engines:
+                engine.thaw()
+        own["_is_exposed"] = False
+
+
+def _is_held_elsewhere(holder: dict[str, Any], key: str) -> bool:
+    """Whether anything else refers to this tensor or its memory, or to this dict or its values."""
+    if sys.getrefcount(holder[key]) > 2:  # The holder and the argument.
+        return True
+    if isinstance(holder[key], dict):
+        return any(_is_held_elsewhere(holder[key], name) for name in holder[key])
+    return host.is_shared(holder[key])
+
+
+def _parameters_of(layer: TranslatedLayer) -> Any:
+    return layer._parameters
+
+
+# Compiled code hands nothing out, and what it writes is seen.
+replace(_parameters_of, lambda layer: layer.__dict__["_parameters"])
+add_rule(_thaw_if_exposed, lambda ctx, layer: None)
 
 
 def _method(name: str, saved: Method, keys: list[str]) -> Callable[..., Any]:
@@ -125,7 +186,8 @@ def _method(name: str, saved: Method, keys: list[str]) -> Callable[..., Any]:
 
     def method(self: Any, *inputs: Any) -> Any:
         _check_inputs(inputs, expected)
-        weights = [self._parameters[key] for key in weight_keys]
+        parameters = _parameters_of(self)
+        weights = [parameters[key] for key in weight_keys]
         if self.training or not all(x.stop_gradient for x in inputs):
             results = run(weights, *inputs)
         else:

@@ -8,7 +8,7 @@ import paddle
 from paddle.base import core, framework
 
 from oarlock.graph import DType
-from oarlock.host import eager
+from oarlock.host import eager, exchange
 
 NO_DTYPE: Any = core.DataType.UNDEFINED
 """What an op is given for a dtype that it is to work out itself."""
@@ -91,3 +91,18 @@ def _modernize(op: Any) -> None:
         op.set_type("top_k_v2")
         for name, value in (("axis", -1), ("largest", True), ("sorted", True)):
             op._set_attr(name, value)
+
+
+def _owners(tensor: Any) -> list[int]:
+    """The counts of the `shared_ptr`s to a tensor's implementation and to its memory."""
+    word = ctypes.c_uint64.from_address
+    pointer = id(tensor) + exchange.IMPLEMENTATION
+    blocks = [word(own + 8).value for own in (pointer, word(pointer).value + exchange.HOLDER)]
+    return [ctypes.c_uint32.from_address(block + 8).value for block in blocks]
+
+
+def is_shared(tensor: Any) -> bool:
+    """Whether another tensor, such as a view, may have the same memory."""
+    exchange.exchange()
+    alone = eager.filled((1,), 0, DType.FLOAT32)
+    return not eager.is_plain(tensor) or _owners(tensor) != _owners(alone)

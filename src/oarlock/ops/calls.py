@@ -36,6 +36,19 @@ def leaves(nest: Any) -> list[Any]:
     return found
 
 
+class _Elements:
+    """The bytes of a large array as a key, which neither copies them nor hashes them all."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+    def __hash__(self) -> int:
+        return hash(self.array.flat[:: self.array.size // 64].tobytes())
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Elements and self.array.tobytes() == other.array.tobytes()
+
+
 def frozen(item: Any) -> Any:
     """A key for attributes. 1, 1.0 and True give different keys, as do 0.0 and -0.0."""
     kind = type(item)
@@ -46,7 +59,7 @@ def frozen(item: Any) -> Any:
     if kind is dict:
         return kind, *item, *map(frozen, item.values())
     if kind is np.ndarray:
-        return item.dtype.str, item.shape, item.tobytes()
+        return item.dtype.str, item.shape, item.tobytes() if item.size < 256 else _Elements(item)
     if kind is slice:
         return kind, *map(frozen, (item.start, item.stop, item.step))
     return kind, repr(item)

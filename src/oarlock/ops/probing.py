@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
     writes: dict[int, Found]
 
 
-_outcomes: dict[Hashable, Outcome | str] = {}
+outcomes: dict[Hashable, Outcome | str] = {}
 
 
 @dataclass(frozen=True)
@@ -72,15 +72,15 @@ class Probe:
         if reason := why_unsafe_to_probe(self.kernel.name, self.args):
             raise Unrecordable(reason)
         key = self.kernel.name, self.grad_enabled, self.nudge, self._key((self.args, self.kwargs))
-        outcome = _outcomes.get(key)
+        outcome = outcomes.get(key)
         if outcome is None:
             try:
                 outcome = self._run()
             except Unrecordable as refusal:
                 outcome = str(refusal)
-            if len(_outcomes) >= MOST_CACHED:
-                _outcomes.clear()
-            _outcomes[key] = outcome
+            if len(outcomes) >= MOST_CACHED:
+                outcomes.clear()
+            outcomes[key] = outcome
         if not isinstance(outcome, str):
             return outcome
         if self.symbols is None and not self.nudge:

@@ -109,7 +109,7 @@ class _Pickler(pickle.Pickler):
             return _cpu, (cls is type(eager.place_of("cpu")),)
         if isinstance(item, type | types.FunctionType | types.BuiltinFunctionType):
             is_known = item.__module__.startswith((*_OWN, __name__, "builtins", "copyreg", "numpy"))
-            is_known |= item in _ENUMS or item in tensors.PLACE_TYPES
+            is_known |= isinstance(item, type) and item.__module__.startswith("paddle")
         else:
             is_known = cls.__module__.startswith(_OWN) or isinstance(item, _PLAIN)
         if not is_known:
