@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import onnx
 import paddle
 import pytest
@@ -250,6 +251,40 @@ def test_old_detection_functions_are_saved_as_todays_ops(tmp_path):
 
     path = survives(crop, [InputSpec([1, 2, None, None])], [(data(1, 2, 7, 8),)], tmp_path)
     assert "roi_align" in op_names(oarlock.load(path))
+
+
+def test_old_functions_keep_the_order_of_their_results(tmp_path):
+    def distribute(boxes, counts):
+        options = "min_level", 2, "max_level", 3, "refer_level", 3, "refer_scale", 20
+        distributed = paddle._legacy_C_ops.distribute_fpn_proposals(
+            boxes, counts, 2, 2, *options, "pixel_offset", False
+        )
+        return distributed, paddle._legacy_C_ops.argsort(boxes[:, 2], "axis", 0, "descending", True)
+
+    spec = [InputSpec([None, 4]), InputSpec([None], "int32")]
+    call = np.float32([[0, 0, 30, 30], [0, 0, 5, 5], [1, 1, 40, 40]]), np.int32([2, 1])
+    survives(distribute, spec, [call], tmp_path, PADDLE_READERS)
+
+
+def test_images_are_traced_larger_than_their_strides(tmp_path):
+    def pyramid(image):
+        fine = nn.functional.max_pool2d(image, 3, 16, 1)
+        return fine * nn.functional.upsample(nn.functional.max_pool2d(fine, 1, 2), scale_factor=2)
+
+    calls = [(data(1, 1, 64, 128),), (data(2, 1, 160, 32),)]
+    survives(pyramid, [InputSpec([None, 1, None, None])], calls, tmp_path, PADDLE_READERS)
+
+
+def test_a_named_generator_is_left_out(tmp_path):
+    generators, dropout = paddle.distributed.fleet.meta_parallel.RNGStatesTracker(), nn.Dropout()
+    generators.add("global_seed", 3)
+    dropout.eval()
+
+    def embed(x):
+        with generators.rng_state("global_seed"):
+            return dropout(x * 2)
+
+    survives(embed, SPEC, ROWS, tmp_path, PADDLE_READERS)
 
 
 def test_loaded_model_is_one_native_graph(path):

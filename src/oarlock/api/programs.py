@@ -1,6 +1,7 @@
 """A compiled function as one program, under the names that Paddle gives to its parts."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -120,7 +121,7 @@ def concrete_program(
     bound = () if instance is None else (instance,)
     keywords = keywords or {}
     name = getattr(spec.dygraph_function, "__name__", "main")
-    failures: list[tuple[ConversionError, Callable[[], Any]]] = []
+    failures: list[tuple[int, ConversionError, Callable[[], Any]]] = []
     for args, kwargs in examples((tuple(input_spec), keywords), for_saving):
         given = [x for x in leaves((args, kwargs)) if isinstance(x, paddle.Tensor)]
         declared = list(specs_in((input_spec, keywords)))
@@ -132,12 +133,15 @@ def concrete_program(
         try:
             traced = trace_whole(function, (*bound, *args), kwargs, request)
         except ConversionError as error:
-            failures.append((error, lambda a=args, k=kwargs: function(*bound, *a, **k)))  # type: ignore[misc]
+            size = sum(int(tensor.size) for tensor in given)
+            failures.append((size, error, functools.partial(function, *bound, *args, **kwargs)))
             continue
         return _described(traced, given, declared, spec)
-    failures.sort(key=lambda failure: failure[0].cause.name == "autograd-state")
     # A size that was too small for the model says less than what a larger one met.
-    failure, run_eagerly = next((f for f in failures if f[0].cause.name != "raises"), failures[-1])
+    vagueness = {"autograd-state": 1, "raises": 2}
+    _, failure, run_eagerly = min(
+        failures, key=lambda f: (vagueness.get(f[1].cause.name, 0), -f[0])
+    )
     if failure.cause.name == "raises":
         try:
             run_eagerly()
@@ -146,6 +150,9 @@ def concrete_program(
                 "The inputs were zeros made from the input_spec, with a large size for None."
             )
             raise
+    largest = max(failures, key=lambda f: f[0])[1].cause
+    if largest.name == "raises" and failure.cause.name != "raises":
+        failure.add_note(f"That was with small inputs. With larger ones: {largest}")
     raise failure
 
 

@@ -15,7 +15,10 @@ from oarlock.capture.state import kinds
 from oarlock.host import eager
 from oarlock.ops.calls import map_nest
 
-_EXAMPLE_SIZES = (4, 32, 96, 224)
+# Sizes to try for a free first axis, and for other free axes. Images start large: a map that the
+# strides have shrunk to one pixel would have the trace assume that it always is.
+_EXAMPLE_SIZES = ((4, 4), (32, 32), (96, 96), (224, 224))
+_IMAGE_SIZES = ((4, 96), (4, 224), (32, 32), (4, 4))
 
 
 def _is_free(size: Any) -> bool:
@@ -128,10 +131,13 @@ def _match_tensor(spec: Any, value: Any, name: str, free: dict[int, frozenset[in
 def examples(nest: Any, for_saving: bool = False) -> Iterator[Any]:
     """Arguments that fit the specs, for trying in turn. Only their types matter."""
 
-    def example(leaf: Any, free_size: int, as_declared: bool) -> Any:
+    def shape_of(spec: Any, sizes: tuple[int, int]) -> tuple[int, ...]:
+        return tuple(sizes[axis > 0] if _is_free(n) else n for axis, n in enumerate(spec.shape))
+
+    def example(leaf: Any, sizes: tuple[int, int], as_declared: bool) -> Any:
         if not isinstance(leaf, InputSpec):
             return leaf
-        tensor = paddle.zeros([free_size if _is_free(n) else n for n in leaf.shape], leaf.dtype)
+        tensor = paddle.zeros(shape_of(leaf, sizes), leaf.dtype)
         tensor.stop_gradient = (
             (leaf.stop_gradient and not for_saving)
             or not as_declared
@@ -139,14 +145,14 @@ def examples(nest: Any, for_saving: bool = False) -> Iterator[Any]:
         )
         return tensor
 
-    has_free = any(_is_free(size) for spec in specs_in(nest) for size in spec.shape)
+    specs = list(specs_in(nest))
+    options = _IMAGE_SIZES if any(len(spec.shape) == 4 for spec in specs) else _EXAMPLE_SIZES
+    distinct = {tuple(shape_of(spec, sizes) for spec in specs): sizes for sizes in options}
     # A spec asks for gradients unless told otherwise, which few models mean.
     # A saved model may be given an input that has them, and must then know where they stop.
     for as_declared in (for_saving, not for_saving):
-        for size in _EXAMPLE_SIZES if has_free else (0,):
-            yield map_nest(
-                functools.partial(example, free_size=size, as_declared=as_declared), nest
-            )
+        for sizes in distinct.values():
+            yield map_nest(functools.partial(example, sizes=sizes, as_declared=as_declared), nest)
 
 
 class Call:

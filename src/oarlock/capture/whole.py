@@ -1,13 +1,17 @@
 """Traces a call as one graph from its tensors to its result, for saving and for inspection."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from paddle.distributed.fleet.meta_parallel import RNGStatesTracker
+
 from oarlock.capture.breaks import Break, ConversionError
+from oarlock.capture.rules.table import FOLLOW, rule
 from oarlock.capture.segments import ENTRY, Segment, attempts
 from oarlock.capture.state import kinds, layout, numbers, places, tensors
-from oarlock.capture.state.context import Context, Request
+from oarlock.capture.state.context import Context, Request, tail
 from oarlock.capture.state.values import Symbolic, SymbolicTensor, Varying
 from oarlock.graph import Graph, Value
 from oarlock.transforms.simplify import remove_dead_code
@@ -46,6 +50,12 @@ def trace_whole(function: Any, args: tuple[Any, ...], kwargs: Any, request: Requ
         return WholeTrace(remove_dead_code(ctx.graph), reals, structure, [x for x, _ in changes])
 
     return attempts(request, attempt)
+
+
+@rule(RNGStatesTracker.rng_state)
+def _named_generator(ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
+    """A saved model draws from the generator of whatever runs it."""
+    return tail(contextlib.nullcontext) if ctx.request.sizes_are_free else FOLLOW
 
 
 def _changes(ctx: Context) -> Iterator[tuple[Any, Value]]:

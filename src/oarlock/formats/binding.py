@@ -19,7 +19,7 @@ _LEGACY = {
         name: name
         for name in (
             *("box_coder", "distribute_fpn_proposals", "matrix_nms", "multiclass_nms3"),
-            *("prior_box", "psroi_pool", "roi_align", "roi_pool", "yolo_box"),
+            *("argsort", "prior_box", "psroi_pool", "roi_align", "roi_pool", "yolo_box"),
         )
     },
 }
@@ -55,6 +55,9 @@ def bound(node: Node) -> Bound | None:
         return None
     if is_legacy:
         args, kwargs = _legacy_arguments(signature, args)
+        if name == "distribute_fpn_proposals":  # Its index came before the counts of the levels.
+            levels = kwargs["max_level"] - kwargs["min_level"] + 1
+            results = tuple(2 * levels if i == levels else i - (i > levels) for i in results)
     elif name in _PUBLIC_FORMS:
         keywords = {ALIASES.get(key, key): value for key, value in kwargs.items()}
         args, kwargs = _PUBLIC_FORMS[name](*args, **keywords), {}

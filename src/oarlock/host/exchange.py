@@ -14,7 +14,6 @@ import numpy as np
 import paddle
 
 from oarlock.graph import DType
-from oarlock.host import eager
 
 _WORD = 8
 _IMPORT_ENTRY = 4  # A word of `DLPackExchangeAPI`.
@@ -48,7 +47,7 @@ def _word(address: int) -> int:
 
 def dtype_code(dtype: DType) -> int:
     """As a tensor has it at `DTYPE`, in 32 bits."""
-    return int(getattr(paddle.base.core.DataType, eager.PADDLE_DTYPES[dtype].name))
+    return int(getattr(paddle.base.core.DataType, dtype.name))
 
 
 def _is_laid_out_as_expected(probe: Any) -> bool:
