@@ -20,6 +20,7 @@ STRIPS_PACKED = 8
 """A transposed left operand is packed so many strips at a time, which are whole cache lines."""
 
 _NEAR_BYTES = 16 * 1024  # What surely stays in the first-level cache.
+_NARROW_BYTES = 256  # Of a block's row. So few stores of a strip drain while the next is computed.
 _UNKNOWN = 2**40
 
 
@@ -81,19 +82,21 @@ def choose_blocking(
     panel = _even_share(n, vectors * width, width) if n < _UNKNOWN else vectors * width
     is_near = k * abs(b_step) * dtype.itemsize <= _NEAR_BYTES
     packs = not is_prepacked and (b_across != 1 or not (m <= FEW_ROWS or is_near))
-    deepest = 1280 // dtype.itemsize
+    narrowest = math.lcm(panel, _NARROW_BYTES // dtype.itemsize)
+    # A huge left operand is fetched again for each block. A transposed one is packed again,
+    # unless a block is one panel.
+    is_wide = _UNKNOWN > m * k > 8 * budget or (a_step not in (0, 1) and panel < narrowest)
+    is_deep = a_step in (0, 1) and (m > 4 * FEW_ROWS or is_prepacked)
+    deepest = budget * dtype.itemsize // (4 * _NARROW_BYTES) if is_deep else 1280 // dtype.itemsize
     piece = _longest_piece(run, deepest)
     if not (packs or is_prepacked) and k * n > budget and n > 2 * panel and run == 1:
         # Few rows of a large matrix at a time are few streams, which the CPU fetches ahead.
         depth, columns = _even_share(k, 16, 1), _even_share(n, 1024, panel)
     else:
         depth = _even_share(k, deepest, piece)
-        # Small blocks let more be fetched ahead, but a left operand is packed again for each.
-        share = budget // 8 if packs and a_step in (0, 1) else 3 * budget // 8
-        share = budget // 4 if is_prepacked else share
-        columns = _even_share(n, min(512, share // depth), math.lcm(panel, 4 * width))
+        columns = _even_share(n, min(512, budget // 2 // depth) * is_wide, narrowest)
         columns = min(columns, _round_up(n, panel))
-    block_rows = _even_share(m, 264, rows) if depth < k else _UNKNOWN
+    block_rows = _even_share(m, max(264, budget // 4 // columns), rows) if depth < k else _UNKNOWN
     return Blocking(rows, panel, block_rows, columns, depth, packs, piece, is_prepacked)
 
 

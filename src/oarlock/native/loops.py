@@ -25,7 +25,7 @@ from oarlock.native.points import (
     stretches,
 )
 from oarlock.native.tiles import call_shared, pack_panels
-from oarlock.native.vectors import SINGLE, Span, Vector
+from oarlock.native.vectors import CLOSE_STRIDES, SINGLE, Span, Vector
 from oarlock.ops import primitives as p
 
 Indices: TypeAlias = dict[int, Index]
@@ -61,7 +61,7 @@ def _vector_axis(kernel: Kernel, register: int) -> int | None:
             strides = [kernel.places[place].strides[axis] for place in own.places]
             if own.op is p.scatter and strides == [0]:
                 break  # Two lanes could write to one element.
-            if number in turned:
+            if number in turned or (own.op == LOAD and strides[0] in CLOSE_STRIDES and size >= 8):
                 step += 4
             elif any(s not in (0, 1) for s in strides) or (own.op is p.gather and strides == [0]):
                 step += (3 if own.op == STORE else 2) * min(size, register)

@@ -155,6 +155,9 @@ class _Product:
                 self.finish_row(batch, row + i, left, columns, sums + i * self.plan.sums_row)
 
             ahead = self.share_of_next_block(b, row - top, bottom - top)
+            if plan.is_split and self.a_step not in (0, 1) and not plan.is_prepacked:
+                deeper = a + (row * self.a_row + (k + plan.block_depth) * self.a_step)
+                ahead = _Ahead(deeper, 0, self.a_step)
             for height in self.heights():
                 has_height = rows.equals(height) if isinstance(rows, Int) else rows == height
                 with function.when(has_height):

@@ -19,6 +19,9 @@ _BYTES = {dtype: dtype.itemsize for dtype in DType}
 # A dtype that nothing computes with is only ever copied, as an integer of its size.
 _ELEMENTS = {dtype: f"i{8 * size}" for dtype, size in _BYTES.items()} | _FLOATS | {DType.BOOL: "i1"}
 
+CLOSE_STRIDES = (2, 3, 4)
+"""At these, a load takes all the elements between its lanes, and then picks."""
+
 
 @dataclass(frozen=True)
 class Span:
@@ -275,6 +278,14 @@ class Pointer:
             if count < span.width:
                 lanes = (min(lane, count) for lane in range(span.width))
                 loaded = loaded.shuffle(lanes, loaded.full(0).spread(count))
+        elif isinstance(stride, int) and stride in CLOSE_STRIDES and count == span.width >= 8:
+            # The second run ends with the last element, so that neither reads beyond it.
+            run = Span(stride * count // 2, stride * count // 2)
+            second = run.width - (stride - 1)
+            halves = [(self + start).load(run).cast(self._stored) for start in (0, second)]
+            places = range(0, stride * count, stride)
+            lanes = (at if at < run.width else at + stride - 1 for at in places)
+            loaded = halves[0].shuffle(lanes, halves[1])
         else:
             loaded, element = zeros, _ELEMENTS[self._stored]
             for lane in range(count):

@@ -17,6 +17,8 @@ from oarlock.ops.formulas.sliding import (
 )
 from oarlock.ops.formulas.winograd import best_tile, convolve_in_tiles
 
+_NARROW = 8
+
 
 def _is_fixed(weight: Value) -> bool:
     """Whether it is a constant, or a view of one, so that rearranging it costs a call nothing."""
@@ -30,15 +32,20 @@ def _with_channels(image: Value, count: int) -> Value:
     return p.broadcast(image, (*image.shape[:-1], count))
 
 
-def _each_channel(patches: Value, weight: Value, taps: range) -> Value:
-    """Every group has one channel, so there is nothing for a matrix product to sum over."""
-    filters = p.reshape(
-        weight, (patches.shape[-1], weight.shape[0] // patches.shape[-1], *weight.shape[2:])
-    )
-    filters = p.transpose(filters, [1, *range(2, filters.rank), 0])
+def _across_groups(image: Value, weight: Value, sliding: Sliding, groups: int) -> Value:
+    """Groups are too narrow for a matrix product, so the lanes of a plain sum lie along them."""
+    inputs, taps = weight.shape[1], tap_axes(image)
+    if inputs != 1:
+        grouped = swap_last_axes(p.reshape(image, (*image.shape[:-1], groups, inputs)))
+        image = p.reshape(grouped, image.shape)
+    patches = sliding.windows(image)
     lead = patches.shape[: taps.start]
-    patches = p.reshape(patches, (*lead, 1, *patches.shape[taps.start :]))
-    sums = p.reduce_sum(patches * p.contiguous(filters), [axis + 1 for axis in taps])
+    patches = p.reshape(patches, (*lead, 1, *sliding.taps, inputs, groups))
+    patches = move_axis(patches, taps.stop + 1, taps.start + 1)
+    filters = p.reshape(weight, (groups, weight.shape[0] // groups, *weight.shape[1:]))
+    filters = p.contiguous(move_axis(filters, 0, filters.rank - 1))
+    sums = p.reduce_sum(patches * filters, range(taps.start + 1, taps.stop + 2))
+    sums = sums if filters.shape[0] == 1 else p.contiguous(sums)  # And so is its gradient.
     return move_axis(sums, taps.start, sums.rank - 1)
 
 
@@ -77,8 +84,8 @@ def convolution(
     sliding = Sliding.over(spatial, tuple(taps), strides, dilations, paddings, algorithm)
     if groups == 1 and (side := best_tile(image, weight, sliding, _is_fixed(weight))):
         return from_image(convolve_in_tiles(image, weight, sliding, side), layout)
-    if inputs == 1 < groups:
-        result = _each_channel(sliding.windows(image), weight, tap_axes(image))
+    if inputs == 1 < groups or max(inputs, outputs // groups) <= _NARROW <= groups:
+        result = _across_groups(image, weight, sliding, groups)
     else:
         result = _by_products(sliding.windows(image), weight, tap_axes(image), groups)
     shape = (image.shape[0], *sliding.counts(spatial), outputs)
