@@ -3,7 +3,7 @@
 from oarlock import _versions  # noqa: F401 - First, since all that follows relies on its check.
 
 # isort: split
-from oarlock import marker
+from oarlock import distributed, marker
 from oarlock.api.conversion import to_static
 from oarlock.api.engine import RecompileLimitWarning
 from oarlock.api.logs import set_code_level, set_verbosity
@@ -23,6 +23,7 @@ __all__ = [
     "RecompileLimitWarning",
     "StaticFunction",
     "TranslatedLayer",
+    "distributed",
     "enable_to_static",
     "explain",
     "export_onnx",

@@ -53,7 +53,7 @@ class _Application:
     def outputs(self) -> list[Any]:
         if not (self.taped and tape.is_grad_enabled()):
             return self.results
-        outputs = [x.detach() for x in self.results]
+        outputs = [x.clone() for x in self.results]  # One on a source's memory is taken as it.
         return tape.attach(list(self.taped.values()), outputs, self.pull_back)
 
     def pull_back(self, grads: Sequence[Any]) -> list[Any]:

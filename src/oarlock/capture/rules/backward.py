@@ -12,6 +12,7 @@ from oarlock.capture.state.values import SymbolicTensor
 from oarlock.graph import Block, Node, Value
 from oarlock.host import gradients as host
 from oarlock.host.eager import PADDLE_DTYPES, Tensor
+from oarlock.host.parallel import take_gradient
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import GradientOperands, gradient, leaf
 from oarlock.ops.calls import call
@@ -46,6 +47,11 @@ def _clear_gradient(ctx: Context, tensor: Any, /, *args: Any, **ignored: Any) ->
         return FOLLOW
     gradients.clear(ctx, tensor, set_to_zero)
     return None
+
+
+@rule(take_gradient)
+def _take_gradient(ctx: Context, tensor: Any, /) -> Any:
+    return gradients.take_uncertain(ctx, tensor) or FOLLOW
 
 
 @rule(host.run_backward)

@@ -114,6 +114,20 @@ def read(ctx: Context, tensor: Any) -> SymbolicTensor | None:
     return new
 
 
+def take_uncertain(ctx: Context, tensor: Any) -> tuple[SymbolicTensor, SymbolicTensor] | None:
+    """Removes a gradient that only some paths give. It is zeros on the others, as a flag tells."""
+    if not has_slot(ctx, tensor):
+        return None
+    old, new, mark = _slot(ctx, tensor)
+    if type(new) is not Choice or len(new.options) != 2 or new.options[0] is not None:
+        return None
+    if type(grad := new.options[1]) is not SymbolicTensor:
+        return None
+    _store(ctx, tensor, old, None, mark)
+    flag, value = p.equal(new.index, 1), p.detach(tensors.operand_of(grad).value)
+    return tensors.new_tensor(p.select(flag, value, p.zeros(value.type))), tensors.new_tensor(flag)
+
+
 def clear(ctx: Context, tensor: Any, set_to_zero: bool) -> None:
     if not has_slot(ctx, tensor):
         return

@@ -1,0 +1,138 @@
+"""What the ranks of a job say to each other. All of it can be traced."""
+
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor
+
+BUCKET_BYTES = 4 * 2**20
+
+HEARTBEAT_SECONDS = 10.0
+"""Well within the 30 seconds after which gloo gives up on a rank, which Paddle cannot change."""
+
+
+class RankFailed(RuntimeError):
+    """Its argument has a flag for each rank. A trace can raise it without reading them."""
+
+    def __str__(self) -> str:
+        return f"rank {int(self.args[0].argmax())} raised an error in this step, which is given up"
+
+
+class Ranks:
+    """A step calls the roll, computes, and adds up a report. Only then do gradients travel.
+
+    Its `stage` is "absent", "present" and "reported" in turn, and "sharing" while a sharded update
+    has reached only some of the parameters.
+    """
+
+    def __init__(self) -> None:
+        if dist.get_world_size() > 1 and not dist.is_initialized():
+            if paddle.get_device() == "cpu":
+                os.environ.setdefault("PADDLE_DISTRI_BACKEND", "gloo")
+            dist.init_parallel_env()
+        self.own: int = dist.get_rank()
+        self.count: int = dist.get_world_size()
+        self.stage = "reported"
+
+    def total(self, x: Tensor) -> Tensor:
+        """The sum over the ranks, in the place of `x`."""
+        if self.count > 1:
+            dist.all_reduce(x)
+        return x
+
+    def call_roll(self) -> None:
+        """Waits for as long as any rank is compiling."""
+        while self.count > 1 and self.total(paddle.zeros([1])):
+            pass
+        self.stage = "present"
+
+    @contextmanager
+    def keeping_others_waiting(self) -> Iterator[None]:
+        """Answers their roll calls with "not yet", so that they do not time out."""
+        is_done = threading.Event()
+
+        def beat() -> None:
+            with suppress(RuntimeError):  # A lost rank shows at the next collective too.
+                while not is_done.wait(HEARTBEAT_SECONDS):
+                    self.total(paddle.ones([1]))
+
+        thread = threading.Thread(target=beat, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            is_done.set()
+            thread.join()
+
+    def add_up(self, report: Tensor, has_failed: bool = False) -> Tensor:
+        """The sum of the ranks' reports. It raises on the others if one of them has failed."""
+        failures = [float(has_failed and rank == self.own) for rank in range(self.count)]
+        totals = self.total(paddle.concat([paddle.to_tensor(failures, "float64"), report]))
+        self.stage = "reported"
+        if self.count > 1 and not has_failed and totals[: self.count].sum() > 0:
+            raise RankFailed(totals[: self.count])
+        return totals[self.count :]
+
+    def announce_failure(self, blank_report: Tensor) -> None:
+        with suppress(RuntimeError):  # This rank's own error says more.
+            if self.stage == "absent":
+                self.call_roll()
+            if self.stage == "present":
+                self.add_up(blank_report, has_failed=True)
+
+    def totals(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return _in_buckets(tensors, dist.all_reduce) if self.count > 1 else list(tensors)
+
+    def share(self, tensors: Sequence[Tensor], source: int) -> None:
+        """Gives the tensors of every rank the elements that those of `source` have."""
+        with paddle.no_grad():
+            shared = _in_buckets(tensors, lambda bucket: dist.broadcast(bucket, source))
+            if self.own != source:
+                for tensor, elements in zip(tensors, shared, strict=True):
+                    tensor[...] = elements
+
+    def gather(self, item: Any) -> list[Any]:
+        """What each rank gives, by rank."""
+        if self.count == 1:
+            return [item]
+        items: list[Any] = []
+        dist.all_gather_object(items, item)
+        return items
+
+
+def bytes_of(tensor: Tensor) -> int:
+    return math.prod(tensor.shape) * tensor.element_size()
+
+
+def buckets_of(tensors: Sequence[Tensor]) -> list[list[int]]:
+    """Positions of tensors of one dtype. They depend on nothing but the shapes and dtypes."""
+    buckets: list[list[int]] = []
+    newest: dict[Any, tuple[list[int], int]] = {}
+    for position, tensor in enumerate(tensors):
+        if size := bytes_of(tensor):
+            bucket, used = newest.get(tensor.dtype, ([], BUCKET_BYTES))
+            if used + size > BUCKET_BYTES:
+                bucket, used = [], 0
+                buckets.append(bucket)
+            bucket.append(position)
+            newest[tensor.dtype] = bucket, used + size
+    return buckets
+
+
+def _in_buckets(tensors: Sequence[Tensor], collective: Callable[[Tensor], Any]) -> list[Tensor]:
+    results = list(tensors)
+    for bucket in buckets_of(tensors):
+        flat = paddle.concat([tensors[i].flatten() for i in bucket])
+        collective(flat)
+        start = 0
+        for i in bucket:
+            end = start + math.prod(tensors[i].shape)
+            results[i] = flat[start:end].reshape(tensors[i].shape)
+            start = end
+    return results
