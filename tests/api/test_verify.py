@@ -124,8 +124,9 @@ def test_written_views_and_the_callers_tape_are_left_alone():
 
 def test_shape_that_the_call_changes_in_place_is_put_back():
     x = sample(6)
-    assert oarlock.verify(lambda x: x.reshape_([3, 2]).scale_(2), x)
-    assert x.tolist() == sample(6).tolist()
+    for call in lambda x: x.reshape_([3, 2]).scale_(2), lambda x: x.reshape_([3, 2]) + 1:
+        assert oarlock.verify(call, x)
+        assert (x.shape, x.tolist()) == ([6], sample(6).tolist())
 
 
 def test_wrong_formula_is_a_fault_of_code_generation(monkeypatch):
@@ -225,7 +226,7 @@ def test_lost_write_in_place_is_named(monkeypatch):
         return x.sum()
 
     monkeypatch.setattr(rebuilding.host, "write_back", lambda target, contents: None)
-    verdict = oarlock.verify(f, sample(4))
+    verdict = oarlock.verify(oarlock.to_static(f, backend="paddle"), sample(4))
     assert blamed(verdict) == ("capture", "setitem", "x[1] = 5.0")
     assert list(verdict.differences) == ["`x`"]
 

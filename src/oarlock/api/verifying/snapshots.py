@@ -134,11 +134,16 @@ def _write(tensor: Any, contents: Any) -> None:
         host.write_back(tensor, contents)
 
 
+def _alias(tensor: Any) -> Any:
+    """Another tensor on the same memory. One that is only detached would follow a `reshape_`."""
+    bare = tensor.detach()
+    has_layout = bare.shape and 0 not in bare.shape
+    return bare.as_strided(bare.shape, bare.strides, bare.offset) if has_layout else bare
+
+
 class _TensorState:
     def __init__(self, tensor: Any) -> None:
-        self.tensor, self.alias, self.elements = tensor, tensor.detach(), tensor.detach().clone()
-        if tensor.shape and 0 not in tensor.shape:  # A detached tensor follows a `reshape_`.
-            self.alias = self.alias.as_strided(tensor.shape, tensor.strides, tensor.offset)
+        self.tensor, self.alias, self.elements = tensor, _alias(tensor), tensor.detach().clone()
         self.was_leaf, self.stop_gradient = tensor.is_leaf, tensor.stop_gradient
         grad: Any = tensor.grad if tensor.is_leaf else None
         self.grad = grad.detach().clone() if is_tensor(grad) else None
@@ -148,7 +153,7 @@ class _TensorState:
         if self.was_leaf and not tensor.is_leaf:
             tensor.detach_()
         if any(own(tensor) != own(alias) for own in _PLACEMENT):
-            tensor.data = alias
+            tensor.data = _alias(alias)
         if tensor.numpy().tobytes() != self.elements.numpy().tobytes():
             _write(tensor, self.elements)
         if self.grad is None:
