@@ -13,8 +13,11 @@ from oarlock.capture.segments import ENTRY, Segment, attempts
 from oarlock.capture.state import kinds, layout, numbers, places, tensors
 from oarlock.capture.state.context import Context, Request, tail
 from oarlock.capture.state.values import Symbolic, SymbolicTensor, Varying
-from oarlock.graph import Graph, Value
+from oarlock.graph import Graph, Node, Value
+from oarlock.graph.builder import Witness
 from oarlock.transforms.simplify import remove_dead_code
+
+_MULTIPLE = 840  # Of every number up to 8.
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,8 @@ class WholeTrace:
 def trace_whole(function: Any, args: tuple[Any, ...], kwargs: Any, request: Request) -> WholeTrace:
     """Raises ConversionError at a break. Effects on all but its tensors are left out."""
 
-    def attempt(ctx: Context) -> WholeTrace:
+    def attempt(ctx: Context, witness: Witness | None = None) -> WholeTrace:
+        ctx.builder.witness = witness
         ending = Segment(ctx, ENTRY, (function, args, kwargs, None, None)).explore()
         if ending.stop:
             raise ConversionError(ending.stop)
@@ -49,7 +53,25 @@ def trace_whole(function: Any, args: tuple[Any, ...], kwargs: Any, request: Requ
         reals = [real for real, _ in ctx.input_tensors.values()]
         return WholeTrace(remove_dead_code(ctx.graph), reals, structure, [x for x, _ in changes])
 
-    return attempts(request, attempt)
+    try:
+        return attempts(request, attempt)
+    except ConversionError as error:
+        if error.cause.name == "raises" and "reshape" in error.cause.reason:
+            with contextlib.suppress(ConversionError):
+                return attempts(request, lambda ctx: attempt(ctx, _Divisible()))
+        raise
+
+
+class _Divisible:
+    """With no real call to go by, sizes from data are taken to split into short rows."""
+
+    def settle(self, node: Node) -> None:
+        for symbol in node.binds:
+            if symbol.low <= _MULTIPLE <= symbol.high:
+                symbol.expect(_MULTIPLE)
+
+    def tensor(self, value: Value) -> None:
+        return None
 
 
 @rule(RNGStatesTracker.rng_state)

@@ -124,5 +124,6 @@ _PUBLIC_FORMS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "argmax": _position_of_extreme,
     "argmin": _position_of_extreme,
     "sum": _sum,
+    "hsigmoid_loss": lambda *args: args[:8],  # Paddle passes one flag more than the op reads.
     "gelu": lambda x, approximate=False, name=None: (x, approximate in (True, "tanh")),
 }

@@ -21,6 +21,7 @@ from oarlock.ops.calls import Slot, call, fill_slots, map_nest
 from oarlock.ops.formula_table import Declined, only_if
 from oarlock.ops.formulas.arithmetic import promoted
 from oarlock.ops.operands import Scalar
+from oarlock.ops.primitives.elementwise import COMPUTABLE
 from oarlock.ops.primitives.lists import UNKNOWN_SIZE_HINT
 from oarlock.ops.subscripts import addressed_axes, is_mask
 from oarlock.transforms.rewriting import Rewriter, respelled
@@ -55,18 +56,25 @@ class Spelling(Rewriter):
     def rewrite(self, node: Node) -> Sequence[Value]:
         name = node.attrs["kernel"].name if node.op is call else ""
         rule = _RULES.get(name) or _RULES.get(name.removesuffix("_"))
+        if name in (traits.GETITEM, traits.SETITEM) and node.inputs[0].dtype not in COMPUTABLE:
+            rule = _subscript_of_another_dtype
         rule = rule or (_function_of_integers if name and _widens_integers(node) else None)
         if rule is None or node.attrs["kwargs"] or len(node.outputs) != 1:
             return self.copy(node)
         args = fill_slots(node.attrs["args"], self.mapped(node.inputs))
-        nodes = self.builder.block.nodes
-        start = len(nodes)
-        try:
-            value = rule(node, *args)
-        except Declined:
-            del nodes[start:]
+        if (value := _unless_declined(rule, node, *args)) is None:
             return self.copy(node)
         return [value] if value.type == node.output.type else respelled([value], node)
+
+
+def _unless_declined(rule: Callable[..., Value], *args: Any) -> Value | None:
+    nodes = current_builder().block.nodes
+    start = len(nodes)
+    try:
+        return rule(*args)
+    except Declined:
+        del nodes[start:]
+        return None
 
 
 def _call(name: str, type: Any, *args: Any, binds: Sequence[Symbol] = ()) -> Value:
@@ -93,7 +101,8 @@ def _as(dtype: DType, x: Any) -> Value:
         x = p.size_value(x) if isinstance(x, Polynomial) else x.value
     if isinstance(x, Value):
         return x if x.dtype is dtype else _call("cast", TensorType(dtype, x.shape), x, dtype)
-    only_if(isinstance(x, int | float | np.generic | np.ndarray) and not dtype.is_complex)
+    is_number = isinstance(x, int | float | np.generic | np.ndarray)
+    only_if(is_number or (isinstance(x, complex) and dtype.is_complex))
     if dtype is DType.BFLOAT16:
         return _as(dtype, p.constant(x, DType.FLOAT32))
     return p.constant(np.asarray(x).astype(dtype.value))
@@ -291,6 +300,34 @@ def _write(node: Node, x: Value, subscript: Any, value: Any) -> Value:
     only_if(axis == 0 and any(size != 1 for size in varying))
     indices = _columns(_positions(mask, ()))
     return _like(node, "index_put", x, indices, _as(x.dtype, value), False)
+
+
+def _subscript_of_another_dtype(node: Node, x: Value, subscript: Any, *written: Any) -> Value:
+    """It only moves elements, and may as well do that in a dtype that has a formula."""
+    name, dtype, shape = node.attrs["kernel"].name, x.dtype, node.output.shape
+    if not written and (read := _unless_declined(_read, node, x, subscript)) is not None:
+        return read
+    only_if(not node.binds)
+    operands = [x, *(_as(dtype, value) for value in written)]
+
+    def moved(parts: list[Value]) -> Value:
+        first, *others = parts
+        made = _call(name, TensorType(first.dtype, shape), first, subscript, *others)
+        assert made.node is not None
+        if written:
+            made.node.attrs |= {"results": (), "writes": (0,)}
+        spelled = _unless_declined(_RULES[name], made.node, first, subscript, *others)
+        return made if spelled is None else spelled
+
+    if not dtype.is_complex:
+        wider = DType.FLOAT32 if dtype.is_float else DType.INT32
+        return _as(dtype, moved([_as(wider, own) for own in operands]))
+    real = DType.FLOAT32 if dtype is DType.COMPLEX64 else DType.FLOAT64
+    halves = [
+        moved([_call(half, TensorType(real, own.shape), own) for own in operands])
+        for half in ("real", "imag")
+    ]
+    return _like(node, "complex", *halves)
 
 
 _RULES: dict[str, Callable[..., Value]] = {

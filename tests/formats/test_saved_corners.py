@@ -1,0 +1,28 @@
+"""Saved programs on dtypes that have no formulas, and on sizes that data must divide."""
+
+import paddle
+import pytest
+from paddle.static import InputSpec
+from programs import ROWS
+from readers import PADDLE_READERS, survives
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float16", "complex64"])
+def test_subscripts(dtype, tmp_path):
+    def shuffle(x):
+        y = (x.abs() * 20).astype(dtype) if dtype != "complex64" else x * (1 + 2j)
+        y[:, 0] = 7
+        y[:, 1:] = y[:, :2].clone()
+        z = y[:, ::-1].clone()[::2]
+        return z.imag() if dtype == "complex64" else z.astype("float32")
+
+    survives(shuffle, [InputSpec([None, 3])], ROWS, tmp_path, PADDLE_READERS)
+
+
+def test_rows_of_what_a_mask_picked(tmp_path):
+    def pairs(x):
+        return paddle.masked_select(x.tile([1, 2]), (x > 0).tile([1, 2])).reshape([-1, 2])
+
+    survives(pairs, [InputSpec([None, 3])], ROWS[:2], tmp_path)
