@@ -119,11 +119,16 @@ def _sum(
     return x, axis, dtype, keepdim
 
 
+def _hierarchical_sigmoid(*args: Any) -> tuple[Any, ...]:
+    """Paddle passes one flag more than the op reads."""
+    return args[:8]
+
+
 # The C functions that read their arguments as the public API does, and not as the op.
 _PUBLIC_FORMS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "argmax": _position_of_extreme,
     "argmin": _position_of_extreme,
     "sum": _sum,
-    "hsigmoid_loss": lambda *args: args[:8],  # Paddle passes one flag more than the op reads.
+    "hsigmoid_loss": _hierarchical_sigmoid,
     "gelu": lambda x, approximate=False, name=None: (x, approximate in (True, "tanh")),
 }

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from oarlock.graph import DType
 from oarlock.host.eager import Tensor
 from oarlock.ops.subscripts import addressed_axes, picks_after_new_axis, picks_from_reversed
 from oarlock.ops.traits import GETITEM, SETITEM
@@ -49,9 +50,13 @@ _DIE_OF_ZERO = re.compile(
 )
 
 
-def dies_of_zero(kernel: str) -> bool:
-    """Whether a made-up integer operand must hold ones."""
-    return _DIE_OF_ZERO.fullmatch(kernel.removeprefix("legacy.")) is not None
+def only_safe_element(kernel: str, dtype: DType) -> float | None:
+    """What a made-up operand must be filled with, if the usual ones could kill the process."""
+    kernel = kernel.removeprefix("legacy.")
+    if dtype.is_integer:
+        return 1 if _DIE_OF_ZERO.fullmatch(kernel) else None
+    # A box at 1 lies beyond the last cell of the grid.
+    return 0.5 if dtype.is_float and kernel in ("yolo_loss", "yolov3_loss") else None
 
 
 def why_unsafe_to_probe(kernel: str, args: tuple[Any, ...]) -> str | None:

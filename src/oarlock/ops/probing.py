@@ -15,7 +15,7 @@ from oarlock.host.kernels import Kernel
 from oarlock.ops import traits
 from oarlock.ops.calls import leaves, map_nest
 from oarlock.ops.formulas import formula_for
-from oarlock.ops.hazards import dies_of_zero, hazard_check, why_unsafe_to_probe
+from oarlock.ops.hazards import hazard_check, only_safe_element, why_unsafe_to_probe
 from oarlock.ops.operands import Operand, Scalar, Unrecordable
 from oarlock.ops.primitives.lists import UNKNOWN_SIZE_HINT
 
@@ -177,13 +177,15 @@ class Probe:
             array = np.resize(np.array(elements), shape)
         elif boxes := traits.counted_boxes(self.kernel, self.args).get(operand):
             array = (np.arange(count) == 0).reshape(shape) * self.size(boxes.value.shape[0])
+        elif (element := only_safe_element(self.kernel.name, dtype)) is not None:
+            return eager.filled(shape, element, dtype, operand.device)
         elif dtype is DType.BOOL:
             picked = min(count, UNKNOWN_SIZE_HINT) - abs(self.nudge)
             array = (np.arange(count) < picked).reshape(shape)
         elif not is_plain and not dtype.is_integer and len(shape) >= 2:
             array = np.broadcast_to(1 + np.eye(shape[-2], shape[-1]), shape)
         if array is None or count == 0:
-            is_zero = dtype.is_integer and is_plain and not dies_of_zero(self.kernel.name)
+            is_zero = dtype.is_integer and is_plain
             return eager.filled(shape, 0 if is_zero else 1, dtype, operand.device)
         return eager.from_array(array, operand.device).astype(eager.PADDLE_DTYPES[dtype])
 
