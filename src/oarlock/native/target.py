@@ -1,8 +1,10 @@
 """The CPU that code is generated for."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import llvmlite.binding as llvm
 
@@ -46,6 +48,14 @@ def _host_families() -> list[str]:
     return [name for name, flags in needs.items() if all(map(features.get, flags))]
 
 
+def _host_cache_bytes() -> int | None:
+    """Of the second level, where Linux tells. Cores that have more tend to share it."""
+    with suppress(OSError, ValueError):
+        text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        return 1024 * min(max(int(text.strip().removesuffix("K")), 256), 2048)
+    return None
+
+
 @cache
 def host_target() -> Target:
     family = TARGETS[_host_families()[-1]]
@@ -55,7 +65,7 @@ def host_target() -> Target:
         llvm.get_host_cpu_features().flatten(),
         family.vector_bytes,
         family.registers,
-        family.cache_bytes,
+        _host_cache_bytes() or family.cache_bytes,
     )
 
 

@@ -16,6 +16,7 @@ from oarlock.runtime.loading import load
 from oarlock.runtime.remembering import remembered
 from oarlock.runtime.replay import replay
 from oarlock.runtime.training import Training, differentiated
+from oarlock.transforms.attention import in_blocks
 from oarlock.transforms.differentiate import (
     NotDifferentiable,
     taped_results,
@@ -102,6 +103,7 @@ def _compile_forward(graph: Graph, folds: bool = False) -> Program:
             lowered = carry_layouts(lower(graph))
         with timed(seconds, "simplify"):
             lowered = fold_constants(simplify(lowered)) if folds else simplify(lowered)
+            lowered = in_blocks(lowered)
         return lowered, compile_native(lowered, target, seconds)
 
     # What is folded holds weights, which are not to be stored.

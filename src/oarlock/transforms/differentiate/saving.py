@@ -11,6 +11,7 @@ from typing import TypeAlias
 from oarlock.graph import Block, Node, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import call
+from oarlock.transforms.attention import makes_scores
 from oarlock.transforms.differentiate.activity import NotDifferentiable
 from oarlock.transforms.differentiate.lists import is_list
 from oarlock.transforms.differentiate.preparation import VIEWS
@@ -35,7 +36,8 @@ def _is_under_recompute(node: Node | None) -> bool:
 def can_recompute(node: Node | None) -> bool:
     if node is None or not isinstance(node.op, p.Primitive) or _is_under_recompute(node):
         return _is_under_recompute(node)
-    return isinstance(node.op, p.Lanewise) or node.op in VIEWS or not node.inputs
+    is_cheap = isinstance(node.op, p.Lanewise) or node.op in VIEWS or not node.inputs
+    return is_cheap or (makes_scores(node) and _cost(node.output) > _LARGE + _BYTES_A_TENSOR)
 
 
 def operands_in_memory(block: Block) -> set[Value]:

@@ -1,0 +1,296 @@
+"""Computes attention a block of scores at a time, in a loop, so that they stay in the cache.
+
+Scores are the result of a shallow product that only work along its rows leads from, until further
+products or reductions use them up. So masks, biases, dropout and the backward pass need no cases.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from oarlock.graph import Block, DType, Graph, Node, Shape, Size, Symbol, Value, sizes
+from oarlock.ops import primitives as p
+from oarlock.ops.formulas.idioms import swap_last_axes
+from oarlock.transforms.rewriting import Rewriter
+from oarlock.transforms.simplify import simplify
+
+BLOCK = 2**17
+"""Of scores. With their softmax they about fill a second-level cache."""
+
+_DEEPEST, _LONGEST_MASK = 256, 16
+_FEWEST_ROWS = 96  # Each block packs all the keys and values again.
+
+
+def makes_scores(node: Node) -> bool:
+    """Whether it is a product that can be large, and costs little to compute for its size."""
+    if node.op is not p.matmul:
+        return False
+    *_, rows, columns = shape = node.output.shape
+    depth, (most_rows, most_columns) = node.inputs[0].shape[-1], map(_most, (rows, columns))
+    is_wide = _most(depth) <= min(_DEEPEST, most_rows, most_columns)
+    # A product with a matrix of weights has been flattened to two axes.
+    return (
+        is_wide and (len(shape) > 2 or rows == columns) and _most(sizes.product(shape)) > 2 * BLOCK
+    )
+
+
+def in_blocks(graph: Graph) -> Graph:
+    if not any(map(makes_scores, graph.body.walk())):
+        return graph
+    blocking = _Blocking(graph)
+    blocked = blocking.run()
+    return simplify(blocked) if blocking.has_changed else graph
+
+
+def _most(size: Size) -> float:
+    return sizes.bounds(size)[1]
+
+
+def _is_turn(node: Node) -> bool:
+    rank = node.inputs[0].rank if node.op is p.transpose else 0
+    return rank > 1 and tuple(node.attrs["order"]) == (*range(rank - 2), rank - 1, rank - 2)
+
+
+def _keeps_rows(node: Node) -> bool:
+    """Whether each row of its result needs only that row of its operands."""
+    if isinstance(node.op, p.Reduce):
+        return node.attrs["axes"] == (node.output.rank - 1,)
+    if node.op is p.strided_slice:
+        is_whole = node.output.shape[:-1] == node.inputs[0].shape[:-1]
+        return is_whole and set(node.attrs["steps"][:-1]) == {1}
+    if node.op is p.reshape:
+        return node.output.rank > 1 and node.output.shape[-2:] == node.inputs[0].shape[-2:]
+    return isinstance(node.op, p.Lanewise) or node.op in (p.broadcast, p.detach)
+
+
+def _reads(node: Node) -> list[Value]:
+    inner = (x for b in node.blocks for x in (*b.results, *(x for n in b.nodes for x in _reads(n))))
+    return [*node.inputs, *inner]
+
+
+class _Region(NamedTuple):
+    shape: Shape  # Of the scores.
+    nodes: dict[Node, None]  # In order.
+    exits: list[Value]
+    later: list[Node]  # Those in between that need an exit.
+
+
+class _Finder:
+    def __init__(self, block: Block) -> None:
+        self.block, self.results = block, set(block.results)
+        self.positions = {node: position for position, node in enumerate(block.nodes)}
+        self.users: dict[Value, list[Node]] = defaultdict(list)
+        for node in block.nodes:
+            for value in _reads(node):
+                self.users[value].append(node)
+
+    def touching(self, seed: Node) -> set[Node] | None:
+        """The nodes that make or use the scores, unless something needs them whole."""
+        found, looked, pending = {seed}, set(), [seed.output]
+        while pending:
+            value = pending.pop()
+            is_turned = value.node is not None and _is_turn(value.node)
+            if value in self.results:
+                return None
+            for user in (user for user in self.users[value] if user not in found):
+                found.add(user)
+                if user.op is p.matmul:
+                    continue
+                if is_turned or not (_keeps_rows(user) or _is_turn(user)):
+                    return None
+                if user.output.shape[-1] != 1:
+                    pending.append(user.output)
+                sources = [x.node for x in user.inputs]
+                for source in sources:  # Other scores that join in, as in a backward pass.
+                    if source in found or source in looked or source not in self.positions:
+                        continue
+                    looked.add(source)
+                    if makes_scores(source) and source.output.shape[-2:] == seed.output.shape[-2:]:
+                        found.add(source)
+                        pending.append(source.output)
+                    elif isinstance(source.op, p.Lanewise) or source.op is p.reshape:
+                        sources += [x.node for x in source.inputs]
+        return found
+
+    def region(self, seed: Node) -> _Region | None:
+        touching = self.touching(seed)
+        if touching is None:
+            return None
+        places = sorted(map(self.positions.__getitem__, touching))
+        after: dict[Node, None] = {}
+        for node in self.block.nodes[places[0] : places[-1] + 1]:
+            if node in touching or any(x.node in after for x in _reads(node)):
+                after[node] = None
+        inside = set(touching)
+        for node in reversed(after):
+            if node in inside:
+                inside.update(x.node for x in node.inputs if x.node in after)
+        nodes = {node: None for node in after if node in inside}
+        later = [node for node in after if node not in inside]
+        if not all(self.fits(node, inside, touching, seed.output.shape) for node in nodes):
+            return None
+        if any(node.binds or node.op.is_ordered(node) for node in later):
+            return None
+        values = [node.output for node in nodes]
+        exits = [x for x in values if x in self.results or not inside.issuperset(self.users[x])]
+        return _Region(seed.output.shape, nodes, exits, later)
+
+    def fits(self, node: Node, inside: set[Node], touching: set[Node], shape: Shape) -> bool:
+        if node.op is not p.matmul:
+            if any(x.node in inside and _is_turn(x.node) for x in node.inputs):
+                return False
+            is_view = _is_turn(node) and node in touching
+            return is_view or (_keeps_rows(node) and node.output.shape[-2] == shape[-2])
+        count = sum(x.node in inside for x in node.inputs)
+        is_last = inside.isdisjoint(self.users[node.output])
+        return node in touching and (count == 0 or (count == 1 and is_last))
+
+
+class _Cut(NamedTuple):
+    """Blocks of one extent along an axis. The last ends with the axis, so it may overlap."""
+
+    size: Size
+    extent: Size
+    blocks: Size
+
+
+def _named(size: Size) -> Size:
+    """As one symbol, which keeps the sizes that follow from it simple."""
+    if isinstance(size, int) or size.symbol:
+        return size
+    symbol = Symbol(sizes.hint(size), 0, _most(size))
+    p.bind_size(p.size_value(size), symbol)
+    return symbol.size
+
+
+def _cut(size: Size, most: Size) -> _Cut:
+    count = sizes.maximum((size + most - 1) // most, 1)
+    return _Cut(size, _named((size + count - 1) // count), _named(count))
+
+
+def _cuts(region: _Region) -> dict[int, _Cut]:
+    """By the axis from the end, innermost first."""
+    *batch, rows, columns = region.shape
+    room = BLOCK // sizes.maximum(columns, 1)
+    cuts = {-2: _cut(rows, sizes.maximum(room, _FEWEST_ROWS))}
+    if all(node.output.shape[:-2] == region.shape[:-2] for node in region.nodes):
+        for axis, size in zip(range(-3, -3 - len(batch), -1), reversed(batch), strict=True):
+            room = _named(room // sizes.maximum(cuts[axis + 1].size, 1))
+            cuts[axis] = _cut(size, sizes.maximum(room, 1))
+    return {axis: cut for axis, cut in cuts.items() if cut.blocks != 1}
+
+
+class _Trip:
+    """Builds the body of the loop."""
+
+    def __init__(
+        self, region: _Region, cuts: dict[int, _Cut], number: Size, outer: dict[Value, Value]
+    ) -> None:
+        self.region, self.cuts, self.outer = region, cuts, outer
+        self.starts: dict[int, Size] = {}
+        self.rows_done: Size = 0
+        for axis, cut in cuts.items():
+            done, number = _named(number % cut.blocks * cut.extent), number // cut.blocks
+            self.starts[axis] = _named(sizes.minimum(done, cut.size - cut.extent))
+            self.rows_done = done if axis == -2 else self.rows_done
+        self.parts: dict[Value, Value] = {}
+        for node in region.nodes:  # In order, or a long chain would recurse as deep.
+            if node.op is not p.matmul and not _is_turn(node):
+                self.part(node.output)
+
+    def window(self, shape: Shape, row_axis: int | None) -> tuple[list[Size], list[int], Shape]:
+        starts: list[Size] = [0] * len(shape)
+        extents = list(shape)
+        for own, cut in self.cuts.items():
+            axis = row_axis if own == -2 else own
+            if axis is not None and shape[axis] != 1:
+                starts[axis], extents[axis] = self.starts[own], cut.extent
+        return starts, [1] * len(shape), tuple(extents)
+
+    def sliced(self, value: Value, row_axis: int | None) -> Value:
+        return p.strided_slice(self.outer[value], *self.window(value.shape, row_axis))
+
+    def part(self, value: Value, reach: int = _LONGEST_MASK) -> Value:
+        if value not in self.parts:
+            self.parts[value] = self.computed(value, reach)
+        return self.parts[value]
+
+    def computed(self, value: Value, reach: int) -> Value:
+        """Masks and the like are computed block by block too, from so many steps back."""
+        node = value.node
+        is_as_large = value.shape[-2:] == self.region.shape[-2:]
+        is_mask = node is not None and is_as_large and isinstance(node.op, p.Lanewise) and reach > 0
+        if node is None or not (node in self.region.nodes or is_mask):
+            return self.sliced(value, -2)
+        if node.op is p.matmul:
+            return p.matmul.emit(self.sliced(node.inputs[0], -2), self.sliced(node.inputs[1], None))
+        assert isinstance(node.op, p.Primitive)
+        attrs = dict(node.attrs)
+        if "shape" in attrs:
+            attrs["shape"] = self.window(value.shape, -2)[2]
+        return node.op.emit(*(self.part(x, reach - 1) for x in node.inputs), **attrs)
+
+    def updated(self, whole: Value, value: Value) -> Value:
+        """`whole`, with this block's share of the exit."""
+        node = value.node
+        assert node is not None
+        row_axis, part = self.product(node) if node.op is p.matmul else (-2, self.part(value))
+        window = self.window(value.shape, row_axis)
+        if row_axis is None and -2 in self.cuts:
+            is_first = p.equal(p.size_value(self.rows_done), 0)
+            part = p.select(is_first, part, p.strided_slice(whole, *window) + part)
+        return p.update_slice(whole, part, *window[:2])
+
+    def product(self, node: Node) -> tuple[int | None, Value]:
+        """With the axis that it has the rows on. If none, it is a term of a sum over them."""
+        is_left = node.inputs[0].node in self.region.nodes
+        scores, other = node.inputs if is_left else node.inputs[::-1]
+        assert scores.node is not None
+        is_turned = _is_turn(scores.node)
+        mine = swap_last_axes(self.part(scores.node.inputs[0])) if is_turned else self.part(scores)
+        axis = -2 if is_left else -1
+        is_sum = is_left == is_turned
+        theirs = self.sliced(other, axis if is_sum else None)
+        cut = self.cuts.get(-2)
+        if is_sum and cut and cut.extent * cut.blocks != cut.size:
+            rows = p.iota(cut.extent) + p.size_value(self.starts[-2])
+            is_new = p.reshape(rows >= p.size_value(self.rows_done), (cut.extent, *[1] * is_left))
+            theirs = p.select(is_new, theirs, 0)
+        operands = (mine, theirs) if is_left else (theirs, mine)
+        return None if is_sum else axis, p.matmul.emit(*operands)
+
+
+class _Blocking(Rewriter):
+    has_changed = False
+
+    def visit(self, block: Block) -> None:
+        finder, taken = _Finder(block), set[Node]()
+        regions: dict[Node, _Region] = {}  # By their last node.
+        for node in block.nodes:
+            region = finder.region(node) if node not in taken and makes_scores(node) else None
+            if region and taken.isdisjoint([*region.nodes, *region.later]):
+                taken.update(region.nodes, region.later)
+                regions[next(reversed(region.nodes))] = region
+        for node in block.nodes:
+            if node in regions:
+                self.replace(regions[node])
+            elif node not in taken:
+                super().visit(Block(nodes=[node]))
+
+    def replace(self, region: _Region) -> None:
+        self.builder.location = next(iter(region.nodes)).location
+        if cuts := _cuts(region):
+            self.values.update(zip(region.exits, self.loop(region, cuts), strict=True))
+            self.has_changed = True
+        super().visit(Block(nodes=[*(() if cuts else region.nodes), *region.later]))
+
+    def loop(self, region: _Region, cuts: dict[int, _Cut]) -> Sequence[Value]:
+        start = [p.constant(0, DType.INT64), *(p.zeros(x.type) for x in region.exits)]
+        with self.builder.inside(Block([Value(x.type) for x in start])) as body:
+            number, *wholes = body.params
+            p.bind_size(number, symbol := Symbol(0))
+            trip = _Trip(region, cuts, symbol.size, self.values)
+            wholes = list(map(trip.updated, wholes, region.exits))
+            count = sizes.product(cut.blocks for cut in cuts.values())
+            body.results = [number + 1 < p.size_value(count), number + 1, *wholes]
+        return self.builder.add(p.loop, start, [x.type for x in start], blocks=[body]).outputs[1:]
