@@ -32,8 +32,11 @@ _new_function = ctypes.PYFUNCTYPE(
 
 @cache
 def _machine(target: Target, optimise: bool) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    if target.triple != host_target().triple:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     # The scheduler would line up the independent chains that kernels interleave to hide latency.
     llvm.set_option("oarlock", "-enable-misched=false")
     return llvm.Target.from_triple(target.triple).create_target_machine(
