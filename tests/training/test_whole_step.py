@@ -50,8 +50,8 @@ class Trainer:
         if options:
             self.step = oarlock.to_static(self.step, **options)
 
-    def run(self, seed, between=None):
-        x = paddle.to_tensor(data(4, 5, seed=seed), self.net.parameters()[0].dtype)
+    def run(self, seed, between=None, rows=4):
+        x = paddle.to_tensor(data(rows, 5, seed=seed), self.net.parameters()[0].dtype)
         with paddle.utils.unique_name.guard(self.names):
             result = self.step(x)
         grads = [None if p.grad is None else p.grad.detach() for p in self.net.parameters()]
@@ -272,8 +272,18 @@ def skips_some_steps(net, opt):
     return step
 
 
+def steps_until(net, opt):
+    def step(x):
+        count = paddle.zeros([])
+        while count < x.abs().max():
+            usual(net, opt)(x)
+            count += 1
+
+    return step
+
+
 ORDERS = [clears_first, frees_first, frees_last, reads_and_changes_gradients, micro_batches]
-ORDERS += [two_steps, retains, adversarial, penalises_gradients, scales]
+ORDERS += [two_steps, retains, adversarial, penalises_gradients, scales, steps_until]
 
 
 def momentum(net):
@@ -440,6 +450,39 @@ def test_a_weight_that_is_updated_before_backward_reads_it():
         return step
 
     trains_alike(make_step, momentum, full_graph=False, graphs=0)
+
+
+class Unusual(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.used, self.only_shape = nn.Linear(5, 3), nn.Linear(5, 3)
+
+    def forward(self, x):
+        y = self.used(x)[0].expand_as(self.only_shape(x))
+        return y + paddle.lgamma(self.used.bias + 2) + paddle.i0(self.used.bias)
+
+
+def test_host_calls_and_a_tensor_that_only_gives_a_shape():
+    compiled = trains_alike(usual, adamw, Unusual, graphs=0)
+    assert len(report(compiled.step).graphs) == 1 and not report(compiled.step).breaks
+
+
+def test_a_short_last_batch_with_a_compiled_layer_inside():
+    def make_step(net, opt):
+        return usual(oarlock.to_static(net), opt)
+
+    eager, compiled = Trainer(), Trainer(make_step, full_graph=True)
+    for seed, rows in enumerate([4, 4, 3, 6]):
+        same(compiled.run(seed, rows=rows), eager.run(seed, rows=rows))
+    check_native(compiled.step, graphs=2)
+
+
+def test_a_break_within_an_optimizer_makes_its_step_eager():
+    def look_ahead(net):
+        return paddle.incubate.LookAhead(momentum(net), k=2)
+
+    compiled = trains_alike(usual, look_ahead, full_graph=False, graphs=0)
+    assert len(report(compiled.step).breaks) == 1
 
 
 def test_a_sparse_embedding_is_a_break():

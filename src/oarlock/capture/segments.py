@@ -28,7 +28,7 @@ from oarlock.capture.state.guards import VARIABLE, Guards
 from oarlock.capture.state.tensors import refuse_copies
 from oarlock.capture.state.values import Origin, SymbolicTensor, Unread, Varying
 from oarlock.capture.tracer import TooLarge, Tracer
-from oarlock.graph import Graph, Symbol, Value
+from oarlock.graph import Graph, Symbol, Value, sizes
 from oarlock.graph.builder import Witness
 from oarlock.host import tensors as host
 from oarlock.ops.autograd import gradient
@@ -117,11 +117,14 @@ def attempts(request: Request, attempt: Callable[[Context], _T]) -> _T:
         ctx = Context(request, lessons)
         try:
             with ctx.builder:
-                return attempt(ctx)
+                outcome = attempt(ctx)
+            if not ctx.is_outdated:
+                return outcome
         except Restart:
-            lessons.restarts += 1
+            pass
         finally:
             ctx.release()
+        lessons.restarts += 1
 
 
 def trace(
@@ -283,16 +286,13 @@ class Segment:
         ctx = self.ctx
         if not ctx.written_inputs:
             return
-        groups: dict[bool, list[tuple[Any, SymbolicTensor]]] = {True: [], False: []}
-        for real, tensor in ctx.input_tensors.values():
-            groups[tensor.storage in ctx.written_inputs].append((real, tensor))
-        if host.overlap(*([real for real, _ in group] for group in groups.values())):
+        inputs = [x for _, x in ctx.input_tensors.values()]
+        facts = [(_fixed_bytes(x), x.storage in ctx.written_inputs) for x in inputs]
+        if host.overlap([real for real, _ in ctx.input_tensors.values()], facts):
             ctx.lessons.inputs_overlap = True
             raise Restart
-        lists = [
-            ", ".join(t.origin.code for _, t in group if t.origin) for group in groups.values()
-        ]
-        test = f"not {ctx.guards.constant(host.overlap)}([{lists[0]}], [{lists[1]}])"
+        codes, constant = ", ".join(x.origin.code for x in inputs if x.origin), ctx.guards.constant
+        test = f"not {constant(host.overlap)}([{codes}], {constant(facts)})"
         ctx.guards.require(test, "no input that is written shares memory with another")
 
     def _guard_identities(self) -> None:
@@ -321,3 +321,12 @@ class Segment:
         if count:
             rest.append("".join(f"r{index}, " for index in range(count)) + "= results")
         return [*rest, *lines, f"return {result}"]
+
+
+def _fixed_bytes(tensor: SymbolicTensor) -> int | None:
+    """Those of a contiguous input, where the graph accepts no other number."""
+    value = tensor.first_value
+    count = sizes.product(value.shape)
+    if tensor.operand.strides is None and isinstance(count, int):
+        return count * value.dtype.itemsize
+    return None

@@ -17,6 +17,7 @@ end_warm_up = core._set_warmup
 SCHEDULER_STEPS = (lr.LRScheduler.step, lr.CosineAnnealingWarmRestarts.step)
 
 _MOVING = ("last_epoch", "last_lr", "T_cur", "T_i")
+_TABLES = ("_accumulators", "_master_weights", "_learning_rate_map", "_already_create_accumulator")
 _NAME_READERS = ("paddle.optimizer.", "paddle.incubate.optimizer.")
 
 
@@ -32,6 +33,10 @@ def files_by_name(module: str) -> bool:
     return module.startswith(_NAME_READERS)
 
 
+def is_step(module: str, function: str) -> bool:
+    return module.startswith(_NAME_READERS) and function in ("step", "minimize")
+
+
 def load_lazy_parts() -> None:
     """What the first step of a process makes of Paddle itself, so that a trace need not."""
     distributed.get_world_size()
@@ -39,24 +44,28 @@ def load_lazy_parts() -> None:
     importlib.import_module("paddle.optimizer.fusion_utils")
 
 
+def state_tables(optimizer: Any) -> list[Any]:
+    """The containers that grow when an optimizer makes its tensors."""
+    own = vars(optimizer)
+    return [*(own[name] for name in _TABLES if name in own), *optimizer._accumulators.values()]
+
+
 def make_state(optimizer: Any, parameters: Any) -> bool:
     """Makes the tensors that a step would make first. Says whether any was missing.
 
     `parameters` is a list, or a group's dict.
     """
-
-    def count() -> int:
-        tables = (*optimizer._accumulators.values(), getattr(optimizer, "_master_weights", ()))
-        return sum(map(len, (*tables, optimizer._learning_rate_map)))
-
-    before = count()
+    before = list(map(len, state_tables(optimizer)))
+    settings = {name: x for name, x in vars(optimizer).items() if type(x) in (bool, float, str)}
     optimizer.helper = optimizer.helper or LayerHelper(type(optimizer).__name__)
     with eager.grad_mode(False):
         if optimizer._global_learning_rate() is None:
             optimizer._create_global_learning_rate()
         optimizer._create_accumulators(framework.default_main_program().global_block(), parameters)
     end_warm_up(False)
-    return count() != before
+    if isinstance(parameters, dict):  # The group's settings have become the optimizer's.
+        vars(optimizer).update(settings)
+    return list(map(len, state_tables(optimizer))) != before
 
 
 def schedulers_within(scheduler: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import paddle
@@ -91,15 +92,24 @@ def _span(tensor: Any) -> tuple[int, int]:
     return low, start + width * (sum(step for step in steps if step > 0) + 1)
 
 
-def overlap(written: Sequence[Any], others: Iterable[Any]) -> bool:
-    """Whether a written tensor may share memory with any other tensor."""
-    spans = [(*_span(tensor), True) for tensor in written]
-    spans += [(*_span(tensor), False) for tensor in others]
+def overlap(tensors: Sequence[Any], facts: Sequence[tuple[int | None, bool]]) -> bool:
+    """Whether a written tensor may share memory with any other tensor.
+
+    The `facts` of each are its bytes, if it is known to be contiguous, and whether it is written.
+    """
+    spans = [
+        (start := x.data_ptr(), start + size, is_written) if size else (*_span(x), is_written)
+        for x, (size, is_written) in zip(tensors, facts, strict=True)
+    ]
+    spans.sort(key=itemgetter(0))
     end = written_end = 0
-    for low, high, is_written in sorted(spans):
+    for low, high, is_written in spans:
         if low < (end if is_written else written_end):
             return True
-        end, written_end = max(end, high), max(written_end, high * is_written)
+        if high > end:
+            end = high
+        if is_written:
+            written_end = high
     return False
 
 

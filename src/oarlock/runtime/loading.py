@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from oarlock.graph import GraphFailure
+from oarlock.host import tape
 from oarlock.native import jit
 from oarlock.native.buffers import IDLE_WORKSPACE, Status
 from oarlock.native.compiler import Compiled
@@ -47,6 +48,8 @@ def _host_function(host_call: HostCall) -> Callable[..., tuple[Any, ...]]:
     output_count = len(node.outputs)
 
     def function(*arguments: Any) -> tuple[Any, ...]:
+        was_enabled = tape.is_grad_enabled()
+        tape.set_grad_enabled(False)  # A graph that takes its own gradients is given parameters.
         try:
             sizes = dict(zip(symbols, arguments[count:], strict=True)) if symbols else {}
             outputs = run(list(arguments[:count]), sizes)
@@ -57,5 +60,7 @@ def _host_function(host_call: HostCall) -> Callable[..., tuple[Any, ...]]:
             raise
         except Exception as error:
             raise GraphFailure(f"{type(error).__name__}: {error}", location) from error
+        finally:
+            tape.set_grad_enabled(was_enabled)
 
     return function

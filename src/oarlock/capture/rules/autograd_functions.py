@@ -12,7 +12,7 @@ from typing import Any
 import paddle
 
 from oarlock.capture.breaks import Break, Unsupported, will_raise
-from oarlock.capture.interpreter.frames import routine_of
+from oarlock.capture.interpreter.frames import Frame, routine_of
 from oarlock.capture.polyfills import autograd as polyfills
 from oarlock.capture.rules.autograd import filled_like, fitted_gradient
 from oarlock.capture.rules.containers import members
@@ -22,7 +22,7 @@ from oarlock.capture.state import layout, taping, tensors
 from oarlock.capture.state.context import Context, Refused, Restart, Tail
 from oarlock.capture.state.values import Storage, SymbolicTensor
 from oarlock.graph import Block, Value
-from oarlock.host import tape
+from oarlock.host import optimizers, tape
 from oarlock.host import tensors as host
 from oarlock.ops.autograd import Backward, Presence, custom_gradient
 from oarlock.ops.calls import call
@@ -43,11 +43,15 @@ def _as_a_whole(ctx: Context, polyfill: Any, /, *args: Any, **kwargs: Any) -> Ta
     return Tail(polyfill, args, kwargs)
 
 
+def _is_all_or_nothing(frame: Frame) -> bool:
+    """There is no going on in these polyfills, and an optimizer would break at each parameter."""
+    module, routine = str(frame.scope.globals.get("__name__")), frame.routine
+    return routine in _ALL_OR_NOTHING or optimizers.is_step(module, routine.code.co_name)
+
+
 def leave_autograd_code(ctx: Context, cause: Break) -> None:
-    """There is no going on from a break within these polyfills, so the trace starts again."""
-    calls = [
-        (f.routine, f.entry[0]) for f in ctx.frames if f.routine in _ALL_OR_NOTHING and f.entry
-    ]
+    """The trace starts again, to make the call that the break lies in as a whole."""
+    calls = [(f.routine, f.entry[0]) for f in ctx.frames if f.entry and _is_all_or_nothing(f)]
     if not calls:
         return
     case = ctx.partial_backward

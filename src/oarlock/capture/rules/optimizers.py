@@ -8,7 +8,7 @@ from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.folding import Reader
 from oarlock.capture.rules.table import FOLLOW, add_rule, is_called_by, rule
 from oarlock.capture.state import kinds, places, tensors
-from oarlock.capture.state.context import Context, Restart, tail
+from oarlock.capture.state.context import Context, tail
 from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import SymbolicTensor
 from oarlock.host import optimizers as host
@@ -40,7 +40,7 @@ def _make_state(ctx: Context, optimizer: Any, pairs: Any, /, *_: Any, **__: Any)
     real = [tensors.real_tensor(ctx, x) for x in own if not x.operand.stop_gradient]
     options = {key: x for key, x in (group or {}).items() if kinds.is_constant(x)}
     if host.make_state(optimizer, options | {"params": real} if group else real):
-        raise Restart
+        ctx.is_outdated |= any(id(x) in ctx.heap.outside for x in host.state_tables(optimizer))
     return FOLLOW
 
 
