@@ -26,3 +26,11 @@ def test_rows_of_what_a_mask_picked(tmp_path):
         return paddle.masked_select(x.tile([1, 2]), (x > 0).tile([1, 2])).reshape([-1, 2])
 
     survives(pairs, [InputSpec([None, 3])], ROWS[:2], tmp_path)
+
+
+def test_windows_and_default_lists(tmp_path):
+    def anchors(x):
+        image = x.reshape([1, 1, -1, 3])
+        return x.unfold(1, 2, 1), *paddle.vision.ops.prior_box(image, image, [2.0])
+
+    survives(anchors, [InputSpec([None, 3])], ROWS, tmp_path, PADDLE_READERS)

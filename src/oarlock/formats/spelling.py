@@ -211,6 +211,21 @@ def _assign_value(node: Node, _: Any, shape: Any, dtype: Any, values: Any, *__: 
     return _as(node.output.dtype, np.reshape(values, shape))
 
 
+def _windows(node: Node, x: Value, axis: Any, size: Any, step: Any) -> Value:
+    only_if(type(axis) is type(size) is type(step) is int and x.rank > 0 and not node.binds)
+    axis, count = axis % x.rank, node.output.shape[axis % x.rank]
+    index = p.reshape(p.iota(count), [count, 1]) * step + p.iota(size)
+    picked = p.gather(p.transpose(x, _masked_first(x, axis, 1)), [index])
+    return p.transpose(picked, [*range(2, axis + 2), 0, *range(axis + 2, picked.rank), 1])
+
+
+def _exponential(node: Node, x: Value, rate: Any) -> Value:
+    """A program has this op only in place."""
+    only_if(x.dtype in COMPUTABLE and isinstance(rate, int | float))
+    drawn = _like(node, "uniform", list(x.shape), x.dtype, 0.0, 1.0, 0, None)
+    return p.log(1 - drawn) / -rate
+
+
 def _is_everything(item: Any) -> bool:
     return isinstance(item, slice) and item.start is item.stop is item.step is None
 
@@ -349,6 +364,8 @@ _RULES: dict[str, Callable[..., Value]] = {
     "expand_as": _expand_as,
     **{f"{kind}_interp": _interpolation for kind in INTERPOLATIONS},
     "cast": _cast,
+    "tensor_unfold": _windows,
+    "exponential_": _exponential,
     "dropout": _dropout,
     "assign_value_": _assign_value,
     traits.GETITEM: _read,

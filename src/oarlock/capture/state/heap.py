@@ -60,6 +60,7 @@ class Heap:
         self.identified: set[int] = set()  # Objects whose identity has mattered.
         self.is_forked = False
         self._kept: list[Any] = []
+        self._paths: dict[str, int] = {}
         self._before: dict[int, tuple[Any, Snapshot]] = {}
 
     def adopt(self, value: Any, origin: Origin | None = None, path: str = "") -> Outside:
@@ -67,13 +68,18 @@ class Heap:
         entry = self.outside.get(id(value))
         if entry and not origin and entry.is_constant:
             return entry
-        origin = origin or Origin(self.guards.constant(value), path or brief(value))
+        origin = origin or Origin(self.guards.constant(value), self._unique(path or brief(value)))
         if entry is None:
             entry = self.outside[id(value)] = Outside(value, origin)
         elif origin.code != entry.origin.code:
             test = f"{origin.code} is {entry.origin.code}"
             self.guards.require(test, f"{origin.path} is {entry.origin.path}")
         return entry
+
+    def _unique(self, path: str) -> str:
+        """What was found at a path is remembered by it, so two objects must not share one."""
+        self._paths[path] = count = self._paths.get(path, 0) + 1
+        return path if count == 1 else f"{path}#{count}"
 
     def entry(self, value: Any) -> Outside | None:
         entry = self.outside.get(id(value))
