@@ -114,7 +114,7 @@ def branching(x, w):
     y = (x[1:] @ w).astype("float64").tanh()
     while y.abs().sum() > 1:
         y = y * y
-    return y.sum(), paddle.sort(y.flatten()).mean() + paddle.zeros([1], "float64")
+    return y.sum(), paddle.logcumsumexp(y.flatten()).mean() + paddle.zeros([1], "float64")
 
 
 def test_a_graph_seen_before_skips_the_stages_forward_and_backward(stages):

@@ -62,7 +62,7 @@ def test_views_of_weights_in_a_loop_and_in_host_calls():
             x = x + self.table(words)
             while x.abs().max() > 0.1:
                 x = (x @ self.weight).sum(0) @ self.weight[1].flip(0).T * 0.1
-            return x @ self.other.cumsum(0), self.weight[0] * 2
+            return x @ self.other.logcumsumexp(0), self.weight[0] * 2
 
     net, inputs = Net(), (data(7, 20), paddle.to_tensor([2]))
     compiled = oarlock.to_static(net.forward, freeze=True, full_graph=True)

@@ -36,6 +36,17 @@ def _moved(op):
     return move
 
 
+def _linear(op):
+    """The op's matrix, found by applying it to each unit vector."""
+
+    def apply(x, **attrs):
+        units = np.eye(x.size, dtype=x.numpy().dtype).reshape(-1, *x.shape)
+        rows = np.stack([op.evaluate(unit, **attrs) for unit in units])
+        return paddle.tensordot(x.flatten(), paddle.to_tensor(rows), 1)
+
+    return apply
+
+
 def _folding(fold):
     return lambda x, axes: fold(x, list(axes), keepdim=True)
 
@@ -54,6 +65,10 @@ ON_TAPE = {
     p.rint: paddle.round,
     p.select: paddle.where,
     p.detach: paddle.Tensor.detach,
+    p.contiguous: lambda x: x,
+    **{op: _linear(op) for op in (p.pad, p.windows, p.overlap_add)},
+    p.running_sum: paddle.cumsum,
+    p.running_prod: lambda x, axis: x.cumprod(axis),
     p.cast: lambda x, dtype: x.astype(dtype.value),
     p.reduce_sum: _folding(paddle.sum),
     p.reduce_prod: _folding(paddle.prod),

@@ -130,14 +130,14 @@ def test_write_under_no_grad_keeps_the_place_on_the_tape():
 
 def masked_update(x):
     x = x.clone()
-    x[x > 0] = x[x > 0] * 2
+    x[x > 0] = (x[x > 0] * 2).asinh()
     return x
 
 
 HOST_CALLS = {
     "pooling by a norm": lambda x: F.lp_pool2d(x, 2.0, 2, ceil_mode=True),
-    "interpolation": lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"),
-    "sizes that follow the operand": lambda x: [x.cumsum(2), x.argsort(-1), *x.topk(2)],
+    "interpolation": lambda x: F.interpolate(x.astype("uint8"), scale_factor=1.5),
+    "sizes that follow the operand": lambda x: [x.logcumsumexp(2), *x.mode(), x.argsort(-1)],
     "singular on ones": lambda x: paddle.linalg.inv(x[0, 0] @ x[0, 0].T + 9 * x[0, 0, :, :1] ** 2),
     "sizes that follow data": lambda x: [x[x > 0], (x > 1).nonzero(), x.round().unique()],
     "arithmetic on such sizes": masked_update,

@@ -137,10 +137,10 @@ def test_host_calls_at_the_top_and_within_blocks():
         for _ in range(count):
             x = paddle.atan(x @ w)
             if x.sum() > 0:
-                x = paddle.cumsum(x, 1)
-        return paddle.topk(x, 2)[0], x[x > 0.3].sum()
+                x = paddle.logcumsumexp(x, 1)
+        return paddle.mode(x)[0], x[x[:, 0] > -9, x[0] == x[0].max()].sum()
 
-    names = ["atan", "cumsum", "topk", "Tensor._getitem_dygraph"]
+    names = ["atan", "logcumsumexp", "mode", "Tensor._getitem_dygraph"]
     agree(lambda: f, *trips(1, 3), host_calls=[*names, *(f"{name}_grad" for name in names)])
 
 

@@ -20,6 +20,7 @@ FOLDS = (p.reduce_sum, p.reduce_prod, p.reduce_max, p.reduce_min, p.first_maximu
 WITHOUT_GRADIENT = {
     *(p.constant, p.iota, p.size_value, p.detach, p.scramble, p.floor_divide),
     *(p.equal, p.less, p.less_equal, p.bit_and, p.bit_or, p.bit_xor, p.bit_not),
+    *(p.ranking, p.compact, p.running_max, p.running_min),
 }
 
 
@@ -42,6 +43,9 @@ CASES = [
     (p.gather, lambda x: p.gather(x, rows(1, 1, 0)), [M]),
     (p.scatter, lambda x, y: p.scatter(x, y, rows(2, 0)), [(4, 3), M]),
     (p.scatter, lambda x, y: p.scatter(x, y, rows(2, 2), accumulate=True), [(4, 3), M]),
+    (p.running_sum, lambda x: p.running_sum(x, axis=1), [CUBE]),
+    (p.running_prod, lambda x: p.running_prod(x, axis=1), [M]),
+    (p.recurrence, lambda x, y: p.recurrence(x, y, axis=1), [M, M]),
     (p.matmul, p.matmul, [CUBE, (2, 4, 5)]),
     (p.pad, lambda x: p.pad(x, [1, 0], (4, 4), 0.5), [M]),
     (p.windows, lambda x: p.windows(x, (2,), (3,), (2,), (1,)), [IMAGE]),

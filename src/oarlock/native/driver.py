@@ -19,6 +19,7 @@ from oarlock.native.loops import generate_loops
 from oarlock.native.machine import Failure, Machine
 from oarlock.native.matmul import generate_product
 from oarlock.native.schedule import Action
+from oarlock.native.sequences import generate_sequential
 from oarlock.native.squares import generate_sandwich
 from oarlock.native.stencils import find_stencil, generate_stencil
 from oarlock.native.tiles import CACHE_LINE
@@ -362,6 +363,8 @@ def _generate(module: Module, kernel: Kernel) -> Routine:
     ops = {instruction.op for instruction in kernel.instructions}
     if p.matmul in ops:
         return generate_product(module, kernel)
+    if any(isinstance(op, p.Sequential) for op in ops):
+        return generate_sequential(module, kernel)
     if p.sandwich in ops:
         return generate_sandwich(module, kernel)
     stencil = find_stencil(kernel)

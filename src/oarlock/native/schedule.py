@@ -11,6 +11,7 @@ from oarlock.graph import Block, DType, Graph, Node, Shape, Size, TensorType, Va
 from oarlock.native.fusion import Fuser, Group, Operation, Role
 from oarlock.native.operands import Packer, overlaps, product_of
 from oarlock.native.overwriting import overwritten, put_off, store_in_place
+from oarlock.native.sequences import add_sequential
 from oarlock.native.target import Target
 from oarlock.native.views import Kind, Storage, View, coalesce, dense_strides
 from oarlock.ops import primitives as p
@@ -186,6 +187,8 @@ class _Scheduler:
             return result
         if isinstance(op, p.Reduce):
             return self.reduce(op, node, operands[0], attrs["axes"])
+        if isinstance(op, p.Sequential):
+            return add_sequential(self.fuser, node, operands)
         match op:
             case p.constant:
                 array = attrs["value"]

@@ -33,6 +33,10 @@ class _Carrying(Rewriter):
     def __init__(self, source: Graph) -> None:
         super().__init__(source)
         self.stored: dict[Value, _Stored] = {}
+        self.before_images: set[Value] = set()
+        for node in reversed(list(source.body.walk())):
+            if node.op is p.contiguous or not self.before_images.isdisjoint(node.outputs):
+                self.before_images.update(node.inputs)
 
     def rewrite(self, node: Node) -> Sequence[Value]:
         op, inputs = node.op, self.mapped(node.inputs)
@@ -50,6 +54,8 @@ class _Carrying(Rewriter):
             return self.meant(lead.value, [node.attrs["order"].index(axis) for axis in lead.axes])
         if op is p.reshape:
             return self.reshaped(inputs[0], lead.axes, node.output.shape)
+        if op in (p.gather, p.scatter) and node.output in self.before_images:
+            return self.indexed(node, inputs)
         if not (isinstance(op, p.Lanewise | p.Reduce) or op in _MOVEMENTS):
             return self.copy(node)
         assert isinstance(op, p.Primitive)
@@ -61,6 +67,32 @@ class _Carrying(Rewriter):
         if "axes" in attrs:
             attrs["axes"] = tuple(sorted(map(lead.axes.index, attrs["axes"])))
         return self.meant(op.emit(*(self.turned(x, lead.axes) for x in inputs), **attrs), lead.axes)
+
+    def indexed(self, node: Node, inputs: list[Value]) -> Sequence[Value]:
+        """The axes that are not indexed keep their order in memory, around those that are."""
+        count = 1 if node.op is p.gather else 2
+        tensors, indices = inputs[:count], inputs[count:]
+        if (lead := self.stored.get(tensors[-1])) is None:
+            return self.copy(node)
+        kept = tensors[0].rank - len(indices)
+        first = lead.value.rank - kept
+        rest = [axis - first for axis in lead.axes if axis >= first]
+
+        def order(rank: int) -> list[int]:
+            return [*range(rank - kept), *(rank - kept + axis for axis in rest)]
+
+        assert isinstance(node.op, p.Primitive)
+        result = node.op.emit(
+            *(self.turned(x, order(x.rank)) for x in tensors), *indices, **node.attrs
+        )
+        picked, axes = result.rank - kept, order(result.rank)
+        outer = next((at for at, axis in enumerate(lead.axes) if axis < first), 0)
+        moves = [
+            *range(picked, picked + outer),
+            *range(picked),
+            *range(picked + outer, result.rank),
+        ]
+        return self.meant(p.transpose(result, moves), [axes[at] for at in moves])
 
     def meant(self, value: Value, axes: list[int]) -> list[Value]:
         result = p.transpose(value, [axes.index(axis) for axis in range(value.rank)])

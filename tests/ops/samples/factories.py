@@ -11,6 +11,7 @@ SAMPLES = [
     sample(lambda x: paddle.arange(2, 11, 2, x.dtype), dtypes=NUMBERS),
     sample(lambda x: [paddle.arange(5, -4, -2), paddle.arange(0, 2, 0.25), paddle.arange(0)]),
     sample(lambda x: paddle.arange(paddle.shape(x)[0], dtype=x.dtype), dtypes=NUMBERS),
+    sample(lambda x: paddle.arange(1.3, -4, -0.01, x.dtype), tolerance=1e-30),
     sample(lambda n: [paddle.arange(n), paddle.arange(1, n, 3)], Index((), 9, 2)),
     sample(lambda x: [paddle.linspace(-3, 3, n, x.dtype) for n in (1, 2, 10)]),
     sample(lambda x: [paddle.eye(3, dtype=x.dtype), paddle.eye(2, 4)], dtypes=NUMBERS),

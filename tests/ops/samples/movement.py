@@ -18,7 +18,8 @@ SAMPLES = [
     sample(lambda x: paddle.unstack(x, -1), (N, 3), empty=False),
     sample(lambda x: [x.flip(0), x.flip([0, -1])], dtypes=ALL),
     sample(lambda x: [x.roll(2), x.roll([-1, 25], [0, 1])], dtypes=NUMBERS, empty=False),
-    sample(lambda x: [x.diagonal(), x.diagonal(2, 2, 0), x.diagonal(-1)], (N, M, 4), empty=False),
+    sample(lambda x: F.pad(x, [2, -1, -2, 0], value=2.0), IMAGE, empty=False),
+    sample(lambda x: [F.temporal_shift(x, 2), F.temporal_shift(x, 4, 0.3, "NHWC")], (4, 6, N, 8)),
     sample(lambda x: F.pad(x, [1, 0, 2, 3], value=0.1), dtypes=NUMBERS, empty=False),
     *(
         sample(lambda x, mode: F.pad(x, [1, 2, 0, 3], mode), IMAGE, mode, empty=False)

@@ -61,3 +61,25 @@ SAMPLES = [
     sample(lambda x: paddle.slice(x, [0, 1], [1, -3], [2**31 - 1, -1]), empty=False),
     sample(lambda x: paddle.strided_slice(x, [1], [1], [9], [3]), empty=False),
 ]
+SAMPLES += [
+    sample(lambda x, y: paddle.slice_scatter(x, y, [0], [1], [4], [2]), (5, M), (2, M)),
+    sample(lambda x, y: paddle.select_scatter(x, y, 1, -2), (N, 4), (N,), empty=False),
+    sample(
+        lambda x, mask: [x[mask], x[mask[:, 0]], x[:, mask[0], 1], x[1, mask[0], ::2]],
+        *((N, M, 4), Mask((N, M))),
+        dtypes=ALL,
+        strided=False,
+        empty=False,
+    ),
+    sample(
+        lambda x, mask: [
+            written(x, mask, x[mask] * 2),
+            written(x, S[mask[:, 0], 1], 3.0),
+            written(x, S[:, mask[0], 1], x[:, mask[0], 2]),
+            x.index_put([mask], x[mask], True),
+        ],
+        *((N, M, 4), Mask((N, M))),
+        strided=False,
+        empty=False,
+    ),
+]

@@ -9,14 +9,20 @@ from oarlock.ops.formulas import (  # noqa: F401  (Importing a family registers 
     functions,
     gathering,
     losses,
+    masks,
+    matrices,
     movement,
     norms,
+    ordering,
+    patches,
     pooling,
     products,
     recurrent,
     reductions,
     resampling,
+    scans,
     subscripting,
+    warping,
 )
 
 __all__ = ["expand", "formula_for"]

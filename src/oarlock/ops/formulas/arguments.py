@@ -78,6 +78,11 @@ def as_size(given: Any, low: float = 0) -> Size:
         return as_size(elements[0], low)
     hint = int(given.hint) if isinstance(given, Scalar) else UNKNOWN_SIZE_HINT
     only_if(hint >= low)
+    return computed_size(value, hint, low)
+
+
+def computed_size(value: Value, hint: int, low: float = 0) -> Size:
+    """A size that is known only once the value is."""
     symbol = Symbol(hint, low)
     p.bind_size(as_number(value, DType.INT64), symbol)
     return symbol.size

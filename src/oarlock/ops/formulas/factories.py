@@ -82,12 +82,12 @@ def _count_of_steps(start: Value, end: Value, step: Value) -> Size:
 def arange(start: Any, end: Any, step: Any, dtype: Any, place: Any) -> Value:
     _on_cpu(place)
     start, end, step = (as_number(x, as_dtype(dtype)) for x in (start, end, step))
-    steps = p.cast(p.iota(_count_of_steps(start, end, step)), start.dtype)
-    if start.dtype.is_float:
-        # Eager adds the step again and again. Only for whole numbers is that a product.
-        known = [(known_elements(x) or [0.5])[0] for x in (start, step)]
-        only_if(all(isinstance(x, Polynomial) or (x * 1024).is_integer() for x in known))
-    return steps * step + start
+    index = p.iota(_count_of_steps(start, end, step))
+    known = [(known_elements(x) or [math.nan])[0] for x in (start, step)]
+    if start.dtype.is_integer or all(isinstance(x, Polynomial) or x * 1024 % 1 == 0 for x in known):
+        return p.cast(index, start.dtype) * step + start
+    # Eager adds the step again and again, and the roundings mount up.
+    return p.running_sum(p.select(p.equal(index, 0), start, step), axis=0)
 
 
 @formula("linspace")

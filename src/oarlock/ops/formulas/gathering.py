@@ -6,7 +6,15 @@ from oarlock.graph import Shape, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import as_axis, as_constant, same, static
-from oarlock.ops.formulas.idioms import drop_axes, move_axis, narrow, positions, take, wrapped
+from oarlock.ops.formulas.idioms import (
+    drop_axes,
+    move_axis,
+    narrow,
+    places_along,
+    positions,
+    take,
+    wrapped,
+)
 
 
 @formula("embedding")
@@ -52,10 +60,7 @@ def scatter_nd_add(x: Value, index: Value, updates: Value) -> Value:
 
 def _along_axis(shape: Shape, index: Value, axis: int) -> list[Value]:
     only_if(index.rank == len(shape) > 0)
-    index = wrapped(index, shape[axis])
-    return [
-        index if other == axis else positions(index.shape, other) for other in range(len(shape))
-    ]
+    return places_along(wrapped(index, shape[axis]), axis)
 
 
 @formula("take_along_axis")

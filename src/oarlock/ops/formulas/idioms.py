@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from oarlock.graph import DType, Shape, Size, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import only_if
+from oarlock.ops.primitives.movement import narrow as narrow
 
 
 def filled(shape: Sequence[Size], number: float, dtype: DType) -> Value:
@@ -87,12 +88,6 @@ def positions(shape: Shape, axis: int) -> Value:
     return along(p.iota(shape[axis]), axis, len(shape))
 
 
-def narrow(x: Value, axis: int, start: Size, length: Size, step: int = 1) -> Value:
-    starts = [start if other == axis else 0 for other in range(x.rank)]
-    steps = [step if other == axis else 1 for other in range(x.rank)]
-    return p.strided_slice(x, starts, steps, replaced(x.shape, axis, length))
-
-
 def average(x: Value, axes: Sequence[int]) -> Value:
     only_if(x.dtype.is_float)
     return p.reduce_sum(x, axes) / sizes.product(x.shape[axis] for axis in axes)
@@ -104,6 +99,15 @@ def take(x: Value, index: Value, axis: int) -> Value:
     return p.transpose(
         taken, [*range(count, count + axis), *range(count), *range(count + axis, taken.rank)]
     )
+
+
+def places_along(index: Value, axis: int) -> list[Value]:
+    """For every axis, the places that `index` stands for: it replaces its own along `axis`."""
+    return [index if own == axis else positions(index.shape, own) for own in range(index.rank)]
+
+
+def take_along(x: Value, index: Value, axis: int) -> Value:
+    return p.gather(x, places_along(index, axis))
 
 
 def wrapped(index: Value, size: Size) -> Value:

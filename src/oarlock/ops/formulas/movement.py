@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
+
+import numpy as np
 
 from oarlock.graph import Size, Value, sizes
 from oarlock.ops import primitives as p
@@ -176,7 +179,11 @@ def roll(x: Value, shifts: Any, axis: Any = None) -> Value:
 
 def _padded(x: Value, axis: int, before: Size, after: Size, mode: str, value: Any) -> Value:
     size = x.shape[axis]
-    only_if(at_least(before, 0) and at_least(after, 0))
+    if not (at_least(before, 0) and at_least(after, 0)):  # A negative width cuts.
+        start, stop = sizes.maximum(-before, 0), size + sizes.minimum(after, 0)
+        only_if(mode == "constant" and at_least(stop - start, 1))
+        x = narrow(x, axis, start, stop - start)
+        return _padded(x, axis, before + start, after + size - stop, mode, value)
 
     def edge(length: Size, is_before: bool) -> Value:
         shape = replaced(x.shape, axis, length)
@@ -196,6 +203,7 @@ def _padded(x: Value, axis: int, before: Size, after: Size, mode: str, value: An
 @formula("pad")
 def pad(x: Value, paddings: Any, pad_value: Any) -> Value:
     widths = as_sizes(paddings)
+    only_if(all(at_least(width, 0) for width in widths))
     for axis in range(x.rank):
         x = _padded(x, axis, widths[2 * axis], widths[2 * axis + 1], "constant", pad_value)
     return x
@@ -207,17 +215,6 @@ def pad3d(x: Value, paddings: Any, mode: str, pad_value: Any, data_format: str) 
     for step in range(3):
         x = _padded(x, last - step, widths[2 * step], widths[2 * step + 1], mode, pad_value)
     return x
-
-
-@formula("diagonal")
-def diagonal(x: Value, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Value:
-    rows, columns, offset = as_axis(axis1, x.rank), as_axis(axis2, x.rank), as_constant(offset)
-    down, right = max(-offset, 0), max(offset, 0)
-    length = sizes.maximum(sizes.minimum(x.shape[rows] - down, x.shape[columns] - right), 0)
-    others = [axis for axis in range(x.rank) if axis not in (rows, columns)]
-    index = p.iota(length)
-    picked = p.gather(p.transpose(x, [rows, columns, *others]), [index + down, index + right])
-    return p.transpose(picked, [*range(1, picked.rank), 0])
 
 
 def _channels_first(x: Value, layout: str) -> Value:
@@ -255,3 +252,17 @@ def channel_shuffle(x: Value, groups: int, data_format: str) -> Value:
     x = _channels_first(x, data_format)
     grouped = p.reshape(x, replaced(x.shape, 1, static(groups), x.shape[1] // groups))
     return _channels_back(p.reshape(p.transpose(grouped, [0, 2, 1, 3, 4]), x.shape), data_format)
+
+
+@formula("temporal_shift")
+def temporal_shift(x: Value, segments: int, shift_ratio: Any, data_format: str) -> Value:
+    """Some channels come from the frame before, and as many from the frame after."""
+    x = _channels_first(x, data_format)
+    clips = p.reshape(x, replaced(x.shape, 0, x.shape[0] // static(segments), segments))
+    channels, ratio = static(x.shape[1]), np.float32(as_constant(shift_ratio))
+    ends = [0, int(np.float32(channels) * ratio), int(np.float32(2 * channels) * ratio), channels]
+    only_if(ends == sorted(ends))
+    parts = [narrow(clips, 2, start, stop - start) for start, stop in pairwise(ends)]
+    parts[0] = narrow(_padded(parts[0], 1, 1, 0, "constant", 0), 1, 0, segments)
+    parts[1] = narrow(_padded(parts[1], 1, 0, 1, "constant", 0), 1, 1, segments)
+    return _channels_back(p.reshape(p.concat(parts, 2), x.shape), data_format)

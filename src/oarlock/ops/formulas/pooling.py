@@ -31,48 +31,52 @@ def _adaptive_counts(x: Value, layout: str, window: Any, is_global: bool) -> dic
     return dict(zip(axes, counts, strict=True))
 
 
-def _bins(x: Value, counts: dict[int, Size]) -> tuple[Value, list[int], Value | None]:
-    """Splits each axis into bins and their elements. Gives the axes of the elements too.
+def _bins(x: Value, axis: int, count: Size) -> tuple[Value, Value | None]:
+    """Splits an axis into bins and their elements.
 
     A bin that is shorter than others repeats its last element, where the mask is false.
     """
-    within: list[int] = []
-    masks = []
-    for axis, count in counts.items():
-        axis += len(within)
-        size = x.shape[axis]
-        within.append(axis + 1)
-        if same(size % count, 0):
-            x = p.reshape(x, replaced(x.shape, axis, count, size // count))
-            continue
-        bins = insert_axis(p.iota(count), 1)
-        places = p.floor_divide(bins * size, count) + p.iota(size // count + 2)
-        last = p.floor_divide((bins + 1) * size - 1, count)
-        x = take(x, p.minimum(places, last), axis)
-        masks.append((axis, places <= last))
-    mask = None
-    for axis, own in masks:
-        own = p.reshape(own, (*own.shape, *[1] * (x.rank - axis - 2)))
-        mask = own if mask is None else mask & own
-    return (
-        x,
-        within,
-        None if mask is None else p.reshape(mask, (*[1] * (x.rank - mask.rank), *mask.shape)),
-    )
+    size = x.shape[axis]
+    if same(size % count, 0):
+        return p.reshape(x, replaced(x.shape, axis, count, size // count)), None
+    bins = insert_axis(p.iota(count), 1)
+    places = p.floor_divide(bins * size, count) + p.iota(size // count + 2)
+    last = p.floor_divide((bins + 1) * size - 1, count)
+    mask = p.reshape(places <= last, replaced((1,) * x.rank, axis, *places.shape))
+    return take(x, p.minimum(places, last), axis), mask
+
+
+def _all_bins(x: Value, counts: dict[int, Size]) -> tuple[Value, list[int]]:
+    """Gives the axes of the bins' elements too."""
+    for axis in reversed(counts):
+        x, _ = _bins(x, axis, counts[axis])
+    return x, [axis + number for number, axis in enumerate(counts, 1)]
 
 
 def _adaptive(x: Value, kind: str, counts: dict[int, Size]) -> Value:
-    x, within, mask = _bins(x, counts)
+    if all(same(x.shape[axis] % count, 0) for axis, count in counts.items()):
+        x, within = _all_bins(x, counts)
+        return drop_axes(_maximum(x, within) if kind == "max" else average(x, within), within)
     if kind == "max":
-        result = _maximum(x, within)
-    elif mask is None:
-        result = average(x, within)
-    else:
-        # The mask leaves out the axes whose bins are all alike.
-        full = [x.shape[axis] if axis in within else n for axis, n in enumerate(mask.shape)]
-        lengths = p.reduce_sum(p.cast(p.broadcast(mask, full), x.dtype), within)
-        result = p.reduce_sum(p.select(mask, x, 0), within) / lengths
-    return drop_axes(result, within)
+        return _uneven_maximum(x, counts)
+    for axis, count in counts.items():
+        x, mask = _bins(x, axis, count)
+        if mask is None:
+            x = average(x, [axis + 1])
+        else:
+            lengths = p.reduce_sum(p.cast(mask, x.dtype), [axis + 1])
+            x = p.reduce_sum(p.select(mask, x, 0), [axis + 1]) / lengths
+        x = drop_axes(x, [axis + 1])
+    return x
+
+
+def _uneven_maximum(x: Value, counts: dict[int, Size]) -> Value:
+    """Along the rows first, so that of equal elements the first gets the gradient."""
+    layout = "NHWC" if 1 in counts else "NCHW"
+    image = as_image(x, layout)
+    for axis, count in reversed(list(enumerate(counts.values(), 1))):
+        image = drop_axes(_maximum(_bins(image, axis, count)[0], [axis + 1]), [axis + 1])
+    return from_image(image, layout)
 
 
 def _sliding(
@@ -119,6 +123,11 @@ def pool(x: Value, window: Any, strides: Any, paddings: Any, *options: Any) -> V
     return from_image(result, layout)
 
 
+def _without_nan(x: Value) -> Value:
+    """The kernel that gives places too skips NaN."""
+    return p.select(x > _LOWEST, x, _LOWEST)
+
+
 @formula("max_pool2d_with_index", "max_pool3d_with_index")
 def maximum_and_place(
     x: Value, window: Any, strides: Any, paddings: Any, *options: Any
@@ -126,20 +135,21 @@ def maximum_and_place(
     is_global, is_adaptive, ceil_mode = options
     only_if(x.dtype.is_float)
     spatial = x.shape[2:]
-    x = p.select(x > _LOWEST, x, _LOWEST)  # This kernel skips NaN.
     count = sizes.product(spatial)
     order = p.cast(p.iota(count), DType.INT32)
     within: Sequence[int]
     if is_adaptive := is_global or is_adaptive:
-        counts = _adaptive_counts(x, "NCHW", window, is_global)
-        values, within, _ = _bins(x, counts)
-        order, _, _ = _bins(p.reshape(order, (1, 1, *spatial)), counts)
+        x, counts = _without_nan(x), _adaptive_counts(x, "NCHW", window, is_global)
+        values, within = _all_bins(x, counts)
+        order, _ = _all_bins(p.reshape(order, (1, 1, *spatial)), counts)
     else:
-        image = as_image(x, "NCHW")
+        image = _without_nan(as_image(x, "NCHW"))
         sliding = _sliding(spatial, window, strides, paddings, "EXPLICIT", ceil_mode)
         values, within = sliding.windows(image, _LOWEST), tap_axes(image)
         order = sliding.windows(p.reshape(order, (1, *spatial, 1)))
     largest = p.first_maximum(values, within)
     first = p.reduce_min(p.select(p.equal(values, largest), order, count), within)
-    results = [drop_axes(y, within) for y in (largest, p.select(largest > _LOWEST, first, -1))]
-    return results if is_adaptive else [from_image(y, "NCHW") for y in results]
+    places = drop_axes(p.select(largest > _LOWEST, first, -1), within)
+    if is_adaptive:
+        return [_adaptive(x, "max", counts), places]
+    return [from_image(y, "NCHW") for y in (drop_axes(largest, within), places)]

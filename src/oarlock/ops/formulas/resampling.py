@@ -2,14 +2,25 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import partial, reduce
 from typing import Any
 
-from oarlock.graph import DType, Shape, Size, Value
+from oarlock.graph import DType, Shape, Size, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import formula, only_if
-from oarlock.ops.formulas.arguments import as_constant, as_items, as_size, as_sizes
-from oarlock.ops.formulas.idioms import take
+from oarlock.ops.formulas.arguments import (
+    as_constant,
+    as_items,
+    as_size,
+    as_sizes,
+    at_least,
+    computed_size,
+)
+from oarlock.ops.formulas.idioms import along, take
 from oarlock.ops.formulas.movement import repeated
+
+_SHARPNESS = -0.75  # Of the cubic kernel.
+_PRECISIONS = (DType.FLOAT32, DType.FLOAT64)
 
 
 def spatial_axes(x: Value, layout: str) -> range:
@@ -25,16 +36,22 @@ def _factors(count: int, options: Sequence[Any]) -> list[float]:
     return factors * count if len(factors) == 1 else factors
 
 
+def _scaled(size: Size, factor: float) -> Size:
+    if isinstance(size, int):
+        return int(size * factor)
+    ratio = Fraction(factor)
+    if ratio.denominator <= 64:  # Eager multiplies floats, which is exact only for such as these.
+        return size * ratio.numerator // ratio.denominator
+    product = p.as_value(size, DType.FLOAT64) * factor
+    return computed_size(product, int(sizes.hint(size) * factor), low=1)
+
+
 def interpolated_shape(x: Value, *options: Any) -> Shape:
     size_tensor, size_list, _, layout, depth, height, width = options[:7]
     axes = spatial_axes(x, layout)
     wanted: list[Size]
     if factors := _factors(len(axes), options):
-        ratios = [Fraction(factor) for factor in factors]
-        sizes = [x.shape[axis] for axis in axes]
-        # Eager multiplies floats, which is exact only for such simple fractions.
-        only_if(all(ratio.denominator <= 64 for ratio in ratios))
-        wanted = [n * r.numerator // r.denominator for n, r in zip(sizes, ratios, strict=True)]
+        wanted = [_scaled(x.shape[axis], own) for axis, own in zip(axes, factors, strict=True)]
     elif size_list or size_tensor is not None:
         wanted = as_sizes(size_list or size_tensor, low=1)
     else:
@@ -42,24 +59,107 @@ def interpolated_shape(x: Value, *options: Any) -> Shape:
     return (*x.shape[: axes.start], *wanted, *x.shape[axes.stop :])
 
 
+class _Resizing:
+    """Where each element of the result lies in the image, rounded just as in eager."""
+
+    def __init__(self, x: Value, options: Sequence[Any]) -> None:
+        self.old, self.new = x.shape, interpolated_shape(x, *options)
+        self.axes, self.aligns = spatial_axes(x, options[3]), options[9]
+        only_if(all(at_least(own[axis], 1) for own in (self.old, self.new) for axis in self.axes))
+        self.factors = dict(zip(self.axes, _factors(len(self.axes), options), strict=False))
+        verdicts = [sizes.equal(self.old[a], self.new[a]).decided() for a in self.axes]
+        self.is_copy = all(verdicts)
+        self.copies = None  # Eager copies an image that keeps its size, whatever the scale.
+        if False not in verdicts:
+            pairs = ((p.size_value(self.old[a]), self.new[a]) for a in self.axes)
+            self.copies = reduce(p.bit_and, (p.equal(*pair) for pair in pairs))
+
+    def ratio(self, axis: int) -> Value:
+        have, want = (p.as_value(own[axis], DType.FLOAT32) for own in (self.old, self.new))
+        if self.aligns:
+            return (have - 1) / p.maximum(want - 1, 1)
+        if not self.factors:
+            return have / want
+        ratio = p.constant(1 / self.factors[axis], DType.FLOAT32)
+        return ratio if self.copies is None else p.select(self.copies, 1, ratio)
+
+    def sources(self, axis: int, ratio: Value, dtype: DType, is_centred: bool = False) -> Value:
+        ratio, steps = p.cast(ratio, dtype), p.cast(p.iota(self.new[axis]), dtype)
+        return ratio * (steps + 0.5) - 0.5 if is_centred else ratio * steps
+
+    def order(self) -> list[int]:
+        """The costliest axis to read along is the innermost, so it goes when the image is small."""
+        old, new = (sizes.hint(sizes.product(own)) for own in (self.old, self.new))
+        return list(reversed(self.axes) if new >= old else self.axes)
+
+
 @formula("nearest_interp")
 def nearest_interp(x: Value, *options: Any) -> Value:
-    layout, align_corners = options[3], options[9]
-    axes, shape = spatial_axes(x, layout), interpolated_shape(x, *options)
-    factors = _factors(len(axes), options)
-    for number, axis in enumerate(axes):
-        size, wanted = x.shape[axis], shape[axis]
-        times = wanted // size if not isinstance(size, int) or size else 0
+    resizing = _Resizing(x, options)
+    if resizing.is_copy:
+        return x
+    picked: dict[int, Value] = {}
+    for axis in resizing.axes:
+        size, wanted = x.shape[axis], resizing.new[axis]
+        times = wanted // size
         is_exact = times in (1, 2, 4, 8) and size * times == wanted
-        if is_exact and not align_corners and (not factors or factors[number] == times):
+        if is_exact and not resizing.aligns and resizing.factors.get(axis, times) == times:
             x = repeated(x, axis, times, each=True)
             continue
-        have, want = (p.as_value(n, DType.FLOAT32) for n in (size, wanted))
-        if align_corners:
-            ratio = (have - 1) / p.maximum(want - 1, 1)
+        source = resizing.sources(axis, resizing.ratio(axis), DType.FLOAT32)
+        index = p.cast(source + 0.5 if resizing.aligns else source, DType.INT64)
+        picked[axis] = p.minimum(index, size - 1)
+    if not picked:
+        return x
+    order = [*picked, *(axis for axis in range(x.rank) if axis not in picked)]
+    indices = [along(index, own, len(picked)) for own, index in enumerate(picked.values())]
+    taken = p.gather(p.transpose(x, order), indices)
+    return p.transpose(taken, [order.index(axis) for axis in range(x.rank)])
+
+
+def _cubic_weights(t: Value) -> dict[int, Value]:
+    def near(x: Value) -> Value:
+        return ((_SHARPNESS + 2) * x - (_SHARPNESS + 3)) * x * x + 1
+
+    def far(x: Value) -> Value:
+        return ((_SHARPNESS * x - 5 * _SHARPNESS) * x + 8 * _SHARPNESS) * x - 4 * _SHARPNESS
+
+    return {-1: far(t + 1), 0: near(t), 1: near(1 - t), 2: far(1 - t + 1)}
+
+
+def _blended(method: str, x: Value, *options: Any) -> Value:
+    """One axis at a time, each element is a weighted sum of the nearest two or four."""
+    resizing = _Resizing(x, options)
+    only_if(x.dtype.is_float)
+    if resizing.is_copy:
+        return x
+    is_centred = not resizing.aligns and (method == "bicubic" or options[10] == 0)
+    for axis in resizing.order():
+        ratio, count = resizing.ratio(axis), resizing.new[axis]
+        if is_centred and method == "linear":  # Eager's gradient is that of another element.
+            only_if(at_least(count, 2))
+        elif method != "trilinear":
+            ratio = p.select(p.size_value(count) > 1, ratio, 0)
+        rough, fine = (resizing.sources(axis, ratio, own, is_centred) for own in _PRECISIONS)
+        fine = fine if is_centred else rough
+        if method == "bicubic":
+            source = p.cast(fine, x.dtype)
+            first = p.cast(p.floor(p.cast(source, DType.FLOAT32)), x.dtype)
+            weights = _cubic_weights(source - first)
         else:
-            ratio = p.constant(1 / factors[number], DType.FLOAT32) if factors else have / want
-        source = p.cast(p.iota(wanted), DType.FLOAT32) * ratio
-        index = p.cast(source + 0.5 if align_corners else source, DType.INT64)
-        x = take(x, p.minimum(index, size - 1), axis)
+            # Eager's kernels differ in where they round, and that shows in a large image.
+            is_fine = method == "linear" or (method == "bilinear" and axis == resizing.axes[0])
+            dtype = x.dtype if method == "linear" else DType.FLOAT32
+            first = p.cast(p.floor(p.maximum(fine, 0)), dtype)
+            share = p.maximum(p.cast(fine if is_fine else rough, dtype), 0) - first
+            weights = {0: p.cast(1 - share, x.dtype), 1: p.cast(share, x.dtype)}
+        first, last = p.cast(first, DType.INT64), x.shape[axis] - 1
+        taps = {at: take(x, p.minimum(p.maximum(first + at, 0), last), axis) for at in weights}
+        terms = (taps[at] * along(weights[at], axis, x.rank) for at in weights)
+        x = reduce(p.add, terms)
+        x = x if resizing.copies is None else p.select(resizing.copies, taps[0], x)
     return x
+
+
+for _method in ("linear", "bilinear", "trilinear", "bicubic"):
+    formula(f"{_method}_interp")(partial(_blended, _method))

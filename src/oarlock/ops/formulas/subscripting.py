@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.graph import DType, Shape, Size, Value, sizes
+from oarlock.graph import DType, Shape, Size, Value, current_builder, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.contents import known_elements
 from oarlock.ops.formula_table import formula, only_if
@@ -19,7 +19,8 @@ from oarlock.ops.formulas.arguments import (
     at_least,
     same,
 )
-from oarlock.ops.formulas.idioms import drop_axes, wrapped
+from oarlock.ops.formulas.idioms import drop_axes, insert_axis, replaced, wrapped
+from oarlock.ops.formulas.masks import true_places
 from oarlock.ops.operands import Scalar
 from oarlock.ops.subscripts import addressed_axes, is_mask, picks_after_new_axis
 
@@ -134,8 +135,32 @@ def _without_leading_ones(value: Value, rank: int) -> Value:
     return drop_axes(value, range(value.rank - rank))
 
 
+def _unmasked(x: Value, subscript: Any) -> tuple[Value, Any, Size | None]:
+    """Joins the axes that a mask covers, and indexes them with its places. Counts those too."""
+    items = list(addressed_axes(subscript, x.rank))
+    picks = [at for at, (_, item) in enumerate(items) if len(getattr(item, "shape", ()))]
+    if not any(is_mask(item) for _, item in items):
+        return x, subscript, None
+    only_if(len(picks) == 1)
+    axis, mask = items[picks[0]]
+    mask = _fitting(mask, x, axis)
+    count = sizes.product(mask.shape)
+    places = true_places(mask)
+    joined = p.reshape(x, (*x.shape[:axis], count, *x.shape[axis + mask.rank :]))
+    subscript = tuple(places if at in picks else item for at, (_, item) in enumerate(items))
+    return joined, subscript, places.shape[0]
+
+
+def _fitting(mask: Any, x: Value, axis: int) -> Value:
+    mask = mask if isinstance(mask, Value) else p.constant(mask)
+    only_if(0 < mask.rank <= x.rank - axis)
+    only_if(all(map(same, mask.shape, x.shape[axis:])))
+    return mask
+
+
 @formula("Tensor._getitem_dygraph")
 def getitem(x: Value, subscript: Any) -> Value:
+    x, subscript, _ = _unmasked(x, subscript)
     return _Selection(x.shape, subscript).read(x)
 
 
@@ -147,17 +172,30 @@ def setitem(x: Value, subscript: Any, value: Any, accumulate: bool = False) -> V
     value = p.cast(value, x.dtype) if isinstance(value, Value) else as_number(value, x.dtype)
     items = list(addressed_axes(subscript, x.rank))
     picks = [(axis, item) for axis, item in items if not _is_everything(item)]
-    if len(picks) != 1 or not is_mask(picks[0][1]):
-        return _Selection(x.shape, subscript).write(x, value, accumulate)
+    if len(picks) == 1 and is_mask(picks[0][1]):
+        axis, mask = picks[0]
+        mask = _fitting(mask, x, axis)
+        if all(size == 1 for size in value.shape[: max(value.rank - x.rank + axis + mask.rank, 0)]):
+            return _filled_where(x, mask, axis, value, accumulate)
+    joined, subscript, count = _unmasked(x, subscript)
+    selection = _Selection(joined.shape, subscript)
+    if count is not None:
+        value = _one_for_each(value, count, selection.shape)
+    return p.reshape(selection.write(joined, value, accumulate), x.shape)
 
-    # With one mask, and a value that is the same for all that it picks, no size depends on data.
-    axis, mask = picks[0]
-    mask = mask if isinstance(mask, Value) else p.constant(mask)
+
+def _one_for_each(value: Value, count: Size, shape: Sequence[Size]) -> Value:
+    """Unless the value is broadcast over what a mask picks, it must have just so many elements."""
+    axis = shape.index(count) - len(shape) + value.rank
+    if axis < 0 or value.shape[axis] == 1:
+        return value
+    current_builder().require(sizes.equal(value.shape[axis], count))
+    return p.broadcast.emit(value, shape=replaced(value.shape, axis, count))
+
+
+def _filled_where(x: Value, mask: Value, axis: int, value: Value, accumulate: bool) -> Value:
+    """With a value that is the same for all that the mask picks, no size depends on data."""
     trailing = x.rank - axis - mask.rank
-    only_if(
-        mask.rank > 0 and all(size == 1 for size in value.shape[: max(value.rank - trailing, 0)])
-    )
-    only_if(all(same(a, b) for a, b in zip(mask.shape, x.shape[axis:], strict=False)))
     value = p.broadcast(_without_leading_ones(value, trailing), x.shape)
     mask = p.broadcast(p.reshape(mask, (*mask.shape, *[1] * trailing)), x.shape)
     return p.select(mask, x + value if accumulate else value, x)
@@ -173,13 +211,26 @@ def index_put(x: Value, indices: Sequence[Value], value: Value, accumulate: bool
     return setitem(x, tuple(indices), value, as_constant(accumulate))
 
 
-@formula("strided_slice")
-def strided_slice(x: Value, axes: Any, starts: Any, ends: Any, strides: Any) -> Value:
+def _slices(x: Value, axes: Any, starts: Any, ends: Any, strides: Any) -> tuple[slice, ...]:
     subscript = [slice(None)] * x.rank
     for axis, *bounds in zip(*map(as_items, (axes, starts, ends, strides)), strict=True):
         only_if(as_constant(bounds[2]) > 0)  # Going backwards, it reads an end of -1 its own way.
         subscript[as_axis(axis, x.rank)] = slice(*bounds)
-    return getitem(x, tuple(subscript))
+    return tuple(subscript)
+
+
+@formula("strided_slice")
+def strided_slice(x: Value, axes: Any, starts: Any, ends: Any, strides: Any) -> Value:
+    return getitem(x, _slices(x, axes, starts, ends, strides))
+
+
+@formula("set_value_with_tensor")
+def set_value(x: Value, value: Value, starts: Any, ends: Any, steps: Any, *options: Any) -> Value:
+    axes, dropped, added = options
+    only_if(not added and value.rank + len(dropped) == x.rank)
+    for axis in sorted(as_axis(axis, x.rank) for axis in dropped):
+        value = insert_axis(value, axis)
+    return setitem(x, _slices(x, axes, starts, ends, steps), value)
 
 
 @formula("slice")

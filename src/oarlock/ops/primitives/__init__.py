@@ -67,6 +67,17 @@ from oarlock.ops.primitives.reductions import (
     reduce_prod,
     reduce_sum,
 )
+from oarlock.ops.primitives.sequences import (
+    Scan,
+    Sequential,
+    compact,
+    ranking,
+    recurrence,
+    running_max,
+    running_min,
+    running_prod,
+    running_sum,
+)
 from oarlock.ops.primitives.sources import constant, iota, size_value
 
 __all__ = [
@@ -75,6 +86,8 @@ __all__ = [
     "Lanewise",
     "Primitive",
     "Reduce",
+    "Scan",
+    "Sequential",
     "absolute",
     "add",
     "as_value",
@@ -88,6 +101,7 @@ __all__ = [
     "broadcast_shapes",
     "cast",
     "check",
+    "compact",
     "concat",
     "constant",
     "contiguous",
@@ -119,6 +133,8 @@ __all__ = [
     "overlap_add",
     "pad",
     "power",
+    "ranking",
+    "recurrence",
     "reduce_max",
     "reduce_min",
     "reduce_prod",
@@ -127,6 +143,10 @@ __all__ = [
     "require",
     "reshape",
     "rint",
+    "running_max",
+    "running_min",
+    "running_prod",
+    "running_sum",
     "sandwich",
     "scatter",
     "scramble",

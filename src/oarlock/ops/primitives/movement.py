@@ -126,6 +126,12 @@ class Slice(Primitive):
         return update_slice(nothing, grad, node.attrs["starts"], node.attrs["steps"])
 
 
+def narrow(x: Value, axis: int, start: Size, length: Size, step: int = 1) -> Value:
+    starts = [start if other == axis else 0 for other in range(x.rank)]
+    steps = [step if other == axis else 1 for other in range(x.rank)]
+    return strided_slice(x, starts, steps, (*x.shape[:axis], length, *x.shape[axis + 1 :]))
+
+
 class UpdateSlice(Primitive):
     """`x` with `part` in the place that `slice` with the same starts and steps would read."""
 

@@ -1,0 +1,163 @@
+"""Generates the kernels that walk along an axis in order: scans, sorting and compaction.
+
+Each is alone in its group, whose one folded axis is the axis that it walks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from oarlock.graph import DType, Node, Op
+from oarlock.native import sorting
+from oarlock.native.assembly import Index, Int, Module, least, typed
+from oarlock.native.fusion import Fuser, Operation, Role
+from oarlock.native.kernels import Kernel, Routine
+from oarlock.native.points import Frame, Point, cover, stretches
+from oarlock.native.vectors import SINGLE, Pointer, Span, Vector, ramp
+from oarlock.native.views import Storage, View
+from oarlock.ops import primitives as p
+
+_ROWS_AT_ONCE = 4  # They hide the latency of each other's steps.
+_HEAP_RATIO = 64
+"""Eager's top-k uses a heap if the row has over so many elements for each that it keeps."""
+
+
+def add_sequential(fuser: Fuser, node: Node, operands: list[View]) -> View:
+    result, shape = Storage(node.output.dtype, node.output.shape).whole(), operands[0].shape
+    attrs = dict(node.attrs)
+    axis, count = attrs.pop("axis", len(shape) - 1), attrs.pop("count", 0)
+    roles = [Role.FOLDED if own == axis else Role.KEPT for own in range(len(shape))]
+    write = View(result.storage, shape, result.strides)  # Only `count` of each row are written.
+    operation = Operation(node.op, node, operands, write, tuple(attrs.items()), 0, (count,))
+    fuser.add(operation, roles, overwrites=True)
+    return result
+
+
+def generate_sequential(module: Module, kernel: Kernel) -> Routine:
+    return _GENERATORS.get(kernel.instructions[-2].op, _generate_scan)(module, kernel)
+
+
+def _generate_scan(module: Module, kernel: Kernel) -> Routine:
+    frame, number = Frame(module, kernel, "scan", []), len(kernel.instructions) - 2
+    function, outer, own = frame.function, kernel.axes(Role.KEPT), kernel.instructions[number]
+    op: Any = own.op
+    (axis,), across = kernel.axes(Role.FOLDED), outer.pop() if outer else None
+
+    def line(indices: dict[int, Index], span: Span) -> None:
+        def step(at: Index, state: Vector) -> Vector:
+            point = Point(frame, indices | {axis: at}, across, span, {})
+            point.values[number] = op.generate(state, *map(point.value, own.operands))
+            return point.value(number + 1)
+
+        start = Vector.literal(function, own.dtype, op.start(own.dtype), span.width)
+        function.fold(0, frame.shape[axis], 1, [start], lambda i, state: [step(i, *state)])
+
+    def lines(indices: dict[int, Index]) -> None:
+        if across is None:
+            return line(indices, SINGLE)
+        register = lanes = _ROWS_AT_ONCE
+        if all(place.strides[across] in (0, 1) for place in kernel.places):
+            register = module.target.width(own.dtype)
+            lanes *= register
+        parts = stretches(frame.shape[across], lanes, register)
+        return cover(function, parts, lambda at, span: line(indices | {across: at}, span))
+
+    frame.sweep(outer, {}, lines)
+    return frame.finish()
+
+
+def _sort_keys(x: Vector, descending: bool) -> Vector:
+    """Integers in the order of the elements. Both zeros are one key, and all NaNs the largest."""
+    if x.dtype.is_float:
+        bits = (x + 0.0).reinterpret()
+        largest = int(np.iinfo(bits.dtype.value).max)
+        x = x.equals(x).select((bits < 0).select(bits ^ largest, bits), largest)
+    return (~x if descending else x).cast(DType.INT64)
+
+
+def _address(pointer: Pointer) -> Int:
+    return Int(pointer.function, pointer.function.value(f"ptrtoint {typed(pointer)} to i64"))
+
+
+def _generate_ranking(module: Module, kernel: Kernel) -> Routine:
+    *_, own, store = kernel.instructions
+    attrs, (axis,) = dict(own.attrs), kernel.axes(Role.FOLDED)
+    frame = Frame(module, kernel, "ranking", [(DType.INT64, count) for count in (1, 1, 2)])
+    function, (keys, places, work) = frame.function, frame.scratch
+    row = sorting.Row(
+        _address(keys), _address(places), _address(work), is_stable=attrs["method"] == "stable sort"
+    )
+    size, (count,) = frame.shape[axis], frame.numbers(own.extents)
+    width = module.target.width(DType.FLOAT32)
+
+    def top() -> None:
+        uses_heap = _HEAP_RATIO * count < size
+        if uses_heap is not False:
+            with function.when(uses_heap):
+                sorting.sort_least(row, size, count)
+        if uses_heap is not True:
+            with function.when(uses_heap is False or ~uses_heap):
+                sorting.select(row, size, count - 1)
+                if attrs["method"] == "top":
+                    sorting.sort(row, count - 1)
+
+    def rank(indices: dict[int, Index]) -> None:
+        def take_in(at: Index, span: Span) -> None:
+            x = Point(frame, indices | {axis: at}, axis, span, {}).value(own.operands[0])
+            (keys + at).store(_sort_keys(x, attrs["descending"]), span)
+            first = Vector.of(function.integer(at))
+            (places + at).store(first + ramp(function, span.width, 1), span)
+
+        def give_out(at: Index, span: Span) -> None:
+            frame.locate(store.places[0], indices | {axis: at}).store(
+                (places + at).load(span), span
+            )
+
+        cover(function, stretches(size, width, width), take_in)
+        if attrs["method"].endswith("top"):
+            top()
+        else:
+            sorting.sort(row, size)
+        cover(function, stretches(count, width, width), give_out)
+
+    outer = kernel.axes(Role.KEPT)
+    frame.sweep(outer, {}, rank, frame.cut_among(outer))
+    return frame.finish()
+
+
+def _generate_compact(module: Module, kernel: Kernel) -> Routine:
+    *_, own, store = kernel.instructions
+    frame = Frame(module, kernel, "compact", [])
+    function, result = frame.function, frame.starts[store.places[0]]
+    (count,) = frame.numbers(own.extents)
+
+    def step(first: Index, span: Span, written: Int) -> list[Int]:
+        flags = Point(frame, {0: first}, 0, span, {}).value(own.operands[0])
+        bits = sorting.bits_of(flags & span.mask(function))
+
+        def write(at: Index, rest: list[Int]) -> list[Int]:
+            (result + at).store(Vector.of(first + sorting.count_bits(rest[0], "cttz")))
+            return [rest[0] & (rest[0] - 1)]
+
+        # Another thread may have changed an input since its flags were counted.
+        end = function.integer(least(written + sorting.count_bits(bits), count))
+        function.fold(written, end, 1, [bits], write)
+        return [end]
+
+    def stretch(part: Any, written: list[Int]) -> list[Int]:
+        start, stop, width, _ = part
+        return function.fold(start, stop, width, written, lambda i, n: step(i, part.span(i), *n))
+
+    written = [function.integer(0)]
+    for part in stretches(frame.shape[0], 64, 8):
+        written = stretch(part, written)
+    return frame.finish()
+
+
+_GENERATORS: dict[Op | str, Callable[[Module, Kernel], Routine]] = {
+    p.ranking: _generate_ranking,
+    p.compact: _generate_compact,
+}

@@ -1,0 +1,42 @@
+"""Ops that cut an image into overlapping pieces, and that put such pieces back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from oarlock.graph import Value, sizes
+from oarlock.ops import primitives as p
+from oarlock.ops.formula_table import formula, only_if
+from oarlock.ops.formulas.sliding import Sliding, as_ints, crop_image
+
+
+def _sliding(taps: Any, strides: Any, paddings: Any, dilations: Any) -> Sliding:
+    widths = as_ints(paddings, 0)
+    only_if(len(widths) == 4)
+    return Sliding(
+        as_ints(taps, 1), as_ints(strides, 1), as_ints(dilations, 1), widths[:2], widths[2:]
+    )
+
+
+@formula("unfold")
+def unfold(x: Value, *options: Sequence[int]) -> Value:
+    """Each channel counts as an image of its own, which keeps the user's layout throughout."""
+    only_if(x.dtype.is_float and 0 not in x.shape)
+    batch, channels, *spatial = x.shape
+    windows = _sliding(*options).windows(p.reshape(x, (batch * channels, *spatial, 1)))
+    _, rows, columns, *taps = windows.shape
+    shape = (batch, channels * sizes.product(taps), rows * columns)
+    return p.reshape(p.transpose(windows, [0, 3, 4, 1, 2, 5]), shape)
+
+
+@formula("fold")
+def fold(x: Value, output_sizes: Any, *options: Sequence[int]) -> Value:
+    only_if(0 not in x.shape)
+    sliding, spatial = _sliding(*options), as_ints(output_sizes, 1)
+    only_if(sliding.before == sliding.after)  # Otherwise eager reads the widths in two orders.
+    batch, channels = x.shape[0], x.shape[1] // sizes.product(sliding.taps)
+    pieces = p.reshape(x, (batch * channels, *sliding.taps, *sliding.counts(spatial), 1))
+    shape = (batch * channels, *sliding.padded(spatial), 1)
+    total = p.overlap_add(
+        p.transpose(pieces, [0, 3, 4, 1, 2, 5]), shape, sliding.steps, sliding.gaps
+    )
+    return p.reshape(crop_image(total, sliding.before, spatial), (batch, channels, *spatial))
