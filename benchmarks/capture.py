@@ -33,7 +33,7 @@ def guards():
     segment = traced.link(lambda *inputs: (check(*inputs),), None, is_native=True)
     assert segment(type(net).forward, (net, x), {}, None, None) == ()
     spent = best(lambda: segment(type(net).forward, (net, x), {}, None, None), 20)
-    print(f"Guards of ResNet-50: {spent * 1e6:.0f} us, {spent / eager:.2%} of the eager call")
+    print(f"Guards of ResNet-50: {spent * 1e6:.0f} us, {spent / eager:.3%} of the eager call")
 
 
 def breaks():

@@ -16,18 +16,26 @@ _MOST_GROWTH = 8
 
 
 def with_constants(graph: Graph, arrays: Mapping[int, p.Array]) -> Graph:
-    """The inputs at these positions are still passed and checked, but not read."""
+    """The inputs at these positions are still passed and checked, but not read.
+
+    The graph takes the arrays over, so nothing may write to them.
+    """
     rewriter = Rewriter(graph)
     body = rewriter.target.body
     body.params, body.binds = rewriter.declare(graph.body.params), graph.body.binds
     with rewriter.builder:
-        rewriter.values |= {graph.body.params[i]: p.constant(own) for i, own in arrays.items()}
+        rewriter.values |= {graph.body.params[i]: _uncopied(own) for i, own in arrays.items()}
         body.results = rewriter.inline(graph.body)
     return rewriter.target
 
 
 def fold_constants(graph: Graph) -> Graph:
     return remove_dead_code(_Folding(graph).run())
+
+
+def _uncopied(array: p.Array) -> Value:
+    """A constant of an array that is ours already."""
+    return p.constant.emit(value=np.asarray(array, order="C"))
 
 
 def _stored(array: p.Array) -> int:
@@ -63,5 +71,5 @@ class _Folding(Rewriter):
         if node.inputs and node.outputs and (value := node.outputs[0]) in self.needed:
             array = self.known.get(value)
             if array is not None and _stored(array) == array.size:  # What repeats stays a view.
-                return [p.constant(array)]
+                return [_uncopied(array)]
         return self.copy(node)
