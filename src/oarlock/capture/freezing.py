@@ -23,10 +23,13 @@ def frozen_weights(ctx: Context) -> dict[int, weakref.ref[Any]]:
     weights = {
         i: own for i, own in tensors.items() if host.is_parameter(own[0]) or id(own[0]) in buffers
     }
-    if any(passed.requires_grad for passed in graph.inputs):
-        # At every call, since the same trace may serve other weights.
-        codes = ", ".join(origin.code for _, origin in weights.values())
+    is_training = any(passed.requires_grad for passed in graph.inputs)
+    # Some writes, such as those to a norm's statistics, leave the version as it is.
+    changing = [i for i in weights if is_training or graph.inputs[i].is_written]
+    if changing:  # At every call, since the same trace may serve other weights.
+        codes = ", ".join(weights[i][1].code for i in changing)
         guards.read(f"{guards.constant(thawed)}.update(map(id, [{codes}]))", "the thawed weights")
+    if is_training:
         return {}
     found = {}
     for position, (real, origin) in weights.items():
@@ -46,5 +49,7 @@ def frozen_weights(ctx: Context) -> dict[int, weakref.ref[Any]]:
     if found:
         own_ids = guards.constant(frozenset(id(weights[i][0]) for i in found))
         test = f"{own_ids}.isdisjoint({guards.constant(thawed)})"
-        guards.require(test, "no frozen weight has been in a call that needs gradients")
+        guards.require(
+            test, "no frozen weight has been written by a call, or in one that needs gradients"
+        )
     return found
