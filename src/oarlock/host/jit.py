@@ -97,8 +97,16 @@ def replace_names(replacements: Mapping[str, Any], call_decorated: Any) -> None:
         if f"{path}.".startswith("paddle.jit."):
             for name in replacements.keys() & vars(module).keys():
                 _replace(module, name, replacements[name])
+    _replace(paddle.jit.api, "_save_pre_hooks", [_refuse_earlier_import])
     _replace(Decorated, "__call__", call_decorated)
     _replace(_Translator, "enable_to_static", property(lambda _: _is_enabled, _enable_through))
+
+
+def _refuse_earlier_import(*arguments: Any) -> None:
+    """Paddle's own `save` calls this first. It would fail later, on the names that we replaced."""
+    raise RuntimeError(
+        "this `save` was taken from paddle.jit before oarlock.install(): install first"
+    )
 
 
 def _replace(owner: Any, name: str, value: Any) -> None:
