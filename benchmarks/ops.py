@@ -95,7 +95,6 @@ def cases():
     yield "cumsum along rows", lambda x: x.cumsum(1), rows
     yield "cumsum down columns", lambda x: x.cumsum(0), rows
     yield "cumprod", lambda x: x.cumprod(1), floats(4096, 64)
-    yield "cummax", lambda x: paddle.cummax(x, 1)[0], rows
     yield "roll", lambda x: x.roll([3, 3], [1, 2]), floats(1, 56, 56, 96)
     yield "repeat_interleave", lambda x: x.repeat_interleave(2, -1), rows
     yield "tril", paddle.tril, rows

@@ -20,7 +20,7 @@ FOLDS = (p.reduce_sum, p.reduce_prod, p.reduce_max, p.reduce_min, p.first_maximu
 WITHOUT_GRADIENT = {
     *(p.constant, p.iota, p.size_value, p.detach, p.scramble, p.floor_divide),
     *(p.equal, p.less, p.less_equal, p.bit_and, p.bit_or, p.bit_xor, p.bit_not),
-    *(p.ranking, p.compact, p.running_max, p.running_min),
+    *(p.ranking, p.compact),
 }
 
 

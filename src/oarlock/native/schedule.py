@@ -314,6 +314,8 @@ class _Scheduler:
     def scatter(self, node: Node, table: View, updates: View, indices: list[View]) -> View:
         result = self.writable(table)
         if not updates.is_empty:
+            if len(indices) < len(table.shape) and updates.strides[-1] != 0:
+                updates = self.contiguous(updates)  # Tiles turn it faster than lanes can.
             rows, spread, extents = _addressing(result, indices)
             attrs = (("accumulate", node.attrs["accumulate"]),)
             operation = Operation(p.scatter, node, [updates, *spread], rows, attrs, 0, extents)

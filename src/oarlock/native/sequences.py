@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.graph import DType, Node, Op
+from oarlock.graph import DType, Node, Op, sizes
 from oarlock.native import sorting
 from oarlock.native.assembly import Index, Int, Module, least, typed
 from oarlock.native.fusion import Fuser, Operation, Role
@@ -29,8 +29,16 @@ def add_sequential(fuser: Fuser, node: Node, operands: list[View]) -> View:
     result, shape = Storage(node.output.dtype, node.output.shape).whole(), operands[0].shape
     attrs = dict(node.attrs)
     axis, count = attrs.pop("axis", len(shape) - 1), attrs.pop("count", 0)
+    if isinstance(node.op, p.Scan) and sizes.hint(operands[-1].strides[axis]) < 0:
+        # Its user will turn it round again, and then finds it in order.
+        steps = [-1 if own == axis else 1 for own in range(len(shape))]
+        result = result.sliced(
+            [(n - 1) * (s < 0) for n, s in zip(shape, steps, strict=True)], steps, shape
+        )
     roles = [Role.FOLDED if own == axis else Role.KEPT for own in range(len(shape))]
-    write = View(result.storage, shape, result.strides)  # Only `count` of each row are written.
+    write = View(
+        result.storage, shape, result.strides, result.offset
+    )  # Only `count` of each row are written.
     operation = Operation(node.op, node, operands, write, tuple(attrs.items()), 0, (count,))
     fuser.add(operation, roles, overwrites=True)
     return result
@@ -49,7 +57,9 @@ def _generate_scan(module: Module, kernel: Kernel) -> Routine:
     def line(indices: dict[int, Index], span: Span) -> None:
         def step(at: Index, state: Vector) -> Vector:
             point = Point(frame, indices | {axis: at}, across, span, {})
-            point.values[number] = op.generate(state, *map(point.value, own.operands))
+            for combine, operand in zip(op.steps, own.operands, strict=True):
+                state = combine.generate(state, point.value(operand))
+            point.values[number] = state
             return point.value(number + 1)
 
         start = Vector.literal(function, own.dtype, op.start(own.dtype), span.width)

@@ -40,9 +40,13 @@ SAMPLES = [
             ("...ij,j", (2, N, M), (M,)),
             ("ijk->ki", (N, 2, M)),
             ("ij,jk,kl->li", (N, 2), (2, 3), (3, M)),
+            ("iji->ji", (N, 2, N)),
+            ("ii,ij", (N, N), (N, M)),
+            ("bij,bjk->bik", (1, N, M), (3, M, 2)),
             ("ij,kj->", (N, 2), (M, 2)),
         ]
     ),
+    sample(paddle.einsum, "ij,ij->i", (N, 1), (1, M), **PLAIN, empty=False, gradient=False),
     sample(
         lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True),
         *[(2, N, 3, 4)] * 3,

@@ -6,5 +6,4 @@ SAMPLES = [
         lambda x: [x.cumsum(1), x.cumsum(2), x.clone().cumsum_(0)], (N, 1, M, 70), gradient=False
     ),
     sample(lambda x: [x.cumprod(0), x.cumprod(-1)], dtypes=NUMBERS),
-    sample(lambda x: [x.cummax(0), x.cummin(1, "int32")], dtypes=NUMBERS, empty=False),
 ]

@@ -7,6 +7,7 @@ from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import as_constant, as_setting, same
 from oarlock.ops.formulas.idioms import drop_axes, insert_axis, swap_last_axes
+from oarlock.ops.formulas.matrices import diagonal
 
 
 @formula("matmul")
@@ -50,15 +51,34 @@ def _arranged(x: Value, labels: str, *groups: str) -> Value:
     return p.reshape(x, [sizes.product(extents[label] for label in group) for group in groups])
 
 
+def _distinct(x: Value, labels: str) -> tuple[Value, str]:
+    """A label that occurs twice stands for a diagonal."""
+    for label in dict.fromkeys(labels):
+        while labels.count(label) > 1:
+            first, last = labels.index(label), labels.rindex(label)
+            only_if(same(x.shape[first], x.shape[last]))
+            x = diagonal(x, 0, first, last)
+            labels = labels[:first] + labels[first + 1 : last] + labels[last + 1 :] + label
+    return x, labels
+
+
+def _unrepeated(x: Value, labels: str, other: dict[str, Size]) -> tuple[Value, str]:
+    """Without the axes that are broadcast against those of the other operand."""
+    axes = [i for i, label in enumerate(labels) if x.shape[i] == 1 != other.get(label, 1)]
+    return drop_axes(x, axes), "".join(own for i, own in enumerate(labels) if i not in axes)
+
+
 @formula("einsum")
 def einsum(operands: list[Value], equation: str) -> Value:
     given, _, result = equation.replace(" ", "").partition("->")
     terms = given.split(",")
     only_if("->" in equation and "." not in equation and len(terms) == len(operands) <= 2)
-    only_if(all(len(set(term)) == len(term) for term in (*terms, result)))
-    if len(operands) == 1:
-        return _arranged(operands[0], terms[0], *result)
-    (x, y), (left, right) = operands, terms
+    only_if(len(set(result)) == len(result))
+    pairs = list(map(_distinct, operands, terms))
+    if len(pairs) == 1:
+        return _arranged(*pairs[0], *result)
+    first, second = (dict(zip(labels, x.shape, strict=True)) for x, labels in pairs)
+    (x, left), (y, right) = _unrepeated(*pairs[0], second), _unrepeated(*pairs[1], first)
     extents: dict[str, Size] = dict(zip(right, y.shape, strict=True))
     for label, size in zip(left, x.shape, strict=True):
         only_if(same(extents.setdefault(label, size), size))

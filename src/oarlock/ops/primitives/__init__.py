@@ -73,8 +73,6 @@ from oarlock.ops.primitives.sequences import (
     compact,
     ranking,
     recurrence,
-    running_max,
-    running_min,
     running_prod,
     running_sum,
 )
@@ -143,8 +141,6 @@ __all__ = [
     "require",
     "reshape",
     "rint",
-    "running_max",
-    "running_min",
     "running_prod",
     "running_sum",
     "sandwich",

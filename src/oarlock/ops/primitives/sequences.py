@@ -8,7 +8,6 @@ from oarlock.graph import DType, Node, Size, TensorType, Value, sizes
 from oarlock.host import eager
 from oarlock.ops.primitives import elementwise, reductions
 from oarlock.ops.primitives.base import Array, Primitive
-from oarlock.ops.primitives.lanes import Lanes
 from oarlock.ops.primitives.movement import broadcast, concat, narrow, zeros
 from oarlock.ops.primitives.sources import constant
 
@@ -33,7 +32,14 @@ class Sequential(Primitive):
 
 
 class Scan(Sequential):
-    """Carries a state along an axis, one element at a time, and gives every state."""
+    """Carries a state along an axis, one element at a time, and gives every state.
+
+    At each place, each of the `steps` combines the state with the element of its operand.
+    """
+
+    def __init__(self, name: str, *steps: elementwise.Elementwise) -> None:
+        super().__init__(name)
+        self.steps = steps
 
     def __call__(self, *operands: Value, axis: int) -> Value:
         return operands[-1] if operands[0].shape[axis] == 1 else self.emit(*operands, axis=axis)
@@ -44,24 +50,18 @@ class Scan(Sequential):
         return x
 
     def start(self, dtype: DType) -> float:
-        raise NotImplementedError
-
-    def generate(self, state: Lanes, *elements: Any) -> Lanes:
-        raise NotImplementedError
+        return 0
 
 
 class Running(Scan):
-    """What a reduction has gathered so far. Of extremes, no gradient is ever asked."""
+    """What a reduction has gathered so far."""
 
     def __init__(self, name: str, fold: reductions.Reduce) -> None:
-        super().__init__(name)
+        super().__init__(name, fold.combine)
         self.fold = fold
 
     def start(self, dtype: DType) -> float:
         return self.fold.identity(dtype)
-
-    def generate(self, state: Lanes, *elements: Any) -> Lanes:
-        return self.fold.combine.generate(state, *elements)
 
     def evaluate(self, x: Array, *, axis: int) -> Array:
         ufunc: Any = self.fold.combine.meaning
@@ -73,19 +73,11 @@ class Running(Scan):
         (x,), axis = node.inputs, node.attrs["axis"]
         if self.fold is reductions.reduce_sum:
             return backwards(self(backwards(grad, axis), axis=axis), axis)
-        assert self.fold is reductions.reduce_prod
         return _through_factors(grad, x, axis) * delayed(node.output, axis, 1)
 
 
 class Recurrence(Scan):
     """`state * factor + term`, from zero. It spares the gradient of a product any division."""
-
-    def start(self, dtype: DType) -> float:
-        return 0
-
-    def generate(self, state: Any, *elements: Any) -> Any:
-        factor, term = elements
-        return state * factor + term
 
     def evaluate(self, factors: Array, terms: Array, *, axis: int) -> Array:
         result = np.empty_like(terms)
@@ -93,7 +85,7 @@ class Recurrence(Scan):
         lines = (np.moveaxis(own, axis, 0)[:, None] for own in (result, factors, terms))
         with np.errstate(all="ignore"):
             for place, factor, term in zip(*lines, strict=True):
-                place[:] = state = self.generate(state, factor, term)
+                place[:] = state = state * factor + term
         return result
 
     def pull_back(self, node: Node, grad: Value, position: int) -> Value:
@@ -153,8 +145,6 @@ class Compact(Sequential):
 
 running_sum = Running("running_sum", reductions.reduce_sum)
 running_prod = Running("running_prod", reductions.reduce_prod)
-running_max = Running("running_max", reductions.reduce_max)
-running_min = Running("running_min", reductions.reduce_min)
-recurrence = Recurrence("recurrence")
+recurrence = Recurrence("recurrence", elementwise.multiply, elementwise.add)
 ranking = Ranking("ranking")
 compact = Compact("compact")
