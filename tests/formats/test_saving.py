@@ -266,6 +266,16 @@ def test_old_functions_keep_the_order_of_their_results(tmp_path):
     survives(distribute, spec, [call], tmp_path, PADDLE_READERS)
 
 
+def test_old_anchors_are_saved_by_their_formula(tmp_path):
+    def anchors(features):
+        options = "anchor_sizes", [32.0, 64.0], "aspect_ratios", [0.5, 1.0, 3.0], "offset", 0.5
+        options += "variances", [0.1, 0.1, 0.2, 0.2], "stride", [16.0, 8.0]
+        return paddle._legacy_C_ops.anchor_generator(features, *options)
+
+    calls = [(data(1, 2, 3, 5),), (data(2, 2, 1, 2),)]
+    survives(anchors, [InputSpec([None, 2, None, None])], calls, tmp_path)
+
+
 def test_images_are_traced_larger_than_their_strides(tmp_path):
     def pyramid(image):
         fine = nn.functional.max_pool2d(image, 3, 16, 1)

@@ -3,7 +3,11 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from oarlock.graph import DType, Polynomial, Size, Value, sizes
+from oarlock.host import eager
+from oarlock.host.kernels import kernel_named
 from oarlock.ops import primitives as p
 from oarlock.ops.contents import known_elements
 from oarlock.ops.formula_table import formula, only_if
@@ -124,6 +128,21 @@ def tril(x: Value, diagonal: Any = 0) -> Value:
 @formula("triu")
 def triu(x: Value, diagonal: Any = 0) -> Value:
     return p.select(_above_diagonal(x.shape) >= as_number(diagonal, DType.INT64), x, 0)
+
+
+@formula("legacy.anchor_generator")
+def anchor_generator(x: Value, *options: Any) -> tuple[Value, Value]:
+    """Every cell has the first one's anchors, moved by the strides."""
+    stride = dict(zip(options[::2], options[1::2], strict=True)).get("stride", ())
+    only_if(len(stride) == 2)
+    cell = eager.filled([1] * 4, 0, x.dtype)
+    anchors, variances = kernel_named("legacy.anchor_generator").function(cell, *options)
+    shape = (*x.shape[2:], *anchors.shape[2:])
+    boxes = p.constant(anchors.numpy(), x.dtype)
+    for axis, step in enumerate(([0, 1, 0, 1], [1, 0, 1, 0])):
+        steps = p.constant(np.reshape(step, (1, 1, 1, 4)) * np.tile(stride, 2), x.dtype)
+        boxes = boxes + p.cast(positions(shape, axis), x.dtype) * steps
+    return p.broadcast(boxes, shape), p.broadcast(p.constant(variances.numpy(), x.dtype), shape)
 
 
 @formula("one_hot")
