@@ -439,11 +439,13 @@ def test_a_second_backward_inside_raises_as_in_eager():
         Trainer(twice, full_graph=False).run(0)
 
 
-def test_a_weight_that_is_updated_before_backward_reads_it():
+@pytest.mark.parametrize("goes_backward_twice", [True, False])
+def test_a_weight_that_is_updated_before_backward_reads_it(goes_backward_twice):
     def make_step(net, opt):
         def step(x):
             y = net(x)
-            y.square().mean().backward(retain_graph=True)
+            if goes_backward_twice:
+                y.square().mean().backward(retain_graph=True)
             opt.step()
             y.mean().backward()
 
@@ -483,6 +485,18 @@ def test_a_break_within_an_optimizer_makes_its_step_eager():
 
     compiled = trains_alike(usual, look_ahead, full_graph=False, graphs=0)
     assert len(report(compiled.step).breaks) == 1
+
+
+def test_gradients_that_share_memory_are_added_to_once():
+    def between(trainer, seed):
+        first, second = trainer.net.parameters()[1::2]
+        first.grad = None
+        second.grad_ = trainer.net[2].weight.grad[0]
+
+    def make_step(net, opt):
+        return lambda x: net(x).square().mean().backward()
+
+    trains_alike(make_step, momentum, between=between, full_graph=False, graphs=0)
 
 
 def test_a_sparse_embedding_is_a_break():

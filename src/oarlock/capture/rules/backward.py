@@ -56,8 +56,7 @@ def _take_gradient(ctx: Context, tensor: Any, /) -> Any:
 
 @rule(host.run_backward)
 def _backward(ctx: Context, outputs: Any, seeds: Any, retain_graph: Any, path: Any, /) -> None:
-    if cause := ctx.lessons.real_calls.get(host.run_backward):
-        raise Refused(cause)
+    refuse_if_left_to_paddle(ctx)
     outputs, seeds = tensor_operands(ctx, outputs), tensor_operands(ctx, seeds)
     retain_graph = numbers.specialize(ctx, retain_graph)
     if type(retain_graph) is not bool or path is not None:
@@ -75,14 +74,15 @@ def _backward(ctx: Context, outputs: Any, seeds: Any, retain_graph: Any, path: A
     addends = [gradients.addend(ctx, leaves[value], value in sure) for value in targets]
     operands = GradientOperands(ends, seeds_of(ctx, taped), targets, [])
     found = gradient(operands, create_graph=False, reports=True)
-    for value, grad, flag, addend in zip(
-        targets, found, found[len(targets) :], addends, strict=False
-    ):
+    flags = found[len(targets) :]
+    for value, grad, flag, addend in zip(targets, found, flags, addends, strict=False):
         if value in sure:
             p.check(flag, "a tensor that `backward` was to reach has no gradient")
-        gradients.receive(ctx, leaves[value], grad, None if value in sure else flag, *addend)
+        try:
+            gradients.receive(ctx, leaves[value], grad, None if value in sure else flag, *addend)
+        except Unsupported as refusal:  # Other leaves have theirs already.
+            _leave_to_paddle(ctx, refusal.name, refusal.reason)
     ctx.work += 1
-    ctx.has_gone_backward = True
     if not retain_graph:
         freed = _computed_from(targets, reached)
         ctx.freed_values |= freed
@@ -119,12 +119,12 @@ def _check_tape(ctx: Context, inner: set[Value], leaves: list[SymbolicTensor]) -
     """Refuses a backward pass that would do more than give gradients to the leaves."""
     passed = dict(zip(ctx.graph.body.params, ctx.graph.inputs, strict=True))
     if any(("freed", value) in ctx.facts for value in inner):
-        _refuse_all(ctx, "raises", "`backward` goes through a graph that has been freed")
+        _leave_to_paddle(ctx, "raises", "`backward` goes through a graph that has been freed")
     for value in inner - ctx.gradient_values:
         if value.node is None and value not in passed:
             raise Unsupported("autograd-state", "`backward` goes back into earlier trips of a loop")
         if passed[value].requires_grad if value.node is None else value.node.op is leaf:
-            _refuse_all(ctx, "autograd-state", "a leaf is changed between its use and `backward`")
+            _leave_to_paddle(ctx, "autograd-state", "a leaf changes between its use and `backward`")
     nodes = list({value.node for value in inner if value.node})
     if any(map(_has_sparse_gradient, Block(nodes=nodes).walk())):
         raise Unsupported("autograd-state", "`backward` gives a sparse gradient")
@@ -136,10 +136,13 @@ def _check_tape(ctx: Context, inner: set[Value], leaves: list[SymbolicTensor]) -
             raise Unsupported("autograd-state", reason)
 
 
-def _refuse_all(ctx: Context, name: str, reason: str) -> None:
-    """Only Paddle's tape can show what eager does, and it has to see the earlier passes too."""
-    if not ctx.has_gone_backward:
-        raise Unsupported(name, reason)
+def refuse_if_left_to_paddle(ctx: Context) -> None:
+    if cause := ctx.lessons.real_calls.get(host.run_backward):
+        raise Refused(cause)
+
+
+def _leave_to_paddle(ctx: Context, name: str, reason: str) -> None:
+    """Only the tape can show what eager does. It has to see the earlier passes and updates too."""
     ctx.lessons.real_calls[host.run_backward] = Break(name, reason, ctx.user_location())
     raise Restart
 

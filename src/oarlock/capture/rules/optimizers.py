@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported
+from oarlock.capture.rules.backward import refuse_if_left_to_paddle
 from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.folding import Reader
 from oarlock.capture.rules.table import FOLLOW, add_rule, is_called_by, rule
@@ -12,7 +13,6 @@ from oarlock.capture.state.context import Context, tail
 from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import SymbolicTensor
 from oarlock.host import optimizers as host
-from oarlock.ops.formulas import optimizers  # noqa: F401 - Registers the updates.
 from oarlock.ops.primitives.elementwise import FLOATS
 
 add_rule(host.end_warm_up, lambda ctx, flag: None)  # `make_state` has done it, once and for all.
@@ -30,6 +30,7 @@ def _program_guard(ctx: Context, /, *programs: Any) -> Any:
 @rule(host.optimization_pass)
 def _make_state(ctx: Context, optimizer: Any, pairs: Any, /, *_: Any, **__: Any) -> Any:
     """Missing accumulators are made now and for real, so that the first step is like any other."""
+    refuse_if_left_to_paddle(ctx)
     group = places.entries_of(ctx, pairs) if kinds.is_a(pairs, dict) else None
     own = [pair[0] for pair in members(ctx, group["params"] if group else pairs) or ()]
     are_inputs = all(type(x) is SymbolicTensor and x.origin for x in own)

@@ -109,7 +109,6 @@ class Context:
         self.original_gradients: dict[SymbolicTensor, SymbolicTensor] = {}
         self.gradient_values: set[Value] = set()  # What has been the `grad` of a leaf.
         self.freed_values: set[Value] = set()  # What `backward` has gone through, on any path.
-        self.has_gone_backward = False
         self.is_outdated = False  # It has read what has since been changed for real.
         self.handles: list[Any] = []  # What rules hand to polyfills, which know it by position.
         self.partial_backward: Hashable = None  # A backward being traced without some gradients.

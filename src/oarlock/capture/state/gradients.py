@@ -166,8 +166,9 @@ def _accumulates(ctx: Context, tensor: SymbolicTensor) -> bool:
         return False
     if mark is FILLED or not tensor.origin:
         return True
-    query = host.accumulates if new is KEPT else host.is_unmarked
-    return ask(ctx, query, tensor, f"whether `{{}}` {query.__name__}")
+    if new is KEPT:
+        return ask(ctx, host.accumulates, tensor, "whether {} has a gradient to add to")
+    return ask(ctx, host.is_unmarked, tensor, "whether {}.grad is not cleared")
 
 
 def addend(ctx: Context, tensor: SymbolicTensor, is_sure: bool) -> tuple[Any, bool]:

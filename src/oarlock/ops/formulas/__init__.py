@@ -13,6 +13,7 @@ from oarlock.ops.formulas import (  # noqa: F401  (Importing a family registers 
     matrices,
     movement,
     norms,
+    optimizers,
     ordering,
     patches,
     pooling,
