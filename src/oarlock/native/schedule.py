@@ -16,6 +16,7 @@ from oarlock.native.target import Target
 from oarlock.native.views import Kind, Storage, View, coalesce, dense_strides
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import call
+from oarlock.ops.collectives import is_collective
 
 FEW = 2
 """A product with at most so many rows or columns is better off as dot products."""
@@ -127,6 +128,9 @@ class _Scheduler:
         return [*groups, *self.finish()]
 
     def action(self, node: Node, operands: list[View]) -> None:
+        if is_collective(node):  # It fills the very buffers that it is given.
+            writes = node.attrs["writes"]
+            operands = [self.writable(x) if i in writes else x for i, x in enumerate(operands)]
         if node.op is call:
             operands = [view if view.is_tensor else self.whole(view) for view in operands]
         elif node.op in (p.loop, p.list_append):

@@ -28,11 +28,11 @@ def calls_watched(watcher: Watcher) -> Iterator[None]:
         _watcher.reset(token)
 
 
-def bind_call(node: Node) -> BoundCall:
+def bind_call(node: Node, may_write: bool = False) -> BoundCall:
     """A function from the node's inputs and the values of the symbols to its outputs.
 
-    It changes none of its inputs, though an output may share memory with one. An input that is
-    passed on as a Python number may be anything with `item()`.
+    It changes none of its inputs unless it `may_write`, though an output may share memory with
+    one. An input that is passed on as a Python number may be anything with `item()`.
     """
     kernel = node.attrs["kernel"]
     function, check = kernel.function, hazard_check(kernel.name)
@@ -40,7 +40,7 @@ def bind_call(node: Node) -> BoundCall:
     results, writes = node.attrs.get("results", ()), node.attrs.get("writes", ())
 
     def run(inputs: list[Any], symbols: Sizes) -> list[Any]:
-        if writes:
+        if writes and not may_write:
             inputs = [x.clone() if i in writes else x for i, x in enumerate(inputs)]
         args, kwargs = get_args(inputs, symbols), get_kwargs(inputs, symbols)
         if check is not None:

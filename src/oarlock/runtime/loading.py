@@ -13,6 +13,7 @@ from oarlock.native.compiler import Compiled
 from oarlock.native.driver import ENTRY, STATE, HostCall
 from oarlock.native.machine import Failure
 from oarlock.native.support import support_addresses
+from oarlock.ops.collectives import is_collective
 from oarlock.ops.execution import bind_call
 
 
@@ -44,7 +45,8 @@ def _raiser(failures: Sequence[Failure]) -> Callable[[int], NoReturn]:
 
 def _host_function(host_call: HostCall) -> Callable[..., tuple[Any, ...]]:
     node, symbols = host_call
-    run, count, location = bind_call(node), len(node.inputs), node.location
+    run = bind_call(node, may_write=is_collective(node))
+    count, location = len(node.inputs), node.location
     output_count = len(node.outputs)
 
     def function(*arguments: Any) -> tuple[Any, ...]:
