@@ -36,10 +36,20 @@ def _check_index_put(*args: Any, **kwargs: Any) -> None:
             _check_range(item, x.shape[axis])
 
 
+def _check_pivots(lu: Any, pivots: Any, *_: Any) -> None:
+    *batch, rows, columns = lu.shape
+    if list(pivots.shape) != [*batch, min(rows, columns)]:
+        raise IndexError(f"pivots of shape {pivots.shape} do not fit a matrix of {lu.shape}")
+    if ((pivots < 1) | (pivots > rows)).numpy().any():
+        raise IndexError(f"a pivot is not within 1..{rows}")
+
+
 _CHECKS: dict[str, Callable[..., None]] = {
     GETITEM: _check_subscript,
     SETITEM: _check_subscript,
     "index_put": _check_index_put,
+    "lu_unpack": _check_pivots,
+    "lu_solve": lambda b, lu, pivots, trans: _check_pivots(lu, pivots),
 }
 
 

@@ -32,6 +32,8 @@ def record(
         return _record_collective(kernel, args, kwargs)
     if kernel.name == "as_strided":
         _check_window(*args)
+    if kernel.name == "embedding" and args[-1] is True and grad_enabled:
+        _check_sparse_table(args[1])
     grad_enabled = traits.GRAD_MODE.get(kernel.name, grad_enabled)
     elements = {x: known_elements(x.value) for x in traits.size_operands(kernel, args, kwargs)}
     probe = Probe(kernel, args, kwargs, grad_enabled, elements)
@@ -181,6 +183,12 @@ def _on_tape_of(old: Operand, new: Operand) -> Operand:
         attrs = {"kernel": kernel, "args": (Slot(0), Slot(1)), "kwargs": {}, "results": (0,)}
         value = current_builder().add(call, [old.value, value], [old.value.type], attrs).output
     return replace(old, value=value)
+
+
+def _check_sparse_table(table: Operand) -> None:
+    """A sparse gradient can only end in a leaf, and a leaf that was written is a copy by now."""
+    if table.value.node is not None and not table.stop_gradient:
+        raise Unrecordable("`embedding` has a sparse gradient, and its table has been written")
 
 
 def _check_window(x: Operand, shape: Any = (), strides: Any = (), offset: Any = 0) -> None:
