@@ -44,10 +44,18 @@ def _check_pivots(lu: Any, pivots: Any, *_: Any) -> None:
         raise IndexError(f"a pivot is not within 1..{rows}")
 
 
+def _check_transducer(scores: Any, labels: Any, frames: Any, lengths: Any, *_: Any) -> None:
+    batch, _steps, positions, _classes = scores.shape
+    counts = [own.shape[0] for own in (labels, frames, lengths)]
+    if set(counts) != {batch} or labels.shape[-1] != positions - 1:
+        raise IndexError(f"the labels or lengths do not fit scores of shape {scores.shape}")
+
+
 _CHECKS: dict[str, Callable[..., None]] = {
     GETITEM: _check_subscript,
     SETITEM: _check_subscript,
     "index_put": _check_index_put,
+    "warprnnt": _check_transducer,
     "lu_unpack": _check_pivots,
     "lu_solve": lambda b, lu, pivots, trans: _check_pivots(lu, pivots),
 }
