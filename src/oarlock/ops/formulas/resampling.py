@@ -1,7 +1,6 @@
 """Interpolation."""
 
 from collections.abc import Sequence
-from fractions import Fraction
 from functools import partial, reduce
 from typing import Any
 
@@ -36,21 +35,27 @@ def _factors(count: int, options: Sequence[Any]) -> list[float]:
     return factors * count if len(factors) == 1 else factors
 
 
+def _is_simple(factor: float) -> bool:
+    """Eager multiplies floats, which is exact only for such fractions."""
+    return factor * 64 % 1 == 0
+
+
 def _scaled(size: Size, factor: float) -> Size:
     if isinstance(size, int):
         return int(size * factor)
-    ratio = Fraction(factor)
-    if ratio.denominator <= 64:  # Eager multiplies floats, which is exact only for such as these.
-        return size * ratio.numerator // ratio.denominator
+    if _is_simple(factor):
+        numerator, denominator = float(factor).as_integer_ratio()
+        return size * numerator // denominator
     product = p.as_value(size, DType.FLOAT64) * factor
     return computed_size(product, int(sizes.hint(size) * factor), low=1)
 
 
 def interpolated_shape(x: Value, *options: Any) -> Shape:
-    size_tensor, size_list, _, layout, depth, height, width = options[:7]
+    size_tensor, size_list, scale_tensor, layout, depth, height, width = options[:7]
     axes = spatial_axes(x, layout)
     wanted: list[Size]
     if factors := _factors(len(axes), options):
+        only_if(scale_tensor is None or all(map(_is_simple, factors)))  # It would be in float32.
         wanted = [_scaled(x.shape[axis], own) for axis, own in zip(axes, factors, strict=True)]
     elif size_list or size_tensor is not None:
         wanted = as_sizes(size_list or size_tensor, low=1)
