@@ -7,9 +7,10 @@ import numpy as np
 
 from oarlock.formats.onnx_graph import NodeWriter
 from oarlock.formats.onnx_kernels import fixed, rule
+from oarlock.formats.onnx_terms import Term
 from oarlock.formats.spelling import INTERPOLATIONS
 from oarlock.graph import DType, Node, Size, Value
-from oarlock.graph.sizes import minimum
+from oarlock.graph.sizes import minimum, product
 from oarlock.ops.formula_table import only_if
 
 
@@ -109,7 +110,43 @@ def _averages(w: NodeWriter, x: str, dtype: DType, sizes: Any, counts: list[int]
 def pool_with_index(w: NodeWriter, node: Node, x: Value, *options: Any) -> list[str | None]:
     window, strides, paddings, is_global, adapts, ceil_mode = options
     rest = ceil_mode, True, "NCHW", "max", is_global, adapts, "EXPLICIT"
-    return [pool(w, node, x, window, strides, paddings, *rest), None]
+    values = pool(w, node, x, window, strides, paddings, *rest)
+    if w.nodes[-1].op_type != "MaxPool":
+        return [values, None]
+    w.nodes[-1].output.append(places := next(w.names))  # These count through the whole batch.
+    return [values, (Term(w, places, DType.INT64) % product(x.shape[2:])).cast(DType.INT32).name]
+
+
+@rule("unpool", "unpool3d")
+def unpool(w: NodeWriter, node: Node, x: Value, places: Value, *_: Any) -> str:
+    only_if(not node.binds)
+    values, shape = Term.of(w, x).reshape(0, 0, -1), node.output.shape
+    blank = values.like(0).expand(*shape[:2], product(shape[2:]))
+    filled = blank.op("ScatterElements", Term.of(w, places).reshape(0, 0, -1), values, axis=2)
+    return filled.reshape(*shape).name
+
+
+@rule("deformable_conv")
+def deformable_convolution(w: NodeWriter, node: Node, x: Value, *options: Any) -> str:
+    offsets, weight, mask, strides, paddings, dilations, offset_groups, groups, _ = options
+    w.since(16)
+    fixed(weight.shape)
+    images, (height, width) = x.shape[0], offsets.shape[2:]
+    taps, batch = np.argwhere(np.ones(weight.shape[2:])), images * offset_groups
+    moves = Term.of(w, offsets).reshape(batch, len(taps), 2, height, width)
+    coordinates = []
+    for axis in (1, 0):
+        steps = Term.range(w, offsets.shape[2 + axis], x.dtype).unsqueeze(1 - axis) * strides[axis]
+        starts = (taps[:, axis] * dilations[axis] - paddings[axis]).reshape(-1, 1, 1, 1)
+        at = moves.part(axis, axis + 1, 2) + steps + starts
+        coordinates.append(((at * 2 + 1) / x.shape[2 + axis] - 1).reshape(0, 0, -1, 1))
+    planes = Term.of(w, x).reshape(batch, -1, *x.shape[2:])
+    seen = planes.op("GridSample", coordinates[0].join(coordinates[1]))
+    if mask is not None:
+        seen = seen * Term.of(w, mask).reshape(batch, 1, len(taps), -1)
+    filters = Term.of(w, weight).reshape(groups, weight.shape[0] // groups, -1)
+    mixed = filters.op("MatMul", seen.reshape(images, groups, -1, height * width))
+    return mixed.reshape(images, -1, height, width).name
 
 
 @rule(*(f"{kind}_interp" for kind in INTERPOLATIONS))
@@ -141,6 +178,16 @@ def interpolation(w: NodeWriter, node: Node, x: Value, *options: Any) -> str:
         return w.op("Resize", image, None, None, shape, **attributes)
 
     return _in_layout(w, x, layout, resize)
+
+
+@rule("pad3d")
+def pad(w: NodeWriter, node: Node, x: Value, paddings: Any, *options: Any) -> str:
+    mode, value, layout = options
+    only_if(isinstance(paddings, list) and mode != "circular")
+    sides = [paddings[4 + side :: -2] for side in (0, 1)]
+    pads = [n for own in sides for n in ([0, *own, 0] if layout.endswith("C") else [0, 0, *own])]
+    mode = "edge" if mode == "replicate" else mode
+    return w.op("Pad", x, w.integers(pads), w.number(value, x.dtype), mode=mode)
 
 
 @rule("grid_sample")

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from oarlock.formats import onnx_images  # noqa: F401 - It registers its rules.
+from oarlock.formats import onnx_boxes, onnx_images  # noqa: F401 - They register their rules.
 from oarlock.formats.atomic import Replacement
 from oarlock.formats.binding import bound
 from oarlock.formats.emitter import FLAG, INT, added_axes, reshape_request, reversed_axes, window

@@ -87,6 +87,19 @@ def _pooling_with_index(x: Value, *options: Any) -> list[Shape]:
     return 2 * _pooling(x, *window, ceil_mode, True, "NCHW", "max", is_global, is_adaptive, "")
 
 
+def _unpooling(x: Value, places: Value, *options: Any) -> list[Shape]:
+    return [(*x.shape[:2], *options[3])]
+
+
+def _deformable_convolution(x: Value, offsets: Value, weight: Value, *_: Any) -> list[Shape]:
+    return [(x.shape[0], weight.shape[0], *offsets.shape[2:])]
+
+
+def _yolo_boxes(x: Value, sizes: Value, anchors: Any, classes: int, *_: Any) -> list[Shape]:
+    count = len(anchors) // 2 * x.shape[2] * x.shape[3]
+    return [(x.shape[0], count, 4), (x.shape[0], count, classes)]
+
+
 def _interpolation(x: Value, *options: Any) -> list[Shape]:
     return [interpolated_shape(x, *options)]
 
@@ -103,4 +116,7 @@ SHAPE_RULES: dict[str, Callable[..., list[Shape]]] = {
     **dict.fromkeys(["max_pool2d_with_index", "max_pool3d_with_index"], _pooling_with_index),
     **{f"{k}_interp": _interpolation for k in ("nearest", "linear", "bilinear", "bicubic")},
     "trilinear_interp": _interpolation,
+    **dict.fromkeys(["unpool", "unpool3d"], _unpooling),
+    "deformable_conv": _deformable_convolution,
+    "yolo_box": _yolo_boxes,
 }
