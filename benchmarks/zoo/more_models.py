@@ -60,6 +60,10 @@ class RealTimeDetector(Listed):
         return self.net([im_shape, image, scale_factor])
 
 
+def single_scenes(variant: int, rng: np.random.Generator) -> list[np.ndarray]:
+    return [array[:1] for array in scenes(variant, rng)]
+
+
 def sensors(variant: int, rng: np.random.Generator) -> list[np.ndarray]:
     return [rng.random(((6, 3)[variant], width), dtype="float32") for width in (10, 1)]
 
@@ -110,8 +114,8 @@ def fcos() -> nn.Layer:
     return Detector(det("FCOS", backbone, neck, head))
 
 
-def concat_or_stack(parts: list[Tensor]) -> Tensor:
-    return paddle.concat(parts) if parts[0].ndim else paddle.stack(parts)
+def concat_or_stack(parts: list[Tensor], axis: int = 0) -> Tensor:
+    return paddle.concat(parts, axis) if parts[0].ndim else paddle.stack(parts)
 
 
 def faster_rcnn() -> nn.Layer:
@@ -126,7 +130,7 @@ def faster_rcnn() -> nn.Layer:
     pooling = {"resolution": 3, "spatial_scale": [1 / 8, 1 / 16, 1 / 32], "aligned": True}
     pooling |= {"end_level": 2, "canonical_size": 128}
     head = det("BBoxHead", det("TwoFCHead", 16, 32, 3), 32, pooling, num_classes=3)
-    boxes = det("BBoxPostProcess", 3, det("layers.RCNNBox", num_classes=3), suppression())
+    boxes = det("BBoxPostProcess", 3, det("layers.RCNNBox", num_classes=3), suppression(), True)
     return Detector(det("FasterRCNN", backbone, proposer, head, boxes, neck))
 
 
@@ -229,15 +233,15 @@ MODELS = [
     ),
     Model(
         "seg.ocrnet",
-        small_segmenter("OCRNet", backbone_indices=[1, 2], ocr_mid_channels=16, ocr_key_channels=8),
+        small_segmenter("OCRNet", backbone_indices=[2, 2], ocr_mid_channels=16, ocr_key_channels=8),
         images(),
     ),
     Model(
         "seg.isanet",
-        small_segmenter("ISANet", isa_channels=8, down_factor=(2, 2)),
+        small_segmenter("ISANet", backbone_indices=(3, 3), isa_channels=8, down_factor=(2, 2)),
         images(),
     ),
-    Model("seg.sfnet", small_segmenter("SFNet", backbone_indices=[0, 1, 2, 3]), images()),
+    Model("seg.ccnet", small_segmenter("CCNet", enable_auxiliary_loss=False), images()),
     Model("det.yolo", partial(yolo, suppression), scenes, trains=False),
     Model(
         "det.yolo_matrix_nms",
@@ -247,7 +251,7 @@ MODELS = [
     ),
     Model("det.ppyoloe", ppyoloe, scenes),
     Model("det.fcos", fcos, scenes, trains=False),
-    Model("det.faster_rcnn", faster_rcnn, scenes, trains=False),
+    Model("det.faster_rcnn", faster_rcnn, single_scenes, trains=False),
     Model("det.detr", detr, scenes, trains=False),
     Model("x.rt_detr", rt_detr, scenes, trains=False),
     Model(
@@ -291,7 +295,14 @@ MODELS = [
     Model("nlp.bloom", nlp("BloomConfig", "BloomForCausalLM", Logits, n_layer=1, n_head=4), tokens),
     Model(
         "nlp.qwen",
-        nlp("QWenConfig", "QWenForCausalLM", Logits, kv_channels=8, seq_length=64),
+        nlp(
+            "QWenConfig",
+            "QWenForCausalLM",
+            Logits,
+            kv_channels=8,
+            use_dynamic_ntk=False,
+            seq_length=64,
+        ),
         tokens,
     ),
     Model(

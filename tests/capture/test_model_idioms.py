@@ -4,6 +4,7 @@ import collections
 import copy
 import functools
 import inspect
+import itertools
 import logging
 import math
 
@@ -13,6 +14,7 @@ import pytest
 from twins import agrees, ramp, tensor
 
 import oarlock
+from oarlock.graph import Symbol, sizes
 
 SIGNS = [(ramp(2, 3) + 1,), (ramp(2, 3) - 2,)]
 Step = collections.namedtuple("Step", "state score")
@@ -198,3 +200,13 @@ def test_text_of_a_position_leaves_a_loop():
                 return f"row {i}"
 
     agrees(f, *SIGNS)
+
+
+def test_sizes_after_several_strides_have_one_form():
+    symbol = Symbol(5, -math.inf)
+    assert ((symbol.size - 1) // 2 + 1 - 1) // 2 + 1 == (symbol.size + 3) // 4
+    for a, b, c, d in itertools.product((-7, 0, 3), (2, -3), (-1, 5), (4, -2)):
+        size = ((symbol.size + a) // b + c) // d
+        assert all(
+            sizes.evaluate(size, {symbol: n}) == ((n + a) // b + c) // d for n in range(-9, 9)
+        )

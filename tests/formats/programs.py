@@ -1,5 +1,6 @@
 """Small programs that must survive a save, each with its spec and with calls at other sizes."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -266,6 +267,83 @@ def detections(corners, scores):
         *suppress(boxes, scores, None, 0.5, -1, -1, 0.3, True, 1.0, 0),
         *suppress(boxes, scores, None, 9.0, 8, 5, 0.3, True, 1.0, 0),
     )
+
+
+MAPS = [(data(1, 16, 3, 4),), (data(2, 16, 5, 2, seed=1),)]
+
+
+@case(MAPS)
+def boxes_of_one_stage(x):
+    ops, sizes = paddle.vision.ops, (x[:, :2, 0, 0].abs() * 20 + 30).astype("int32")
+    boxes, scores = ops.yolo_box(x, sizes, [4, 6, 30, 20], 3, 0.3, 8, scale_x_y=1.1)
+    priors, spreads = ops.prior_box(x, x.tile([1, 1, 4, 4]), [2.0], [4.0], [2.0], flip=True)
+    moves = x.reshape([x.shape[0], -1, 4])
+    suppress = functools.partial(ops.matrix_nms, boxes, scores.transpose([0, 2, 1]), 0.1, 0.15)
+    return (
+        *(boxes, scores, priors, spreads),
+        *ops.yolo_box(x, sizes, [4, 6, 9, 8], 2, 0.3, 8, False, iou_aware=True),
+        *ops.prior_box(x, x, [2.0, 3.0], [4.0, 5.0], [3.0], clip=True, steps=[2.0, 1.5]),
+        ops.box_coder(
+            priors.reshape([-1, 4]), [0.1, 0.1, 0.2, 0.2], moves, "decode_center_size", False
+        ),
+        *suppress(8, 5, background_label=-1, return_index=True),
+        *suppress(-1, -1, use_gaussian=True, normalized=False, return_index=True),
+    )
+
+
+@case([(data(2, 10, 3, 4),), (data(2, 10, 5, 2, seed=1),)])
+def boxes_of_two_stages(x):
+    ops, corners = paddle.vision.ops, x.transpose([0, 2, 3, 1])[0, :, :, :8].reshape([-1, 4]).abs()
+    anchors = paddle.concat([corners[:, :2] * 9, corners[:, :2] * 9 + corners[:, 2:] * 30], 1)
+    sizes = paddle.to_tensor([[40.0, 50.0], [0.5, 0.5]])
+    inputs = x[:, :2], x[:, 2:] / 4, sizes, anchors, paddle.ones_like(anchors)
+    rois, chances, counts = ops.generate_proposals(*inputs, 15, 9, 0.4, 3.0, return_rois_num=True)
+    levels, restore, level_counts = ops.distribute_fpn_proposals(rois, 2, 4, 3, 12, rois_num=counts)
+    return rois, chances, counts, *levels, restore, *level_counts
+
+
+@case(IMAGES)
+def unpooling_and_deformation(x):
+    pooled, places = F.max_pool2d(x, 2, return_mask=True)
+    weight, small = paddle.arange(16.0).sin().reshape([4, 2, 1, 2]), F.avg_pool2d(x, [1, 2], [2, 1])
+    offsets = paddle.concat([small, -small], 1)
+    return (
+        places,
+        F.max_unpool2d(pooled, places, 2, output_size=x.shape[2:]),
+        paddle.vision.ops.deform_conv2d(x, offsets, weight, None, [2, 1], 0, 1, 2, 2, small),
+    )
+
+
+@case([(data(2, 3),), (data(5, 3, seed=1),)])
+def arithmetic_on_shapes(x):
+    """None of these may lose track of a size."""
+    rows = paddle.shape(x)[0]
+    steps = paddle.arange(rows, -rows, -1.0, "float32")
+    twice = paddle.concat([x, x]) if x.numel() != 0 else x
+    return twice.reshape([rows * 2, 3]) + steps[:, None], x.reshape([3, rows]).T + x
+
+
+@case([(data(4, 3),), (data(30, 3, seed=1),)])
+def best_few_of_many(x):
+    found = x[x > 0]
+    return found.topk(20)[0] if paddle.shape(found)[0] > 20 else found
+
+
+@case(SEQUENCES)
+def slice_chosen_by_a_size(x):
+    spare = x.shape[1] - 3
+    middle = (
+        x[:, spare // 2 : spare // 2 + 3] if spare > 0 else F.pad(x, [0, -spare], data_format="NLC")
+    )
+    return middle @ paddle.ones([3, 3]) + paddle.eye(3)
+
+
+@case([(data(1, 1, 64, 96),), (data(2, 1, 130, 40),)])
+def sizes_after_many_strides(x):
+    for _ in range(5):
+        x = F.max_pool2d(x, 3, 2, 1)
+    rising = x.asinh().cumsum(2)
+    return rising / rising[:, :, -1:]
 
 
 layers(

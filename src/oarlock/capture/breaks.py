@@ -63,5 +63,9 @@ class Unsupported(Exception):
         self.name, self.reason = name, reason
 
 
+class GuessRefused(Unsupported):
+    """A kernel raises on sizes of which some come from data, and so were guessed."""
+
+
 def will_raise(reason: str) -> Unsupported:
     return Unsupported("raises", reason)

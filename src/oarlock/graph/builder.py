@@ -35,6 +35,7 @@ class Builder:
         self.graph = graph
         self.block = graph.body
         self.location: Location | None = None
+        self.is_strict = False  # In an arm, of a graph that no other will stand in for.
         self.witness: Witness | None = None
 
     def __enter__(self) -> Builder:
@@ -86,7 +87,10 @@ class Builder:
         if condition.decided() or condition in self.graph.conditions:
             return
         # An arm that is not taken must not keep the graph from serving other inputs.
-        if condition.evaluate() and symbols_in(condition) <= set(self.graph.body.binds):
+        symbols = symbols_in(condition)
+        fixes_size = condition.relation == "==" and len(symbols) == 1
+        is_local = self.is_strict and not fixes_size
+        if condition.evaluate() and symbols <= set(self.graph.body.binds) and not is_local:
             self.graph.conditions.append(condition)
         else:
             self.add(OPS["require"], [], [], {"condition": condition})

@@ -287,6 +287,15 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Size:
 def _floordiv(dividend: Size, divisor: Size) -> Size:
     if divisor == 0:
         raise ZeroDivisionError("integer division or modulo by zero")
+    if isinstance(divisor, int) and divisor > 0:
+        terms = dict(_terms(dividend))
+        constant = terms.pop((), 0)
+        match list(terms.items()):
+            case [((Compound("floordiv", inner, int(first)),), 1)] if first > 0:
+                return _floordiv(inner + constant * first, first * divisor)
+        if terms and not 0 <= constant < divisor:  # One form for (n + 1) // 2 and (n - 1) // 2 + 1.
+            whole = constant // divisor
+            return whole + _floordiv(dividend - whole * divisor, divisor)
     # (q * d + r) // d == q + r // d for any integer q, so take out all that divides exactly.
     quotient: Size = 0
     lead, scale = _terms(divisor)[0]

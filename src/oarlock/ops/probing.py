@@ -179,6 +179,8 @@ class Probe:
             array = (np.arange(count) == 0).reshape(shape) * self.size(boxes.value.shape[0])
         elif (element := only_safe_element(self.kernel.name, dtype)) is not None:
             return eager.filled(shape, element, dtype, operand.device)
+        elif operand is traits.box_scores(self.kernel, self.args):
+            array = np.broadcast_to(np.arange(shape[-1]) < UNKNOWN_SIZE_HINT, shape)
         elif dtype is DType.BOOL:
             picked = min(count, UNKNOWN_SIZE_HINT) - abs(self.nudge)
             array = (np.arange(count) < picked).reshape(shape)
@@ -216,7 +218,7 @@ class Probe:
         if same_as is None and memory:
             shared = (i for i, other in enumerate(operands) if eager.memory_of(other) == memory)
             view_of = next(shared, None)
-        strides = None if leaf.is_contiguous() else tuple(leaf.strides)
+        strides = None if 0 in leaf.shape or leaf.is_contiguous() else tuple(leaf.strides)
         facts = strides, leaf.stop_gradient, eager.device_of(leaf), same_as, view_of
         return Found(dtype, tuple(leaf.shape), *facts)
 

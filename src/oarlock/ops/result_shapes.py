@@ -154,9 +154,17 @@ def _by_probes(
         far = {symbol: symbol.hint + _FAR * (symbol.hint < _FAR) for symbol in symbols}
         trials += filter(None, [_try(replace(probe, symbols=far), probe, positions)])
 
-    def fit(result: int, axis: int) -> Size | None:
+    def fitting(result: int, axis: int) -> list[Size]:
         options: list[Size] = [seen[result][axis], *candidates]
-        fits = [s for s in options if all(t.size(s) == got[result][axis] for t, got in trials)]
+        return [s for s in options if all(t.size(s) == got[result][axis] for t, got in trials)]
+
+    def fit(result: int, axis: int) -> Size | None:
+        if len(fits := fitting(result, axis)) > 1:  # As a strided height and width are, nearby.
+            tied = [symbol for symbol in symbols if symbol in sizes.symbols_in(fits)]
+            apart = {symbol: symbol.hint + 2 * _FAR * (i + 1) for i, symbol in enumerate(tied)}
+            variant = replace(probe, symbols={own: own.hint for own in symbols} | apart)
+            trials.extend(filter(None, [_try(variant, probe, positions)]))
+            fits = fitting(result, axis)
         return fits[0] if len(fits) == 1 else None
 
     return [[fit(i, axis) for axis in range(len(shape))] for i, shape in enumerate(seen)]

@@ -128,6 +128,11 @@ def counted_boxes(kernel: Kernel, args: tuple[Any, ...]) -> dict[Operand, Operan
     return dict(zip(*(_operands(args[position]) for position in positions), strict=False))
 
 
+def box_scores(kernel: Kernel, args: tuple[Any, ...]) -> Any:
+    """Suppression compares each two boxes that score, so few should in a probe."""
+    return args[1] if "_nms" in kernel.name and len(args) > 1 else None
+
+
 def has_mask_subscript(kernel: Kernel, args: tuple[Any, ...]) -> bool:
     return kernel.name == GETITEM and any(x.value.dtype is DType.BOOL for x in _operands(args[1]))
 

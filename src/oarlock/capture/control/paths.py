@@ -12,18 +12,19 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeAlias
 
-from oarlock.capture.breaks import Break, Unsupported
+from oarlock.capture.breaks import Break, GuessRefused, Unsupported
 from oarlock.capture.control.merging import State, merge
 from oarlock.capture.control.seam import Seam, Side
 from oarlock.capture.interpreter.flow import Loop
 from oarlock.capture.interpreter.frames import Frame
 from oarlock.capture.polyfills import iterators
 from oarlock.capture.state.context import Context, Fork, Refused, Restart, Site, Tail
-from oarlock.graph import Block, DType, Location, Value
+from oarlock.graph import Block, Condition, DType, Location, Value, sizes
 from oarlock.ops import primitives as p
 
 _UNROLLED_TRIPS = {True: 128, False: 8}  # By whether it is a `for` loop, which is sure to end.
 _MOST_RECURSIONS, _MOST_PATHS, _MOST_FORKS = 6, 160, 20_000
+_MOST_GUESSES = 4
 _serials = itertools.count()
 
 Flag: TypeAlias = Value | bool
@@ -46,6 +47,7 @@ class Path:
     ends_trip: bool = False  # It has come back to the header of a loop.
     is_past_stop: bool = False  # It has already waited where it stands.
     is_parked: bool = False  # It has come to the end of what is being explored.
+    guesses: int = 0  # How often it has had hints raised.
 
     def order(self) -> tuple[int, ...]:
         frames = self.state.frames
@@ -70,6 +72,12 @@ class Split:
     arms: tuple[Block, Block] = field(default_factory=lambda: (Block(), Block()))
     children: list[Path | Split] = field(default_factory=list)
     serial: int = field(default_factory=lambda: next(_serials))
+    condition: Condition | None = None  # If it is a test on sizes.
+
+    @property
+    def likely(self) -> int | None:
+        """The arm that the hints take."""
+        return None if self.condition is None else int(not self.condition.evaluate())
 
 
 Outcome: TypeAlias = tuple[Path, Flag]
@@ -153,6 +161,7 @@ class Exploration:
         if path is self.root and not self.body:
             ctx.heap.end_forks()
         self.current, ctx.facts, ctx.builder.block = path, path.facts, path.block
+        ctx.builder.is_strict = ctx.request.sizes_are_free and path.block is not ctx.graph.body
         ctx.machine.frames = path.state.frames
 
     def _advance(self, path: Path) -> None:
@@ -179,8 +188,10 @@ class Exploration:
                 self._fork(path, stop.cause, stop.call)
             elif not self.ctx.heap.is_forked:
                 raise
+            elif isinstance(stop.cause, GuessRefused) and _guess_again(self.ctx, path):
+                path.retry = stop.call
             elif _is_doomed(frames[-1], frames[-1].pc - 1) or (
-                stop.cause.name == "raises" and not any(map(_is_of_iterator, _ancestors(path)))
+                stop.cause.name == "raises" and _raises_surely(path, stop.cause)
             ):
                 self._end(path, stop.cause.reason)
             else:
@@ -280,6 +291,8 @@ class Exploration:
         ctx = self.ctx
         ctx.heap.is_forked = True
         split = Split(fork.flag, path.block, path.facts, ctx.site(), ctx.builder.location, None)
+        if isinstance(fork.subject, Condition):
+            split.condition = fork.subject
         self.splits.append(split)
         self._refuse_excess(path, split)
         self._suspend()
@@ -367,7 +380,7 @@ class Exploration:
             for child in node.children
         ]
         seam = Seam(ctx, node.site, Side(ctx, node.arms[0]), Side(ctx, node.arms[1]))
-        ctx.builder.location = node.location
+        seam.likely, ctx.builder.location = node.likely, node.location
         outcomes: list[Outcome] = []
         for place in sides[0] | sides[1]:
             (a, a_flag), (b, b_flag) = (side.get(place, (None, False)) for side in sides)
@@ -422,6 +435,38 @@ def _ancestors(node: Path | Split) -> list[Split]:
         chain.append(node.parent)
         node = node.parent
     return chain
+
+
+def _against_hints(path: Path) -> list[Condition]:
+    """What holds on this path, and not for the hints."""
+    splits = _ancestors(path)
+    children: list[Path | Split] = [path, *splits]
+    return [
+        split.condition if split.likely else split.condition.negated()
+        for child, split in zip(children, splits, strict=False)
+        if split.condition and split.children.index(child) != split.likely
+    ]
+
+
+def _guess_again(ctx: Context, path: Path) -> bool:
+    """Under `if count > 100`, sizes from data are taken to be large enough from now on."""
+    for condition in _against_hints(path) if path.guesses < _MOST_GUESSES else ():
+        hints = {symbol: symbol.hint for symbol in sizes.symbols_in(condition)}
+        guessed = hints.keys() - {*ctx.graph.body.binds, *ctx.symbol_origins}
+        for power in range(1, 16):
+            larger = {symbol: max(symbol.hint, 1) << power for symbol in guessed}
+            if condition.evaluate(hints | larger):
+                for symbol, hint in larger.items():
+                    symbol.expect(hint)
+                path.guesses += 1
+                return True
+    return False
+
+
+def _raises_surely(path: Path, cause: Unsupported) -> bool:
+    """A kernel may refuse sizes only because they were guessed wrong."""
+    is_guess = isinstance(cause, GuessRefused) and not _against_hints(path)
+    return not is_guess and not any(map(_is_of_iterator, _ancestors(path)))
 
 
 def _is_of_iterator(split: Split) -> bool:

@@ -62,6 +62,7 @@ class Seam:
         self.ctx, self.site, self.sides = ctx, site, (first, second)
         self.crossings: dict[Any, Crossing] = {}
         self.symbols: dict[tuple[Size | None, Size | None], Symbol] = {}
+        self.likely: int | None = None  # The side that the hints of the sizes take, if they tell.
         self.is_widened = False  # The second side has a form that the first has not.
 
     def _is_shared(self, pair: tuple[Any, Any], parts: Callable[[Any], Iterable[Any]]) -> bool:
@@ -79,7 +80,10 @@ class Seam:
             low = min(sizes.bounds(size)[0] for size in given)
             # What a loop already carries keeps its hint, or it would grow with every pass.
             is_carried = isinstance(a, Polynomial) and a.symbol is not None
-            hint = max(map(sizes.hint, given[:1] if is_carried else given))
+            hinted = given[:1] if is_carried else given
+            if self.likely is not None and len(given) == 2:  # So that the hints fit one another.
+                hinted = [given[self.likely]]
+            hint = max(map(sizes.hint, hinted))
             self.symbols[a, b] = Symbol(hint, min(low, 1) if low >= 0 else -math.inf)
         return self.symbols[a, b].size
 

@@ -9,7 +9,15 @@ from oarlock.capture.polyfills import builtins, containers, iterators, opcodes, 
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules.folding import fold, fold_constants, natively
 from oarlock.capture.rules.metadata import as_shape
-from oarlock.capture.rules.table import FOLLOW, add_rule, add_rule_with, method, replace, rule
+from oarlock.capture.rules.table import (
+    FOLLOW,
+    add_rule,
+    add_rule_with,
+    is_called_by,
+    method,
+    replace,
+    rule,
+)
 from oarlock.capture.state import growing, kinds, layout, numbers, places
 from oarlock.capture.state.context import Context, Tail, tail
 from oarlock.capture.state.lifting import lift
@@ -206,7 +214,7 @@ def _list_length(ctx: Context, items: Any, /) -> Any:
 def _item(ctx: Context, function: Any, items: Any, index: Any, /) -> Any:
     expect(function.__objclass__, items)
     is_int = kinds.type_of(index) is int
-    is_late = type(index) is Varying and not numbers.is_early(ctx, index)
+    is_late = numbers.is_late(ctx, index)
     if is_int and (is_late or places.is_growing(ctx, items)):
         return growing.item(ctx, stored(ctx, items, may_grow=True), index)
     if places.is_growing(ctx, items) and type(index) is slice:
@@ -233,7 +241,7 @@ def _item(ctx: Context, function: Any, items: Any, index: Any, /) -> Any:
 
 @rule(method(list, "__setitem__"))
 def _set_list_item(ctx: Context, items: Any, index: Any, value: Any, /) -> Any:
-    is_late = type(index) is Varying and not numbers.is_early(ctx, index)
+    is_late = numbers.is_late(ctx, index)
     if kinds.type_of(index) is int and (is_late or places.is_growing(ctx, items)):
         return tail(containers.set_at, items, index, value)
     signature = "!is" if type(index) is slice else "!iv"
@@ -254,6 +262,9 @@ def _compare(ctx: Context, bases: Any, test: Any, a: Any, b: Any, /) -> Any:
     left, right = tuple(stored(ctx, a)), tuple(stored(ctx, b))
     if kinds.is_constant(left) and kinds.is_constant(right):
         return natively(test, left, right)
+    # Where the shapes turn out equal, Paddle hands back the tensor, and a view of it does as well.
+    if is_called_by(ctx, "reshape") and any(numbers.is_late(ctx, size) for size in (*left, *right)):
+        return [getattr(x, "size", x) for x in left] == [getattr(x, "size", x) for x in right]
     return tail(containers.compare_sequences, test, left, right)
 
 

@@ -12,11 +12,11 @@ from oarlock.capture.rules.table import FOLLOW, is_called_by, method, rule
 from oarlock.capture.state import growing, kinds, numbers, places, tensors
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.values import Spread, SymbolicTensor, Varying
-from oarlock.graph import DType, Polynomial, Value, sizes
+from oarlock.graph import Condition, DType, Polynomial, Value, sizes
 from oarlock.host import eager
 from oarlock.host import tensors as host
 from oarlock.ops import primitives as p
-from oarlock.ops.contents import known_elements
+from oarlock.ops.contents import known_elements, known_flag
 from oarlock.ops.operands import Operand
 from oarlock.ops.primitives.elementwise import COMPUTABLE
 
@@ -44,6 +44,8 @@ def _only_element(ctx: Context, tensor: Any) -> Value:
 
 
 def _number(value: Value) -> Any:
+    if value.dtype is DType.BOOL and isinstance(test := known_flag(value), Condition):
+        return Varying(bool, test.evaluate(), condition=test, prefers_branch=True)
     if (known := known_elements(value)) is None:
         return numbers.late(value)
     return numbers.integer(known[0]) if type(known[0]) is Polynomial else known[0]

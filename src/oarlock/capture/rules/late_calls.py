@@ -38,10 +38,6 @@ def late_call(
     return _number(ctx, function, args) if is_math and not kwargs else None
 
 
-def _is_late(ctx: Context, value: Any) -> bool:
-    return type(value) is Varying and not numbers.is_early(ctx, value)
-
-
 def _template(ctx: Context, value: Any, parts: list[Varying]) -> Callable[[Sequence[Any]], Any]:
     """What makes the value, as it is now, from the real ones of its varying `parts`."""
     value, position = ctx.resolve(value), len(parts)
@@ -75,7 +71,7 @@ def _text(ctx: Context, function: Any, args: Any, kwargs: Any) -> Varying | None
 
     try:
         arguments = _template(ctx, (args, kwargs), parts)
-        if not any(_is_late(ctx, part) for part in parts):
+        if not any(numbers.is_late(ctx, part) for part in parts):
             return None
         make(*(_TROUBLESOME.get(part.kind, part.hint) for part in parts))
         hint = make(*(part.hint for part in parts))
@@ -86,7 +82,7 @@ def _text(ctx: Context, function: Any, args: Any, kwargs: Any) -> Varying | None
 
 def _number(ctx: Context, function: Any, args: tuple[Any, ...]) -> Varying | None:
     """Not for ints alone: a loop that counts them is better unrolled. No file holds such a call."""
-    has_float = any(_is_late(ctx, x) and x.kind is float for x in args)
+    has_float = any(numbers.is_late(ctx, x) and x.kind is float for x in args)
     if not has_float or ctx.request.sizes_are_free or not all(map(numbers.kind_of, args)):
         return None
     try:

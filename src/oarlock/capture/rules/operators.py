@@ -1,5 +1,6 @@
 """Operators, truth and identity."""
 
+import dataclasses
 import math
 import operator
 import types
@@ -207,7 +208,7 @@ def _not(ctx: Context, value: Any, /) -> Any:
     if type(flag) is not Varying:
         return not flag
     if isinstance(flag.condition, Condition):
-        return numbers.flag(flag.condition.negated())
+        return dataclasses.replace(flag, hint=not flag.hint, condition=flag.condition.negated())
     if flag.value is None or flag.value in ctx.facts:
         return not numbers.decide(ctx, flag)
     return numbers.late(p.bit_not(flag.value), not flag.hint)

@@ -45,7 +45,8 @@ def replace(function: Any, polyfill: Any, *first: Any) -> None:
 
 def is_called_by(ctx: Context, *names: str) -> bool:
     """Whether the call at hand is made by a library's function whose name ends in one of these."""
-    caller = ctx.frames[-1].routine
+    routines = (frame.routine for frame in reversed(ctx.frames))
+    caller = next((own for own in routines if not own.is_polyfill), ctx.frames[-1].routine)
     return caller.is_library and f".{caller.code.co_qualname}".endswith(
         tuple(f".{n}" for n in names)
     )

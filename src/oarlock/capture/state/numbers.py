@@ -70,6 +70,10 @@ def is_early(ctx: Context, number: Varying) -> bool:
     return not is_computed and all(s in ctx.symbol_origins for s in symbols_of(number))
 
 
+def is_late(ctx: Context, value: Any) -> bool:
+    return type(value) is Varying and not is_early(ctx, value)
+
+
 def _late_error(ctx: Context, number: Varying) -> Unsupported:
     is_size = bool(symbols_of(number) & set(ctx.graph.body.binds))
     source = "a size that was declared free" if is_size else "the contents of a tensor"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.capture.breaks import Break, Unsupported
+from oarlock.capture.breaks import Break, GuessRefused, Unsupported
 from oarlock.capture.state import kinds, numbers, places
 from oarlock.capture.state.context import UNCHANGED, Context, Restart
 from oarlock.capture.state.lifting import fixed_array, grad_at_entry
@@ -141,7 +141,9 @@ def call_kernel(ctx: Context, kernel: Kernel | str, /, *args: Any, **kwargs: Any
             if arguments.may_retry and not fix_ints:
                 continue
             name = "raises" if "` raises " in str(refusal) else "unsupported-op"
-            raise Unsupported(name, str(refusal)) from None
+            shaping = sizes.symbols_in([operand.value.shape for operand in arguments.tensors])
+            kind = Unsupported if shaping <= {*ctx.graph.body.binds} else GuessRefused
+            raise kind(name, str(refusal)) from None
         # An int that says how to compute, such as an axis, is better guarded than left unknown.
         if not (arguments.has_outside_ints and any(node.binds for node in nodes[start:])):
             break

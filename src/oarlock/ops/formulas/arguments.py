@@ -70,12 +70,13 @@ def as_size(given: Any, low: float = 0) -> Size:
         only_if(low < 0 or at_least(given, 0))  # To a kernel, -1 may be no size but a request.
         return given
     if not isinstance(given, Scalar | Value):
-        only_if(isinstance(given, int | np.integer))
+        is_whole = type(given) is float and given.is_integer()  # As Paddle's files hold some.
+        only_if(is_whole or isinstance(given, int | np.integer))
         return int(given)
     value = given.value if isinstance(given, Scalar) else given
-    only_if(value.dtype.is_integer)
     if (elements := known_elements(value)) is not None and len(elements) == 1:
         return as_size(elements[0], low)
+    only_if(value.dtype.is_integer)
     hint = int(given.hint) if isinstance(given, Scalar) else UNKNOWN_SIZE_HINT
     only_if(hint >= low)
     return computed_size(value, hint, low)
