@@ -18,6 +18,7 @@ from oarlock.formats.emitter import FLAG, INT, added_axes, reshape_request, reve
 from oarlock.formats.errors import not_exportable
 from oarlock.formats.onnx_graph import ELEMENT_TYPES, NodeWriter
 from oarlock.formats.onnx_kernels import RULES
+from oarlock.formats.onnx_sequences import FORMS as SEQUENCE_FORMS
 from oarlock.formats.preparing import Traced, prepared
 from oarlock.formats.spelling import ENDLESS
 from oarlock.graph import Block, DType, ListType, Node, Size, Type, sizes
@@ -323,7 +324,8 @@ _PRIMITIVES: dict[Any, Callable[..., str]] = {
     p.strided_slice: _slice,
     p.update_slice: _update_slice,
     p.concat: lambda w, node, *parts: w.op("Concat", *parts, axis=node.attrs["axis"]),
-    p.detach: lambda w, node, x: x,
+    **dict.fromkeys([p.detach, p.contiguous], lambda w, node, x: x),
+    **SEQUENCE_FORMS,
     p.gather: _gather,
     p.scatter: _scatter,
     **dict.fromkeys([p.reduce_sum, p.reduce_prod, p.reduce_max, p.reduce_min], _reduce),

@@ -1,0 +1,42 @@
+"""The ONNX forms of the primitives that walk along an axis."""
+
+from collections.abc import Callable
+from typing import Any
+
+from onnx import helper
+
+from oarlock.formats.onnx_graph import ELEMENT_TYPES, NodeWriter
+from oarlock.graph import Node
+from oarlock.ops import primitives as p
+
+
+def _scan(w: NodeWriter, node: Node, *operands: str) -> str:
+    op, dtype, axis = node.op, node.output.dtype, node.attrs["axis"]
+    assert isinstance(op, p.Scan)
+    outer, w.nodes = w.nodes, []
+    state, *elements = params = [next(w.names) for _ in range(1 + len(operands))]
+    for step, element in zip(op.steps, elements, strict=True):
+        state = w.elementwise(step, node.inputs[0].type, state, element)
+    ends = [
+        [helper.make_tensor_value_info(name, ELEMENT_TYPES[dtype], None) for name in names]
+        for names in (params, [state, w.op("Identity", state)])
+    ]
+    body, w.nodes = helper.make_graph(w.nodes, next(w.names), *ends), outer
+    shape = [size for own, size in enumerate(node.output.shape) if own != axis]
+    start = w.op("Expand", w.number(op.start(dtype), dtype), w.integers(shape))
+    axes = {"scan_input_axes": [axis] * len(operands), "scan_output_axes": [axis]}
+    count = len(operands)
+    return w.several("Scan", 2, start, *operands, body=body, num_scan_inputs=count, **axes)[1]
+
+
+def _ranking(w: NodeWriter, node: Node, x: str) -> str:
+    count = w.integers([node.attrs["count"]])
+    return w.several("TopK", 2, x, count, largest=int(node.attrs["descending"]))[1]
+
+
+FORMS: dict[Any, Callable[..., str]] = {
+    p.running_sum: lambda w, node, x: w.op("CumSum", x, w.size(node.attrs["axis"])),
+    **dict.fromkeys([p.running_prod, p.recurrence], _scan),
+    p.ranking: _ranking,
+    p.compact: lambda w, node, flags: w.squeeze(w.op("NonZero", flags), 0),
+}
