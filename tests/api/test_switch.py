@@ -15,7 +15,7 @@ import oarlock
 
 X = paddle.to_tensor([[1.0, -2.0, 3.0], [0.5, 0.25, -1.0]])
 SPEC = [InputSpec([None, 3], name="x")]
-PADDLES = paddle.jit.to_static
+PADDLES, PADDLES_SAVE = paddle.jit.to_static, paddle.jit.save
 
 
 @pytest.fixture
@@ -100,6 +100,11 @@ def test_the_high_level_model_saves_through_oarlock(switch, tmp_path):
     loaded = paddle.jit.load(str(tmp_path / "model"))
     assert isinstance(loaded, paddle.jit.TranslatedLayer)
     close(loaded(X), net[0](X))
+
+
+def test_a_save_that_was_imported_too_early_says_so(switch, tmp_path):
+    with pytest.raises(RuntimeError, match="install first"):
+        PADDLES_SAVE(nn.ReLU(), str(tmp_path / "model"), SPEC)
 
 
 def test_a_wrong_spec_only_warns_where_paddle_would_ignore_it(switch):
@@ -243,3 +248,25 @@ def test_a_program_tells_which_inputs_its_outputs_need(tmp_path):
 
     oarlock.save(compiled, tmp_path / "model", [{x.name: specs[x.name] for x in block.inputs}])
     close(oarlock.load(tmp_path / "model")(X * 2, X)[0], paddle.full([2, 3], 2.0))
+
+
+def test_a_path_may_reshape_its_own_tensor_in_place():
+    def pick(x):  # As PaddleNLP's sampling does.
+        return paddle.unsqueeze_(x.max(-1), -1) if x.sum() > 0 else x[:, :1]
+
+    compiled = oarlock.to_static(pick, full_graph=True)
+    for x in (X, -X):
+        close(compiled(x), pick(x))
+
+
+def test_a_saved_loop_grows_a_cache_in_step_with_its_mask(tmp_path):
+    def decode(cache, steps):  # As PaddleNLP's Llama does, whose mask is one longer than its cache.
+        mask = paddle.concat([cache, cache[:1]])
+        while steps > 0:
+            cache = paddle.concat([cache, cache[-1:]]) + mask
+            mask, steps = paddle.concat([mask, mask[:1]]), steps - 1
+        return cache
+
+    oarlock.save(decode, tmp_path / "model", [InputSpec([None]), InputSpec([], "int64")])
+    steps = paddle.to_tensor(3)
+    close(oarlock.load(tmp_path / "model")(X[0], steps), decode(X[0], steps))

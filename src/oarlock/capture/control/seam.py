@@ -80,6 +80,8 @@ class Seam:
             low = min(sizes.bounds(size)[0] for size in given)
             # What a loop already carries keeps its hint, or it would grow with every pass.
             is_carried = isinstance(a, Polynomial) and a.symbol is not None
+            if self.sides[0].block is self.sides[1].block:  # All the rest move on by one trip.
+                is_carried = is_carried and self.sides[0].defines(sizes.symbols_in(a))
             hinted = given[:1] if is_carried else given
             if self.likely is not None and len(given) == 2:  # So that the hints fit one another.
                 hinted = [given[self.likely]]

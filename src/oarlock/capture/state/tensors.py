@@ -178,7 +178,9 @@ def _reshape_in_place(
     ctx: Context, kernel: Kernel, tensor: SymbolicTensor, /, *args: Any, **kwargs: Any
 ) -> Any:
     """These write no element: they make the same object stand for a view, or for a copy."""
-    if tensor.origin or ctx.heap.is_forked:
+    # No other path can see a tensor that this path's own block has made.
+    is_shared = ctx.heap.is_forked and tensor.first_value.node not in ctx.builder.block.nodes
+    if tensor.origin or is_shared:
         raise Unsupported(
             "aliased-write", f"`{kernel.name}` changes the shape or dtype of a tensor"
         )
