@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from oarlock.graph import DType
 from oarlock.native.target import Target
-from oarlock.native.tiles import CACHE_LINE
 from oarlock.ops.primitives import Array
 
 TILE_ROWS = 6
@@ -100,7 +100,7 @@ def choose_blocking(
     return Blocking(rows, panel, block_rows, columns, depth, packs, piece, is_prepacked)
 
 
-def prepacked(matrices: Array, plan: Blocking) -> Array:
+def prepacked(matrices: Array, plan: Blocking, allocate: Callable[[int], Array]) -> Array:
     """Each matrix as its blocks of panels, in the order that they are used and padded with 0."""
     *batch, k, n = matrices.shape
     depth, columns = _round_up(k, plan.block_depth), _round_up(n, plan.block_columns)
@@ -109,8 +109,6 @@ def prepacked(matrices: Array, plan: Blocking) -> Array:
         padded = np.pad(padded, [(0, 0), (0, depth - k), (0, columns - n)])
     cuts = (depth // plan.block_depth, plan.block_depth, columns // plan.block_columns)
     blocks = padded.reshape(len(padded), *cuts, -1, plan.panel).transpose(0, 3, 1, 4, 2, 5)
-    memory = np.empty(blocks.size + CACHE_LINE, blocks.dtype)
-    start = -memory.ctypes.data % CACHE_LINE // memory.itemsize
-    result = memory[start : start + blocks.size].reshape(blocks.shape)
+    result = allocate(blocks.nbytes).view(blocks.dtype).reshape(blocks.shape)
     result[...] = blocks
     return result.reshape(*batch, -1)

@@ -10,6 +10,7 @@ from oarlock.graph import Node, Shape, Size, sizes
 from oarlock.native.blocking import Blocking, choose_blocking, prepacked
 from oarlock.native.fusion import Operation
 from oarlock.native.target import Target
+from oarlock.native.tiles import CACHE_LINE
 from oarlock.native.views import Kind, Storage, View, coalesce
 from oarlock.ops import primitives as p
 
@@ -25,6 +26,16 @@ class Packer:
     def __init__(self, target: Target) -> None:
         self.target = target
         self._packed: dict[tuple[View, int, int, int], Storage] = {}
+        self._room, self._taken = np.empty(0, "uint8"), 0
+
+    def _allocate(self, size: int) -> p.Array:
+        """From a few large arrays, which NumPy puts on huge pages."""
+        self._taken += size
+        if len(self._room) < size + CACHE_LINE:
+            self._room = np.empty(max(size, min(4 * self._taken, 2**26)) + CACHE_LINE, "uint8")
+        start = -self._room.ctypes.data % CACHE_LINE
+        memory, self._room = self._room[start : start + size], self._room[start + size :]
+        return memory
 
     def pack(self, b: View, plan: Blocking) -> View:
         key = (b, plan.panel, plan.block_columns, plan.block_depth)
@@ -32,9 +43,8 @@ class Packer:
             whole, spelled = b.storage.origin, (b.shape, b.strides, (b.offset,))
             shape, strides, (offset,) = ([sizes.hint(n) for n in own] for own in spelled)
             steps = [stride * whole.itemsize for stride in strides]
-            array = prepacked(
-                np.ndarray(shape, whole.dtype, whole, offset * whole.itemsize, steps), plan
-            )
+            matrices = np.ndarray(shape, whole.dtype, whole, offset * whole.itemsize, steps)
+            array = prepacked(matrices, plan, self._allocate)
             self._packed[key] = Storage(b.storage.dtype, array.shape, Kind.CONSTANT, array)
         storage = self._packed[key]
         return View(storage, b.shape, (*storage.whole().strides[:-1], 0, 0))

@@ -10,6 +10,7 @@ peak of the buffers in use. A thread that finds the table busy goes to the C lib
 from oarlock.native.assembly import WORD, Function, Index, Int
 
 SMALLEST, MOST_BYTES, MOST_SPARES = 32 * 2**10, 256 * 2**20, 1024
+_HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
 
 _BUSY, _COUNT, _BYTES, _ENTRIES = range(4)  # An entry is an address and a size, oldest first.
 
@@ -57,7 +58,12 @@ def take_memory(f: Function, size: Int) -> None:
             f.each(0, count, 1, look)
             f.each(0, count, 1, evict)
             _unlock(f, table)
-    f.give(f.call("malloc", size))
+    address = f.call("malloc", size)
+    with f.when((size >= 2 * _HUGE_PAGE) & address.differs(0)):
+        if "linux" in f.module.target.triple:  # Fewer faults at first, and fewer misses of the TLB.
+            start, stop = (address + (_HUGE_PAGE - 1)) & -_HUGE_PAGE, (address + size) & -_HUGE_PAGE
+            f.call_int("madvise", start, stop - start, _MADV_HUGEPAGE)
+    f.give(address)
 
 
 def give_memory(f: Function, address: Int, size: Int) -> None:

@@ -1,0 +1,73 @@
+"""Measures the peak of one core, and the share of it that compiled matrix products reach.
+
+    python peak.py
+
+The peak is a loop of independent fused multiply-adds on registers. Each time is the least of many.
+"""
+
+import ctypes
+import timeit
+
+import paddle
+
+import oarlock
+from oarlock.graph import DType
+from oarlock.native import jit
+from oarlock.native.assembly import Module
+from oarlock.native.target import chosen_target
+from oarlock.native.vectors import Pointer, Span
+
+CHAINS, TRIPS = 12, 10**6
+
+# Batch, rows, depth, columns, and which operands are transposed.
+PRODUCTS = {
+    "one row": (1, 1, 256, 256, ""),
+    "one row, 64 MB of weights": (1, 1, 4096, 4096, ""),
+    "small": (1, 64, 64, 64, ""),
+    "tall": (1, 100_000, 64, 64, ""),
+    "batched": (64, 128, 64, 128, ""),
+    "left transposed": (1, 1024, 512, 256, "left"),
+    "right transposed": (1, 512, 256, 1024, "right"),
+    "large": (1, 2048, 2048, 2048, ""),
+}
+
+
+def least_seconds(run):
+    run()
+    count = max(3, int(0.5 / timeit.timeit(run, number=1)))
+    return min(timeit.repeat(run, number=1, repeat=count))
+
+
+def peak_flops():
+    module = Module(target := chosen_target())
+    function, width = module.function("spin", ["ptr"]), target.width(DType.FLOAT32)
+    memory, span = Pointer(function, DType.FLOAT32, function.parameters[0]), Span(width, width)
+    factor, *sums = [(memory + i * width).load(span) for i in range(CHAINS + 1)]
+    sums = function.fold(0, TRIPS, 1, sums, lambda _, own: [factor.fma(factor, x) for x in own])
+    memory.store(sum(sums[1:], sums[0]), span)
+    function.give()
+    library = jit.link([jit.object_code(str(module), target, optimise=True)], {}, ["spin"])
+    spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["spin"])
+    zeros = (ctypes.c_float * (width * (CHAINS + 1)))()
+    return 2 * width * CHAINS * TRIPS / least_seconds(lambda: spin(zeros))
+
+
+def product_flops(batch, rows, depth, columns, turned):
+    flags = turned == "left", turned == "right"
+    a = paddle.randn([batch, depth, rows] if flags[0] else [batch, rows, depth])
+    b = paddle.randn([batch, columns, depth] if flags[1] else [batch, depth, columns])
+    compiled = oarlock.to_static(lambda a, b: paddle.matmul(a, b, *flags), full_graph=True)
+    return 2 * batch * rows * depth * columns / least_seconds(lambda: compiled(a, b))
+
+
+def main():
+    peak = peak_flops()
+    print(f"The peak is {peak / 1e9:.0f} GFLOP/s.\n\n| Product | Sizes | GFLOP/s | Of the peak |")
+    print("|---" * 4 + "|")
+    for name, (*shape, turned) in PRODUCTS.items():
+        flops, text = product_flops(*shape, turned), " x ".join(map(str, shape[shape[0] == 1 :]))
+        print(f"| {name} | {text} | {flops / 1e9:.0f} | {flops / peak:.0%} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""Times one network of each family in `paddle.vision.models`, at batch 1 and 16, on one thread.
+
+    python vision.py [--only resnet50,vgg11] [--batches 1,16]
+
+A time is the least of a second of calls. The other cells are speed-ups over eager, and every
+result is checked against eager's.
+"""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import paddle
+from race import predictor_of
+
+import oarlock
+
+NETWORKS = [
+    "alexnet",
+    "densenet121",
+    "googlenet",
+    "inception_v3",
+    "mobilenet_v1",
+    "mobilenet_v2",
+    "mobilenet_v3_large",
+    "resnet50",
+    "resnext50_32x4d",
+    "shufflenet_v2_x1_0",
+    "squeezenet1_1",
+    "vgg11",
+    "wide_resnet50_2",
+]
+ENGINES = {
+    "Paddle Inference": predictor_of,
+    "oarlock": lambda net, args, folder: oarlock.to_static(net),
+    "`freeze=True`": lambda net, args, folder: oarlock.to_static(net, freeze=True),
+}
+
+
+def timed(run, x):
+    """The least seconds, and the first result."""
+    times = []
+    while sum(times) < 1:
+        start = time.perf_counter()
+        result = run(x)
+        times.append(time.perf_counter() - start)
+    return min(times), np.array(result[0] if isinstance(result, list) else result)
+
+
+def measure(name, batch):
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Paddle Inference prints its passes.
+    paddle.set_grad_enabled(False)
+
+    def build():
+        paddle.seed(0)
+        net = getattr(paddle.vision.models, name)()
+        net.eval()
+        return net
+
+    side = 299 if name == "inception_v3" else 224
+    x = paddle.randn([batch, 3, side, side])
+    eager, want = timed(build(), x)
+    ratios = []
+    for engine, prepare in ENGINES.items():
+        with tempfile.TemporaryDirectory() as folder:
+            run = prepare(build(), [x], folder)
+            run(x)
+            seconds, got = timed(run, x)
+        error = np.linalg.norm(np.float64(got) - want) / np.linalg.norm(np.float64(want))
+        assert error < 1e-3, f"{engine} differs from eager on {name} by {error:.2g}"
+        ratios.append(eager / seconds)
+    return eager, ratios
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default=",".join(NETWORKS))
+    parser.add_argument("--batches", default="1,16")
+    options, rows = parser.parse_args(), []
+    print("| Network | Batch | Eager |", " | ".join(ENGINES), "|\n" + "|---" * 6 + "|", flush=True)
+    for name in options.only.split(","):
+        for batch in map(int, options.batches.split(",")):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+                eager, ratios = process.submit(measure, name, batch).result()
+            rows.append(ratios)
+            cells = " | ".join(f"{ratio:.1f}x" for ratio in ratios)
+            print(f"| {name} | {batch} | {eager * 1e3:.0f} ms | {cells} |", flush=True)
+    means = (statistics.geometric_mean(column) for column in zip(*rows, strict=True))
+    print("| Geometric mean | | |", " | ".join(f"{mean:.1f}x" for mean in means), "|")
+
+
+if __name__ == "__main__":
+    main()
