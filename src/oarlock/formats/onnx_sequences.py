@@ -6,7 +6,7 @@ from typing import Any
 from onnx import helper
 
 from oarlock.formats.onnx_graph import ELEMENT_TYPES, NodeWriter
-from oarlock.graph import Node
+from oarlock.graph import Node, TensorType
 from oarlock.ops import primitives as p
 
 
@@ -16,7 +16,7 @@ def _scan(w: NodeWriter, node: Node, *operands: str) -> str:
     outer, w.nodes = w.nodes, []
     state, *elements = params = [next(w.names) for _ in range(1 + len(operands))]
     for step, element in zip(op.steps, elements, strict=True):
-        state = w.elementwise(step, node.inputs[0].type, state, element)
+        state = w.elementwise(step, TensorType(dtype, ()), state, element)
     ends = [
         [helper.make_tensor_value_info(name, ELEMENT_TYPES[dtype], None) for name in names]
         for names in (params, [state, w.op("Identity", state)])
