@@ -368,3 +368,15 @@ def test_ctrl_c_stops_an_endless_loop():
     with pytest.raises(KeyboardInterrupt):
         compiled(tensor([1.0]))
     timer.join()
+
+
+def test_two_errors_pass_through_one_handler():
+    def checked(x):
+        with paddle.no_grad():
+            if x.sum() > 20:
+                raise ValueError("large")
+            if x.sum() < 0:
+                raise KeyError("negative")
+        return x * 2
+
+    agrees(checked, *SIGNS, fallbacks=["graph-failed"], full_graph=True)

@@ -58,7 +58,11 @@ class Path:
         return (*ranks, top.routine.flow.rank[~top.pc if self.ends_trip else top.pc])
 
     def place(self) -> Hashable:
-        return self.ends_trip, *((frame.activation, frame.pc) for frame in self.state.frames)
+        """Exceptions do not merge, so paths with different ones pass a handler apart."""
+        frames = self.state.frames
+        held = (x for frame in frames for x in (*frame.stack, frame.exception))
+        errors = [id(x) for x in held if issubclass(type(x), BaseException)]
+        return self.ends_trip, *errors, *((frame.activation, frame.pc) for frame in frames)
 
 
 @dataclass(eq=False)
