@@ -82,7 +82,9 @@ def gradients(run, seed, order):
         grads = paddle.grad(loss, inputs, create_graph=True, allow_unused=True)
         loss = loss + weighted([grad * grad for grad in grads if grad is not None])
     loss.backward()
-    return [results, [paddle.zeros_like(x) if x.grad is None else x.grad for x in inputs]]
+    # Eager's own second derivatives give zeros in some ops, and nothing in others.
+    grads = [paddle.zeros_like(x) if x.grad is None and order == 2 else x.grad for x in inputs]
+    return [results, grads]
 
 
 @pytest.mark.parametrize("seed", range(PROGRAMS))

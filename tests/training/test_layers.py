@@ -6,7 +6,8 @@ import paddle.nn.functional as F
 import pytest
 from against_eager import agree, check_native, data, leaf, report, same
 from paddle import nn
-from workloads import WORKLOADS
+from paddle.vision import models
+from workloads import WORKLOADS, Loss
 
 import oarlock
 from oarlock.ops.formula_table import FORMULAS
@@ -147,4 +148,23 @@ def test_dropout_between_recurrent_layers():
 def test_a_workload_is_one_graph_each_way(name):
     _, (x,) = WORKLOADS[name]()
     compiled = agree(lambda: WORKLOADS[name]()[0], (x.numpy()[:12],))
+    assert len(report(compiled).graphs[0].backward) == 1
+
+
+def small_encoder():
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 4, 32, 0.0, "gelu"), 2)
+
+
+def small_resnet():
+    """The stem, a block that strides and the head of `resnet18`."""
+    whole = models.resnet18(num_classes=3)
+    stem = [whole.conv1, whole.bn1, whole.relu, whole.maxpool]
+    return nn.Sequential(*stem, whole.layer2[0], whole.avgpool, nn.Flatten(), nn.Linear(128, 3))
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"), [(small_encoder, (2, 8, 16)), (small_resnet, (2, 3, 16, 16))]
+)
+def test_the_architecture_of_a_large_workload_is_one_graph_each_way(make, shape):
+    compiled = agree(lambda: Loss(make()), (data(*shape),), tolerance=1e-3)
     assert len(report(compiled).graphs[0].backward) == 1

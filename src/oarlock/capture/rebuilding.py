@@ -15,7 +15,7 @@ from oarlock.capture.polyfills.builtins import Range
 from oarlock.capture.polyfills.generators import Generator
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules.output import take_log
-from oarlock.capture.state import gradients, kinds, layout, numbers, tensors
+from oarlock.capture.state import gradients, kinds, late_reads, layout, numbers, tensors
 from oarlock.capture.state.context import UNCHANGED, Context, Restart
 from oarlock.capture.state.heap import Outside
 from oarlock.capture.state.values import (
@@ -45,6 +45,7 @@ class Rebuilder:
         self.lines: list[str] = []
         self.results: list[Value] = []  # Of the graph, as `r0`, `r1`, ...
         self.needs_gradient = False
+        self.has_vigil = False  # The lines use `vigil`, under which the graph is to run.
         self._names: dict[int, tuple[str, Any]] = {}
         self._unfilled: collections.deque[tuple[str, Any]] = collections.deque()
         self.reached = list(ctx.heap.reachable([*roots, *ctx.heap.roots(), *ctx.events]))
@@ -268,6 +269,23 @@ class Rebuilder:
         while self._unfilled:
             self._fill(*self._unfilled.popleft())
         self.lines += effects
+        self._start_vigil()
+
+    def _start_vigil(self) -> None:
+        outside = self.ctx.heap.outside
+
+        def outlives(x: Any) -> bool:
+            return id(x) in outside or id(x) in self._names or kinds.is_pinned(x)
+
+        reads = late_reads.lasting(self.ctx, outlives)
+        places = [
+            f"({self.name(x.owner)}, {self.constant(x.key)}, {x.words!r})"
+            for x in reads
+            if self.needs_gradient and not isinstance(x.key, SymbolicTensor)
+        ]
+        if places:
+            self.has_vigil = True
+            self.lines.append(f"vigil.start({', '.join(places)})")
 
     def _effects(self, entry: Outside) -> Iterable[str]:
         target = entry.origin.code

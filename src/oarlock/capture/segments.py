@@ -25,6 +25,7 @@ from oarlock.capture.rules.autograd_functions import leave_autograd_code
 from oarlock.capture.rules.calls import checked_call
 from oarlock.capture.state.context import Context, Lessons, Request, Restart, Tail
 from oarlock.capture.state.guards import VARIABLE, Guards
+from oarlock.capture.state.late_reads import Vigil
 from oarlock.capture.state.tensors import refuse_copies
 from oarlock.capture.state.values import Origin, SymbolicTensor, Unread, Varying
 from oarlock.capture.tracer import TooLarge, Tracer
@@ -260,7 +261,7 @@ class Segment:
         self._settle_gradients(rebuilder.needs_gradient)
         frozen = frozen_weights(ctx)
         ctx.graph.body.results = rebuilder.results
-        lines = self._lines(rebuilder.lines, len(rebuilder.results), result)
+        lines = self._lines(rebuilder.lines, len(rebuilder.results), result, rebuilder.has_vigil)
         return Trace(
             remove_dead_code(ctx.graph),
             ctx.guards,
@@ -313,10 +314,16 @@ class Segment:
                     test, f"no two of the {len(codes)} {cls.__name__} objects are one"
                 )
 
-    def _lines(self, lines: list[str], count: int, result: str) -> list[str]:
+    def _lines(
+        self, lines: list[str], count: int, result: str, has_vigil: bool = False
+    ) -> list[str]:
         ctx, rest = self.ctx, []
         if ctx.graph.body.params or ctx.graph.body.nodes:
-            rest.append(f"results = run({', '.join(ctx.input_codes)})")
+            run = "run("
+            if has_vigil:
+                rest.append(f"vigil = {ctx.guards.constant(Vigil)}()")
+                run = "vigil.run(run, "
+            rest.append(f"results = {run}{', '.join(ctx.input_codes)})")
             rest.append(f"if results is None: return Miss({_TENSOR_GUARD!r})")
         if count:
             rest.append("".join(f"r{index}, " for index in range(count)) + "= results")

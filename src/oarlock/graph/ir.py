@@ -148,6 +148,7 @@ class Input:
     is_written: bool = False  # The caller writes to the tensor once the graph has run.
     # The result that it writes. A back end may do that last of all, and then returns the input.
     new_contents: int | None = None
+    minds_zeros: bool = False  # It cannot be told that it has no gradient, as a plain leaf can.
 
 
 @dataclass(eq=False)

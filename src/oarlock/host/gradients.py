@@ -10,7 +10,7 @@ from typing import Any, Final
 
 from paddle.base import core
 
-from oarlock.host import eager, tape
+from oarlock.host import eager, tape, tensors
 
 KEPT: Final = "kept"
 ZEROED: Final = "zeroed"
@@ -33,15 +33,15 @@ _bytes: Any = (ctypes.c_uint8 * 2**57).from_address(0)
 _ops = core.eager.ops
 
 
-def _node(leaf: Any) -> int:
+def node_of(x: Any) -> int:
     """The position of the first word of the node, or 0."""
-    meta = _words[id(leaf) // _WORD + _META]
+    meta = _words[id(x) // _WORD + _META]
     return meta and _words[meta // _WORD + _NODE] // _WORD
 
 
 def is_plain_leaf(x: Any) -> bool:
     """Whether a gradient that reaches the tensor does nothing but go to its `grad`."""
-    node = _node(x)
+    node = node_of(x)
     return not node or (
         x.is_leaf
         and not _words[node + _HOOK_COUNT]
@@ -49,8 +49,17 @@ def is_plain_leaf(x: Any) -> bool:
     )
 
 
+def is_plain_parameter(x: Any) -> bool:
+    return tensors.is_parameter(x) and is_supported() and is_plain_leaf(x)
+
+
+def is_watched(node: int) -> bool:
+    """Whether a hook, or the `paddle.grad` that is running, asks what reaches a node."""
+    return bool(_words[node + _HOOK_COUNT]) or node in map(node_of, tape.named_by_paddle_grad())
+
+
 def is_unmarked(leaf: Any) -> bool:
-    node = _node(leaf)
+    node = node_of(leaf)
     return not (node and _bytes[node * _WORD + _IS_CLEARED])
 
 
@@ -70,7 +79,7 @@ def is_supported() -> bool:
     with eager.grad_mode(True):
         copy = leaf.clone()
     meta = _words[id(leaf) // _WORD + _META]
-    if meta < 2**16 or _node(leaf) * _WORD != copy.grad_fn.next_functions[0].node_ptr():
+    if meta < 2**16 or node_of(leaf) * _WORD != copy.grad_fn.next_functions[0].node_ptr():
         return False
     run_backward([copy], [], False, None)
     seen = [accumulates(leaf), is_plain_leaf(leaf)]
@@ -101,7 +110,7 @@ def leave(leaf: Any, old: str, new: Any, mark: str) -> None:
         if old != ZEROED:
             leaf.clear_gradient(True)
         return
-    if mark != KEPT and (node := _node(leaf)) and leaf.is_leaf:
+    if mark != KEPT and (node := node_of(leaf)) and leaf.is_leaf:
         _bytes[node * _WORD + _IS_CLEARED] = mark == CLEARED
 
 

@@ -5,7 +5,8 @@ Paddle's one such node is that of `PyLayer`, and it has five faults that are men
 - After `backward()` the node forgets its context, and whatever touches it next kills the process.
   So the node has one more input, whose hook runs right after it and puts the context back.
 - It ignores what the hooks of its outputs return. So each output goes through a `reshape`.
-- An absent gradient kills the process if an op is to take it. So only leaves get none.
+- An absent gradient kills the process if an op is to take it. So an op gets negative zeros, which
+  add to nothing, and which a node of this kind behind a `reshape` takes for no gradient again.
 - It refuses a gradient for an argument that `paddle.grad` has no use for, and does not say which
   those are. It judges a list by its first item, so all inputs are in one, behind a blank.
 - Every error becomes an OSError. So a stale tensor is reported by an ordinary op upstream.
@@ -16,9 +17,11 @@ import inspect
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, TypeAlias
 
+import numpy as np
 import paddle
 from paddle.base import core
 
@@ -38,6 +41,10 @@ _BACKWARDS = [inspect.unwrap(f).__code__ for f in (eager.Tensor.backward, paddle
 _keep = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
 
 _unused: deque[tuple[Any, Any]] = deque(maxlen=16)
+_sent_zeros: set[int] = set()  # The nodes to which zeros are on their way, for no gradient.
+
+precondition: ContextVar[Callable[[], None] | None] = ContextVar("precondition", default=None)
+"""A node that is made while this is set calls it before going backward. It may raise."""
 
 is_grad_enabled, set_grad_enabled = core._has_grad, core._set_has_grad
 run_partial_grad = core.eager.run_partial_grad
@@ -52,11 +59,12 @@ class StaleTensor(RuntimeError):
 class _Entry:
     """Not a list or a tuple, in which Paddle would take the tensors for inputs."""
 
-    __slots__ = ("anchor", "inputs", "outputs", "pull_back", "witness")
+    __slots__ = ("anchor", "inputs", "outputs", "precondition", "pull_back", "witness")
 
     anchor: Any
     inputs: Sequence[Any]
     outputs: Sequence[Any]
+    precondition: Callable[[], None] | None
     pull_back: PullBack
     witness: Any
 
@@ -78,18 +86,56 @@ class Compiled(paddle.autograd.PyLayer):
         if entry.anchor is not None:
             entry.anchor._register_grad_hook(partial(_restore, ctx))
             entry.anchor = None  # Its hook holds the context.
+        if entry.precondition:
+            entry.precondition()
+        if _sent_zeros and (node := _word(id(ctx) + _NODE).value) in _sent_zeros:
+            _sent_zeros.discard(node)
+            grads = tuple(map(_unless_negative_zeros, grads))
         try:
             found = entry.pull_back(grads)
         except StaleTensor:
             if is_within_paddle_grad():  # It would not run the witness's op.
                 raise
             entry.witness._bump_inplace_version()
-            found = [None] * len(entry.inputs)
+            found = [x if x is None else _zeros_unless_leaf(x) for x in entry.inputs]
         return [None, _zero(), *map(_harmless, found, entry.inputs), None]
 
 
+_OWN_NODE = f"GradNodePyLayer_{Compiled.__name__}"
+
+
 def _harmless(grad: Any, x: Any) -> Any:
-    return paddle.zeros_like(x) if grad is None and x is not None and not x.is_leaf else grad
+    if grad is not None or x is None or x.is_leaf:
+        return grad
+    if x.grad_fn.name() == _OWN_NODE:
+        return None
+    if node := _own_node_behind(x):
+        _sent_zeros.add(node)
+    return _ops.full(x.shape, -0.0, x.dtype, x.place)
+
+
+def _own_node_behind(x: Any) -> int:
+    node = x.grad_fn
+    while node is not None and node.name() == "ReshapeGradNode":
+        node = node.next_functions[0]
+    return node.node_ptr() if node is not None and node.name() == _OWN_NODE else 0
+
+
+def minds_zeros(x: Any) -> bool:
+    """Whether an op would take them for a gradient."""
+    return not (x.is_leaf or _own_node_behind(x))
+
+
+def _zeros_unless_leaf(x: Any) -> Any:
+    return None if x.is_leaf else paddle.zeros_like(x)
+
+
+def _unless_negative_zeros(grad: Any) -> Any:
+    if grad is None or not grad.size or grad._getitem_from_offset(0):
+        return grad
+    elements = grad.numpy()
+    is_absent = elements.dtype.kind == "f" and not elements.any() and np.signbit(elements).all()
+    return None if is_absent else grad
 
 
 def _freed(grads: Sequence[Any]) -> Sequence[Any]:
@@ -109,6 +155,7 @@ def _restore(ctx: Any, _: Any) -> None:
     if caller.f_code in _BACKWARDS and not caller.f_locals["retain_graph"]:
         entry = ctx.entry
         entry.pull_back, entry.inputs = _freed, [None] * len(entry.inputs)
+        entry.precondition = None
 
 
 @cache
@@ -128,9 +175,14 @@ def as_leaf(x: Any) -> Any:
     return leaf
 
 
-def _apply(inputs: Sequence[Any], outputs: Sequence[Any], pull_back: PullBack) -> Any:
+def attach_bare(inputs: Sequence[Any], outputs: Sequence[Any], pull_back: PullBack) -> Any:
+    """The outputs, on the tape. Grad mode must be on, and each input need a gradient.
+
+    `pull_back` must not hold the outputs themselves. It is dropped once it can run no more.
+    """
     entry = _Entry()
     entry.inputs, entry.outputs, entry.pull_back = inputs, outputs, pull_back
+    entry.precondition = precondition.get()
     try:
         entry.anchor, entry.witness = _unused.pop()
     except IndexError:
@@ -139,12 +191,9 @@ def _apply(inputs: Sequence[Any], outputs: Sequence[Any], pull_back: PullBack) -
     return Compiled.apply(entry, [_blank(), entry.witness, *inputs, entry.anchor])
 
 
-def attach(inputs: Sequence[Any], outputs: Sequence[Any], pull_back: PullBack) -> list[Any]:
-    """Views of the outputs, on the tape. Grad mode must be on, and each input need a gradient.
-
-    `pull_back` must not hold the outputs themselves. It is dropped once it can run no more.
-    """
-    return [_ops.reshape(x, x.shape) for x in _apply(inputs, outputs, pull_back)]
+def hookable(bare: Any) -> Any:
+    """A view of a node's output, whose hooks can change its gradient."""
+    return _ops.reshape(bare, bare.shape)
 
 
 @cache
@@ -187,11 +236,21 @@ def leads_to(sources: Sequence[Any], targets: Sequence[Any]) -> bool:
     return not ends.isdisjoint(seen)
 
 
-def is_within_paddle_grad() -> bool:
-    frame: Any = sys._getframe()
+def _paddle_grad_frame() -> Any:
+    frame: Any = sys._getframe(1)
     while frame is not None and frame.f_code is not _PADDLE_GRAD:
         frame = frame.f_back
-    return frame is not None
+    return frame
+
+
+def is_within_paddle_grad() -> bool:
+    return _paddle_grad_frame() is not None
+
+
+def named_by_paddle_grad() -> list[Any]:
+    """The tensors at which the `paddle.grad` that is running reads or stops the gradient."""
+    frame = _paddle_grad_frame()
+    return [*frame.f_locals["inputs"], *frame.f_locals["no_grad_vars"]] if frame else []
 
 
 def gradients(

@@ -38,10 +38,15 @@ class Gradient(Op):
     """
 
     def __call__(
-        self, operands: GradientOperands, create_graph: bool, reports: bool = False
+        self,
+        operands: GradientOperands,
+        create_graph: bool,
+        reports: bool = False,
+        allow_unused: bool = False,
     ) -> list[Value]:
         counts = tuple(map(len, operands))
         attrs = {"counts": counts, "create_graph": create_graph, "reports": reports}
+        attrs["allow_unused"] = allow_unused
         types = [target.type for target in operands.targets]
         types += [TensorType(DType.BOOL, ())] * (len(types) * reports)
         return current_builder().add(self, itertools.chain(*operands), types, attrs).outputs
@@ -75,13 +80,19 @@ class CustomGradient(Op):
         sources: Sequence[Value],
         backwards: Sequence[Backward],
         fills_zeros: bool = True,
+        is_pylayer: bool = False,
     ) -> list[Value]:
-        attrs = {"cases": tuple(case[:2] for case in backwards), "fills_zeros": fills_zeros}
+        cases = tuple(case[:2] for case in backwards)
+        attrs = {"cases": cases, "fills_zeros": fills_zeros, "is_pylayer": is_pylayer}
         types, blocks = [x.type for x in results], [case.block for case in backwards]
         return current_builder().add(self, [*results, *sources], types, attrs, blocks).outputs
 
     def sources(self, node: Node) -> list[Value]:
         return node.inputs[len(node.outputs) :]
+
+    def is_pylayers(self, value: Value) -> bool:
+        """Whether it is the result of a PyLayer, where Paddle drops what a hook returns."""
+        return value.node is not None and value.node.op is self and value.node.attrs["is_pylayer"]
 
     def backward(self, node: Node, present: Presence) -> Backward | None:
         for (given, yields), block in zip(node.attrs["cases"], node.blocks, strict=True):
@@ -98,6 +109,9 @@ leaf = Identity("leaf")
 
 landmark = Identity("landmark")
 """A value that must stay recognisable while the graph around it is simplified."""
+
+presence = Identity("presence")
+"""A flag by which a `select` puts zeros for an absent gradient. Nothing flows back from those."""
 
 gradient = Gradient("gradient")
 custom_gradient = CustomGradient("custom_gradient")

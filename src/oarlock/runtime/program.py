@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from oarlock.graph import Graph, Node
-from oarlock.host import tape
+from oarlock.host import gradients, tape
 from oarlock.host.collectives import keeping_receipts
 from oarlock.native.compiler import Compiled, compile_native, timed
 from oarlock.native.target import chosen_target
@@ -73,12 +73,12 @@ def _compile_natively(graph: Graph) -> Program:
     graph = with_keyed_dropout(graph)
     if not taped_results(graph):
         return _compile_forward(without_autograd(graph))
-    if not tape.is_supported():
+    if not (tape.is_supported() and gradients.is_supported()):
         raise NotDifferentiable("this build of Paddle lays its tape out in another way")
     seconds: dict[str, float] = {}
     with timed(seconds, "differentiate"):
         derivative, name = differentiated(graph)
-    training = Training(derivative, name, _compile_natively)
+    training = Training(graph, derivative, name, _compile_natively)
     forward = training.forward
     seconds |= forward.seconds
     return replace(forward, run=training.run, seconds=seconds, backward=training.backward_programs)

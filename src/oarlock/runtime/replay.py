@@ -36,8 +36,11 @@ Step: TypeAlias = Callable[[list[Any], Values, Symbols], Sequence[Any]]
 _NUMBER_DTYPES = {bool: DType.BOOL, int: DType.INT64, float: DType.FLOAT64}
 
 
-def replay(graph: Graph) -> Callable[..., tuple[Any, ...] | None]:
-    """A function that runs the graph, or returns None if its inputs do not fit the graph."""
+def replay(graph: Graph, copies: bool = True) -> Callable[..., tuple[Any, ...] | None]:
+    """A function that runs the graph, or returns None if its inputs do not fit the graph.
+
+    Without `copies`, the results are the very tensors that the graph has, and may not be fresh.
+    """
     body = _block_runner(graph.body)
     params = list(zip(graph.body.params, graph.inputs, strict=True))
     is_taped = any(passed.requires_grad for passed in graph.inputs)
@@ -58,7 +61,8 @@ def replay(graph: Graph) -> Callable[..., tuple[Any, ...] | None]:
             if is_taped and not passed.requires_grad and not given.stop_gradient:
                 held[position] = given.detach()
         with eager.grad_mode(is_taped):
-            return tuple(_fresh(as_tensor(result), taken) for result in body(held, {}, symbols))
+            results = map(as_tensor, body(held, {}, symbols))
+            return tuple(_fresh(x, taken) if copies else x for x in results)
 
     return run
 

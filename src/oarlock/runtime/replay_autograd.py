@@ -54,7 +54,8 @@ class _Application:
         if not (self.taped and tape.is_grad_enabled()):
             return self.results
         outputs = [x.clone() for x in self.results]  # One on a source's memory is taken as it.
-        return tape.attach(list(self.taped.values()), outputs, self.pull_back)
+        bare = tape.attach_bare(list(self.taped.values()), outputs, self.pull_back)
+        return list(bare if self.node.attrs["is_pylayer"] else map(tape.hookable, bare))
 
     def pull_back(self, grads: Sequence[Any]) -> list[Any]:
         backward = custom_gradient.backward(self.node, tuple(grad is not None for grad in grads))

@@ -4,22 +4,32 @@ from __future__ import annotations
 
 import os
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from oarlock import progress
 from oarlock.graph import Graph
 from oarlock.host import tape
 from oarlock.runtime.collector import collecting_rarely
+from oarlock.runtime.relating import Relations
 from oarlock.runtime.remembering import remembered
-from oarlock.transforms.differentiate import Derivative, Stage
+from oarlock.transforms.differentiate import BACKWARD, Derivative, Stage
 
 if TYPE_CHECKING:
     from oarlock.runtime.program import Program
 
+_Taped: TypeAlias = tuple[tuple[bool, bool], ...]
+"""For each input of a backward graph, whether it needs a gradient in turn, and minds zeros."""
+
 _MODIFIED = "a tensor used in gradient computation has been modified by an inplace operation"
+_ZEROS = (
+    "an input of a compiled function gets a gradient of zeros where eager may give it none, as "
+    "it matters only to a result of a tensor's loop or `if` that got no gradient. Optimizers with "
+    'weight decay or momentum tell the two apart. Pass backend="paddle" to `to_static`'
+)
 
 
 def differentiated(graph: Graph) -> tuple[Derivative, str]:
@@ -31,10 +41,12 @@ class Training:
     """A backward graph is compiled when it is first run, for most calls never go backward."""
 
     def __init__(
-        self, derivative: Derivative, name: str, compile: Callable[[Graph], Program]
+        self, graph: Graph, derivative: Derivative, name: str, compile: Callable[[Graph], Program]
     ) -> None:
         self.derivative, self.name, self.compile = derivative, name, compile
         self.forward = compile(derivative.forward)
+        self._relations = Relations(graph, derivative.relations) if derivative.relations else None
+        self.is_first_order = not graph.name.endswith(BACKWARD)
         self._pullbacks: dict[Any, tuple[Program, list[int]]] = {}
         self._lock = threading.RLock()
 
@@ -52,30 +64,31 @@ class Training:
                 values[place].stop_gradient = False
             for stage in derivative.stages:
                 self._attach(stage, values, numbers)
+            own = values[len(inputs) : len(inputs) + derivative.result_count]
+            if self._relations:
+                self._relations.show(inputs, own)
         finally:
             tape.set_grad_enabled(was_enabled)
-        return tuple(values[len(inputs) : len(inputs) + derivative.result_count])
+        return tuple(own)
 
     def _attach(self, stage: Stage, values: list[Any], numbers: list[int]) -> None:
-        places, count = stage.inputs, self.derivative.size_count
+        places, ends, count = stage.inputs, stage.outputs, self.derivative.size_count
         if len(numbers) > count:
             flags = stage.flags
             places = [i for i in places if i not in flags or numbers[count + flags[i]]]
             places = [i for i in places if not values[i].stop_gradient]
-        if places:
+            ends = [i for i in ends if i not in flags or numbers[count + flags[i]]]
+        if places and ends:
             node = _Pass(self, stage, values, places, numbers[:count])
-            outputs = [values[i] for i in stage.outputs]
-            taped = tape.attach(node.inputs, outputs, partial(node.pull_back, stage.outputs))
-            for place, output in zip(stage.outputs, taped, strict=True):
-                values[place] = output
+            outputs = [values[i] for i in ends]
+            taped = tape.attach_bare(node.inputs, outputs, partial(node.pull_back_outputs, ends))
+            for place, output in zip(ends, taped, strict=True):
+                values[place] = output if place in stage.bare else tape.hookable(output)
 
     def pullback(
-        self, stage: Stage, seeds: tuple[int, ...], taped: tuple[bool, ...] = ()
+        self, stage: Stage, seeds: tuple[int, ...], taped: _Taped = ()
     ) -> tuple[Program, list[int]]:
-        """The program, and the places of the inputs whose gradients it gives.
-
-        `taped` says which of its own inputs need gradients in turn.
-        """
+        """The program, and the places of the inputs whose gradients it gives."""
         key = stage, seeds, taped
         if key not in self._pullbacks:
             with self._lock, progress.compiling("a backward pass"), collecting_rarely():
@@ -83,8 +96,10 @@ class Training:
                 which = f"pullback {self.name} {self.derivative.stages.index(stage)} {seeds}"
                 make = partial(self.derivative.pullback, stage, seeds)
                 graph, yields = remembered(which, None, make)
-                for i, is_taped in enumerate(taped):
-                    graph.inputs[i] = replace(graph.inputs[i], requires_grad=is_taped)
+                for i, (needs, minds) in enumerate(taped):
+                    graph.inputs[i] = replace(
+                        graph.inputs[i], requires_grad=needs, minds_zeros=minds
+                    )
                 self._pullbacks[key] = self.compile(graph), yields
         return self._pullbacks[key]
 
@@ -107,6 +122,14 @@ class _Pass:
             saved[i] = saved[i].detach()
         self.versions = [saved[i].inplace_version for i in stage.exposed]
 
+    def pull_back_outputs(self, outputs: Sequence[int], grads: Sequence[Any]) -> list[Any]:
+        found = self.pull_back(outputs, grads)
+        if self.training.is_first_order and id(None) in map(id, found):
+            pairs = zip(found, self.inputs, strict=True)
+            if any(grad is None and tape.minds_zeros(x) for grad, x in pairs):
+                warnings.warn(_ZEROS, RuntimeWarning, stacklevel=1)
+        return found
+
     def pull_back(self, outputs: Sequence[int], grads: Sequence[Any]) -> list[Any]:
         saved = self.saved
         if self.versions != [saved[i].inplace_version for i in self.stage.exposed]:
@@ -117,16 +140,22 @@ class _Pass:
         ]
         if not given:
             return [None] * len(self.inputs)
-        taped: tuple[bool, ...] = ()
+        taped: _Taped = ()
         if tape.is_grad_enabled():  # As under `create_graph`.
             saved = self._saved_on_tape()
             arguments = (*self.sizes, *saved, *given)
-            taped = tuple(not getattr(x, "stop_gradient", True) for x in arguments)
+            taped = tuple(
+                (False, False) if getattr(x, "stop_gradient", True) else (True, tape.minds_zeros(x))
+                for x in arguments
+            )
         program, yields = self.training.pullback(self.stage, seeds, taped)
         results = program.run(*self.sizes, *saved, *given)
         if results is None:
             raise tape.StaleTensor(_MODIFIED)
-        found = dict(zip(yields, results, strict=True))
+        found = dict(zip(yields, results, strict=False))
+        if len(results) > len(yields):
+            flags = results[-1].tolist()
+            found = {i: found[i] for i, is_reached in zip(yields, flags, strict=True) if is_reached}
         return [found.get(place) for place in self.places]
 
     def _saved_on_tape(self) -> list[Any]:
@@ -135,7 +164,7 @@ class _Pass:
         if stage.derived:
             outputs = [saved[i].detach() for i in stage.derived]
             pull_back = partial(self.pull_back, [stage.saved[i] for i in stage.derived])
-            taped = tape.attach(self.inputs, outputs, pull_back)
+            taped = tape.attach_bare(self.inputs, outputs, pull_back)
             for i, value in zip(stage.derived, taped, strict=True):
                 saved[i] = value
         return saved

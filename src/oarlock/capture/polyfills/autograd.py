@@ -35,7 +35,7 @@ def close_backward(application: Any, grads: Any) -> Any:
     return _traced()
 
 
-def close_application(application: Any) -> Any:
+def close_application(application: Any, is_pylayer: bool) -> Any:
     return _traced()
 
 
@@ -54,7 +54,7 @@ def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         return result
     while (grads := open_backward(application)) is not None:
         close_backward(application, backward(cls, context, grads))
-    outputs = close_application(application)
+    outputs = close_application(application, cls is not _Pair)
     if not is_many:
         return outputs[0]
     return list(outputs) if isinstance(result, list) else outputs
@@ -64,13 +64,13 @@ def backward(cls: Any, context: Any, grads: Any) -> Any:
     return cls.backward(context, *grads)
 
 
-def register_hook(tensor: Any, hook: Any) -> None:
+def register_hook(tensor: Any, hook: Any, is_heeded: bool) -> None:
     application = open_application((tensor,), (hook, tensor), ((), ()), True)
     if application is not None:
         (grad,) = open_backward(application)
         changed = hook(grad)
-        close_backward(application, grad if changed is None else changed)
-        close_application(application)
+        close_backward(application, changed if is_heeded and changed is not None else grad)
+        close_application(application, not is_heeded)
 
 
 def open_recompute() -> Any:

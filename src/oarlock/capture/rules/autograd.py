@@ -81,7 +81,9 @@ def _grad(
     given = seeds_of(ctx, zip(outputs, seeds or [None] * len(outputs), strict=True))
     operands = GradientOperands([x.value for x in outputs], given, used, ends)
     create_graph = create_graph and tensors.is_grad_enabled(ctx)
-    found = dict(zip(used, gradient(operands, create_graph), strict=True))
+    found = dict(
+        zip(used, gradient(operands, create_graph, allow_unused=allow_unused), strict=True)
+    )
     ctx.work += 1
     return [
         tensors.new_tensor(Operand(found[x.value], None, not create_graph, x.device))

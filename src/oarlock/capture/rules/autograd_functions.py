@@ -49,10 +49,13 @@ def _is_all_or_nothing(frame: Frame) -> bool:
     return routine in _ALL_OR_NOTHING or optimizers.is_step(module, routine.code.co_name)
 
 
+def _whole_calls(ctx: Context) -> list[Any]:
+    return [(f.routine, f.entry[0]) for f in ctx.frames if f.entry and _is_all_or_nothing(f)]
+
+
 def leave_autograd_code(ctx: Context, cause: Break) -> None:
     """The trace starts again, to make the call that the break lies in as a whole."""
-    calls = [(f.routine, f.entry[0]) for f in ctx.frames if f.entry and _is_all_or_nothing(f)]
-    if not calls:
+    if not (calls := _whole_calls(ctx)):
         return
     case = ctx.partial_backward
     ctx.lessons.real_calls[case if case and cause.name == "raises" else calls[0]] = cause
@@ -77,7 +80,8 @@ def _register_hook(ctx: Context, tensor: Any, hook: Any) -> Any:
     is_late = not stores.isdisjoint(hook.__code__.co_freevars)
     if operand.stop_gradient or keeps_handle or is_late or not is_fresh:
         return FOLLOW
-    return _as_a_whole(ctx, polyfills.register_hook, tensor, hook)
+    is_heeded = not custom_gradient.is_pylayers(operand.value)
+    return _as_a_whole(ctx, polyfills.register_hook, tensor, hook, is_heeded)
 
 
 class _Watch:
@@ -213,6 +217,7 @@ def _open_backward(ctx: Context, handle: int) -> Any:
     for tensor, param in zip(own.taped, own.params, strict=True):
         taping.move(ctx, tensor, param)
     own.watch = _Watch(ctx, own.outputs)
+    ctx.open_backwards.append((len(ctx.frames), _whole_calls(ctx)[0]))
     grads: list[Any] = []
     for tensor in _tensors_in(ctx, tuple(own.outputs)):
         operand = tensors.operand_of(tensor)
@@ -241,6 +246,7 @@ def _close_backward(ctx: Context, handle: int, grads: Any) -> None:
     del watch.block.nodes[watch.start :]
     own.backwards.append(Backward(own.cases.pop(0), tuple(results), block))
     ctx.partial_backward = None
+    ctx.open_backwards.pop()
 
 
 def _by_source(ctx: Context, own: _Application, grads: tuple[Any, ...]) -> list[Any]:
@@ -262,11 +268,11 @@ def _by_source(ctx: Context, own: _Application, grads: tuple[Any, ...]) -> list[
 
 
 @rule(polyfills.close_application)
-def _close_application(ctx: Context, handle: int) -> tuple[Any, ...]:
+def _close_application(ctx: Context, handle: int, is_pylayer: bool) -> tuple[Any, ...]:
     own: _Application = ctx.handles[handle]
     ctx.builder.location = ctx.user_location()
     sources = [source.value for source in own.sources]
-    values = custom_gradient(own.results, sources, own.backwards, own.fills_zeros)
+    values = custom_gradient(own.results, sources, own.backwards, own.fills_zeros, is_pylayer)
     for tensor, value in zip(own.taped, values, strict=True):
         taping.move(ctx, tensor, value)
     return tuple(own.outputs)

@@ -71,7 +71,7 @@ def _update(ctx: Context, table: Any, /, *args: Any, **named: Any) -> Any:
     """The usual case of `containers.update`, without a frame."""
     source = args[0] if args else {}
     is_simple = len(args) <= 1 and type(table) is dict and type(source) is dict
-    if not is_simple or id(table) in ctx.heap.outside:
+    if not is_simple or id(table) in ctx.heap.outside or ctx.late_reads:
         return Tail(containers.update, (table, *args), named)
     ctx.heap.touch(table).update(places.entries_of(ctx, source), **named)
     return None

@@ -112,6 +112,8 @@ class Context:
         self.is_outdated = False  # It has read what has since been changed for real.
         self.handles: list[Any] = []  # What rules hand to polyfills, which know it by position.
         self.partial_backward: Hashable = None  # A backward being traced without some gradients.
+        self.open_backwards: list[tuple[int, Hashable]] = []  # The depth and the call of each.
+        self.late_reads: dict[tuple[int, Any], Any] = {}  # See `state.late_reads`.
         self.has_links = False
         self.link_sites: dict[Storage, Site] = {}  # The fork or loop that each linked one is from.
         self.numbered: dict[SymbolicTensor, int] = {}  # See `Storage.which`.

@@ -11,7 +11,7 @@ from oarlock.capture.state.context import Context
 from oarlock.capture.state.guards import brief
 from oarlock.capture.state.values import Origin, Storage, SymbolicTensor, Unread, Varying
 from oarlock.graph import Input, Size, Symbol, TensorType
-from oarlock.host import eager, jit, tensors
+from oarlock.host import eager, gradients, jit, tensors
 from oarlock.host.optimizers import varying_attributes
 from oarlock.ops.operands import Operand
 
@@ -226,7 +226,9 @@ def _lift_tensor(ctx: Context, origin: Origin, tensor: Any) -> SymbolicTensor:
     is_taped = may_record_gradients(ctx)
     if is_taped:
         lift(ctx, guards.attribute(origin, "stop_gradient"), tensor.stop_gradient)
-    passed = Input(declared, is_taped and not tensor.stop_gradient, device)
+    is_taped = is_taped and not tensor.stop_gradient
+    minds_zeros = is_taped and not gradients.is_plain_parameter(tensor)
+    passed = Input(declared, is_taped, device, minds_zeros=minds_zeros)
     value = ctx.graph.add_input(TensorType(dtype, tuple(shape)), passed, origin.path)
     ctx.input_codes.append(origin.code)
     storage = Storage(Operand(value, strides, tensor.stop_gradient, device), origin)

@@ -7,7 +7,7 @@ from typing import Any
 
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.polyfills.markers import ABSENT
-from oarlock.capture.state import kinds, layout, numbers
+from oarlock.capture.state import kinds, late_reads, layout, numbers
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.guards import brief
 from oarlock.capture.state.heap import Outside
@@ -139,19 +139,21 @@ def _journalled_item(ctx: Context, entry: Outside, key: Any) -> Any:
 def get_item(ctx: Context, table: Any, key: Any) -> Any:
     """The value of a key that `as_key` gave, or ABSENT."""
     if (entry := ctx.heap.outside.get(id(table))) is None:
-        return present(ctx, dict.get(table, key, ABSENT))
-    found = _journalled_item(ctx, entry, key)
-    return original_item(ctx, entry, key) if found is entry else found
+        found = present(ctx, dict.get(table, key, ABSENT))
+    elif (found := _journalled_item(ctx, entry, key)) is entry:
+        found = original_item(ctx, entry, key)
+    return late_reads.note(ctx, table, key, found) if ctx.open_backwards else found
 
 
 def has_item(ctx: Context, table: Any, key: Any) -> bool:
     entry = ctx.heap.outside.get(id(table))
-    if entry and _journalled_item(ctx, entry, key) is entry:
+    if entry and not ctx.open_backwards and _journalled_item(ctx, entry, key) is entry:
         return _original_has(ctx, entry, key)
     return get_item(ctx, table, key) is not ABSENT
 
 
 def set_item(ctx: Context, table: Any, key: Any, value: Any) -> None:
+    late_reads.before_write(ctx, table, key, value)
     if entry := ctx.heap.outside.get(id(table)):
         if not _is_new(ctx, key):
             _key_code(ctx, key)
@@ -161,6 +163,7 @@ def set_item(ctx: Context, table: Any, key: Any, value: Any) -> None:
 
 
 def delete_item(ctx: Context, table: Any, key: Any) -> None:
+    late_reads.before_write(ctx, table, key, ABSENT)
     if entry := ctx.heap.outside.get(id(table)):
         ctx.heap.identify(table)
         ctx.heap.journal(entry, "written").pop(key, None)
@@ -226,6 +229,7 @@ def unread_part(ctx: Context, items: Any) -> Outside | None:
 
 def appendable(ctx: Context, items: Any) -> Any:
     """The list to append to. That needs no look at what an outside list already holds."""
+    late_reads.before_write(ctx, items, late_reads.MEMBERS)
     if (entry := ctx.heap.outside.get(id(items))) is None:
         return ctx.heap.touch(items)
     ctx.heap.identify(items)
@@ -240,6 +244,8 @@ def original_members(ctx: Context, entry: Outside) -> list[Any]:
 
 def contents(ctx: Context, items: Any, changing: bool = False, growing: bool = False) -> Any:
     """A container of the trace's own that holds the items, for C methods to work on."""
+    if changing:
+        late_reads.before_write(ctx, items, late_reads.MEMBERS)
     entry = ctx.heap.outside.get(id(items))
     if entry and not issubclass(type(items), tuple):
         original, base = original_members(ctx, entry), layout.container_base(type(items))
@@ -279,10 +285,21 @@ def get_field(ctx: Context, owner: Any, field: Any) -> Any:
         value = layout.get_field(owner, field)
         if type(owner) is types.FunctionType and field.__name__ in ("__globals__", "__builtins__"):
             ctx.heap.adopt(value, path=GLOBALS)
-        return present(ctx, value)
-    if entry.fields and field in entry.fields:
-        return present(ctx, entry.fields[field])
-    return original_field(ctx, entry, field)
+        value = present(ctx, value)
+    elif entry.fields and field in entry.fields:
+        value = present(ctx, entry.fields[field])
+    else:
+        value = original_field(ctx, entry, field)
+    if (
+        ctx.open_backwards
+        and field in layout.fields_of(type(owner))
+        and layout.holds_anything(field)
+    ):
+        is_named = entry and type(owner) is types.CellType
+        late_reads.note(
+            ctx, owner, field, value, f"`{entry.origin.path}`" if entry and is_named else ""
+        )
+    return value
 
 
 def original_field(ctx: Context, entry: Outside, field: Any) -> Any:
@@ -298,6 +315,7 @@ def original_field(ctx: Context, entry: Outside, field: Any) -> Any:
 
 
 def set_field(ctx: Context, owner: Any, field: Any, value: Any) -> None:
+    late_reads.before_write(ctx, owner, field, value)
     if entry := ctx.heap.entry(owner):
         ctx.heap.identify(owner)
         ctx.heap.journal(entry, "fields")[field] = value
@@ -337,7 +355,7 @@ def instance_dict(ctx: Context, owner: Any) -> dict[str, Any] | None:
 def lookup(ctx: Context, cls: type, name: str, after: type | None = None) -> Any:
     """An attribute of a class as its MRO gives it, before any descriptor acts; or ABSENT."""
     key = id(cls), name
-    if after is None and key in ctx.lookups:
+    if after is None and key in ctx.lookups and not ctx.open_backwards:
         return ctx.lookups[key]
     bases, is_settled = kinds.mro(cls), after is None
     found = ABSENT
@@ -349,6 +367,8 @@ def lookup(ctx: Context, cls: type, name: str, after: type | None = None) -> Any
             found = present(ctx, entry.fields[name])
         else:
             found = original_class_attribute(ctx, base, name)
+        if ctx.open_backwards and not (kinds.is_immutable_class(base) or name.startswith("__")):
+            late_reads.note(ctx, base, name, found)
         if found is not ABSENT:
             break
     if is_settled:
@@ -373,5 +393,6 @@ def original_class_attribute(ctx: Context, cls: type, name: str) -> Any:
 
 
 def set_class_attribute(ctx: Context, cls: type, name: str, value: Any) -> None:
+    late_reads.before_write(ctx, cls, name, value)
     ctx.lookups.clear()
     ctx.heap.journal(ctx.heap.adopt(cls), "fields")[name] = value

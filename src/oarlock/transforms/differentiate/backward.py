@@ -18,9 +18,11 @@ from oarlock.graph import (
     sizes,
 )
 from oarlock.ops import primitives as p
-from oarlock.transforms.differentiate.activity import free_values, reads, spread
+from oarlock.ops.autograd import custom_gradient
+from oarlock.transforms.differentiate.activity import free_values, reads, spread, sure_ancestors
 from oarlock.transforms.differentiate.lists import INTEGER
 from oarlock.transforms.differentiate.nested import expand_gradients, finished
+from oarlock.transforms.differentiate.relations import relations
 from oarlock.transforms.differentiate.saving import (
     can_recompute,
     choose_saved,
@@ -28,9 +30,12 @@ from oarlock.transforms.differentiate.saving import (
     viewed,
 )
 from oarlock.transforms.differentiate.stages import cut_into_stages, sources_of, taped_results
-from oarlock.transforms.differentiate.sums import Cotangent
+from oarlock.transforms.differentiate.sums import Cotangent, either
 from oarlock.transforms.differentiate.sweep import Sweep
 from oarlock.transforms.differentiate.tapes import Recomputation, Tapes, settle, unavailable
+
+BACKWARD = ".backward"
+"""How the name of a backward graph ends."""
 
 
 @dataclass(eq=False)
@@ -47,13 +52,16 @@ class Stage:
     exposed: list[int] = field(default_factory=list)  # In the user's hands as well.
     own_outputs: list[int] = field(default_factory=list)
     derived: list[int] = field(default_factory=list)  # Computed from its inputs.
-    flags: dict[int, int] = field(default_factory=dict)  # For an input that a path may not use.
+    # For an input that a path may not use, and an output that may depend on no input.
+    flags: dict[int, int] = field(default_factory=dict)
+    bare: set[int] = field(default_factory=set)  # Outputs that get no view for the sake of hooks.
 
 
 class Pullback(NamedTuple):
     """The graph takes the sizes, the stage's saved values and the seeds' gradients.
 
-    It gives the gradients of the inputs at the places `yields`.
+    It gives the gradients of the inputs at the places `yields`. If the forward pass cannot know
+    which of them exist, a vector of flags follows.
     """
 
     graph: Graph
@@ -68,12 +76,20 @@ class Derivative:
 
     def __init__(self, captured: Graph) -> None:
         self.result_count = len(captured.body.results)
+        self.relations = relations(captured, taped_results(captured))
         marked, outputs = cut_into_stages(captured)
         self._graph = graph = expand_gradients(marked, sources_of(marked))
         self._tapes = Tapes()
         self._values = [*graph.body.params, *graph.body.results]
         first = len(graph.body.params)
         self.stages = [Stage([first + i for i in own]) for own in outputs]
+        viewed_results = {
+            i
+            for i, x in enumerate(captured.body.results)
+            if not custom_gradient.is_pylayers(x) and i not in self.relations
+        }
+        for stage, own in zip(self.stages, outputs, strict=True):
+            stage.bare = {first + i for i in own if i not in viewed_results}
         self._ends = {self._values[i]: i for stage in self.stages for i in stage.outputs}
         self._ends |= {x: self._values.index(x) for x in sources_of(graph)}
         self._saved: dict[Stage, list[Value]] = {}
@@ -110,10 +126,23 @@ class Derivative:
         if uncertain:
             stage.flags = {i: len(flags) + n for n, i in enumerate(uncertain)}
             flags += self._in_forward(block, uncertain.values())
+        if len(stage.outputs) > 1:
+            self._flag_outputs(stage, flags)
         self._save(stage, self._needed(block, found))
         bound = [*self._graph.body.binds, *(s for n in self._graph.body.nodes for s in n.binds)]
         used = self._symbols_used(self._closed(stage, block, found, bound))
         self._symbols += [s for s in bound if s in used and s not in self._symbols]
+
+    def _flag_outputs(self, stage: Stage, flags: list[Value]) -> None:
+        sources = set(sources_of(self._graph))
+        for place in stage.outputs:
+            if sources.isdisjoint(sure_ancestors([self._values[place]])):
+                block, found = self._sweep(stage, [place])
+                with Builder(self._graph) as builder, builder.inside(block):
+                    flag = either(list(found.values())) if found else None
+                if flag is not None:
+                    stage.flags[place] = len(flags)
+                    flags += self._in_forward(block, [flag])
 
     def _save(self, stage: Stage, needed: list[Value]) -> None:
         body = self._graph.body
@@ -157,9 +186,8 @@ class Derivative:
     def _forward(self, flags: list[Value]) -> Graph:
         graph = self._graph
         with Builder(graph):
-            numbers = [p.size_value(symbol.size) for symbol in self._symbols]
-            numbers += [p.cast(flag, DType.INT64) for flag in flags]
-            vector = [p.concat([p.reshape(x, [1]) for x in numbers], 0)] if numbers else []
+            numbers = [p.size_value(symbol.size) for symbol in self._symbols] + flags
+            vector = [_vector(numbers)] if numbers else []
         results = [*self._values[len(graph.body.params) :], *vector]
         inputs = [replace(passed, requires_grad=False) for passed in graph.inputs]
         return finished(replace(graph, body=replace(graph.body, results=results), inputs=inputs))
@@ -168,18 +196,27 @@ class Derivative:
         """The seeds are places of the stage's outputs, or of its saved values."""
         block, found = self._sweep(stage, seeds)
         found = {i: found[i] for i in stage.inputs if i in found}
-        graph = self._closed(stage, block, found, self._symbols)
+        is_foreseen = list(seeds) == stage.outputs
+        reports = not is_foreseen and any(own.reached is not None for own in found.values())
+        graph = self._closed(stage, block, found, self._symbols, reports)
         return Pullback(graph, list(found))
 
     def _closed(
-        self, stage: Stage, block: Block, found: dict[int, Cotangent], symbols: list[Symbol]
+        self,
+        stage: Stage,
+        block: Block,
+        found: dict[int, Cotangent],
+        symbols: list[Symbol],
+        reports: bool = False,
     ) -> Graph:
         """The block as a graph of its own, in which what was not saved is computed again."""
-        source, graph = self._graph, Graph(f"{self._graph.name}.backward")
+        source, graph = self._graph, Graph(f"{self._graph.name}{BACKWARD}")
         for symbol in symbols:
             graph.add_input(INTEGER, Input(is_number=True, symbol=symbol))
         with Builder(source) as builder, builder.inside(block):
             block.results = [own.or_zeros() for own in found.values()]
+            if reports:
+                block.results.append(_vector([own.flag for own in found.values()]))
         with Builder(graph):
             copy = _Restoration(source.body)
             for place, value in zip(stage.saved, self._saved[stage], strict=True):
@@ -195,6 +232,10 @@ class Derivative:
         return sizes.symbols_in([shapes, [passed.strides for passed in graph.inputs]]).union(
             *(node.used_symbols() for node in graph.body.walk())
         )
+
+
+def _vector(numbers: Sequence[Value]) -> Value:
+    return p.concat([p.reshape(p.cast(x, DType.INT64), [1]) for x in numbers], 0)
 
 
 def _type(tensor: Value) -> TensorType:

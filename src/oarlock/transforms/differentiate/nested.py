@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from oarlock.graph import Block, DType, Graph, Node, Value
 from oarlock.ops import primitives as p
-from oarlock.ops.autograd import custom_gradient, gradient, landmark, leaf
+from oarlock.ops.autograd import custom_gradient, gradient, landmark, leaf, presence
 from oarlock.transforms.differentiate.activity import NotDifferentiable, ancestors, spread
 from oarlock.transforms.differentiate.lists import counted_append
 from oarlock.transforms.differentiate.preparation import prepare
@@ -23,7 +23,7 @@ def without_autograd(graph: Graph) -> Graph:
     with NotDifferentiable; any other keeps its calls of Paddle's kernels.
     """
     ops = {node.op for node in graph.body.walk()}
-    if ops.isdisjoint([gradient, custom_gradient, leaf]):
+    if ops.isdisjoint([gradient, custom_gradient, leaf, presence]):
         return graph
     return finished(expand_gradients(graph, []) if gradient in ops else graph)
 
@@ -84,6 +84,8 @@ class _Expansion(Rewriter):
             absent = p.constant(False, DType.BOOL)
             totals = [sweep.total(x) or Cotangent(p.zeros(x.type), absent) for x in targets]
             return [*(p.detach(own.or_zeros()) for own in totals), *(own.flag for own in totals)]
+        if node.attrs["allow_unused"] and any(sweep.total(x) is None for x in targets):
+            raise NotDifferentiable("only Paddle can say whether a `paddle.grad` is zeros or None")
         found = [self._result(sweep.total(target), target) for target in targets]
         return found if node.attrs["create_graph"] else [p.detach(grad) for grad in found]
 
@@ -110,6 +112,7 @@ class _Finishing(Rewriter):
         inputs = self.mapped(node.inputs)
         if node.op is counted_append:
             return self.builder.add(p.list_append, inputs[:2], [node.output.type]).outputs
-        if node.op is landmark or (node.op is custom_gradient and not self.keeps_gradients):
+        is_for_gradients = node.op is custom_gradient or node.op is presence
+        if node.op is landmark or (is_for_gradients and not self.keeps_gradients):
             return inputs[: len(node.outputs)]
         return [p.detach(inputs[0])] if node.op is leaf else self.copy(node)

@@ -2,17 +2,22 @@
 
 One node would do for most programs, but the tape can be seen. If one result is computed from
 another, then hooks on that one and `paddle.grad` by it must see all its gradient. And results
-that share nothing can each be given a `backward()` of their own.
+that share nothing can each be given a `backward()` of their own. An input that is no plain leaf
+must not be reached from a result that does not depend on it, for it would have to get zeros.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from oarlock.graph import Graph, Node, Value
 from oarlock.ops.autograd import landmark, leaf
-from oarlock.transforms.differentiate.activity import carriers, spread
+from oarlock.transforms.differentiate.activity import ancestors, carriers, spread
 from oarlock.transforms.differentiate.lists import is_list
 from oarlock.transforms.rewriting import Rewriter
+
+_Key: TypeAlias = tuple[int, int, int]
+"""Names a stage. One with a larger key comes earlier."""
 
 
 def sources_of(graph: Graph) -> list[Value]:
@@ -35,11 +40,11 @@ def cut_into_stages(graph: Graph) -> tuple[Graph, list[list[int]]]:
     sources = set(sources_of(graph))
     active = spread(graph.body.nodes, set(sources))
     results = [x for x in graph.body.results if x in active and x not in sources]
-    stages, crossing = _assign(graph.body.nodes, active - sources, set(results))
+    stages, crossing = _assign(graph.body.nodes, active - sources, _kinds(graph, results))
     hidden = [x for x in crossing if x not in set(results) and not is_list(x)]
     marking = _Marking(graph, {*results, *hidden})
     marked = marking.run()
-    by_stage: dict[tuple[int, int], list[int]] = defaultdict(list)
+    by_stage: dict[_Key, list[int]] = defaultdict(list)
     ends = [*graph.body.results, *hidden]
     marked.body.results += marking.mapped(hidden)
     for position, end in enumerate(ends):
@@ -50,19 +55,28 @@ def cut_into_stages(graph: Graph) -> tuple[Graph, list[list[int]]]:
             continue
         with marking.builder:  # A copy of an input, or of another result.
             marked.body.results[position] = landmark(marked.body.results[position])
-        by_stage[-1, position].append(position)
+        by_stage[-1, 0, position].append(position)
     return marked, [by_stage[key] for key in sorted(by_stage, reverse=True)]
 
 
-def _assign(
-    nodes: list[Node], active: set[Value], results: set[Value]
-) -> tuple[dict[Node, tuple[int, int]], list[Value]]:
-    """Each node's level and group, and the values that pass from one level to another.
+def _kinds(graph: Graph, results: list[Value]) -> dict[Value, frozenset[Value]]:
+    """For each result, the inputs that it depends on and that mind zeros."""
+    pairs = zip(graph.body.params, graph.inputs, strict=True)
+    minding = frozenset(param for param, passed in pairs if passed.minds_zeros)
+    return {x: minding and minding & ancestors([x]) for x in results}
 
-    The level is the largest number of results that a path from the node goes on from.
+
+def _assign(
+    nodes: list[Node], active: set[Value], results: dict[Value, frozenset[Value]]
+) -> tuple[dict[Node, _Key], list[Value]]:
+    """Each node's stage, and the values that pass from one stage to another.
+
+    A stage is connected, and its nodes agree in two things: the largest number of results that
+    a path from the node goes on from, and the kinds of the results that it leads to.
     """
     users: dict[Value, list[Node]] = defaultdict(list)
     levels: dict[Node, int] = {}
+    kinds: dict[Node, set[frozenset[Value]]] = {}
     parents: dict[Node, Node] = {}
     crossing: list[Value] = []
 
@@ -74,19 +88,23 @@ def _assign(
 
     for node in reversed(nodes):
         wanted = [levels[user] + (x in results) for x in node.outputs for user in users[x]]
-        if not wanted and results.isdisjoint(node.outputs):
+        if not wanted and results.keys().isdisjoint(node.outputs):
             continue
         levels[node], parents[node] = max(wanted, default=0), node
+        kinds[node] = {results[x] for x in node.outputs if x in results}
+        kinds[node].update(*(kinds[user] for x in node.outputs for user in users[x]))
         for value in node.outputs:
-            for user in users[value]:
-                if levels[user] == levels[node]:
-                    parents[root(user)] = root(node)
-            if any(levels[user] != levels[node] for user in users[value]):
+            alike = [
+                x for x in users[value] if (levels[x], kinds[x]) == (levels[node], kinds[node])
+            ]
+            for user in alike:
+                parents[root(user)] = root(node)
+            if len(alike) < len(users[value]):
                 crossing.append(value)
         for value in active.intersection(carriers(node)):
             users[value].append(node)
     numbers = {node: number for number, node in enumerate(nodes)}
-    return {node: (levels[node], numbers[root(node)]) for node in levels}, crossing
+    return {x: (levels[x], len(kinds[x]), numbers[root(x)]) for x in levels}, crossing
 
 
 class _Marking(Rewriter):

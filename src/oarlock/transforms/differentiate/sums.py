@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from oarlock.graph import Block, DType, Node, Op, TensorType, Value, current_builder, sizes
 from oarlock.ops import primitives as p
+from oarlock.ops.autograd import presence
 from oarlock.transforms.rules import uniform_value
 
 _SHALLOW = 64
@@ -29,7 +30,7 @@ class Cotangent(NamedTuple):
         return p.constant(True, DType.BOOL) if self.reached is None else self.reached
 
     def or_zeros(self) -> Value:
-        return self.value if self.reached is None else _masked(self.value, self.reached)
+        return self.value if self.reached is None else _masked(self.value, presence(self.reached))
 
 
 def fitted(cotangent: Cotangent, type: TensorType) -> Cotangent:

@@ -7,13 +7,14 @@ from typing import TypeAlias
 
 from oarlock.graph import Block, Node, TensorType, Value, current_builder
 from oarlock.ops import primitives as p
-from oarlock.ops.autograd import custom_gradient, landmark
+from oarlock.ops.autograd import custom_gradient, landmark, presence
 from oarlock.ops.calls import call
 from oarlock.ops.collectives import communicates
 from oarlock.ops.primitives.elementwise import FLOATS
 from oarlock.transforms.differentiate import control, host_calls, lists
 from oarlock.transforms.differentiate.activity import NotDifferentiable, ancestors, carriers
 from oarlock.transforms.differentiate.lists import is_list
+from oarlock.transforms.differentiate.saving import viewed
 from oarlock.transforms.differentiate.sums import Cotangent, either, fitted, total
 from oarlock.transforms.differentiate.tapes import Recomputation, Tapes, known
 
@@ -82,6 +83,9 @@ class Sweep:
                 self._primitive(node, given[node.output])
 
     def _primitive(self, node: Node, given: Cotangent) -> None:
+        mask = viewed(node.inputs[0]).node if node.op is p.select else None
+        if mask is not None and mask.op is presence:
+            given = Cotangent(given.value, given.flag & mask.inputs[0])
         for position, operand in enumerate(node.inputs):
             if operand not in self.active or (node.op is known and position):
                 continue

@@ -1,0 +1,138 @@
+"""Finds the results that are computed from other results in a way that no cut can show.
+
+A result of a branch or a loop is the very tensor that some op made, within the block or before it.
+Whatever else was computed from that tensor does not go through the result in the graph.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple, TypeAlias
+
+from oarlock.graph import Block, Graph, Node, Value
+from oarlock.ops import primitives as p
+from oarlock.transforms.differentiate.activity import (
+    NotDifferentiable,
+    ancestors,
+    carriers,
+    is_inexact,
+)
+
+
+class _Kin(NamedTuple):
+    """The values that may be the same tensor as one value, and those computed from that tensor."""
+
+    twins: set[Value]
+    later: set[Value]
+
+
+_State: TypeAlias = dict[Value, _Kin]
+
+
+def relations(graph: Graph, taped: Sequence[int]) -> dict[int, list[int]]:
+    """For each result that is related to another, those that it may be computed from.
+
+    The earliest comes first. There are none if the stages show every relation.
+    """
+    results = {i: graph.body.results[i] for i in taped}
+    if len(results) < 2 or not any(x.node and _is_control(x.node) for x in results.values()):
+        return {}
+    search = _Search(graph.body, results.values())
+    state = search.run(graph.body, {})
+    sources = {j: x for j, x in results.items() if x in state}
+    earlier = {
+        i: [j for j, x in sources.items() if result in state[x].later and x is not result]
+        for i, result in results.items()
+    }
+    if all(
+        not search.aside.get(results[j])
+        or search.aside[results[j]].isdisjoint(ancestors([results[i]], stops=[results[j]]))
+        for i in earlier
+        for j in earlier[i]
+    ):
+        return {}
+    try:
+        order = TopologicalSorter({i: own for i, own in earlier.items() if own}).static_order()
+        return {i: earlier[i] for i in order}
+    except CycleError:
+        reason = "the path decides which of two results is computed from the other"
+        raise NotDifferentiable(reason) from None
+
+
+def _is_control(node: Node) -> bool:
+    return node.op is p.branch or node.op is p.loop
+
+
+def _passed(node: Node, block: Block) -> list[Value]:
+    return block.results[1:] if node.op is p.loop else block.results
+
+
+class _Search:
+    """Follows the kin of each value that may become a result, over all paths."""
+
+    def __init__(self, body: Block, results: Iterable[Value]) -> None:
+        self.aside: dict[Value, set[Value]] = {}  # The kin that a block's output is born with.
+        comes_from: dict[Value, list[Value]] = {}
+        for node in filter(_is_control, body.walk()):
+            for block in node.blocks:
+                passed = _passed(node, block)
+                edges = (node.outputs, passed), (block.params, passed), (block.params, node.inputs)
+                for target, source in (pair for edge in edges for pair in zip(*edge, strict=False)):
+                    comes_from.setdefault(target, []).append(source)
+        pending = list(results)
+        for value in pending:
+            pending += comes_from.pop(value, ())
+        self.followed = set(pending)
+
+    def run(self, block: Block, state: _State) -> _State:
+        state = _joined(state, {})
+        for node in block.nodes:
+            if _is_control(node):
+                state = self._control(node, state)
+                for x in state.keys() & node.outputs:
+                    self.aside[x] = (state[x].twins | state[x].later) - {x}
+                continue
+            sources = carriers(node)
+            for twins, later in state.values():
+                if not (twins.isdisjoint(sources) and later.isdisjoint(sources)):
+                    later.update(filter(is_inexact, node.outputs))
+            state.update((x, _Kin({x}, set())) for x in node.outputs if x in self.followed)
+        return state
+
+    def _control(self, node: Node, state: _State) -> _State:
+        if node.op is p.branch:
+            ends = (self._left(node, x, self.run(x, state), node.outputs) for x in node.blocks)
+            return _joined(*ends)
+        (body,) = node.blocks
+        start = self._renamed(state, node.inputs, body.params, ())
+        while True:
+            end = self.run(body, start)
+            widened = _joined(start, self._left(node, body, end, body.params))
+            if widened == start:
+                return self._left(node, body, end, node.outputs)
+            start = widened
+
+    def _left(self, node: Node, block: Block, state: _State, targets: list[Value]) -> _State:
+        own = {*block.params, *(x for inner in block.nodes for x in inner.outputs)}
+        return self._renamed(state, _passed(node, block), targets, own)
+
+    def _renamed(
+        self, state: _State, sources: list[Value], targets: list[Value], gone: Collection[Value]
+    ) -> _State:
+        pairs = list(zip(sources, targets, strict=False))
+
+        def image(values: set[Value]) -> set[Value]:
+            return values.difference(gone).union(new for old, new in pairs if old in values)
+
+        kin = {x: _Kin(image(twins), image(later)) for x, (twins, later) in state.items()}
+        heirs = {new: kin[old] for old, new in pairs if old in kin and new in self.followed}
+        return {x: own for x, own in kin.items() if x not in gone} | heirs
+
+
+def _joined(first: _State, second: _State) -> _State:
+    """It shares no set with either."""
+    joined: _State = {}
+    for value, (twins, later) in (*first.items(), *second.items()):
+        own = joined.setdefault(value, _Kin(set(), set()))
+        own.twins.update(twins)
+        own.later.update(later)
+    return joined

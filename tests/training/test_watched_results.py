@@ -1,0 +1,210 @@
+"""Whoever watches a result sees all of its gradient, and what gets none in eager gets none."""
+
+import numpy as np
+import paddle
+import pytest
+from against_eager import check_native, leaf, report, same
+from paddle import nn
+
+import oarlock
+
+
+def held_to_eager(f, story, *cases, **counts):
+    compiled = oarlock.to_static(f, full_graph=True)
+    for case in cases:
+        same(story(compiled, case), story(f, case))
+    check_native(compiled, **counts)
+    return compiled
+
+
+def recurrence(x, w, count):
+    cell, state, outputs = x * 0.5, x * 2, []
+    for _ in range(count):
+        cell = cell * 0.9 + paddle.tanh(state @ w)
+        state = paddle.sin(cell) * x
+        outputs.append(state)
+    return paddle.stack(outputs), state, cell
+
+
+def either_way(x, w, count):
+    if count > 1:
+        cell = x @ w
+        state = cell.sin()
+        output = state * cell
+    else:
+        cell, state = x.tanh(), x @ w
+        output = x * state
+    return output, state, cell
+
+
+def before_the_block(x, w, count):
+    early = x @ w
+    cell = early if count > 1 else x * 3
+    return early.sin() * cell, cell.tanh(), cell
+
+
+def by_hooks(f, count):
+    x, w, seen = leaf(2, 3), leaf(3, 3, seed=1), []
+    output, state, cell = f(x, w, paddle.to_tensor(count))
+    state.register_hook(lambda grad: grad.clip(-0.7, 0.7))
+    cell.retain_grads()
+    for _ in range(2):
+        (output.square().sum() + cell.sum()).backward(retain_graph=True)
+        seen += [x.grad.clone(), w.grad.clone(), cell.grad.clone()]
+    return seen
+
+
+def by_grad(f, count):
+    x, w = leaf(2, 3), leaf(3, 3, seed=1)
+    output, state, cell = f(x, w, paddle.to_tensor(count))
+    loss = output.square().sum() + state.sum()
+    found = [paddle.grad(loss, wanted, retain_graph=True) for wanted in (state, [state, x], w)]
+    return found, paddle.grad(loss + cell.sum(), cell)
+
+
+def by_a_hook_on_a_dropped_result(f, count):
+    x, w = leaf(2, 3), leaf(3, 3, seed=1)
+    output, *others = f(x, w, paddle.to_tensor(count))
+    others.pop().register_hook(lambda grad: grad * 3)
+    del others
+    output.sum().backward()
+    return x.grad, w.grad
+
+
+@pytest.mark.parametrize("f", [recurrence, either_way, before_the_block])
+def test_a_result_of_a_block_sees_the_gradient_from_within_it(f):
+    def story(run, count):
+        return [way(run, count) for way in (by_hooks, by_grad, by_a_hook_on_a_dropped_result)]
+
+    held_to_eager(f, story, 1, 3)
+
+
+def test_unwatched_results_go_backward_natively(monkeypatch):
+    def story(f, count):
+        x, w = leaf(2, 3), leaf(3, 3, seed=1)
+        output, state, _ = f(x, w, paddle.to_tensor(count))
+        (slope,) = paddle.grad(output.sum(), x, create_graph=True)
+        (slope.square().sum() + state.sum()).backward()
+        return x.grad, w.grad
+
+    monkeypatch.delattr(oarlock.runtime.relating, "replay")
+    held_to_eager(either_way, story, 1, 3)
+
+
+def test_a_watched_result_that_cannot_be_computed_again_is_an_error():
+    def noisy(x, w, count):
+        return recurrence(x + paddle.rand(x.shape), w, count)
+
+    with pytest.raises(OSError, match="draws random numbers"):
+        by_hooks(oarlock.to_static(noisy), 2)
+    output, state, _ = oarlock.to_static(either_way)(leaf(2, 3), leaf(3, 3), paddle.to_tensor(2))
+    with pytest.raises(OSError, match="`create_graph` is set"):
+        paddle.grad(output, state, create_graph=True)
+
+
+def test_results_whose_order_the_path_decides_stay_on_paddles_tape():
+    def f(x, w, count):
+        if count > 1:
+            cell = x @ w
+            state = cell.sin()
+        else:
+            state = x @ w
+            cell = state.sin()
+        return state * cell, state, cell
+
+    held_to_eager(f, by_hooks, 1, 3, replayed=True)
+
+
+def test_an_input_that_matters_only_to_an_unused_result_passes_nothing_on():
+    def heads(x, extra, w):
+        trunk = paddle.tanh(x @ w)
+        return trunk.sin(), trunk * extra
+
+    def story(f, used):
+        x, early, w, calls = leaf(2, 3), leaf(3), leaf(3, 3), []
+        early.register_hook(lambda grad: calls.append(grad is None))
+        f(x * 2, early.exp(), w)[used].sum().backward()
+        return x.grad, early.grad, w.grad, calls
+
+    held_to_eager(heads, story, 0, 1)
+
+
+def test_heads_that_differ_only_in_plain_parameters_are_one_node():
+    class Heads(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.left, self.right = nn.Linear(3, 1), nn.Linear(3, 1)
+
+        def forward(self, x):
+            trunk = x.tanh()
+            return self.left(trunk), self.right(trunk)
+
+    for has_hook in (False, True):
+        layer, calls = Heads(), []
+        if has_hook:
+            layer.right.bias.register_hook(calls.append)
+        oarlock.to_static(layer)(leaf(2, 3) * 2)[0].backward()
+        assert layer.right.weight.grad is None and not calls
+        assert len(report(layer).graphs[0].backward) == (3 if has_hook else 1)
+
+
+def test_no_gradient_passes_from_one_compiled_call_to_another():
+    def first(x, w):
+        return x * w
+
+    def second(a, b, count):
+        for _ in range(count):
+            a, b = a.sin(), b * 2
+        return a * 2, b * 3
+
+    def story(wrap):
+        x, w = leaf(3), leaf(3, seed=1)
+        wrap(second)(x, wrap(first)(x, w), paddle.to_tensor(2))[0].backward()
+        return x.grad, w.grad
+
+    same(story(oarlock.to_static), story(lambda f: f))
+    with pytest.warns(RuntimeWarning, match="zeros where eager may give it none"):
+        story(lambda f: f if f is first else oarlock.to_static(f))
+
+
+def test_the_path_and_the_used_results_together_decide_what_gets_a_gradient():
+    def f(x, w, flag):
+        trunk = x.tanh()
+        if flag:
+            first, second = trunk * w, paddle.ones([3])
+        else:
+            first, second = trunk * 2, trunk * w
+        return first, second
+
+    def story(run, flag):
+        x, w = leaf(3), leaf(3, seed=1)
+        first, second = run(x, w, paddle.to_tensor(flag))
+        first.backward()
+        return x.grad, w.grad, second.stop_gradient
+
+    held_to_eager(f, story, True, False)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_second_order_gives_nothing_to_a_parameter_that_the_path_does_not_use(is_inside):
+    def f(x, left, right, flag):
+        early = paddle.sin(x * right)
+        y = paddle.tanh(x * left) if flag else early
+        return paddle.grad(y, x, create_graph=True)[0] if is_inside else y
+
+    def story(run, flag):
+        inputs = [leaf(3, seed=seed) for seed in range(3)]
+        y = run(*inputs, paddle.to_tensor(np.array(flag)))
+        slope = y if is_inside else paddle.grad(y, inputs[0], create_graph=True)[0]
+        slope.square().sum().backward()
+        return [x.grad for x in inputs]
+
+    held_to_eager(f, story, True, False)
+
+
+def test_grad_within_the_call_by_an_input_that_a_derivative_lacks():
+    def f(x, shift):
+        (slope,) = paddle.grad(x.sin() + shift, x, create_graph=True)
+        return paddle.grad(slope, [x, shift], allow_unused=True)
+
+    same(oarlock.to_static(f)(leaf(3), leaf(3)), f(leaf(3), leaf(3)))
