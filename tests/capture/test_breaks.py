@@ -181,7 +181,7 @@ def test_a_callee_that_keeps_recompiling_leaves_its_caller_compiled():
 
 
 def test_too_long_a_loop_runs_eagerly(monkeypatch):
-    monkeypatch.setattr("oarlock.capture.tracer.MOST_OPS", 50)
+    monkeypatch.setattr("oarlock.capture.limits.MOST_OPS", 50)
 
     def f(x):
         for _ in range(60):
@@ -189,3 +189,14 @@ def test_too_long_a_loop_runs_eagerly(monkeypatch):
         return x
 
     agrees(f, (ramp(2),), graphs=0, breaks=["too-large"])
+
+
+def test_a_loop_of_a_million_trips_is_refused_near_its_start():
+    def f(x):
+        total = 0
+        for i in range(1_000_000):
+            total += i % 3
+        return x * total
+
+    with pytest.raises(oarlock.ConversionError, match=r"a loop with 9\d{5} trips to go"):
+        oarlock.to_static(f, full_graph=True)(ramp(2))

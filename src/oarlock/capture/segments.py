@@ -19,6 +19,7 @@ from oarlock.capture.control.paths import Exploration, Path, Stop, describe
 from oarlock.capture.freezing import frozen_weights
 from oarlock.capture.interpreter.eager import needs_closing
 from oarlock.capture.interpreter.frames import Frame, Position, Scope, routine_of
+from oarlock.capture.limits import TooLarge
 from oarlock.capture.polyfills.opcodes import enter
 from oarlock.capture.rebuilding import Rebuilder
 from oarlock.capture.rules.autograd_functions import leave_autograd_code
@@ -28,7 +29,7 @@ from oarlock.capture.state.guards import VARIABLE, Guards
 from oarlock.capture.state.late_reads import Vigil
 from oarlock.capture.state.tensors import refuse_copies
 from oarlock.capture.state.values import Origin, SymbolicTensor, Unread, Varying
-from oarlock.capture.tracer import TooLarge, Tracer
+from oarlock.capture.tracer import Tracer
 from oarlock.graph import Graph, Symbol, Value, sizes
 from oarlock.graph.builder import Witness
 from oarlock.host import tensors as host

@@ -8,6 +8,7 @@ from oarlock.capture.control.paths import Stop
 from oarlock.capture.interpreter.eager import traceback_at
 from oarlock.capture.interpreter.frames import Frame, Position
 from oarlock.capture.interpreter.machine import Machine, Raised
+from oarlock.capture.limits import Limits
 from oarlock.capture.polyfills.generators import Generator
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules.calls import call
@@ -17,20 +18,12 @@ from oarlock.capture.state.lifting import read
 from oarlock.capture.state.values import Choice, SymbolicTensor, Unread
 from oarlock.graph import sizes
 
-MOST_CALLS = 3_000_000
-MOST_OPS = 100_000
-MOST_FRAMES = 10_000
-
-
-class TooLarge(Exception):
-    """The trace has passed one of the limits."""
-
 
 class Tracer(Machine):
     def __init__(self, ctx: Context, frames: list[Frame]) -> None:
         super().__init__(frames)
         self.ctx = ctx
-        self.budget = MOST_CALLS
+        self.limits = Limits(ctx)
         self._conditions_seen = 0
         self.generators: list[
             tuple[Generator, Any]
@@ -50,12 +43,7 @@ class Tracer(Machine):
 
     def invoke(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         ctx = self.ctx
-        self.budget -= 1
-        if self.budget < 0 or ctx.work > MOST_OPS or len(self.frames) > MOST_FRAMES:
-            limits = (
-                f"{MOST_OPS} tensor ops, {MOST_CALLS} Python operations or {MOST_FRAMES} frames"
-            )
-            raise TooLarge(f"unrolling the code takes more than {limits}")
+        self.limits.count_call(self.frames)
         while True:
             try:
                 result = call(ctx, function, args, kwargs)
