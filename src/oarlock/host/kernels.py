@@ -38,7 +38,7 @@ _NOT_KERNELS = re.compile(
             # Collectives.
             r"c_.*|p_(send|recv).*|partial_(allgather|send|recv)|(send|recv)_v2|mp_allreduce_sum",
             r"all_(gather|reduce|to_all)|barrier|broadcast|reduce|reduce_scatter|comm_init_all",
-            r"global_(gather|scatter)|dist_concat|distributed_.*|sync_.*|dgc.*|class_center_sample",
+            r"global_(gather|scatter)|dist_concat|distributed_.*|sync_.*|dgc.*",
             r"margin_cross_entropy",
             # Files, checks and switches.
             r"read_file|(load|save)(_combine)?|assert|accuracy_check|check_numerics|depend|nop",
@@ -60,7 +60,7 @@ _RANDOM = re.compile(
     r"(truncated_)?gaussian.*|uniform.*|rand(int|perm|om|om_routing)|bernoulli|binomial|poisson"
     r"|multinomial|dirichlet|exponential|standard_gamma|gumbel_softmax|top_p_sampling|dpsgd|rrelu"
     r"|.*dropout.*|rnn|cudnn_lstm|flash.*|memory_efficient_attention|fractional_max_pool.d"
-    r"|fused_dot_product_attention|.*_sample_neighbors"
+    r"|fused_dot_product_attention|.*_sample_neighbors|class_center_sample"
 )
 
 

@@ -44,18 +44,10 @@ def _check_pivots(lu: Any, pivots: Any, *_: Any) -> None:
         raise IndexError(f"a pivot is not within 1..{rows}")
 
 
-def _check_transducer(scores: Any, labels: Any, frames: Any, lengths: Any, *_: Any) -> None:
-    batch, _steps, positions, _classes = scores.shape
-    counts = [own.shape[0] for own in (labels, frames, lengths)]
-    if set(counts) != {batch} or labels.shape[-1] != positions - 1:
-        raise IndexError(f"the labels or lengths do not fit scores of shape {scores.shape}")
-
-
 _CHECKS: dict[str, Callable[..., None]] = {
     GETITEM: _check_subscript,
     SETITEM: _check_subscript,
     "index_put": _check_index_put,
-    "warprnnt": _check_transducer,
     "lu_unpack": _check_pivots,
     "lu_solve": lambda b, lu, pivots, trans: _check_pivots(lu, pivots),
 }
@@ -77,10 +69,20 @@ def only_safe_element(kernel: str, dtype: DType) -> float | None:
     return 0.5 if dtype.is_float and kernel in ("yolo_loss", "yolov3_loss") else None
 
 
+_CHECK_THEIR_SIZES = re.compile(r".*(roi_|_nms|proposals|yolo_box|segment_pool|send_u).*|warpctc")
+
+
+def checks_its_sizes(kernel: str) -> bool:
+    """Whether a kernel with an integer operand has been seen to survive sizes that do not fit."""
+    return _CHECK_THEIR_SIZES.fullmatch(kernel) is not None
+
+
 def why_unsafe_to_probe(kernel: str, args: tuple[Any, ...]) -> str | None:
     """Some calls may kill the process whatever the elements of their operands are."""
     if kernel in ("warpctc", "edit_distance") and any(x is None for x in args[2:4]):
         return f"`{kernel}` is given no lengths"
+    if kernel == "class_center_sample" and args[5] != 1:
+        return f"`{kernel}` is spread over several ranks"
     if kernel in (GETITEM, SETITEM) and picks_from_reversed(args[1]):
         return "a tensor index stands beside a reversed slice"
     if kernel == SETITEM and picks_after_new_axis(args[1]):

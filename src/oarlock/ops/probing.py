@@ -15,7 +15,12 @@ from oarlock.host.kernels import Kernel
 from oarlock.ops import traits
 from oarlock.ops.calls import leaves, map_nest
 from oarlock.ops.formulas import formula_for
-from oarlock.ops.hazards import hazard_check, only_safe_element, why_unsafe_to_probe
+from oarlock.ops.hazards import (
+    checks_its_sizes,
+    hazard_check,
+    only_safe_element,
+    why_unsafe_to_probe,
+)
 from oarlock.ops.operands import Operand, Scalar, Unrecordable
 from oarlock.ops.primitives.lists import UNKNOWN_SIZE_HINT
 
@@ -71,6 +76,8 @@ class Probe:
             raise Unrecordable(f"`{self.kernel.name}` writes to a tensor that has no elements yet")
         if reason := why_unsafe_to_probe(self.kernel.name, self.args):
             raise Unrecordable(reason)
+        if self.symbols is not None and self._may_trust_its_sizes():
+            raise Unrecordable(f"`{self.kernel.name}` is not tried at other sizes")
         key = self.kernel.name, self.grad_enabled, self.nudge, self._key((self.args, self.kwargs))
         outcome = outcomes.get(key)
         if outcome is None:
@@ -88,6 +95,12 @@ class Probe:
             if all(tensor is not None for tensor in real.values()):
                 return self._attempt(lambda operand: real[operand].detach().clone())
         raise Unrecordable(outcome)
+
+    def _may_trust_its_sizes(self) -> bool:
+        """Many kernels with labels, lengths or pivots never check that those fit the rest."""
+        name, data = self.kernel.name, [x for x in self.operands if x not in self.elements]
+        has_indices = len(data) > 1 and any(x.value.dtype.is_integer for x in data)
+        return has_indices and formula_for(name) is None and not checks_its_sizes(name)
 
     def size(self, size: Size) -> int:
         return sizes.hint(size) if self.symbols is None else sizes.evaluate(size, self.symbols)

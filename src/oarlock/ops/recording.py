@@ -166,9 +166,12 @@ def _may_carry_gradient(x: Operand) -> bool:
 
 def off_tape(value: Value) -> Value:
     """The elements alone. After a write that the tape did not see, the old ones are not needed."""
+    return p.detach(value.node.inputs[1] if value.node and _is_overwritten(value) else value)
+
+
+def _is_overwritten(value: Value) -> bool:
     node = value.node
-    is_overwritten = node and node.op is call and node.attrs["kernel"].name == "overwritten"
-    return p.detach(node.inputs[1] if node and is_overwritten else value)
+    return node is not None and node.op is call and node.attrs["kernel"].name == "overwritten"
 
 
 def _detached(x: Operand) -> Value:
@@ -187,7 +190,7 @@ def _on_tape_of(old: Operand, new: Operand) -> Operand:
 
 def _check_sparse_table(table: Operand) -> None:
     """A sparse gradient can only end in a leaf, and a leaf that was written is a copy by now."""
-    if table.value.node is not None and not table.stop_gradient:
+    if _is_overwritten(table.value) and not table.stop_gradient:
         raise Unrecordable("`embedding` has a sparse gradient, and its table has been written")
 
 

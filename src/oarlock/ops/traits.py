@@ -43,6 +43,7 @@ SIZED_BY_DATA: dict[str, tuple[int, ...] | None] = {
             *("multiclass_nms", "multiclass_nms3", "matrix_nms", "collect_fpn_proposals"),
             *("generate_proposals", "generate_proposals_v2", "distribute_fpn_proposals"),
             *("reindex_graph", "graph_sample_neighbors", "weighted_sample_neighbors"),
+            "class_center_sample",
         ],
         (0,),
     ),

@@ -23,6 +23,13 @@ def narrow(input: Any, dim: int, start: Any, length: int) -> Any:
     return input[(*[slice(None)] * (dim % input.ndim), slice(first, first + length))]
 
 
+def parameters_to_vector(parameters: Any, name: Any = None) -> Any:
+    parts = [parameters[i].detach().reshape([-1]) for i in range(len(parameters))]
+    vector = paddle.concat(parts)
+    vector.stop_gradient = False
+    return vector
+
+
 def accuracy(scores: Any, label: Any, k: int) -> Any:
     label = label.astype("int64") if label.dtype == paddle.int32 else label
     return _accuracy(*paddle.topk(scores, k), label)[0]

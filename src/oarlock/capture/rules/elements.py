@@ -187,7 +187,8 @@ def _index_array(ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
         places.is_growing(ctx, args[0]) or _needs_graph(ctx, args[0])
     ):
         return _to_tensor(ctx, args[0], None, eager.place_of("cpu"))
-    return FOLLOW
+    # The beam search makes an array of its flag only to take the item.
+    return args[0] if is_called_by(ctx, "_dynamic_decode_imperative") else FOLLOW
 
 
 def _example(data: Any, options: tuple[Any, ...]) -> Any:

@@ -4,7 +4,7 @@ import operator
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported
-from oarlock.capture.rules.table import add_rule, method, rule
+from oarlock.capture.rules.table import FOLLOW, add_rule, method, rule
 from oarlock.capture.state import gradients, numbers, taping, tensors
 from oarlock.capture.state.context import Context, tail
 from oarlock.capture.state.lifting import lift
@@ -64,6 +64,15 @@ def _stride(ctx: Context, tensor: Any, /, dim: Any = None) -> Any:
     return strides if dim is None else tail(operator.getitem, strides, dim)
 
 
+@rule(method(host.Tensor, "data_ptr"))
+def _address(ctx: Context, tensor: Any, /) -> Any:
+    """An input has its memory before the graph runs, and keeps it."""
+    if type(tensor) is not SymbolicTensor or tensor.origin is None:
+        return FOLLOW
+    origin = ctx.guards.read(f"{tensor.origin.code}.data_ptr()", f"{tensor.origin.path}.data_ptr()")
+    return lift(ctx, origin, tensors.real_tensor(ctx, tensor).data_ptr(), varies=True)
+
+
 def read(ctx: Context, tensor: SymbolicTensor, name: str) -> Any:
     """A property that Paddle implements in C."""
     operand = tensor.operand
@@ -87,7 +96,14 @@ def read(ctx: Context, tensor: SymbolicTensor, name: str) -> Any:
         return gradients.read(ctx, tensor)
     if name == "process_mesh":
         return None
-    if tensor.origin and name in ("persistable", "is_leaf", "strides", "__dict__"):
+    if tensor.origin and name in (
+        "persistable",
+        "is_leaf",
+        "strides",
+        "offset",
+        "layout",
+        "__dict__",
+    ):
         return own_dict(ctx, tensor) if name == "__dict__" else _of_input(ctx, tensor, name)
     if name == "persistable":
         return False

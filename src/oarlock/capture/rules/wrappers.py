@@ -12,6 +12,7 @@ from oarlock.capture.state.values import SymbolicTensor
 from oarlock.host.kernels import kernel_named
 
 replace(paddle.narrow, wrappers.narrow)
+replace(paddle.nn.utils.parameters_to_vector, wrappers.parameters_to_vector)
 
 
 @rule(paddle.metric.accuracy)
