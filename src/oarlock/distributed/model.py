@@ -77,7 +77,7 @@ class _AttendingEngine(Engine):
 
     ranks: Ranks
 
-    def _compile(self, station: Station, *args: Any) -> None:  # type: ignore[override]
+    def _compile(self, station: Station, *args: Any) -> None:
         is_awaited = self.ranks.count > 1 and self.ranks.stage == "absent"
         with self.ranks.keeping_others_waiting() if is_awaited else nullcontext():
             super()._compile(station, *args)
@@ -205,7 +205,7 @@ class Program:
             steps.layer.train() if is_training else steps.layer.eval()
         try:
             with paddle.set_grad_enabled(is_training):
-                values = (_STEPS[self._mode], arguments, {}, None, None)
+                values: Any = (_STEPS[self._mode], arguments, {}, None, None)
                 traced = trace(ENTRY, values, Request({}, name=self._mode))
         finally:
             for sublayer, was_training in modes:

@@ -124,11 +124,15 @@ def _hierarchical_sigmoid(*args: Any) -> tuple[Any, ...]:
     return args[:8]
 
 
+def _gelu(x: Any, approximate: Any = False, name: Any = None) -> tuple[Any, ...]:
+    return x, approximate in (True, "tanh")
+
+
 # The C functions that read their arguments as the public API does, and not as the op.
 _PUBLIC_FORMS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "argmax": _position_of_extreme,
     "argmin": _position_of_extreme,
     "sum": _sum,
     "hsigmoid_loss": _hierarchical_sigmoid,
-    "gelu": lambda x, approximate=False, name=None: (x, approximate in (True, "tanh")),
+    "gelu": _gelu,
 }

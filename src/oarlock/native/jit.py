@@ -2,8 +2,9 @@
 
 import ctypes
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import llvmlite
@@ -12,6 +13,7 @@ import llvmlite.binding as llvm
 from oarlock.native.disk_cache import cached
 from oarlock.native.target import Target, host_target
 
+_LIBRARIES_A_LINKER = 64
 _serials = itertools.count()
 _METH_FASTCALL = 0x80
 
@@ -50,9 +52,24 @@ def keep_forever(resource: Any) -> Any:
     return resource
 
 
-@cache
-def _linker() -> Any:
-    return keep_forever(llvm.create_lljit_compiler(_machine(host_target(), False)))
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """LLVM keeps some 10 KB of each library for as long as its linker, so linkers are retired."""
+    return llvm.create_lljit_compiler(_machine(host_target(), False))
+
+
+class Library:
+    """Linked code, which goes when this does."""
+
+    def __init__(self, builder: Any) -> None:
+        serial = next(_serials)
+        linker = _linker(serial // _LIBRARIES_A_LINKER)
+        self._code = builder.link(linker, f"oarlock{serial}")
+        # The cycle collector could otherwise free the linker before the code.
+        weakref.finalize(self, lambda code, linker: code.close(), self._code, linker).atexit = False
+
+    def __getitem__(self, export: str) -> int:
+        return self._code[export]
 
 
 def object_code(text: str, target: Target, optimise: bool) -> bytes:
@@ -70,8 +87,7 @@ def _emit(text: str, target: Target, optimise: bool) -> bytes:
         return machine.emit_object(module)
 
 
-def link(objects: Iterable[bytes], imports: Mapping[str, int], exports: Iterable[str]) -> Any:
-    """Returns a library, indexed by the names of its exports. Its code goes when it does."""
+def link(objects: Iterable[bytes], imports: Mapping[str, int], exports: Iterable[str]) -> Library:
     builder = llvm.JITLibraryBuilder().add_current_process()
     for code in objects:
         builder.add_object_img(code)
@@ -79,7 +95,7 @@ def link(objects: Iterable[bytes], imports: Mapping[str, int], exports: Iterable
         builder.import_symbol(name, address)
     for name in exports:
         builder.export_symbol(name)
-    return builder.link(_linker(), f"oarlock{next(_serials)}")
+    return Library(builder)
 
 
 def builtin(address: int, own: tuple[Any, ...]) -> Callable[..., Any]:
