@@ -11,6 +11,7 @@ from oarlock.capture.rules.folding import Reader, fold
 from oarlock.capture.rules.table import FOLLOW, is_called_by, method, rule
 from oarlock.capture.state import growing, kinds, numbers, places, tensors
 from oarlock.capture.state.context import Context
+from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import Spread, SymbolicTensor, Varying
 from oarlock.graph import Condition, DType, Polynomial, Value, sizes
 from oarlock.host import eager
@@ -51,8 +52,19 @@ def _number(value: Value) -> Any:
     return numbers.integer(known[0]) if type(known[0]) is Polynomial else known[0]
 
 
+def _is_complex_input(ctx: Context, tensor: Any) -> bool:
+    if type(tensor) is not SymbolicTensor or not tensor.origin or ctx.request.sizes_are_free:
+        return False
+    value = tensor.operand.value
+    is_unchanged = tensor.storage not in ctx.written_inputs and not ctx.heap.is_forked
+    return is_unchanged and value.dtype.is_complex and all(size == 1 for size in value.shape)
+
+
 @rule(host.Tensor.item)
 def item(ctx: Context, tensor: Any, /, *index: Any) -> Any:
+    if not index and _is_complex_input(ctx, tensor):  # No graph has such a number, but guards do.
+        origin = ctx.guards.read(f"{tensor.origin.code}.item()", f"{tensor.origin.path}.item()")
+        return lift(ctx, origin, tensors.real_tensor(ctx, tensor).item(), varies=True)
     if not index:
         return _number(_only_element(ctx, tensor))
     value = _readable(ctx, tensor)
