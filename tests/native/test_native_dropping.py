@@ -22,6 +22,7 @@ def test_memory_is_flat_over_1000_programs():
             cycle = [load(code)]
             cycle[0](x)
             cycle.append(cycle)  # So that the collector frees it, in an order of its own.
+            del cycle
             gc.collect(0)
         gc.collect()
         return resident_megabytes()

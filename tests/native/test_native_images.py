@@ -263,10 +263,12 @@ def test_gradient_through_a_network():
     agree(Network().forward, [sample((2, 3, 16, 16))], grad=True)
 
 
-def test_bias_norm_and_activation_join_the_product():
-    net = nn.Sequential(nn.Conv2D(8, 16, 3, 2), nn.BatchNorm2D(16), nn.ReLU()).eval()
+@pytest.mark.parametrize(("layout", "transpositions"), [("NHWC", 0), ("NCHW", 2)])
+def test_bias_norm_and_activation_join_the_product(layout, transpositions):
+    options = {"data_format": layout}
+    net = nn.Sequential(nn.Conv2D(8, 16, 3, 2, **options), nn.BatchNorm2D(16, **options), nn.ReLU())
+    net.eval()
     with paddle.no_grad():
-        compiled = agree(lambda x: net(x), [sample((1, 8, 9, 9))], freeze=True)
-    lines = programs(compiled)[0].llvm_ir.splitlines()
-    # One kernel puts the channels last.
-    assert sum("call i64 @map." in line or "call i64 @matmul." in line for line in lines) == 2
+        compiled = agree(lambda x: net(x), [sample((1, 8, 8, 8))], freeze=True)
+    text = programs(compiled)[0].llvm_ir
+    assert (text.count("call i64 @matmul."), text.count("call i64 @map.")) == (1, transpositions)
