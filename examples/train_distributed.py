@@ -33,7 +33,8 @@ def save_whole(state, path):
 
 
 def main(path, epochs=10):
-    net = nn.Sequential(nn.Linear(2, 64), nn.Tanh(), nn.Linear(64, 3))
+    paddle.seed(0)
+    net = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 3))
     optimizer = paddle.optimizer.AdamW(0.03, parameters=net.parameters())
     points, accuracy = rings(1024), paddle.metric.Accuracy()
     sampler = paddle.io.DistributedBatchSampler(points, batch_size=64, shuffle=True)

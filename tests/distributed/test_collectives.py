@@ -202,7 +202,30 @@ class Repeated(Split):
 @on_two_ranks
 def test_a_tensor_parallel_layer_trains(backend):
     calls = [data(2, 4)], [data(2, 4, seed=1)]
-    agree(lambda: nn.Sequential(Split(), Split()), *calls, backend=backend, host_calls=[REDUCE])
+    options = {"backend": backend, "host_calls": [REDUCE]}
+    assert not report(agree(lambda: nn.Sequential(Split(), Split()), *calls, **options)).breaks
+
+
+@on_two_ranks
+def test_a_whole_tensor_parallel_step_is_one_graph():
+    def train(wrap):
+        paddle.seed(0)
+        net = nn.Sequential(Split(), Split())
+        optimizer = paddle.optimizer.Adam(0.01, parameters=net.parameters())
+
+        @wrap
+        def step(x):
+            loss = net(x).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            return loss
+
+        return step, [[step(paddle.to_tensor(data(2, 4))) for _ in range(3)], net.parameters()]
+
+    step, seen = train(oarlock.to_static)
+    same(seen, train(lambda function: function)[1])
+    check_native(step, host_calls=[REDUCE])
 
 
 @on_two_ranks

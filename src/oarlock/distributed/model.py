@@ -21,7 +21,7 @@ from oarlock.distributed.ranks import Ranks
 from oarlock.distributed.steps import Steps, as_list
 from oarlock.distributed.strategy import plan_of
 from oarlock.graph import Graph, format_graph
-from oarlock.host import parallel
+from oarlock.host import eager, parallel
 from oarlock.ops.calls import map_nest
 
 _STEPS: dict[str, Any] = {"train": Steps.train, "eval": Steps.evaluate, "predict": Steps.predict}
@@ -51,7 +51,7 @@ def to_static(
         raise NotImplementedError("strategy.sharding does not support use_multi_tensor=True")
     ranks = Ranks()
     if ranks.count > 1:
-        ranks.share([*layer.parameters(), *layer.buffers()], 0)
+        ranks.share(list(filter(eager.is_plain, [*layer.parameters(), *layer.buffers()])), 0)
     return DistModel(Steps(layer, loss, optimizer, metrics, plan, ranks), splitter)
 
 
@@ -156,13 +156,16 @@ class DistModel:
             yield
         except Exception:
             steps.ranks.announce_failure(steps.blank_report())
-            steps.forget_gradients()
-            self._accumulated = 0
+            self._start_afresh()
             raise
+
+    def _start_afresh(self) -> None:
+        self._steps.forget_gradients()
+        self._accumulated = 0
 
     def _expect_whole(self) -> None:
         if self._steps.ranks.stage == "sharing":
-            raise RuntimeError("a sharded update failed half way; resume from a checkpoint")
+            raise RuntimeError("a sharded update failed half way; restart from a checkpoint")
 
     def _update_metrics(self, scores: Any) -> None:
         arrays = map_nest(lambda x: x.numpy() if isinstance(x, Tensor) else x, scores)
@@ -178,8 +181,7 @@ class DistModel:
     def set_state_dict(self, state_dict: dict[str, Any]) -> None:
         _expect("state_dict", state_dict, isinstance(state_dict, dict), "a dict")
         state.restore(self._steps, state_dict)
-        self._steps.forget_gradients()
-        self._accumulated = 0
+        self._start_afresh()
 
     def main_program(self, mode: str | None = None) -> Program:
         self._check(mode := mode or self._mode)

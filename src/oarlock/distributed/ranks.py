@@ -11,7 +11,7 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-BUCKET_BYTES = 4 * 2**20
+BUCKET_BYTES = 25 * 2**20
 
 HEARTBEAT_SECONDS = 10.0
 """Well within the 30 seconds after which gloo gives up on a rank, which Paddle cannot change."""
@@ -87,15 +87,24 @@ class Ranks:
                 self.add_up(blank_report, has_failed=True)
 
     def totals(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return _in_buckets(tensors, dist.all_reduce) if self.count > 1 else list(tensors)
+        if self.count == 1:
+            return list(tensors)
+        return _in_buckets(tensors, lambda parts: self.total(_joined(parts)))
 
     def share(self, tensors: Sequence[Tensor], source: int) -> None:
         """Gives the tensors of every rank the elements that those of `source` have."""
+
+        def broadcast(parts: list[Tensor]) -> Tensor:
+            size = sum(math.prod(x.shape) for x in parts)
+            bucket = _joined(parts) if self.own == source else paddle.empty([size], parts[0].dtype)
+            dist.broadcast(bucket, source)
+            return bucket
+
         with paddle.no_grad():
-            shared = _in_buckets(tensors, lambda bucket: dist.broadcast(bucket, source))
+            shared = _in_buckets(tensors, broadcast)
             if self.own != source:
                 for tensor, elements in zip(tensors, shared, strict=True):
-                    tensor[...] = elements
+                    tensor.copy_(elements, True)
 
     def gather(self, item: Any) -> list[Any]:
         """What each rank gives, by rank."""
@@ -125,12 +134,15 @@ def buckets_of(tensors: Sequence[Tensor]) -> list[list[int]]:
     return buckets
 
 
-def _in_buckets(tensors: Sequence[Tensor], collective: Callable[[Tensor], Any]) -> list[Tensor]:
+def _joined(parts: list[Tensor]) -> Tensor:
+    return paddle.concat([x.flatten() for x in parts])
+
+
+def _in_buckets(tensors: Sequence[Tensor], send: Callable[[list[Tensor]], Tensor]) -> list[Tensor]:
+    """`send` turns the tensors of a bucket into one vector, which is cut up again."""
     results = list(tensors)
     for bucket in buckets_of(tensors):
-        flat = paddle.concat([tensors[i].flatten() for i in bucket])
-        collective(flat)
-        start = 0
+        flat, start = send([tensors[i] for i in bucket]), 0
         for i in bucket:
             end = start + math.prod(tensors[i].shape)
             results[i] = flat[start:end].reshape(tensors[i].shape)

@@ -34,7 +34,7 @@ class Steps:
 
     def forget_gradients(self) -> None:
         for total in self.sums.values():
-            total[...] = 0
+            total.zero_()
         self.divisor = paddle.zeros([], "float64")
         self._clear_gradients()
 
@@ -51,10 +51,10 @@ class Steps:
         loss, weight, scores = self._forward(inputs, labels)
         if scores is not None:
             (loss * weight.astype(loss.dtype)).backward()
+        taken = [parallel.take_gradient(x) for x in self.parameters]
+        grads = {i: x for i, (x, _) in enumerate(taken) if not self.parameters[i].stop_gradient}
+        mean, divisor = self._report(loss, weight, paddle.stack([flag for _, flag in taken]))
         with paddle.no_grad():
-            taken = [parallel.take_gradient(x) for x in self.parameters]
-            grads = {i: x for i, (x, _) in enumerate(taken) if not self.parameters[i].stop_gradient}
-            mean, divisor = self._report(loss, weight, paddle.stack([flag for _, flag in taken]))
             if self.plan.calls_an_update == 1:
                 self._update(grads, divisor)
             else:
@@ -65,8 +65,9 @@ class Steps:
         """Applies what several calls of `train` have accumulated."""
         self.ranks.call_roll()
         self.ranks.stage = "reported"
-        self._update(self.sums, self.divisor)
-        self.forget_gradients()
+        with paddle.no_grad():
+            self._update(self.sums, self.divisor)
+            self.forget_gradients()
 
     def _forward(self, inputs: list[Tensor], labels: list[Tensor]) -> tuple[Tensor, Tensor, Any]:
         """The loss, its weight among the ranks, and for each metric what to update it with."""
