@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -26,7 +25,7 @@ from oarlock.capture.interpreter.frames import Position
 from oarlock.capture.rules.output import take_log
 from oarlock.capture.segments import ENTRY, Miss, Pause, Point, Trace, trace
 from oarlock.capture.state.context import Request
-from oarlock.graph import GraphFailure, Location, check_graph
+from oarlock.graph import GraphFailure, Location, check_graph, is_checked
 from oarlock.host.collectives import Receipt, redeeming
 from oarlock.ops.primitives import require
 from oarlock.runtime.collector import collecting_rarely
@@ -325,8 +324,3 @@ def _trace(station: Station, values: tuple[Any, ...], request: Request) -> Trace
     # A kernel may have refused no more than the sizes or elements that were made up for it.
     rehearsed = trace(station.point, values, request, Rehearsal)
     return traced if rehearsed.stop == traced.stop else rehearsed
-
-
-def is_checked() -> bool:
-    """Whether graphs are checked, and a fault of the compiler raises rather than falls back."""
-    return os.environ.get("OARLOCK_CHECKED", "0") != "0"

@@ -1,7 +1,7 @@
 """The intermediate representation: types, symbolic sizes, blocks, printer and checker."""
 
 from oarlock.graph.builder import Builder, current_builder
-from oarlock.graph.checker import check_graph
+from oarlock.graph.checker import check_graph, is_checked
 from oarlock.graph.ir import Block, Graph, GraphFailure, Input, Location, Node, Op, Value
 from oarlock.graph.printer import format_graph
 from oarlock.graph.sizes import Condition, Polynomial, Shape, Size, Symbol
@@ -29,4 +29,5 @@ __all__ = [
     "check_graph",
     "current_builder",
     "format_graph",
+    "is_checked",
 ]

@@ -1,7 +1,14 @@
 """Says what a valid graph is."""
 
+import os
+
 from oarlock.graph.ir import Block, Graph, Value
 from oarlock.graph.sizes import Symbol, symbols_in
+
+
+def is_checked() -> bool:
+    """Whether graphs are checked, and a fault of the compiler raises rather than falls back."""
+    return os.environ.get("OARLOCK_CHECKED", "0") != "0"
 
 
 def check_graph(graph: Graph) -> None:

@@ -52,7 +52,8 @@ def release(f: Function, buffer: Int) -> None:
     with f.when(buffer[ITEMS].differs(0)):
         f.each(0, buffer[COUNT], 1, lambda i: f.call("oarlock.release", _item(buffer, i)[0]))
         f.call("free", buffer[ITEMS])
-    f.call("oarlock.give_memory", buffer[ALLOCATION], buffer[ALLOCATED])
+    give = "oarlock.give_pages" if f.module.target.is_guarded else "oarlock.give_memory"
+    f.call(give, buffer[ALLOCATION], buffer[ALLOCATED])
 
 
 def clear(f: Function, cell: Int) -> None:
@@ -77,10 +78,13 @@ def floor_divide(f: Function, a: Int, b: Int) -> None:
 
 def allocate(f: Function, cell: Int, size: Int) -> None:
     """Fills an empty cell with a new buffer."""
-    allocation = f.call("oarlock.take_memory", size + 2 * HEADER)
+    if f.module.target.is_guarded:
+        buffer = allocation = f.call("oarlock.take_pages", total := size + HEADER)
+    else:
+        allocation = f.call("oarlock.take_memory", total := size + 2 * HEADER)
+        buffer = (allocation + (HEADER - 1)) & -HEADER
     f.give_if(allocation.equals(0), Status.NO_MEMORY)
-    buffer = (allocation + (HEADER - 1)) & -HEADER
-    fields: list[Index] = [1, allocation, size, 0, 0, 0, 0, size + 2 * HEADER]
+    fields: list[Index] = [1, allocation, size, 0, 0, 0, 0, total]
     for field, word in enumerate(fields):
         buffer[field] = word
     cell[0], cell[1] = buffer, buffer + HEADER
@@ -88,6 +92,9 @@ def allocate(f: Function, cell: Int, size: Int) -> None:
 
 def reserve(f: Function, cell: Int, size: Int) -> None:
     """Makes room in a cell that keeps its buffer from call to call."""
+    if f.module.target.is_guarded:
+        f.call("oarlock.clear", cell)
+        f.give(f.call("oarlock.allocate", cell, size))
     with f.when(cell[0].differs(0)):
         f.give_if(cell[0][CAPACITY] >= size, Status.DONE)
         f.call("oarlock.clear", cell)

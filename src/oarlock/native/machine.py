@@ -134,10 +134,10 @@ class Machine:
         """Gives a storage its memory, unless it has some."""
         if not storage.is_owned or storage in self._offsets or storage in self._cells:
             return
-        size = self.bytes(storage)
+        size, has_arena = self.bytes(storage), not self.function.module.target.is_guarded
         if storage.kind is Kind.SHARED:
             self.attempt("allocate", self.cell(storage), size)
-        elif isinstance(size, int) and size <= LARGEST_IN_ARENA:
+        elif has_arena and isinstance(size, int) and size <= LARGEST_IN_ARENA:
             self._offsets[storage] = self.arena.take(size)
         else:
             self.attempt("reserve", self.cell(storage), size)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 
 from oarlock.host.exchange import exchange
-from oarlock.native import boundary, buffers, checks, jit, spares, threads
+from oarlock.native import boundary, buffers, checks, guard_pages, jit, spares, threads
 from oarlock.native.assembly import Module
 from oarlock.native.target import host_target
 
@@ -14,7 +14,8 @@ def support_addresses() -> dict[str, int]:
     """A routine's arguments are words. Unless it returns something else, it returns 0."""
     module = Module(host_target())
     routines: tuple[Callable[..., None], ...] = (*buffers.ROUTINES, *boundary.ROUTINES)
-    routines += (*spares.ROUTINES, *checks.ROUTINES, *threads.ROUTINES)
+    memory = guard_pages if module.target.is_guarded else spares
+    routines += (*memory.ROUTINES, *checks.ROUTINES, *threads.ROUTINES)
     for write in routines:
         arity = write.__code__.co_argcount - 1
         function = module.function(f"oarlock.{write.__name__}", ["i64"] * arity)

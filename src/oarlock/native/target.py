@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +19,7 @@ class Target:
     vector_bytes: int
     registers: int
     cache_bytes: int = 512 * 1024  # Of the second level, which each core has to itself.
+    is_guarded: bool = False  # Whether each buffer lies between guard pages.
 
     def width(self, dtype: DType) -> int:
         """How many elements fill a register."""
@@ -66,6 +67,7 @@ def host_target() -> Target:
         family.vector_bytes,
         family.registers,
         _host_cache_bytes() or family.cache_bytes,
+        os.environ.get("OARLOCK_CHECKED") == "2",
     )
 
 
@@ -76,4 +78,4 @@ def chosen_target() -> Target:
         return host_target()
     if name not in _host_families():
         raise ValueError(f"OARLOCK_CPU is {name!r}, but this machine runs {_host_families()}")
-    return TARGETS[name]
+    return replace(TARGETS[name], is_guarded=host_target().is_guarded)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
-from oarlock.graph import Graph, Node
+from oarlock.graph import Graph, Node, check_graph, is_checked
 from oarlock.host import gradients, tape
 from oarlock.host.collectives import keeping_receipts
 from oarlock.native.compiler import Compiled, compile_native, timed
@@ -70,7 +70,7 @@ def _compile_for(backend: Backend, graph: Graph, frozen: Mapping[int, Any] | Non
 
 
 def _compile_natively(graph: Graph) -> Program:
-    graph = with_keyed_dropout(graph)
+    graph = _after(graph, with_keyed_dropout)
     if not taped_results(graph):
         return _compile_forward(without_autograd(graph))
     if not (tape.is_supported() and gradients.is_supported()):
@@ -100,10 +100,9 @@ def _compile_forward(graph: Graph, folds: bool = False) -> Program:
 
     def make() -> tuple[Graph, Compiled]:
         with timed(seconds, "lower"):
-            lowered = carry_layouts(lower(graph))
+            lowered = _after(graph, lower, carry_layouts)
         with timed(seconds, "simplify"):
-            lowered = fold_constants(simplify(lowered)) if folds else simplify(lowered)
-            lowered = in_blocks(lowered)
+            lowered = _after(lowered, simplify, *[fold_constants] * folds, in_blocks)
         return lowered, compile_native(lowered, target, seconds)
 
     # What is folded holds weights, which are not to be stored.
@@ -111,3 +110,13 @@ def _compile_forward(graph: Graph, folds: bool = False) -> Program:
     with timed(seconds, "link"):
         run = load(compiled)
     return Program(run, lowered, compiled.llvm_ir, seconds)
+
+
+def _after(graph: Graph, *passes: Callable[[Graph], Graph]) -> Graph:
+    """In the checked mode, the graph is checked as it comes and after each pass that changes it."""
+    checked = None
+    for run in (lambda given: given, *passes):
+        graph = run(graph)
+        if is_checked() and graph is not checked:
+            check_graph(checked := graph)
+    return graph
