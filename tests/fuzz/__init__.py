@@ -1,0 +1,1 @@
+"""A differential fuzzer. `PYTHONPATH=tests python -m fuzz --help` says how to run it."""

@@ -1,0 +1,192 @@
+"""Runs a program in each way that oarlock offers, and holds that against eager."""
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from functools import cache
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import onnxruntime
+import paddle
+from paddle.static import InputSpec
+
+import oarlock
+from fuzz.program import Subject
+from fuzz.rounding import Judge
+from oarlock.native import blocking, kernels, schedule, target, threads
+from oarlock.runtime import program as runtime
+from oarlock.transforms import attention
+
+_WORK_A_PART = 16
+
+
+class Outcome(NamedTuple):
+    fault: str | None = None
+    engine: str = ""
+    counts: tuple = ()  # Words for what happened, to be counted.
+
+
+class Refused(Exception):
+    """The engine says that it does not take such a program."""
+
+
+def prepare():
+    """Must come before the process compiles anything, since the support routines follow it."""
+    os.environ.update(OARLOCK_CHECKED="2", OARLOCK_CACHE_DIR="")
+    assert target.host_target().is_guarded, "this process has compiled something already"
+    threads.WORK_A_PART = _WORK_A_PART
+    for dtype in ("float32", "float64", "int32", "int64", "bool"):
+        guarded(paddle.zeros([2], dtype))
+
+
+@cache
+def _copier(dtype):
+    return oarlock.to_static(lambda x: x.clone(), [InputSpec([None], dtype)])
+
+
+def guarded(tensor):
+    """A copy that ends at a guard page, as every result of native code does."""
+    return _copier(tensor.dtype)(tensor.reshape([-1])).reshape(tensor.shape).detach()
+
+
+@contextlib.contextmanager
+def _settings(program):
+    """With small limits, small tensors reach the code for threads, blocks and runs."""
+    cpu = program.cpu if program.cpu in target._host_families() else ""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, OARLOCK_CPU=cpu))
+        if program.has_small_limits:
+            cache_bytes = 2 ** (14 + program.seed % 3)
+            small = dataclasses.replace(target.chosen_target(), cache_bytes=cache_bytes)
+            for module, name, value in [
+                (kernels, "WORK_A_PART", _WORK_A_PART),
+                (schedule, "_LARGE_SUM", 64),
+                (attention, "BLOCK", 2 ** (4 + program.seed % 5)),
+                (attention, "_FEWEST_ROWS", 5),
+                (blocking, "_NEAR_BYTES", 1024),
+                (runtime, "chosen_target", lambda: small),
+            ]:
+                stack.enter_context(mock.patch.object(module, name, value))
+        yield
+
+
+def _specs(program):
+    specs = []
+    for name in program.names("x"):
+        dtype, shapes, _ = program.given[name]
+        shape = [dim[0] if len(set(dim)) == 1 else None for dim in zip(*shapes, strict=True)]
+        specs.append(InputSpec(shape, dtype, name))
+    return specs
+
+
+def _compiled(subject, **options):
+    # Without a spec, a size becomes free at the second call, which costs another compilation.
+    specs = _specs(subject.program) if subject.program.seed % 5 else None
+    return oarlock.to_static(subject.layer.forward, specs, **options)
+
+
+def _exported(subject, write, read):
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            write(subject.layer, f"{folder}/model", _specs(subject.program))
+        except oarlock.ConversionError as error:
+            if "internal-error" in str(error):
+                raise
+            raise Refused from error
+        except Exception as error:
+            # Saving makes up the free sizes, so it fails where they depend on each other.
+            if "made from the input_spec" in "".join(getattr(error, "__notes__", ())):
+                raise Refused from error
+            raise
+        return read(f"{folder}/model")
+
+
+def _session(path):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    # Its own rewrites are not under test.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        return onnxruntime.InferenceSession(f"{path}.onnx", options)
+    except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented as error:
+        raise Refused from error
+
+
+def _onnx(subject):
+    session = _exported(subject, oarlock.export_onnx, _session)
+
+    def run(*arguments):
+        named = dict(zip(subject.program.names("x"), arguments, strict=True))
+        return session.run(None, {x.name: named[x.name].numpy() for x in session.get_inputs()})
+
+    return run
+
+
+ENGINES = {
+    "native": _compiled,
+    "paddle": lambda subject: _compiled(subject, backend="paddle"),
+    "frozen": lambda subject: _compiled(subject, freeze=True),
+    "loaded": lambda subject: _exported(subject, oarlock.save, oarlock.load),
+    "onnx": _onnx,
+}
+
+
+def _by_eager(program):
+    """What each call gives. None if eager raises, or its numbers are not finite."""
+    try:
+        subject = Subject(program)
+        expected = [subject.observe(subject.layer, call) for call in program.calls]
+    except Exception:
+        return None
+    is_finite = all(np.isfinite(x).all() for seen in expected for x in seen.values())
+    return expected if is_finite else None
+
+
+def _fault_of(name, program, judge, counts):
+    subject = Subject(program, guarded)
+    function = ENGINES[name](subject)
+    for position, call in enumerate(program.calls):
+        count = 1 if name in ("paddle", "onnx") else (2, 3, 7)[(program.seed + call) % 3]
+        before = subject.layer.count
+        oarlock.set_num_threads(count)
+        seen = subject.observe(function, call)
+        oarlock.set_num_threads(1)
+        if fault := judge.fault(position, seen):
+            return f"differs: in call {call}, {fault}"
+        if count > 1 and program.mode != "step" and subject.layer.count == before:
+            again = subject.observe(function, call)
+            if other := [own for own in seen if seen[own].tobytes() != again[own].tobytes()]:
+                return f"threads: in call {call}, {other[0]} differs between 1 and {count}"
+    counts.append(name)
+    if name == "native":
+        engine = function._engine
+        failed = [cause for cause in engine.fallbacks if cause.name == "graph-failed"]
+        if failed:
+            return f"failed: {failed[0]}"
+        replayed = any(own.program.replayed_because for own in engine.compilations)
+        breaks = any(own.trace.stop for own in engine.compilations)
+        counts += ["whole"] * (not (engine.fallbacks or breaks or replayed))
+    return None
+
+
+def examine(program, note=lambda engine: None):
+    """`note` is told which engine is about to run, in case that kills the process."""
+    note("eager")
+    if (expected := _by_eager(program)) is None:
+        return Outcome(counts=("invalid",))
+    judge, counts = Judge(program, expected), []
+    for name in program.engines:
+        note(name)
+        try:
+            with _settings(program):
+                fault = _fault_of(name, program, judge, counts)
+        except Refused:
+            fault, counts = None, [*counts, f"{name} refused"]
+        except Exception as error:
+            fault = f"{type(error).__name__}: {str(error).strip()[:600]}"
+        if fault:
+            return Outcome(fault, name)
+    return Outcome(counts=(*counts, *["unstable"] * (None in judge.allowed)))

@@ -1,0 +1,271 @@
+"""What can be done to a tensor. Each maker takes the writer and a variable, and gives text.
+
+A maker need not be careful: what eager refuses is thrown away. It avoids the faults of eager that
+docs/ops.md lists. Its mark says how the result may differ from eager's by rounding.
+"""
+
+MAKERS = []
+EXACT, SUMS, ROUNDS = "", "sums", "rounds"
+
+
+def maker(weight, mark, needs_float=False, rank=0):
+    def add(function):
+        MAKERS.append((function, weight, mark, needs_float, rank))
+        return function
+
+    return add
+
+
+@maker(10, SUMS)
+def arithmetic(w, x):
+    y = w.pick(w.like(x), w.like(x), w.number())
+    forms = ["{} + {}", "{} - {}", "{} * {}", "{1} - {0}", "{0} * {1} + {0}"]
+    return w.pick(*forms).format(x, y)
+
+
+@maker(6, EXACT)
+def choice(w, x):
+    y, test = w.like(x), w.pick("<", "<=", "==", "!=")
+    return w.pick(
+        f"paddle.maximum({x}, {y})",
+        f"paddle.minimum({x}, {y})",
+        f"{x} {test} {y}",
+        f"paddle.where({x} {test} {y}, {x}, {y})",
+        f"paddle.where({w.like(x, 'bool')}, {y}, {x})",
+        f"{x}.masked_fill({w.like(x, 'bool')}, 2)",
+        f"{x}.clip(-1, 1)",
+        f"{x}.{w.pick('abs', 'sign', 'floor', 'ceil', 'round', 'neg', 'detach', 'tril', 'triu')}()",
+        f"F.relu({x})",
+        f"{x} {w.pick('%', '//')} {w.pick(2, -4)}",
+    )
+
+
+@maker(3, SUMS)
+def cast(w, x):
+    return f"{x}.astype('{w.pick(w.real, w.real, 'float32', 'float64', 'int32', 'int64', 'bool')}')"
+
+
+@maker(6, ROUNDS, needs_float=True)
+def function(w, x):
+    name = w.pick("sigmoid", "gelu", "silu", "softplus", "elu", "hardswish", "mish", "leaky_relu")
+    return w.pick(
+        f"F.{name}({x})",
+        f"{x}.{w.pick('tanh', 'sin', 'cos', 'erf', 'exp', 'expm1')}()",
+        f"({x} * {x} + 1).{w.pick('log', 'sqrt', 'rsqrt', 'reciprocal')}()",
+        f"{x} / ({w.like(x)}.abs() + 1)",
+    )
+
+
+@maker(6, SUMS, rank=1)
+def reduction(w, x):
+    axes = w.random.sample(range(x.rank), w.between(1, x.rank))
+    name = w.pick("sum", "sum", "sum", "max", "min", "amax", "argmax", "argmin", "any", "all")
+    axis = axes[0] if name.startswith("arg") else axes
+    return f"{x}.{name}(axis={axis}, keepdim={w.flag()})"
+
+
+@maker(4, ROUNDS, needs_float=True, rank=1)
+def normalising(w, x):
+    axis = w.axis(x)
+    return w.pick(
+        f"F.{w.pick('softmax', 'log_softmax')}({x}, {axis})",
+        f"{x}.{w.pick('mean', 'logsumexp')}({axis}, keepdim={w.flag()})",
+        f"{x} - {x}.mean({axis}, keepdim=True)",
+        f"F.layer_norm({x}, {x}.shape[-1:], {w.new(x.dims[-1:], x.dtype)}, epsilon=0.1)",
+    )
+
+
+@maker(10, EXACT, rank=1)
+def view(w, x):
+    order, axis = w.random.sample(range(x.rank), x.rank), w.axis(x)
+    return w.pick(
+        f"{x}.transpose({order})",
+        f"{x}.transpose({order})",
+        f"{x}[{w.subscript(x)}]",
+        f"{x}[{w.subscript(x)}]",
+        f"{x}.flatten({axis}, {w.between(axis, x.rank - 1)})",
+        f"{x}.reshape([{', '.join(f'{x}.shape[{own}]' for own in order)}])",
+        f"{x}.reshape([{w.pick(2, 3, 4)}, -1])",
+        f"{x}.unsqueeze({axis})",
+        f"{x}.diagonal({w.between(-1, 1)}, {order[0]}, {order[-1]})",
+    )
+
+
+@maker(6, EXACT, rank=1)
+def movement(w, x):
+    axis = w.axis(x)
+    other = w.operand([w.dim() if own == axis else n for own, n in enumerate(x.dims)], x.dtype)
+    return w.pick(
+        f"paddle.concat([{x}, {other}], {axis})",
+        f"paddle.concat([{other}, {x} * 2, {x}], {axis})",
+        f"paddle.stack([{x}, {w.operand(x.dims, x.dtype)}], {w.between(0, x.rank)})",
+        f"{x}.flip({axis})",
+        f"{x}.roll({w.between(-4, 4)}, {axis})",
+        f"{x}.tile({[w.between(1, 2) for _ in x.dims]})",
+        f"{x}.expand([{w.between(1, 3)}, *{x}.shape])",
+        f"{x}.split([1, -1], {axis})[1]",
+        f"{x}.chunk(2, {axis})[{w.between(0, 1)}]",
+        f"{x}.repeat_interleave(2, {axis})",
+    )
+
+
+@maker(3, EXACT, rank=1)
+def padding(w, x):
+    if not 3 <= x.rank <= 5 or w.chance(0.3):
+        return f"F.pad({x}, {[w.between(0, 2) for _ in range(2 * x.rank)]}, value={w.pick(0, 1.0)})"
+    widths = [w.between(0, 3) for _ in range(2 * x.rank - 4)]
+    mode = w.pick("constant", "reflect", "replicate", "circular")
+    return f"F.pad({x}, {widths}, '{mode}', data_format='{w.layout(x.rank)}')"
+
+
+@maker(5, EXACT, rank=1)
+def gathering(w, x):
+    axis = w.axis(x)
+    along = [w.dim() if own == axis else n for own, n in enumerate(x.dims)]
+    picks, first = w.indices([w.dim()], x.dims[axis]), w.dim()
+    pair = ", ".join(str(w.indices([first], n)) for n in x.dims[:2])
+    return w.pick(
+        f"paddle.gather({x}, {picks}, {axis})",
+        f"paddle.index_select({x}, {picks}, {axis})",
+        f"paddle.take_along_axis({x}, {w.indices(along, x.dims[axis])}, {axis})",
+        f"{x}.contiguous()[{':, ' * axis}{picks}]",
+        f"{x}.contiguous()[{pair}]",
+        f"paddle.gather_nd({x}, paddle.stack([{pair}], -1))",
+        f"F.embedding({w.indices([w.dim(), w.dim()], x.dims[0])}, {x})",
+        f"paddle.masked_select({x}, {w.new(x.dims, 'bool')})",
+        f"{x}.contiguous()[{w.new(x.dims[:1], 'bool')}]",
+    )
+
+
+@maker(4, SUMS, rank=1)
+def scattering(w, x):
+    axis, count = w.axis(x), w.dim()
+    along = [count if own == axis else n for own, n in enumerate(x.dims)]
+    parts, rows = w.operand(along, x.dtype), w.operand([count, *x.dims[1:]], x.dtype)
+    firsts, places = w.indices([count], x.dims[0]), w.indices(along, x.dims[axis])
+    return w.pick(
+        f"paddle.index_add({x}, {w.indices([count], x.dims[axis])}, {axis}, {parts})",
+        f"paddle.put_along_axis({x}, {places}, {parts}, {axis}, 'add', broadcast=False)",
+        f"paddle.scatter({x}, {firsts}, {rows}, overwrite=False)",
+        f"paddle.scatter_nd_add({x}, {firsts}[:, None], {rows})",
+    )
+
+
+@maker(4, EXACT, rank=1)
+def ordering(w, x):
+    axis = w.axis(x)
+    k = w.between(1, min(x.dims[axis]))
+    forms = [f"{x}.sort({axis}, {w.flag()})", f"{x}.topk({k}, {axis}, {w.flag()})[0]"]
+    if "onnx" not in w.engines:  # An ONNX engine has its own order among equals.
+        forms += [f"{x}.argsort({axis}, {w.flag()}, stable={w.flag()})"]
+        forms += [f"{x}.topk({k}, {axis}, {w.flag()})[1]", f"{x}.kthvalue({k}, {axis})[0]"]
+    return w.pick(*forms)
+
+
+@maker(3, SUMS, rank=1)
+def scan(w, x):
+    return w.pick(
+        f"{x}.cumsum({w.axis(x)})",
+        f"{x}.cumsum()",
+        f"paddle.cumprod({x}.sign(), {w.axis(x)})",
+    )
+
+
+@maker(9, SUMS, needs_float=True, rank=1)
+def product(w, x):
+    *batch, depth = x.dims
+    batch = [w.pick(n, n, w.fixed(1)) for n in batch[:-1]] if w.flag() else []
+    n = w.dim(large=True)
+    right, turned = (w.operand([*batch, *own], x.dtype) for own in ([depth, n], [n, depth]))
+    left = w.operand([*batch, n, x.dims[-2:][0]], x.dtype)
+    return w.pick(
+        f"{x} @ {right}",
+        f"{left} @ {x}",
+        f"paddle.matmul({x}, {turned}, transpose_y=True)",
+        f"paddle.matmul({x}, {w.operand(x.dims, x.dtype)}, transpose_x=True)",
+        f"F.linear({x}, {w.new([depth, n], x.dtype)}, {w.new([n], x.dtype)})",
+    )
+
+
+@maker(3, SUMS, needs_float=True, rank=1)
+def einsum(w, x):
+    dims = dict(zip("abcdefg", x.dims, strict=False)) | {"y": w.dim(), "z": w.dim()}
+    first = "abcdefg"[: x.rank]
+    second = "".join(w.random.sample(list(dims), w.between(1, 3)))
+    second += second[0] * w.chance(0.1)
+    letters = sorted(set(first + second))
+    kept = "".join(w.random.sample(letters, w.between(0, min(4, len(letters)))))
+    other = w.operand([dims[letter] for letter in second], x.dtype)
+    return f"paddle.einsum('{first},{second}->{kept}', {x}, {other})"
+
+
+@maker(6, ROUNDS, needs_float=True, rank=2)
+def attention(w, x):
+    *batch, rows, depth = x.dims
+    columns = w.pick(rows, w.dim(large=True))
+    batch = [w.pick(n, n, n, w.fixed(1)) for n in batch]
+    keys, values = (w.operand([*batch, columns, n], x.dtype) for n in (depth, w.dim()))
+    scores = f"paddle.matmul({x}, {keys}, transpose_y=True) * 0.25"
+    shape = [w.pick(n, w.fixed(1)) for n in [*x.dims[:-1], columns]][-w.between(1, x.rank) :]
+    scores = w.pick(
+        scores,
+        f"{scores} + {w.new(shape, x.dtype)}.detach()",
+        f"{scores} + {w.new(shape, x.dtype)}",
+        f"({scores}).masked_fill({w.new(shape, 'bool')}, -8)",
+        f"({scores}).tril()",
+    )
+    weights = w.pick(*[f"F.softmax({scores})"] * 3, f"F.sigmoid({scores})")
+    return w.pick(
+        *[f"{weights} @ {values}"] * 4,
+        f"paddle.matmul({weights}, {x}, transpose_x=True)",
+        f"({scores}).logsumexp(-1)",
+    )
+
+
+@maker(10, ROUNDS, needs_float=True, rank=3)
+def convolution(w, x):
+    layout, count = w.layout(x.rank), x.rank - 2
+    channels = x.dims[layout.index("C")][0]
+    groups = w.pick(1, *(n for n in range(1, channels + 1) if channels % n == 0))
+    each = w.pick(1, 1, 2, 3, 4, 8, 9) if groups > 1 else w.dim()[0]
+    taps = w.pick([3] * count, [w.between(1, 4) for _ in range(count)])
+    options = f"groups={groups}, data_format='{layout}'"
+    for name, low in ("stride", 1), ("padding", 0), ("dilation", 1):
+        if w.chance(0.4):
+            options += f", {name}={[w.between(low, 2) for _ in taps]}"
+    is_transposed = w.chance(0.2)
+    shape = [channels, each] if is_transposed else [groups * each, channels // groups]
+    filters = w.new(map(w.fixed, shape + taps), x.dtype)
+    bias = w.pick(None, w.new([w.fixed(groups * each)], x.dtype))
+    return f"F.conv{count}d{'_transpose' * is_transposed}({x}, {filters}, {bias}, {options})"
+
+
+@maker(3, EXACT, needs_float=True, rank=3)
+def largest_in_windows(w, x):
+    return f"F.max_pool{x.rank - 2}d({x}, {w.between(2, 3)}, {w.between(1, 2)}, {w.between(0, 1)})"
+
+
+@maker(7, ROUNDS, needs_float=True, rank=3)
+def resampling(w, x):
+    count = x.rank - 2
+    size = [w.between(2, 9) for _ in range(count)]
+    smooth = ["linear", w.pick("bilinear", "bicubic"), "trilinear"][min(count, 3) - 1]
+    mode = w.pick("'nearest'", f"'{smooth}'", f"'{smooth}', align_corners=True")
+    mode += w.pick("", ", align_mode=1") + f", data_format='{w.layout(x.rank).replace('L', 'W')}'"
+    window = f"{w.between(2, 3)}, {w.between(1, 2)}, {w.between(0, 1)}"
+    return w.pick(
+        f"F.interpolate({x}, {size}, mode={mode})",
+        f"F.interpolate({x}, scale_factor={w.pick(2, 0.5, 1.5)}, mode={mode})",
+        f"F.avg_pool{count}d({x}, {window}, exclusive={w.flag()})",
+        f"F.adaptive_avg_pool{count}d({x}, {[w.between(1, 4) for _ in size]})",
+    )
+
+
+@maker(2, SUMS, rank=1)
+def by_size(w, x):
+    size = f"{x}.shape[{w.axis(x)}]"
+    return w.pick(
+        f"{x} + {size} % 3",
+        f"{x} * paddle.arange({x}.shape[-1]).astype({x}.dtype)",
+        f"{x}[: {x}.shape[0] // 2 + 1]",
+    )

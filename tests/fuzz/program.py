@@ -1,0 +1,136 @@
+"""A generated program as plain data, and the Layer and tensors that it stands for."""
+
+import dataclasses
+import re
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+
+CALLS = 3
+"""A program is called so many times, with other numbers and free sizes at each."""
+
+
+class Given(NamedTuple):
+    """An argument, or a weight if its name starts with `w`."""
+
+    dtype: str
+    shapes: tuple  # One for each call.
+    below: int = 0  # For indices, what they stay below.
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    seed: int
+    engines: tuple  # Names in `engines.ENGINES`.
+    mode: str  # "infer", "backward" after the call, or a "step" of the optimizer within it.
+    given: dict
+    lines: tuple  # One that ends in `# sums` or `# rounds` gets noise in `rounding.py`.
+    outputs: tuple
+    optimizer: str = ""
+    has_small_limits: bool = False
+    cpu: str = ""
+    calls: tuple = tuple(range(CALLS))
+
+    def names(self, initial):
+        used = set(re.findall(r"\w+", " ".join((*self.lines, *self.outputs))))
+        return [name for name in self.given if name in used and name[0] == initial]
+
+    def source(self, lines=None):
+        body = [f"{name} = self.{name}" for name in self.names("w")]
+        body += self.lines if lines is None else lines
+        if self.mode == "step":
+            body += [f"total([{', '.join(self.outputs)}]).backward()"]
+            body += ["self.optimizer.step()", "self.optimizer.clear_grad()"]
+        body += [f"return [{', '.join(self.outputs)}]"]
+        return "\n    ".join([f"def forward({', '.join(['self', *self.names('x')])}):", *body])
+
+    def script(self):
+        """Python that runs it again."""
+        given = {name: self.given[name] for name in self.names("x") + self.names("w")}
+        parts = ["from fuzz.program import Given, Program", "from fuzz.search import replay", ""]
+        parts.append("program = Program(")
+        for field, value in (vars(self) | {"given": given}).items():
+            if field == "given":
+                parts += [
+                    "    given={",
+                    *(f"        {k!r}: {v}," for k, v in given.items()),
+                    "    },",
+                ]
+            elif field == "lines":
+                parts += ["    lines=(", *(f"        {line!r}," for line in value), "    ),"]
+            elif value != getattr(Program, field, None):
+                parts.append(f"    {field}={value!r},")
+        return "\n".join([*parts, ")", "replay(program)"])
+
+
+def tensor_for(name, given, call, seed, needs_gradient):
+    """Floats are multiples of a quarter, so ties are common and most sums are exact."""
+    draw = np.random.default_rng([seed, call, zlib.crc32(name.encode())])
+    low, high = (0, given.below) if given.below else (0, 2) if given.dtype == "bool" else (-6, 7)
+    numbers = draw.integers(low, high, given.shapes[call])
+    is_float = given.dtype.startswith("float")
+    tensor = paddle.to_tensor(np.asarray(numbers / 4 if is_float else numbers, given.dtype))
+    tensor.stop_gradient = not (is_float and needs_gradient)
+    return tensor
+
+
+def total(outputs):
+    """A loss that weighs neighbouring elements differently."""
+    loss = 0
+    for y in outputs:
+        if not y.stop_gradient:
+            flat = y.reshape([-1])
+            weights = paddle.arange(flat.shape[0]) % 7 - 2
+            loss = loss + (flat * weights.astype(flat.dtype)).sum().astype("float64")
+    return loss
+
+
+def scope():
+    return {"paddle": paddle, "F": paddle.nn.functional, "total": total}
+
+
+class Subject:
+    """A fresh Layer of the program. `place` moves a tensor to the memory that it is to have."""
+
+    def __init__(self, program, place=lambda tensor: tensor, lines=None, **names):
+        self.program, self.place = program, place
+        names |= scope()
+        exec(program.source(lines), names)
+        self.layer = layer = type("Net", (paddle.nn.Layer,), {"forward": names["forward"]})()
+        layer.log, layer.count = [], 0
+        for name in program.names("w"):
+            value = place(tensor_for(name, program.given[name], 0, program.seed, False))
+            weight = paddle.base.framework.EagerParamBase(value.shape, value.dtype)
+            value._share_buffer_to(weight)
+            layer.add_parameter(name, weight)
+        if program.mode == "step":
+            layer.optimizer = eval(program.optimizer, names | {"weights": layer.parameters()})
+
+    def arguments(self, call):
+        program, made = self.program, []
+        for name in program.names("x"):
+            made.append(
+                self.place(tensor_for(name, program.given[name], call, program.seed, False))
+            )
+            made[-1].stop_gradient = program.mode != "backward" or not made[-1].is_floating_point()
+        return made
+
+    def observe(self, function, call):
+        """All that a call gives or changes, as arrays by name."""
+        program, arguments, layer = self.program, self.arguments(call), self.layer
+        with paddle.set_grad_enabled(program.mode != "infer"):
+            outputs = function(*arguments)
+        outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
+        seen = dict(zip([f"result {name}" for name in program.outputs], outputs, strict=True))
+        held = dict(zip(program.names("x"), arguments, strict=True), **layer.state_dict())
+        if program.mode == "backward":
+            total(outputs).backward()
+            for name, x in held.items():
+                seen[f"gradient of {name}"] = paddle.zeros_like(x) if x.grad is None else x.grad
+        seen |= held | {f"log {i}": x for i, x in enumerate(layer.log)} | {"count": layer.count}
+        seen = {name: np.array(x.numpy() if paddle.is_tensor(x) else x) for name, x in seen.items()}
+        layer.clear_gradients()
+        layer.log.clear()
+        return seen

@@ -1,0 +1,115 @@
+"""Tells a wrong answer from one that is only rounded otherwise.
+
+Eager runs the program again and again, with noise a little above rounding on each value that is
+not exact. An element may be off by a few times what the noise did to it. So a comparison that
+hangs on the last bit excuses only what follows from it, and exact programs must agree exactly.
+"""
+
+import re
+
+import numpy as np
+import paddle
+
+from fuzz.program import Subject
+
+NOISE, MARGIN, RUNS = 4, 6, 24
+"""The noise in ulp, how many of its effects an answer may be off by, and the most noisy runs."""
+
+
+def _is_exact(array):
+    """Whether the numbers are so short that a sum of them has hardly been rounded."""
+    return not (np.ldexp(np.frexp(array)[0], 16) % 1).any() and not (array * 2.0**16 % 1).any()
+
+
+class _Noise:
+    def __init__(self, seed):
+        self.random = np.random.default_rng(seed)
+        self.epsilon = 0.0  # Of the coarsest value that was not exact.
+        self.gradient = 0.0  # The largest that was seen.
+
+    def __call__(self, tensor, always):
+        if not tensor.is_floating_point():
+            return tensor
+        tensor = self.shaken(tensor, always)
+        if not tensor.stop_gradient:
+            tensor.register_hook(lambda gradient: self.backward(gradient, always))
+        return tensor
+
+    def backward(self, gradient, always):
+        self.gradient = max(self.gradient, np.abs(gradient.numpy()).max(initial=0))
+        return self.shaken(gradient, always)
+
+    def shaken(self, tensor, always):
+        array = tensor.numpy()
+        if not always and _is_exact(array):
+            return tensor
+        epsilon = float(np.finfo(array.dtype).eps)
+        self.epsilon = max(self.epsilon, epsilon)
+        # Terms may have cancelled within the op, so its error is relative to its largest result.
+        size = NOISE * epsilon * max(np.abs(array).max(initial=0), always)
+        noise = self.random.normal(0, size, array.shape)
+        return tensor + paddle.to_tensor(np.asarray(noise, array.dtype))
+
+
+def _with_noise(line):
+    found = re.fullmatch(r"(\s*(\w+) = .*)  # (sums|rounds)", line)
+    return f"{found[1]}; {found[2]} = noise({found[2]}, {found[3] == 'rounds'})" if found else line
+
+
+class Judge:
+    """Noisy runs are made only while some difference is not yet accounted for."""
+
+    def __init__(self, program, expected):
+        self.program, self.expected, self.runs = program, expected, 0
+        self.allowed = [dict.fromkeys(seen, 0.0) for seen in expected]
+
+    def fault(self, position, seen):
+        """What is wrong with that which was seen at one of the calls, or None."""
+        while (found := self._difference(position, seen)) and self.runs < RUNS:
+            self._widen()
+        return found
+
+    def _difference(self, position, seen):
+        expected, allowed = self.expected[position], self.allowed[position]
+        if allowed is None:
+            return None
+        if seen.keys() != expected.keys():
+            return f"there are {sorted(seen)}, in place of {sorted(expected)}"
+        for name, want in expected.items():
+            have = seen[name]
+            if (have.dtype, have.shape) != (want.dtype, want.shape):
+                return f"{name} is {have.dtype}{have.shape}, not {want.dtype}{want.shape}"
+            is_wrong = ~(np.abs(have.astype(float) - want) <= allowed[name])
+            if is_wrong.any():
+                at = tuple(np.argwhere(is_wrong)[0].tolist())
+                share = f"{is_wrong.sum()} of {want.size} differ"
+                return f"{name}{list(at)} is {have[at]}, not {want[at]}; {share}"
+        return None
+
+    def _widen(self):
+        self.runs += 1
+        program, noise = self.program, _Noise(self.runs)
+        subject = Subject(program, lines=[*map(_with_noise, program.lines)], noise=noise)
+        for position, call in enumerate(program.calls):
+            expected, allowed = self.expected[position], self.allowed[position]
+            try:
+                seen = subject.observe(subject.layer, call)
+            except Exception:
+                seen = {}
+            shapes = [{name: x.shape for name, x in own.items()} for own in (seen, expected)]
+            if allowed is None or shapes[0] != shapes[1]:  # Even the sizes hang on rounding.
+                self.allowed[position] = None
+                continue
+            for name, want in expected.items():
+                room = np.abs(seen[name].astype(float) - want)
+                if want.dtype.kind == "f":
+                    room = room + self._last_bits(name, want, noise)
+                allowed[name] = np.fmax(allowed[name], MARGIN * room)
+
+    def _last_bits(self, name, want, noise):
+        """For what rounds after the last noise: a backward pass, an update or a write in place."""
+        is_late = self.program.mode == "step" or name.startswith("gradient")
+        own = np.finfo(want.dtype).eps * (self.program.mode == "step" or not _is_exact(want))
+        largest = np.abs(want).max(initial=0)
+        scale = NOISE * max(largest, noise.gradient, 1) if is_late else np.abs(want)
+        return max(own, noise.epsilon * is_late) * scale

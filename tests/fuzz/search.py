@@ -1,0 +1,97 @@
+"""Examines programs in a forked child, so that a dead or stuck process is a finding too."""
+
+import dataclasses
+import mmap
+import multiprocessing
+import os
+import signal
+import warnings
+from typing import NamedTuple
+
+from fuzz.engines import Outcome, examine, prepare
+from fuzz.program import Program
+from fuzz.shrinking import shrunk
+from fuzz.writing import program_of
+
+MOST_SECONDS = 60
+"""Of CPU time, for one program."""
+
+
+class Finding(NamedTuple):
+    program: Program
+    fault: str
+
+    def __str__(self):
+        comment = f"{self.program.engines[0]}: {self.fault}".replace("\n", "\n# ")
+        return f"# {comment}\n{self.program.script()}"
+
+
+class Child:
+    """Forks again only after a death. It is given a seed or a program."""
+
+    def __init__(self):
+        self.process, self.stage = None, mmap.mmap(-1, 16)
+
+    def _note(self, engine):
+        self.stage[:] = engine.encode().ljust(16)
+
+    def _serve(self, pipe):
+        self.pipe.close()
+        warnings.simplefilter("ignore")
+        for stream in (1, 2):  # Paddle is loud about what it refuses.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        for number in (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        while True:
+            work = pipe.recv()
+            signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
+            self._note("eager")
+            pipe.send(program_of(work) if isinstance(work, int) else examine(work, self._note))
+
+    def ask(self, work):
+        if self.process is None:
+            self.pipe, theirs = multiprocessing.Pipe()
+            forking = multiprocessing.get_context("fork")
+            self.process = forking.Process(target=self._serve, args=(theirs,), daemon=True)
+            self.process.start()
+            theirs.close()
+        self.pipe.send(work)
+        try:
+            return self.pipe.recv()
+        except EOFError:
+            self.process.join()
+            code, engine, self.process = self.process.exitcode, self.stage[:].decode().strip(), None
+        if engine == "eager":
+            return Outcome(counts=("eager died",))
+        return Outcome(f"died: {signal.strsignal(-code) if code < 0 else code}", engine)
+
+
+def try_seed(child, seed):
+    program = child.ask(seed)
+    return try_program(child, program) if isinstance(program, Program) else (program.counts, None)
+
+
+def try_program(child, program):
+    """The words to count, and a finding or None."""
+    outcome = child.ask(program)
+    if outcome.fault is None:
+        return outcome.counts, None
+    faults = [outcome.fault]
+
+    def goes_wrong(candidate):
+        fault = child.ask(candidate).fault
+        is_alike = fault is not None and fault.split(":")[0] == faults[0].split(":")[0]
+        faults.extend([fault] * is_alike)
+        return is_alike
+
+    small = shrunk(dataclasses.replace(program, engines=(outcome.engine,)), goes_wrong)
+    return ("findings",), Finding(small, faults[-1])
+
+
+def replay(program):
+    """Runs a program that the fuzzer has printed, in this process."""
+    prepare()
+    print(program.source())
+    outcome = examine(program)
+    print(outcome)
+    raise SystemExit(outcome.fault is not None)

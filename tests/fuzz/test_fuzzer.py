@@ -1,0 +1,61 @@
+"""A seeded run of the fuzzer, and faults planted to show that it can find them.
+
+Guard pages are a setting of the whole process, so each test starts one.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+PROGRAMS = 60
+TESTS = Path(__file__).parent.parent
+
+
+def python(*arguments):
+    path = os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])])
+    command, settings = [sys.executable, *arguments], os.environ | {"PYTHONPATH": path}
+    return subprocess.run(command, env=settings, capture_output=True, text=True, timeout=1200)
+
+
+def test_seeded_programs_agree_with_eager_and_are_compiled_whole():
+    run = python("-m", "fuzz", "--programs", str(PROGRAMS))
+    assert run.returncode == 0, run.stdout + run.stderr
+    listed = run.stderr.rpartition("last finding: ")[2]
+    counts = {word: int(count) for count, word in re.findall(r"(\d+) ([a-z ]+)", listed)}
+    assert counts["whole"] >= 0.8 * PROGRAMS
+    assert min(counts[engine] for engine in ("paddle", "frozen", "loaded", "onnx")) >= 3
+
+
+@pytest.fixture(scope="module")
+def planted():
+    run = python("-m", "fuzz.planted")
+    assert run.returncode == 0, run.stderr
+    return dict(re.findall(r"^== (\w+)\n(.*?)(?=^== |\Z)", run.stdout, re.S | re.M))
+
+
+@pytest.mark.parametrize(
+    ("fault", "symptom", "culprit"),
+    [
+        ("slightly_wrong_function", "differs", "tanh"),
+        ("slightly_wrong_gradient", "gradient of", "tanh"),
+        ("overrun", "died", ""),
+        ("unwritten_memory", "is nan", ""),
+        ("invalid_pass", "out of scope", ""),
+    ],
+)
+def test_a_planted_fault_is_found_and_shrunk(planted, fault, symptom, culprit):
+    comment, _, script = planted[fault].partition("from fuzz")
+    assert symptom in comment
+    namespace = {}
+    exec(f"from fuzz{script}".replace("replay(program)", ""), namespace)
+    program = namespace["program"]
+    assert culprit in program.source()
+    assert len(program.lines) <= 2
+
+
+def test_what_hangs_on_rounding_is_no_finding(planted):
+    assert planted["nothing"] == "None\n"

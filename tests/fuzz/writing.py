@@ -1,0 +1,284 @@
+"""Writes a random program. Each statement is tried in eager, at the sizes of every call."""
+
+import math
+import random
+import re
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+
+from fuzz.expressions import MAKERS
+from fuzz.program import CALLS, Given, Program, scope, tensor_for
+
+MOST_ELEMENTS, LARGEST = 40_000, 1e4
+_SMALL = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 12, 16, 17)
+_LARGE = (13, 15, 24, 31, 32, 33, 47, 64, 65, 97, 130)
+_KINDS = [
+    ("infer", ("native", "frozen")),
+    ("infer", ("native", "loaded")),
+    ("infer", ("native", "onnx")),
+    ("infer", ("native", "paddle")),
+    ("backward", ("native", "paddle")),
+    ("backward", ("native",)),
+    ("step", ("native",)),
+]
+_OPTIMIZERS = [
+    "SGD(0.125",
+    "Momentum(0.125, 0.5",
+    "Momentum(0.125, 0.5, use_nesterov=True",
+    "Adam(0.125, epsilon=0.5",
+    "Adam(0.125, epsilon=0.5, use_multi_tensor=True",
+    "AdamW(0.125, epsilon=0.5",
+]
+
+
+class Variable(NamedTuple):
+    name: str
+    dtype: str
+    dims: tuple  # Each has a size for every call.
+
+    @property
+    def rank(self):
+        return len(self.dims)
+
+    def __str__(self):
+        return self.name
+
+
+def _is_tame(tensor):
+    size_fits = 0 < math.prod(tensor.shape) <= MOST_ELEMENTS and tensor.ndim <= 5
+    return size_fits and np.abs(tensor.numpy().astype(float)).max() <= LARGEST
+
+
+class Writer:
+    def __init__(self, seed):
+        self.seed, self.random = seed, random.Random(seed)
+        self.mode, self.engines = self.pick(*_KINDS)
+        self.is_exported = not {"loaded", "onnx"}.isdisjoint(self.engines)
+        self.real = "float64" if "onnx" not in self.engines and self.chance(0.3) else "float32"
+        self.freedom = self.pick(0, 0, 0.3, 0.6)
+        # A few makers are favoured, so that they meet each other.
+        self.weights = [weight * self.pick(0.3, 1, 1, 6) for _, weight, *_ in MAKERS]
+        self.given, self.lines, self.variables, self.made = {}, [], [], []
+        self.scopes = [scope() for _ in range(CALLS)]
+
+    def pick(self, *options):
+        return self.random.choice(options)
+
+    def between(self, low, high):
+        return self.random.randint(low, high)
+
+    def chance(self, share):
+        return self.random.random() < share
+
+    def flag(self):
+        return self.chance(0.5)
+
+    def number(self):
+        return self.pick(2, -1, 3, 0.5, 0, 1, -0.25)
+
+    def axis(self, x):
+        return self.random.randrange(x.rank)
+
+    def layout(self, rank):
+        places = {3: "L", 4: "HW"}.get(rank, "DHW")
+        return self.pick(f"NC{places}", f"NC{places}", f"N{places}C")
+
+    def subscript(self, x):
+        forms = [":", ":", "1:", ":-1", "::2", "1::3", "::-1", "-2:", "0", "-1"]
+        parts = [self.pick(*forms) for _ in range(self.between(1, x.rank))]
+        return self.pick("", "..., ") + ", ".join(parts)
+
+    def fixed(self, size):
+        return (size,) * CALLS
+
+    def dim(self, large=False):
+        sizes = _LARGE + _SMALL[3:] if large or self.chance(0.1) else _SMALL
+        if not self.chance(self.freedom):
+            return self.fixed(self.pick(*sizes))
+        # The first call is what is traced, and a size of 1 there would be taken for a broadcast.
+        return (self.pick(*sizes[1:]), *(self.pick(*sizes) for _ in range(CALLS - 1)))
+
+    def new(self, dims, dtype, below=0, may_be_weight=True):
+        dims = tuple(dims)
+        is_fixed = all(len(set(dim)) == 1 for dim in dims)
+        is_weight = may_be_weight and is_fixed and dtype.startswith("float") and self.chance(0.7)
+        name = f"{'w' if is_weight else 'x'}{len(self.given)}"
+        shapes = tuple(tuple(dim[call] for dim in dims) for call in range(CALLS))
+        self.given[name] = Given(dtype, shapes, below)
+        return Variable(name, dtype, dims)
+
+    def operand(self, dims, dtype):
+        known = [x for x in self.variables if (x.dtype, x.dims) == (dtype, tuple(dims))]
+        return self.pick(*known) if known and self.chance(0.6) else self.new(dims, dtype)
+
+    def like(self, x, dtype=None):
+        """Something that broadcasts to `x`."""
+        dims = x.dims
+        if self.flag():
+            dims = [self.pick(n, n, self.fixed(1)) for n in dims[self.between(0, x.rank) :]]
+        return self.operand(dims, dtype or x.dtype)
+
+    def indices(self, dims, limit):
+        return self.new(dims, "int64", min(limit))
+
+    def attempt(self, lines, name=None):
+        """Runs the lines, and gives the variable that they define, if eager agrees to them."""
+        text = "\n".join(lines)
+        wanted = [own for own in set(re.findall(r"\b[xw]\d+", text)) if own not in self.scopes[0]]
+        if any(math.prod(shape) > MOST_ELEMENTS for x in wanted for shape in self.given[x].shapes):
+            return None
+        for call, names in enumerate(self.scopes):
+            for own in wanted:
+                is_taped = self.mode == "backward" or (self.mode == "step" and own[0] == "w")
+                names[own] = tensor_for(own, self.given[own], call, self.seed, is_taped)
+        try:
+            code = compile(text, "<generated>", "exec")
+            for names in self.scopes:
+                exec(code, names)
+                if not _is_tame(names[name]):
+                    return None
+            dims = tuple(zip(*(names[name].shape for names in self.scopes), strict=True))
+        except Exception:
+            return None
+        return Variable(name, str(self.scopes[0][name].dtype).removeprefix("paddle."), dims)
+
+    def assignment(self, name, x):
+        is_float = x.dtype.startswith("float")
+        weights = [
+            weight * (x.rank >= rank and (is_float or not needs_float))
+            for weight, (*_, needs_float, rank) in zip(self.weights, MAKERS, strict=True)
+        ]
+        ((make, _, mark, *_),) = self.random.choices(MAKERS, weights)
+        return f"{name} = {make(self, x)}" + f"  # {mark}" * bool(mark)
+
+    def update(self, x):
+        """A line that gives the variable a new value of the same type."""
+        for _ in range(8):
+            line = self.assignment("trial", x)
+            if self.attempt([line], "trial") == x._replace(name="trial"):
+                return line.replace("trial", x.name)
+        return f"{x} = {x}.flip(-1)" if x.rank else f"{x} = -{x}"
+
+    def write(self, x):
+        """A line that changes a tensor in place."""
+        part = f"{x}[{self.subscript(x)}]" if x.rank else f"{x}[...]"
+        found = self.attempt([f"trial = {part}"], "trial")
+        # Eager's answer is an accident where the source overlaps the target.
+        source = f"{self.like(found or x)}.clone()"
+        return self.pick(
+            f"{part} = {source}",
+            f"{part} = {self.between(-2, 2)}",
+            f"{part} += {source}",
+            f"{x}.{self.pick('add_', 'subtract_', 'multiply_')}({self.like(x)}.clone())",
+            f"{x}.{self.pick('scale_(0.5, 1)', 'clip_(-1, 1)', 'zero_()', 'abs_()')}",
+            f"{x}[{self.new(x.dims, 'bool')}] = 1",
+        )
+
+    def test(self, x):
+        other = self.pick(*self.variables)
+        return self.pick(
+            f"{x}.astype('float32').sum() > {self.between(-2, 2)}",
+            f"{other}.flatten()[0] <= {other}.flatten()[-1]",
+            str(self.new((), "bool")),
+            str(self.new((), "bool")),
+        )
+
+    def block(self, x, depth):
+        """Lines that keep the type of `x`."""
+        inner = lambda: [f"    {line}" for line in self.block(x, depth - 1)]  # noqa: E731
+        lines = []
+        for _ in range(self.between(1, 2)):
+            kind = self.pick("update", "update", "write", *["if", "for", "while"] * (depth > 0))
+            trips, count = self.new((), "int64", 4), f"n{len(self.given)}"
+            if kind == "update":
+                lines += [self.update(x)]
+            elif kind == "write":
+                lines += [f"{x} = {x}.clone()", self.write(x)]
+            elif kind == "if":
+                lines += [f"if {self.test(x)}:", *inner(), *(["else:", *inner()] * self.flag())]
+            elif kind == "for":
+                lines += [f"for _ in range({self.pick(trips, trips, 2)}):", *inner()]
+                lines += [f"    if {self.test(x)}:", "        break"] * self.chance(0.3)
+            else:
+                lines += [f"{count} = 0", f"while {count} < 3 and {self.test(x)}:", *inner()]
+                lines += [f"    {count} += 1"]
+        return lines
+
+    def statement(self, name, x):
+        """Lines, and the name of what they define or change."""
+        own, share = x._replace(name=name), self.random.random()
+        if share < 0.08 and self.attempt([start := f"{name} = {x}.clone()"], name):
+            return [start, *self.block(own, self.pick(1, 1, 2))], name
+        if share < 0.11 and self.attempt([start := f"{name} = {x}"], name):
+            loop = f"for _ in range({self.new((), 'int64', 4)}):"
+            body = [f"    {self.update(own)}", f"    rows.append({name})"]
+            join = f"{name} = paddle.{self.pick('stack', 'concat')}(rows)"
+            return [start, f"rows = [{name}]", loop, *body, join], name
+        if share < 0.2 and self.mode == "infer" and not self.is_exported:
+            return [self.write(x)], x.name
+        if share < 0.15 and self.attempt([start := f"{name} = {x}.clone()"], name):
+            return [start, self.write(own)], name
+        return [self.assignment(name, x)], name
+
+    def effect(self, x):
+        lines = self.pick([f"self.log.append({x})"], ["self.count += 1"])
+        return self.pick(lines, [f"if {self.test(x)}:", f"    {lines[0]}"])
+
+    def first(self):
+        rank = self.pick(1, 2, 2, 3, 3, 4, 4, 4)
+        dims = [self.dim(large=rank <= 2 or (rank == 3 and axis == 1)) for axis in range(rank)]
+        if rank >= 3:
+            dims[0] = tuple(min(size, 3) for size in dims[0])
+        if rank == 4 and self.flag():
+            dims[1] = self.fixed(self.pick(4, 8, 16, 18, 24, 32))
+        dtype = self.pick(*[self.real] * 9, "int64", "int32") if self.mode == "infer" else self.real
+        self.variables.append(self.new(dims, dtype, may_be_weight=False))
+        if self.mode == "step":
+            self.add([f"v0 = {self.variables[0]} * {self.new([self.fixed(1)], dtype)}"], "v0")
+
+    def add(self, lines, name):
+        if (found := self.attempt(lines, name)) is None:
+            return
+        self.lines += lines
+        if found not in self.variables:
+            self.variables.append(found)
+            self.made.append(found)
+
+    def program(self):
+        self.first()
+        wanted = self.between(2, 9)
+        for _ in range(6 * wanted):
+            x = self.variables[-1] if self.chance(0.65) else self.pick(*self.variables)
+            self.add(*self.statement(f"v{len(self.made)}", x))
+            if not self.is_exported and self.chance(0.02):
+                self.lines += self.effect(x)
+            if len(self.made) >= wanted:
+                break
+        text = " ".join(line.partition("=")[2] for line in self.lines)
+        unused = [x for x in self.variables if not re.search(rf"\b{x}\b", text)]
+        outputs = {*unused, self.variables[-1], self.pick(*self.variables[-3:])}
+        clip = self.pick(None, "paddle.nn.ClipGradByGlobalNorm(1)", "paddle.nn.ClipGradByValue(1)")
+        optimizer = f"paddle.optimizer.{self.pick(*_OPTIMIZERS)}, parameters=weights"
+        optimizer += f", weight_decay={self.pick(0.0, 0.25)}, grad_clip={clip})"
+        given = self.given | {
+            x.name: Given(x.dtype, tuple(zip(*x.dims, strict=True)) or ((),) * CALLS)
+            for x in self.made
+        }
+        return Program(
+            self.seed,
+            self.engines,
+            self.mode,
+            given,
+            tuple(self.lines),
+            tuple(sorted(x.name for x in outputs)),
+            optimizer * (self.mode == "step"),
+            has_small_limits=self.chance(0.75),
+            cpu=self.pick("", "", "", "avx2", "sse2"),
+        )
+
+
+def program_of(seed):
+    with paddle.enable_grad():
+        return Writer(seed).program()
