@@ -174,3 +174,23 @@ def test_what_a_hook_on_a_pylayers_result_returns_is_dropped_as_in_eager(backend
         return x.grad
 
     same(story(oarlock.to_static(f, full_graph=True, backend=backend)), story(f))
+
+
+def test_a_saved_tensor_that_the_call_changes_afterwards_is_a_break():
+    class Square(PyLayer):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensor()[0]
+
+    def f(x):
+        inner = x * 2
+        return Square.apply(inner) + inner.scale_(3.0)
+
+    same(gradient(oarlock.to_static(f, backend="paddle")), gradient(f))
+    with pytest.raises(oarlock.ConversionError, match="saved_tensor"):
+        gradient(oarlock.to_static(f, full_graph=True))

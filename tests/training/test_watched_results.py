@@ -102,7 +102,7 @@ def test_a_watched_result_that_cannot_be_computed_again_is_an_error():
         paddle.grad(output, state, create_graph=True)
 
 
-def test_results_whose_order_the_path_decides_stay_on_paddles_tape():
+def test_results_whose_order_the_path_decides():
     def f(x, w, count):
         if count > 1:
             cell = x @ w
@@ -112,7 +112,7 @@ def test_results_whose_order_the_path_decides_stay_on_paddles_tape():
             cell = state.sin()
         return state * cell, state, cell
 
-    held_to_eager(f, by_hooks, 1, 3, replayed=True)
+    held_to_eager(f, by_hooks, 1, 3)
 
 
 def test_an_input_that_matters_only_to_an_unused_result_passes_nothing_on():
@@ -208,3 +208,59 @@ def test_grad_within_the_call_by_an_input_that_a_derivative_lacks():
         return paddle.grad(slope, [x, shift], allow_unused=True)
 
     same(oarlock.to_static(f)(leaf(3), leaf(3)), f(leaf(3), leaf(3)))
+
+
+def test_two_results_that_are_one_tensor_on_some_paths():
+    def f(x, count):
+        last = best = x * 2
+        for _ in range(count):
+            last = last.sin()
+            if x.sum() > 0:
+                best = last
+        return last, best
+
+    def story(run, sign):
+        x = leaf(3)
+        last, best = run(x.abs() * sign, paddle.to_tensor(2))
+        last.register_hook(lambda grad: grad * 5)
+        (best + last).backward()
+        return x.grad, last is best
+
+    held_to_eager(f, story, 1, -1)
+
+
+def test_an_item_of_a_list_that_the_loop_went_on_from_cannot_be_watched():
+    def f(x, count):
+        states, outputs = [], []
+        for _ in range(count):
+            x = x.sin()
+            states.append(x)
+            outputs.append(x * 2)
+        return states, outputs
+
+    def story(run, watched):
+        x = leaf(3)
+        lists = run(x, paddle.to_tensor(3))
+        lists[watched][1].register_hook(lambda grad: grad * 5)
+        sum(lists[0] + lists[1]).backward()
+        return x.grad
+
+    compiled = held_to_eager(f, story, 1)
+    with pytest.raises(OSError, match="watches an item of a list"):
+        story(compiled, 0)
+
+
+def test_higher_orders_that_only_paddles_tape_has_name_the_way_out():
+    def growing(x):
+        while x.sum() < 1:
+            x = paddle.concat([x, x[:1].exp()])
+        return x * x
+
+    def story(f):
+        x = leaf(3)
+        return paddle.grad(paddle.grad(f(x), x, create_graph=True), x)
+
+    for f in (growing, lambda x: paddle.acos(x * 0.1) * x):
+        with pytest.raises(OSError, match='backend="paddle"'):
+            story(oarlock.to_static(f))
+        same(story(oarlock.to_static(f, backend="paddle")), story(f))

@@ -15,7 +15,7 @@ from oarlock.capture.polyfills.builtins import Range
 from oarlock.capture.polyfills.generators import Generator
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules.output import take_log
-from oarlock.capture.state import gradients, kinds, late_reads, layout, numbers, tensors
+from oarlock.capture.state import gradients, kinds, layout, numbers, tensors
 from oarlock.capture.state.context import UNCHANGED, Context, Restart
 from oarlock.capture.state.heap import Outside
 from oarlock.capture.state.values import (
@@ -30,11 +30,13 @@ from oarlock.capture.state.values import (
 from oarlock.graph import Polynomial, TensorType, Value
 from oarlock.host import eager
 from oarlock.host import tensors as host
-from oarlock.host.gradients import bump_version, leave
+from oarlock.host.gradients import bump_version, leave, refusing_hooks
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import leaves, map_nest
 from oarlock.ops.operands import Operand, Scalar, View
 from oarlock.ops.recording import off_tape
+from oarlock.transforms.differentiate.ages import Ages
+from oarlock.transforms.differentiate.relations import has_used_items, possible_twins
 
 
 class Rebuilder:
@@ -114,7 +116,7 @@ class Rebuilder:
         """The object itself, or for a mutable one an empty shell, since it may hold itself."""
         cls = type(value)
         if cls is SymbolicTensor:
-            return self._tensor(value)
+            return self._unless_twin(value, self._tensor(value))
         if cls is Storage:
             return value.origin.code if value.origin else self._tensor_output(value.contents)
         if cls is Varying:
@@ -201,6 +203,30 @@ class Rebuilder:
             name = f"{name}.detach()"
         return name
 
+    def _unless_twin(self, tensor: SymbolicTensor, own: str) -> str:
+        """A hook must see the gradient of a tensor that the code hands out under two names."""
+        if (value := self._taped.get(tensor)) is None or not self._twins.get(value):
+            return own
+        for other, twin in self._taped.items():
+            if twin in self._twins[value] and id(other) in self._names:
+                differ = self._output(self._ages.order(value, twin))
+                own = f"({own} if {differ}.item() else {self.name(other)})"
+        return own
+
+    @functools.cached_property
+    def _taped(self) -> dict[SymbolicTensor, Value]:
+        whole = [x for x in self.reached if type(x) is SymbolicTensor and not (x.views or x.is_cut)]
+        contents = {x: x.storage.contents for x in whole if not x.origin}
+        return {x: own.value for x, own in contents.items() if not own.stop_gradient}
+
+    @functools.cached_property
+    def _twins(self) -> dict[Value, set[Value]]:
+        return possible_twins(self.ctx.graph, self._taped.values())
+
+    @functools.cached_property
+    def _ages(self) -> Ages:
+        return Ages(self.ctx.graph)
+
     @functools.cached_property
     def _operands(self) -> set[Value]:
         return {value for node in self.ctx.graph.body.walk() for value in node.inputs}
@@ -248,6 +274,8 @@ class Rebuilder:
             Operand(p.list_join(items, 0, True), None, spread.stop_gradient)
         )
         rows = f"{stacked}.tolist()" if spread.kind in numbers.DTYPES else f"{stacked}.unbind()"
+        if not spread.stop_gradient and has_used_items(self.ctx.graph, spread.items):
+            rows = self._call(refusing_hooks, rows)
         return f"*{rows}[:-1]" if is_padded else f"*{rows}"
 
     def finish(self) -> None:
@@ -275,13 +303,13 @@ class Rebuilder:
         outside = self.ctx.heap.outside
 
         def outlives(x: Any) -> bool:
-            return id(x) in outside or id(x) in self._names or kinds.is_pinned(x)
+            is_known = id(x) in outside or id(x) in self._names or kinds.is_pinned(x)
+            return is_known and type(x) is not Storage  # The backward graph reads a tensor itself.
 
-        reads = late_reads.lasting(self.ctx, outlives)
         places = [
             f"({self.name(x.owner)}, {self.constant(x.key)}, {x.words!r})"
-            for x in reads
-            if self.needs_gradient and not isinstance(x.key, SymbolicTensor)
+            for x in self.ctx.late_reads.values()
+            if self.needs_gradient and outlives(x.owner) and not isinstance(x.key, SymbolicTensor)
         ]
         if places:
             self.has_vigil = True

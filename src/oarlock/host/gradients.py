@@ -5,7 +5,7 @@ a backward pass replaces the gradient rather than adding to it. So both are read
 """
 
 import ctypes
-from functools import cache
+from functools import cache, partial
 from typing import Any, Final
 
 from paddle.base import core
@@ -53,9 +53,27 @@ def is_plain_parameter(x: Any) -> bool:
     return tensors.is_parameter(x) and is_supported() and is_plain_leaf(x)
 
 
-def is_watched(node: int) -> bool:
+def is_watched(node: int, own_hooks: int = 0) -> bool:
     """Whether a hook, or the `paddle.grad` that is running, asks what reaches a node."""
-    return bool(_words[node + _HOOK_COUNT]) or node in map(node_of, tape.named_by_paddle_grad())
+    return _words[node + _HOOK_COUNT] > own_hooks or node in map(
+        node_of, tape.named_by_paddle_grad()
+    )
+
+
+def refusing_hooks(rows: list[Any]) -> list[Any]:
+    """The results of one `unbind`, whose gradients are incomplete and so must not be seen."""
+    if not rows[0].stop_gradient and is_supported():
+        rows[0]._register_grad_hook(partial(_refuse_hooks, node_of(rows[0])))
+    return rows
+
+
+def _refuse_hooks(node: int, _: Any) -> None:
+    if is_watched(node, own_hooks=1):
+        raise RuntimeError(
+            "a hook or `retain_grads` watches an item of a list that a tensor's loop has built in "
+            "a compiled function, and would miss the gradient of the item's uses within that. "
+            "Register the hook in the loop, or let a Python number count the trips"
+        )
 
 
 def is_unmarked(leaf: Any) -> bool:

@@ -262,7 +262,10 @@ def gradients(
 ) -> list[Any]:
     """`paddle.grad`, which would kill the process if it ran within itself."""
     if is_within_paddle_grad():
-        raise RuntimeError("Paddle cannot run `paddle.grad` within `paddle.grad`")
+        raise RuntimeError(
+            "this derivative of a host call needs `paddle.grad`, which Paddle cannot run within "
+            'itself. Use `backward()`, or pass backend="paddle" to `to_static`'
+        )
     return paddle.grad(outputs, targets, seeds, True, create_graph, True, True, stops)
 
 

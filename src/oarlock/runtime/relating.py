@@ -15,6 +15,7 @@ from oarlock.graph import Graph
 from oarlock.host import eager, gradients, tape
 from oarlock.ops.calls import call
 from oarlock.runtime.replay import replay
+from oarlock.transforms.differentiate.relations import in_order
 
 _REFUSAL = (
     "a hook or `paddle.grad` watches a result of `{}` from which a tensor's loop or `if` computed "
@@ -23,14 +24,15 @@ _REFUSAL = (
 
 
 class Relations:
-    def __init__(self, graph: Graph, earlier: dict[int, list[int]]) -> None:
-        self.graph, self.earlier = graph, earlier
+    def __init__(self, graph: Graph, pairs: list[tuple[int, int]]) -> None:
+        self.graph, self.pairs, self.earlier = graph, pairs, in_order(pairs)
         self.tensors = [i for i, passed in enumerate(graph.inputs) if not passed.is_number]
 
     def show(self, inputs: Sequence[Any], results: list[Any]) -> None:
         """Replaces the related results, which are `bare`, by those that the user is to get."""
+        ordered = self.earlier or self._on_path(results.pop().tolist())
         bare, versions = list(results), self._versions(inputs)
-        for position, earlier in self.earlier.items():
+        for position, earlier in ordered.items():
             result = bare[position]
             if result.is_leaf:
                 continue
@@ -40,6 +42,12 @@ class Relations:
                 pull_back = partial(self._pull_back, inputs, versions, position, nodes)
                 (result,) = tape.attach_bare(sources, [tape.hookable(result.detach())], pull_back)
             results[position] = tape.hookable(result)
+
+    def _on_path(self, orders: list[int]) -> dict[int, list[int]]:
+        """A result can be computed only from an older one."""
+        found = in_order(pair for pair, order in zip(self.pairs, orders, strict=True) if order > 0)
+        assert found is not None
+        return found | {i: [] for pair in self.pairs for i in pair if i not in found}
 
     def _versions(self, inputs: Sequence[Any]) -> list[int]:
         return [inputs[i].inplace_version for i in self.tensors]

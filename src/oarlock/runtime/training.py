@@ -16,7 +16,7 @@ from oarlock.host import tape
 from oarlock.runtime.collector import collecting_rarely
 from oarlock.runtime.relating import Relations
 from oarlock.runtime.remembering import remembered
-from oarlock.transforms.differentiate import BACKWARD, Derivative, Stage
+from oarlock.transforms.differentiate import BACKWARD, Derivative, NotDifferentiable, Stage
 
 if TYPE_CHECKING:
     from oarlock.runtime.program import Program
@@ -25,6 +25,9 @@ _Taped: TypeAlias = tuple[tuple[bool, bool], ...]
 """For each input of a backward graph, whether it needs a gradient in turn, and minds zeros."""
 
 _MODIFIED = "a tensor used in gradient computation has been modified by an inplace operation"
+_NO_HIGHER_ORDER = (
+    '`{}` has no gradient of its own, because {}. Pass backend="paddle" to `to_static`'
+)
 _ZEROS = (
     "an input of a compiled function gets a gradient of zeros where eager may give it none, as "
     "it matters only to a result of a tensor's loop or `if` that got no gradient. Optimizers with "
@@ -100,7 +103,10 @@ class Training:
                     graph.inputs[i] = replace(
                         graph.inputs[i], requires_grad=needs, minds_zeros=minds
                     )
-                self._pullbacks[key] = self.compile(graph), yields
+                try:
+                    self._pullbacks[key] = self.compile(graph), yields
+                except NotDifferentiable as reason:
+                    raise RuntimeError(_NO_HIGHER_ORDER.format(graph.name, reason)) from None
         return self._pullbacks[key]
 
     def backward_programs(self) -> list[Program]:

@@ -18,8 +18,9 @@ from oarlock.capture.state.values import SymbolicTensor
 from oarlock.host import tape
 
 MEMBERS: Any = object()
-"""The key for all that a list, a set, a deque or an array holds."""
+"""The key for all that a list, a set, a deque, an array or a storage holds."""
 
+_ACCESSORS = ("__getattr__", "__getitem__", "saved_tensor")
 _STALE = (
     "{} has changed since the forward pass, which is when a compiled PyLayer's backward or hook "
     "reads it. Set it before the call, keep it in a tensor that `set_value` changes, or apply the "
@@ -42,12 +43,14 @@ def note(ctx: Context, owner: Any, key: Any, value: Any, words: str = "") -> Any
     if not ctx.open_backwards or not _is_users(ctx):
         return value
     name = key if type(key) is str else getattr(key, "__name__", "an item")
+    name = "saved_tensor()" if ctx.frames[-1].routine.is_library and name == "container" else name
     words, call = words or f"`{name}`", ctx.open_backwards[0][1]
     ctx.late_reads.setdefault((id(owner), key), Read(owner, key, value, words, call))
     if issubclass(type(value), list | set | collections.deque | np.ndarray):
         note(ctx, value, MEMBERS, None, words)
-    elif type(value) is SymbolicTensor and value.origin:
-        note(ctx, value, MEMBERS, value.storage.contents, words)
+    for item in value if type(value) in (tuple, list) else [value]:
+        if type(item) is SymbolicTensor:
+            note(ctx, item.storage, MEMBERS, None, words)
     return value
 
 
@@ -55,7 +58,7 @@ def _is_users(ctx: Context) -> bool:
     """Paddle's own state, such as that of `auto_cast`, differs between the passes by design."""
     for frame in reversed(ctx.frames[ctx.open_backwards[0][0] :]):
         routine = frame.routine
-        if not (routine.is_polyfill or routine.code.co_name in ("__getattr__", "__getitem__")):
+        if not (routine.is_polyfill or routine.code.co_name in _ACCESSORS):
             return not routine.is_library
     return False
 
@@ -63,24 +66,9 @@ def _is_users(ctx: Context) -> bool:
 def before_write(ctx: Context, owner: Any, key: Any, value: Any = MEMBERS) -> None:
     read = ctx.late_reads.get((id(owner), key)) if ctx.late_reads else None
     if read and not ctx.open_backwards and not kinds.same_atom(read.value, value):
-        _leave_to_paddle(ctx, read)
-
-
-def _leave_to_paddle(ctx: Context, read: Read) -> None:
-    reason = f"a backward or a hook reads {read.words}, which the call then changes"
-    ctx.lessons.real_calls[read.call] = Break("autograd-state", reason, ctx.user_location())
-    raise Restart
-
-
-def lasting(ctx: Context, outlives: Callable[[Any], bool]) -> list[Read]:
-    """At the end of a trace, the reads of what others may yet change."""
-    found = []
-    for read in ctx.late_reads.values():
-        if type(read.owner) is not SymbolicTensor:
-            found += [read] * outlives(read.owner)
-        elif read.owner.storage.contents is not read.value:
-            _leave_to_paddle(ctx, read)
-    return found
+        reason = f"a backward or a hook reads {read.words}, which the call then changes"
+        ctx.lessons.real_calls[read.call] = Break("autograd-state", reason, ctx.user_location())
+        raise Restart
 
 
 class Vigil:

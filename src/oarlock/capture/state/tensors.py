@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.capture.breaks import Break, GuessRefused, Unsupported
-from oarlock.capture.state import kinds, numbers, places
+from oarlock.capture.state import kinds, late_reads, numbers, places
 from oarlock.capture.state.context import UNCHANGED, Context, Restart
 from oarlock.capture.state.lifting import fixed_array, grad_at_entry
 from oarlock.capture.state.values import Spread, Storage, SymbolicTensor, Varying
@@ -257,6 +257,7 @@ def refuse_copies(ctx: Context, reached: list[Any], cause: Break) -> None:
 
 def _write(ctx: Context, tensor: SymbolicTensor, new: Operand) -> None:
     storage = tensor.storage
+    late_reads.before_write(ctx, storage, late_reads.MEMBERS)
     bases = [storage.contents]
     for view in tensor.views[:-1]:
         bases.append(_apply_view(view, bases[-1], False))

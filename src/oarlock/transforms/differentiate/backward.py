@@ -20,9 +20,10 @@ from oarlock.graph import (
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import custom_gradient
 from oarlock.transforms.differentiate.activity import free_values, reads, spread, sure_ancestors
+from oarlock.transforms.differentiate.ages import with_orders
 from oarlock.transforms.differentiate.lists import INTEGER
 from oarlock.transforms.differentiate.nested import expand_gradients, finished
-from oarlock.transforms.differentiate.relations import relations
+from oarlock.transforms.differentiate.relations import in_order, relations
 from oarlock.transforms.differentiate.saving import (
     can_recompute,
     choose_saved,
@@ -75,18 +76,21 @@ class Derivative:
     """
 
     def __init__(self, captured: Graph) -> None:
-        self.result_count = len(captured.body.results)
         self.relations = relations(captured, taped_results(captured))
+        if in_order(self.relations) is None:  # Then the path decides, and a last result tells.
+            captured = with_orders(captured, self.relations)
+        self.result_count = len(captured.body.results)
         marked, outputs = cut_into_stages(captured)
         self._graph = graph = expand_gradients(marked, sources_of(marked))
         self._tapes = Tapes()
         self._values = [*graph.body.params, *graph.body.results]
         first = len(graph.body.params)
         self.stages = [Stage([first + i for i in own]) for own in outputs]
+        related = {i for pair in self.relations for i in pair}
         viewed_results = {
             i
             for i, x in enumerate(captured.body.results)
-            if not custom_gradient.is_pylayers(x) and i not in self.relations
+            if not custom_gradient.is_pylayers(x) and i not in related
         }
         for stage, own in zip(self.stages, outputs, strict=True):
             stage.bare = {first + i for i in own if i not in viewed_results}

@@ -11,7 +11,6 @@ from typing import NamedTuple, TypeAlias
 from oarlock.graph import Block, Graph, Node, Value
 from oarlock.ops import primitives as p
 from oarlock.transforms.differentiate.activity import (
-    NotDifferentiable,
     ancestors,
     carriers,
     is_inexact,
@@ -28,14 +27,14 @@ class _Kin(NamedTuple):
 _State: TypeAlias = dict[Value, _Kin]
 
 
-def relations(graph: Graph, taped: Sequence[int]) -> dict[int, list[int]]:
-    """For each result that is related to another, those that it may be computed from.
+def relations(graph: Graph, taped: Sequence[int]) -> list[tuple[int, int]]:
+    """The pairs of results of which the second may be computed from the first.
 
-    The earliest comes first. There are none if the stages show every relation.
+    There are none if the stages show every relation.
     """
     results = {i: graph.body.results[i] for i in taped}
-    if len(results) < 2 or not any(x.node and _is_control(x.node) for x in results.values()):
-        return {}
+    if len(results) < 2 or not any(x.node and is_control(x.node) for x in results.values()):
+        return []
     search = _Search(graph.body, results.values())
     state = search.run(graph.body, {})
     sources = {j: x for j, x in results.items() if x in state}
@@ -49,20 +48,67 @@ def relations(graph: Graph, taped: Sequence[int]) -> dict[int, list[int]]:
         for i in earlier
         for j in earlier[i]
     ):
-        return {}
+        return []
+    return [(j, i) for i in earlier for j in earlier[i]]
+
+
+def in_order(pairs: Iterable[tuple[int, int]]) -> dict[int, list[int]] | None:
+    """For each result in the pairs, the earliest first, those before it. None for a cycle."""
+    earlier: dict[int, list[int]] = {}
+    for source, result in pairs:
+        earlier.setdefault(result, []).append(source)
     try:
-        order = TopologicalSorter({i: own for i, own in earlier.items() if own}).static_order()
-        return {i: earlier[i] for i in order}
+        return {i: earlier.get(i, []) for i in TopologicalSorter(earlier).static_order()}
     except CycleError:
-        reason = "the path decides which of two results is computed from the other"
-        raise NotDifferentiable(reason) from None
+        return None
 
 
-def _is_control(node: Node) -> bool:
+def possible_twins(graph: Graph, values: Collection[Value]) -> dict[Value, set[Value]]:
+    """For each of the values that blocks give, the others that may be the same tensor."""
+    given = {x for x in values if x.node and is_control(x.node)}
+    state = _Search(graph.body, given).run(graph.body, {}) if len(given) > 1 else {}
+    return {x: (state[x].twins & given) - {x} for x in given if x in state}
+
+
+def has_used_items(graph: Graph, items: Value) -> bool:
+    """Whether a gradient may reach an item of a list by another way than through the list."""
+    nodes = list(graph.body.walk())
+    lists = _passed_to(graph.body, [items])
+    appends = {x for x in nodes if x.op is p.list_append and x.output in lists}
+    own = {node.inputs[1] for node in appends}
+    for node in nodes:
+        if is_control(node):
+            used = [*node.inputs, *(x for block in node.blocks for x in block.results)]
+            if not own.isdisjoint(used):
+                return True
+        elif node not in appends and any(map(is_inexact, node.outputs)):
+            reads_item = node.op is p.list_item and node.inputs[0] in lists
+            if reads_item or not own.isdisjoint(carriers(node)):
+                return True
+    return False
+
+
+def _passed_to(body: Block, ends: Iterable[Value]) -> set[Value]:
+    """The values that blocks may hand on as the `ends`, and the earlier states of such lists."""
+    comes_from: dict[Value, list[Value]] = {}
+    for node in body.walk():
+        edges = [(node.outputs, node.inputs)] if node.op is p.list_append else []
+        for block in node.blocks if is_control(node) else ():
+            passed = handed_on(node, block)
+            edges += (node.outputs, passed), (block.params, passed), (block.params, node.inputs)
+        for target, source in (pair for edge in edges for pair in zip(*edge, strict=False)):
+            comes_from.setdefault(target, []).append(source)
+    pending = list(ends)
+    for value in pending:
+        pending += comes_from.pop(value, ())
+    return set(pending)
+
+
+def is_control(node: Node) -> bool:
     return node.op is p.branch or node.op is p.loop
 
 
-def _passed(node: Node, block: Block) -> list[Value]:
+def handed_on(node: Node, block: Block) -> list[Value]:
     return block.results[1:] if node.op is p.loop else block.results
 
 
@@ -71,22 +117,12 @@ class _Search:
 
     def __init__(self, body: Block, results: Iterable[Value]) -> None:
         self.aside: dict[Value, set[Value]] = {}  # The kin that a block's output is born with.
-        comes_from: dict[Value, list[Value]] = {}
-        for node in filter(_is_control, body.walk()):
-            for block in node.blocks:
-                passed = _passed(node, block)
-                edges = (node.outputs, passed), (block.params, passed), (block.params, node.inputs)
-                for target, source in (pair for edge in edges for pair in zip(*edge, strict=False)):
-                    comes_from.setdefault(target, []).append(source)
-        pending = list(results)
-        for value in pending:
-            pending += comes_from.pop(value, ())
-        self.followed = set(pending)
+        self.followed = _passed_to(body, results)
 
     def run(self, block: Block, state: _State) -> _State:
         state = _joined(state, {})
         for node in block.nodes:
-            if _is_control(node):
+            if is_control(node):
                 state = self._control(node, state)
                 for x in state.keys() & node.outputs:
                     self.aside[x] = (state[x].twins | state[x].later) - {x}
@@ -113,7 +149,7 @@ class _Search:
 
     def _left(self, node: Node, block: Block, state: _State, targets: list[Value]) -> _State:
         own = {*block.params, *(x for inner in block.nodes for x in inner.outputs)}
-        return self._renamed(state, _passed(node, block), targets, own)
+        return self._renamed(state, handed_on(node, block), targets, own)
 
     def _renamed(
         self, state: _State, sources: list[Value], targets: list[Value], gone: Collection[Value]

@@ -1,0 +1,71 @@
+"""Makes a graph tell which of two tensors that its blocks hand on was made first."""
+
+from collections.abc import Sequence
+
+from oarlock.graph import Block, Builder, DType, Graph, Node, Value
+from oarlock.ops import primitives as p
+from oarlock.transforms.differentiate.lists import INTEGER
+from oarlock.transforms.differentiate.relations import handed_on, is_control
+from oarlock.transforms.rewriting import Rewriter
+
+
+def with_orders(graph: Graph, pairs: Sequence[tuple[int, int]]) -> Graph:
+    """A copy with one more result: a vector with the `Ages.order` of each pair of results."""
+    graph = Rewriter(graph).run()
+    ages, results = Ages(graph), graph.body.results
+    orders = [ages.order(results[a], results[b]) for a, b in pairs]
+    with Builder(graph):
+        results.append(p.concat([p.reshape(x, [1]) for x in orders], 0))
+    return graph
+
+
+class Ages:
+    """Adds numbers to the branches and loops of the graph, in place."""
+
+    def __init__(self, graph: Graph) -> None:
+        with Builder(graph) as builder, builder.inside(Block()) as start:
+            self.signs = {sign: p.constant(sign, DType.INT64) for sign in (-1, 0, 1)}
+        graph.body.nodes[:0] = start.nodes
+        self.orders: dict[tuple[Value, Value], Value] = {}
+        self.makers: dict[Value, Node | None] = {}
+        self._visit(graph.body, None)
+        self.times = {value: time for time, value in enumerate(self.makers)}
+
+    def _visit(self, block: Block, owner: Node | None) -> None:
+        self.makers |= dict.fromkeys(block.params, owner)
+        for node in block.nodes:
+            for inner in node.blocks:
+                self._visit(inner, node)
+            self.makers |= dict.fromkeys(node.outputs, node)
+
+    def order(self, a: Value, b: Value) -> Value:
+        """0 if they are one tensor on the path taken, 1 if `a` is the older, and otherwise -1."""
+        if a is b:
+            return self.signs[0]
+        last = max(a, b, key=self.times.__getitem__)
+        if (node := self.makers[last]) is None or not is_control(node):
+            return self.signs[1 if last is b else -1]
+        if (a, b) not in self.orders:
+            (self._add_output if last.node else self._add_param)(node, a, b)
+        return self.orders[a, b]
+
+    def _add_output(self, node: Node, a: Value, b: Value) -> None:
+        for block in node.blocks:
+            found = self._of_sources(a, b, node.outputs, handed_on(node, block))
+            block.results.append(found)
+        self.orders[a, b] = Value(INTEGER, node)
+        node.outputs.append(self.orders[a, b])
+
+    def _add_param(self, node: Node, a: Value, b: Value) -> None:
+        (body,), param = node.blocks, Value(INTEGER)
+        self.orders[a, b], count = param, len(body.params)
+        node.inputs.append(self._of_sources(a, b, body.params, node.inputs))
+        body.params.append(param)
+        node.outputs.insert(count, Value(INTEGER, node))
+        body.results.insert(1 + count, param)  # For now, since what follows may come back here.
+        following = self._of_sources(a, b, body.params, handed_on(node, body))
+        body.results[1 + count] = following
+
+    def _of_sources(self, a: Value, b: Value, targets: list[Value], sources: list[Value]) -> Value:
+        source_of = dict(zip(targets, sources, strict=False))
+        return self.order(source_of.get(a, a), source_of.get(b, b))
