@@ -299,7 +299,17 @@ def boxes_of_two_stages(x):
     inputs = x[:, :2], x[:, 2:] / 4, sizes, anchors, paddle.ones_like(anchors)
     rois, chances, counts = ops.generate_proposals(*inputs, 15, 9, 0.4, 3.0, return_rois_num=True)
     levels, restore, level_counts = ops.distribute_fpn_proposals(rois, 2, 4, 3, 12, rois_num=counts)
-    return rois, chances, counts, *levels, restore, *level_counts
+    pooled = ops.roi_align(x, levels[0], level_counts[0], 2, 0.1, aligned=False)
+    return (
+        rois,
+        chances,
+        counts,
+        pooled,
+        rois + restore.astype(x.dtype),
+        *levels,
+        restore,
+        *level_counts,
+    )
 
 
 @case(IMAGES)
@@ -309,6 +319,7 @@ def unpooling_and_deformation(x):
     offsets = paddle.concat([small, -small], 1)
     return (
         places,
+        F.conv2d_transpose(pooled, weight.tile([1, 1, 2, 1]), stride=2, output_size=x.shape[2:]),
         F.max_unpool2d(pooled, places, 2, output_size=x.shape[2:]),
         paddle.vision.ops.deform_conv2d(x, offsets, weight, None, [2, 1], 0, 1, 2, 2, small),
     )

@@ -61,10 +61,16 @@ def transposed_convolution(
             after[i] - (before[i] - 1) * strides[i] - spans[i] + pads[i] + pads[count + i]
             for i in range(count)
         ]
-    fixed(extra)
+    is_cropped = not all(isinstance(own, int) for own in extra)
     attributes |= {"strides": strides, "group": groups, "dilations": dilations}
-    attributes["output_padding"] = extra or None
-    return _in_layout(w, x, layout, lambda x: w.op("ConvTranspose", x, weight, **attributes))
+    attributes["output_padding"] = [step - 1 for step in strides] if is_cropped else extra or None
+
+    def convolve(image: str) -> str:
+        y, axes = w.op("ConvTranspose", image, weight, **attributes), [*range(2, x.rank)]
+        return w.slice(y, axes, [0] * len(axes), _spatial(node.output, layout)) if is_cropped else y
+
+    only_if(not (is_cropped and node.binds))
+    return _in_layout(w, x, layout, convolve)
 
 
 @rule("pool2d", "pool3d")

@@ -69,11 +69,11 @@ def result_shapes(
             current_builder().require(condition)
         return _renamed(derived, fresh), fresh
     fitted = _by_probes(probe, attrs["results"], seen, known, has_numbers or has_mask)
-    data_axes = traits.SIZED_BY_DATA.get(name, ())
     is_guess = None in probe.elements.values()
 
-    def settled(size: Size | None, rank: int, axis: int, probed: int) -> Size:
-        if data_axes is None or axis in data_axes or axis - rank in data_axes:
+    def settled(size: Size | None, shape: tuple[int, ...], axis: int) -> Size:
+        probed = shape[axis]
+        if traits.is_sized_by_data(name, shape, axis):
             size, probed = None, UNKNOWN_SIZE_HINT
         if size is not None:
             return size
@@ -83,7 +83,7 @@ def result_shapes(
         return fresh[-1].size
 
     return [
-        tuple(settled(size, len(shape), axis, probed[axis]) for axis, size in enumerate(shape))
+        tuple(settled(size, probed, axis) for axis, size in enumerate(shape))
         for shape, probed in zip(fitted, seen, strict=True)
     ], fresh
 

@@ -40,12 +40,17 @@ SIZED_BY_DATA: dict[str, tuple[int, ...] | None] = {
     **dict.fromkeys(
         [
             *("nonzero", "where_index", "masked_select", "bincount", "nms", "segment_pool"),
-            *("multiclass_nms", "multiclass_nms3", "matrix_nms", "collect_fpn_proposals"),
-            *("generate_proposals", "generate_proposals_v2", "distribute_fpn_proposals"),
             *("reindex_graph", "graph_sample_neighbors", "weighted_sample_neighbors"),
             "class_center_sample",
         ],
         (0,),
+    ),
+    **dict.fromkeys(
+        [
+            *("multiclass_nms", "multiclass_nms3", "matrix_nms", "collect_fpn_proposals"),
+            *("generate_proposals", "generate_proposals_v2", "distribute_fpn_proposals"),
+        ],
+        (-2,),  # The rows of their tables. A vector has a count for each image.
     ),
     **dict.fromkeys(
         [
@@ -127,6 +132,13 @@ def counted_boxes(kernel: Kernel, args: tuple[Any, ...]) -> dict[Operand, Operan
     if positions is None or max(positions) >= len(args):
         return {}
     return dict(zip(*(_operands(args[position]) for position in positions), strict=False))
+
+
+def is_sized_by_data(name: str, shape: tuple[int, ...], axis: int) -> bool:
+    if name == "distribute_fpn_proposals" and shape[-1] == 1:  # The place of each box given.
+        return False
+    axes = SIZED_BY_DATA.get(name, ())
+    return axes is None or axis in axes or axis - len(shape) in axes
 
 
 def box_scores(kernel: Kernel, args: tuple[Any, ...]) -> Any:
