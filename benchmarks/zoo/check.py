@@ -41,6 +41,7 @@ from reference import (
     eager_steps,
     infer,
     input_spec,
+    nudged,
     train_step,
     trainable,
 )
@@ -97,6 +98,7 @@ def run_check(
 ) -> str:
     """Returns the times or the counts, or raises."""
     times: list[float] = []
+    note = ""
     clock = time.process_time if args.cpu_time else time.perf_counter
     jit, path = importlib.import_module(args.jit), str(Path(args.keep or folder, model.name))
     options = {"backend": args.backend} if args.backend else {}
@@ -125,7 +127,12 @@ def run_check(
         eager_done()
         compiled = jit.to_static(layer, full_graph=args.train_mode == "source", **options)
         for step, want in enumerate(wants):
-            compare(want, timed(train_step, model, layer, compiled, step), f"train step {step}")
+            got = timed(train_step, model, layer, compiled, step)
+            try:
+                compare(want, got, f"train step {step}")
+            except Mismatch:  # Rounding may decide a ReLU, in eager too.
+                compare(want, got, f"train step {step}", eager_steps(nudged(model))[step])
+                note = ", within eager's own spread"
     else:
         wants, layer = eager_outputs(model), build(model)
         eager_done()
@@ -135,7 +142,7 @@ def run_check(
             compiled = jit.to_static(layer, full_graph=check == "source", **options)
         for index, (call, want) in enumerate(zip(CALLS, wants, strict=True)):
             compare(want, timed(infer, model, compiled, *call), f"input {index}")
-    return "+".join(f"{seconds:.1f}" for seconds in times[:2]) + "s"
+    return "+".join(f"{seconds:.1f}" for seconds in times[:2]) + "s" + note
 
 
 def main() -> int:

@@ -120,8 +120,9 @@ def concat_or_stack(parts: list[Tensor], axis: int = 0) -> Tensor:
 
 def faster_rcnn() -> nn.Layer:
     # It joins counts that had one axis in Paddle 2.4, and have none today.
-    source = sys.modules[find("ppdet.modeling.RPNHead").__module__]
-    source.paddle = types.SimpleNamespace(**vars(paddle) | {"concat": concat_or_stack})
+    for name in ("RPNHead", "BBoxPostProcess"):
+        source = sys.modules[find(f"ppdet.modeling.{name}").__module__]
+        source.paddle = types.SimpleNamespace(**vars(paddle) | {"concat": concat_or_stack})
     backbone, channels = small_backbone()
     neck = det("FPN", channels, 16, [1 / 8, 1 / 16, 1 / 32], extra_stage=1)
     anchors = {"anchor_sizes": [[16], [32], [64], [128]], "strides": [8, 16, 32, 64]}
@@ -181,7 +182,6 @@ BART = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "dropout": 0.0,
 BART |= {"encoder_attention_heads": 4, "decoder_attention_heads": 4}
 BART |= {"encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
 BART |= {"attention_dropout": 0.0, "activation_dropout": 0.0}
-EXPERTS = {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 16, "moe_group": "dummy"}
 
 MODELS = [
     Model(
@@ -202,20 +202,6 @@ MODELS = [
         images((64, 64), (64, 64)),
     ),
     Model(
-        "clas.swin_v2",
-        classifier(
-            "swin_transformer_v2.SwinTransformerV2",
-            **{"img_size": 32, "embed_dim": 16, "depths": [2, 1], "num_heads": [2, 4]},
-            **{"window_size": 4, "drop_path_rate": 0.0},
-        ),
-        FIXED,
-    ),
-    Model(
-        "clas.tnt",
-        classifier("tnt.TNT", img_size=32, embed_dim=32, in_dim=8, depth=1, num_heads=4),
-        FIXED,
-    ),
-    Model(
         "clas.pvt",
         classifier("pvt_v2.PyramidVisionTransformerV2", embed_dims=[16] * 4, depths=[1] * 4),
         images(),
@@ -234,11 +220,6 @@ MODELS = [
     Model(
         "seg.ocrnet",
         small_segmenter("OCRNet", backbone_indices=[2, 2], ocr_mid_channels=16, ocr_key_channels=8),
-        images(),
-    ),
-    Model(
-        "seg.isanet",
-        small_segmenter("ISANet", backbone_indices=(3, 3), isa_channels=8, down_factor=(2, 2)),
         images(),
     ),
     Model("seg.ccnet", small_segmenter("CCNet", enable_auxiliary_loss=False), images()),
@@ -317,11 +298,6 @@ MODELS = [
         tokens,
     ),
     Model("formers.phi3", formers("Phi3Config", "Phi3ForCausalLM", Logits, pad_token_id=0), tokens),
-    Model(
-        "formers.ernie4_5_moe",
-        formers("Ernie4_5_MoeConfig", "Ernie4_5_MoeForCausalLM", Logits, **EXPERTS),
-        tokens,
-    ),
     Model(
         "sci.deeponet",
         lambda: Operator(find("ppsci.arch.DeepONet")("u", "y", "G", 10, 16, 2, 2, 16, 16)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -100,7 +101,8 @@ def train_step(model: Model, layer: nn.Layer, run: Callable[..., Any], step: int
     return values
 
 
-def compare(want: Values, got: Values, label: str) -> None:
+def compare(want: Values, got: Values, label: str, twin: Values | None = None) -> None:
+    """A gradient may also be twice as far off as it is in `twin`, another of eager's answers."""
     if want.keys() != got.keys():
         raise Mismatch(f"{label}: {sorted(want.keys() ^ got.keys())[:3]} on one side only")
     # The scale for gradients that are zero in theory, as of a bias before batch norm.
@@ -116,7 +118,9 @@ def compare(want: Values, got: Values, label: str) -> None:
         if a.dtype.kind != "f":
             error, limit = float(np.mean(a != b)) if a.size else 0.0, 0.0
         elif name.startswith("grad"):
-            error, limit = np.linalg.norm(a - b) / max(np.linalg.norm(a), noise), GRAD_TOLERANCE
+            scale = max(np.linalg.norm(a), noise)
+            error, limit = np.linalg.norm(a - b) / scale, GRAD_TOLERANCE
+            limit = max(limit, 2 * np.linalg.norm(a - twin[name]) / scale) if twin else limit
         else:
             error, limit = (
                 np.abs(a - b).max(initial=0) / max(np.abs(a).max(initial=0), 1e-4),
@@ -154,6 +158,19 @@ def eager_steps(model: Model) -> list[Values]:
     for want in wants:
         require_substance(want, "grad")
     return wants
+
+
+def nudged(model: Model) -> Model:
+    """The model with its float inputs moved by about one rounding."""
+
+    def inputs(variant: int, rng: np.random.Generator) -> list[np.ndarray]:
+        noise = np.random.default_rng(1)
+        return [
+            (a * noise.normal(1, 2e-7, a.shape)).astype(a.dtype) if a.dtype.kind == "f" else a
+            for a in model.inputs(variant, rng)
+        ]
+
+    return dataclasses.replace(model, inputs=inputs)
 
 
 def input_spec(model: Model) -> list[paddle.static.InputSpec]:
