@@ -16,7 +16,7 @@ from paddle.static import InputSpec
 import oarlock
 from fuzz.program import Subject
 from fuzz.rounding import Judge
-from oarlock.native import blocking, kernels, schedule, target, threads
+from oarlock.native import blocking, jit, kernels, schedule, target, threads
 from oarlock.runtime import program as runtime
 from oarlock.transforms import attention
 
@@ -58,6 +58,9 @@ def _settings(program):
     cpu = program.cpu if program.cpu in target._host_families() else ""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, OARLOCK_CPU=cpu))
+        if not program.is_optimised:
+            quick = lambda text, own, optimise: jit._emit(text, own, False)  # noqa: E731
+            stack.enter_context(mock.patch.object(jit, "object_code", quick))
         if program.has_small_limits:
             cache_bytes = 2 ** (14 + program.seed % 3)
             small = dataclasses.replace(target.chosen_target(), cache_bytes=cache_bytes)
@@ -76,7 +79,7 @@ def _settings(program):
 def _specs(program):
     specs = []
     for name in program.names("x"):
-        dtype, shapes, _ = program.given[name]
+        dtype, shapes, *_ = program.given[name]
         shape = [dim[0] if len(set(dim)) == 1 else None for dim in zip(*shapes, strict=True)]
         specs.append(InputSpec(shape, dtype, name))
     return specs

@@ -6,6 +6,7 @@ docs/ops.md lists. Its mark says how the result may differ from eager's by round
 
 MAKERS = []
 EXACT, SUMS, ROUNDS = "", "sums", "rounds"
+ROUGH = "rough"  # Eager has float32 constants in its float64 kernel.
 
 
 def maker(weight, mark, needs_float=False, rank=0):
@@ -147,6 +148,7 @@ def scattering(w, x):
         f"paddle.index_add({x}, {w.indices([count], x.dims[axis])}, {axis}, {parts})",
         f"paddle.put_along_axis({x}, {places}, {parts}, {axis}, 'add', broadcast=False)",
         f"paddle.scatter({x}, {firsts}, {rows}, overwrite=False)",
+        f"paddle.index_put({x}.contiguous(), ({firsts},), {rows}.contiguous(), accumulate=True)",
         f"paddle.scatter_nd_add({x}, {firsts}[:, None], {rows})",
     )
 
@@ -187,7 +189,7 @@ def product(w, x):
     )
 
 
-@maker(3, SUMS, needs_float=True, rank=1)
+@maker(2, SUMS, needs_float=True, rank=1)
 def einsum(w, x):
     dims = dict(zip("abcdefg", x.dims, strict=False)) | {"y": w.dim(), "z": w.dim()}
     first = "abcdefg"[: x.rank]
@@ -228,11 +230,17 @@ def convolution(w, x):
     channels = x.dims[layout.index("C")][0]
     groups = w.pick(1, *(n for n in range(1, channels + 1) if channels % n == 0))
     each = w.pick(1, 1, 2, 3, 4, 8, 9) if groups > 1 else w.dim()[0]
+    stride, padding, dilation = (
+        [w.between(low, 2) for _ in range(count)] if w.chance(0.4) else [low] * count
+        for low in (1, 0, 1)
+    )
+    sides = [min(n) for letter, n in zip(layout, x.dims, strict=False) if letter not in "NC"]
     taps = w.pick([3] * count, [w.between(1, 4) for _ in range(count)])
-    options = f"groups={groups}, data_format='{layout}'"
-    for name, low in ("stride", 1), ("padding", 0), ("dilation", 1):
-        if w.chance(0.4):
-            options += f", {name}={[w.between(low, 2) for _ in taps]}"
+    taps = [  # Eager dies of a window that is larger than the image.
+        min(wanted, (side + 2 * border - 1) // step + 1)
+        for wanted, side, border, step in zip(taps, sides, padding, dilation, strict=True)
+    ]
+    options = f"{stride=}, {padding=}, {dilation=}, {groups=}, data_format='{layout}'"
     is_transposed = w.chance(0.2)
     shape = [channels, each] if is_transposed else [groups * each, channels // groups]
     filters = w.new(map(w.fixed, shape + taps), x.dtype)
@@ -242,7 +250,7 @@ def convolution(w, x):
 
 @maker(3, EXACT, needs_float=True, rank=3)
 def largest_in_windows(w, x):
-    return f"F.max_pool{x.rank - 2}d({x}, {w.between(2, 3)}, {w.between(1, 2)}, {w.between(0, 1)})"
+    return f"F.max_pool{x.rank - 2}d({x}, {w.window(x)})"
 
 
 @maker(7, ROUNDS, needs_float=True, rank=3)
@@ -252,12 +260,31 @@ def resampling(w, x):
     smooth = ["linear", w.pick("bilinear", "bicubic"), "trilinear"][min(count, 3) - 1]
     mode = w.pick("'nearest'", f"'{smooth}'", f"'{smooth}', align_corners=True")
     mode += w.pick("", ", align_mode=1") + f", data_format='{w.layout(x.rank).replace('L', 'W')}'"
-    window = f"{w.between(2, 3)}, {w.between(1, 2)}, {w.between(0, 1)}"
     return w.pick(
         f"F.interpolate({x}, {size}, mode={mode})",
         f"F.interpolate({x}, scale_factor={w.pick(2, 0.5, 1.5)}, mode={mode})",
-        f"F.avg_pool{count}d({x}, {window}, exclusive={w.flag()})",
-        f"F.adaptive_avg_pool{count}d({x}, {[w.between(1, 4) for _ in size]})",
+    )
+
+
+@maker(3, ROUGH, needs_float=True, rank=3)
+def averaging(w, x):
+    return w.pick(
+        f"F.avg_pool{x.rank - 2}d({x}, {w.window(x)}, exclusive={w.flag()})",
+        f"F.adaptive_avg_pool{x.rank - 2}d({x}, {[w.between(1, 4) for _ in x.dims[2:]]})",
+    )
+
+
+@maker(4, ROUGH, needs_float=True, rank=2)
+def statistics(w, x):
+    mean, variance, bias = (w.new(x.dims[1:2], x.dtype) for _ in range(3))
+    scale, labels = f"{w.new(x.dims[1:2], x.dtype)}.abs() + 1", w.indices(x.dims[:-1], x.dims[-1])
+    moments = f"{mean}.detach(), {variance}.detach().abs()"
+    return w.pick(
+        f"F.batch_norm({x}, {moments}, {scale}, {bias}, epsilon=0.5)",
+        f"F.group_norm({x}, {w.pick(1, 2)}, 0.5, {scale}, {bias})",
+        f"F.instance_norm({x}, weight={scale}, bias={bias}, eps=0.5)",
+        f"F.cross_entropy({x}, {labels}, reduction='{w.pick('mean', 'none')}')",
+        f"{x}.var({w.axis(x)}, unbiased=False)",
     )
 
 

@@ -1,6 +1,7 @@
 """A generated program as plain data, and the Layer and tensors that it stands for."""
 
 import dataclasses
+import functools
 import re
 import zlib
 from typing import NamedTuple
@@ -18,6 +19,7 @@ class Given(NamedTuple):
     dtype: str
     shapes: tuple  # One for each call.
     below: int = 0  # For indices, what they stay below.
+    view: str = ""  # How the caller makes it of `x0`, whose memory it then shares.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,11 +28,12 @@ class Program:
     engines: tuple  # Names in `engines.ENGINES`.
     mode: str  # "infer", "backward" after the call, or a "step" of the optimizer within it.
     given: dict
-    lines: tuple  # One that ends in `# sums` or `# rounds` gets noise in `rounding.py`.
+    lines: tuple  # One that ends in a mark, such as `# sums`, gets noise in `rounding.py`.
     outputs: tuple
     optimizer: str = ""
     has_small_limits: bool = False
     cpu: str = ""
+    is_optimised: bool = False  # By LLVM, which then takes four times as long.
     calls: tuple = tuple(range(CALLS))
 
     def names(self, initial):
@@ -49,6 +52,7 @@ class Program:
     def script(self):
         """Python that runs it again."""
         given = {name: self.given[name] for name in self.names("x") + self.names("w")}
+        given |= {"x0": self.given["x0"]} if any(own.view for own in given.values()) else {}
         parts = ["from fuzz.program import Given, Program", "from fuzz.search import replay", ""]
         parts.append("program = Program(")
         for field, value in (vars(self) | {"given": given}).items():
@@ -109,13 +113,18 @@ class Subject:
             layer.optimizer = eval(program.optimizer, names | {"weights": layer.parameters()})
 
     def arguments(self, call):
-        program, made = self.program, []
-        for name in program.names("x"):
-            made.append(
-                self.place(tensor_for(name, program.given[name], call, program.seed, False))
-            )
-            made[-1].stop_gradient = program.mode != "backward" or not made[-1].is_floating_point()
-        return made
+        program = self.program
+
+        @functools.cache
+        def argument(name):
+            given = program.given[name]
+            if given.view:
+                return eval(given.view, {"x0": argument("x0")})
+            tensor = self.place(tensor_for(name, given, call, program.seed, False))
+            tensor.stop_gradient = program.mode != "backward" or not tensor.is_floating_point()
+            return tensor
+
+        return [*map(argument, program.names("x"))]
 
     def observe(self, function, call):
         """All that a call gives or changes, as arrays by name."""

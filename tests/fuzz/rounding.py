@@ -10,6 +10,7 @@ import re
 import numpy as np
 import paddle
 
+from fuzz.expressions import ROUGH, SUMS
 from fuzz.program import Subject
 
 NOISE, MARGIN, RUNS = 4, 6, 24
@@ -27,23 +28,23 @@ class _Noise:
         self.epsilon = 0.0  # Of the coarsest value that was not exact.
         self.gradient = 0.0  # The largest that was seen.
 
-    def __call__(self, tensor, always):
+    def __call__(self, tensor, mark):
         if not tensor.is_floating_point():
             return tensor
-        tensor = self.shaken(tensor, always)
+        tensor = self.shaken(tensor, mark)
         if not tensor.stop_gradient:
-            tensor.register_hook(lambda gradient: self.backward(gradient, always))
+            tensor.register_hook(lambda gradient: self.backward(gradient, mark))
         return tensor
 
-    def backward(self, gradient, always):
+    def backward(self, gradient, mark):
         self.gradient = max(self.gradient, np.abs(gradient.numpy()).max(initial=0))
-        return self.shaken(gradient, always)
+        return self.shaken(gradient, mark)
 
-    def shaken(self, tensor, always):
-        array = tensor.numpy()
+    def shaken(self, tensor, mark):
+        array, always = tensor.numpy(), mark != SUMS
         if not always and _is_exact(array):
             return tensor
-        epsilon = float(np.finfo(array.dtype).eps)
+        epsilon = float(np.finfo("float32" if mark == ROUGH else array.dtype).eps)
         self.epsilon = max(self.epsilon, epsilon)
         # Terms may have cancelled within the op, so its error is relative to its largest result.
         size = NOISE * epsilon * max(np.abs(array).max(initial=0), always)
@@ -52,8 +53,8 @@ class _Noise:
 
 
 def _with_noise(line):
-    found = re.fullmatch(r"(\s*(\w+) = .*)  # (sums|rounds)", line)
-    return f"{found[1]}; {found[2]} = noise({found[2]}, {found[3] == 'rounds'})" if found else line
+    found = re.fullmatch(r"(\s*(\w+) = .*)  # (\w+)", line)
+    return f"{found[1]}; {found[2]} = noise({found[2]}, {found[3]!r})" if found else line
 
 
 class Judge:

@@ -39,6 +39,7 @@ def _as_argument(program, name):
 def _smaller(program):
     lines = program.lines
     variables = [name for name in program.names("v") if name in program.given]
+    yield replace(program, is_optimised=False)
     if len(program.calls) > 1:
         yield from (replace(program, calls=(call,)) for call in program.calls)
     for name in variables:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import paddle
 
-from fuzz.expressions import MAKERS
+from fuzz.expressions import MAKERS, view
 from fuzz.program import CALLS, Given, Program, scope, tensor_for
 
 MOST_ELEMENTS, LARGEST = 40_000, 1e4
@@ -42,6 +42,10 @@ class Variable(NamedTuple):
     def rank(self):
         return len(self.dims)
 
+    def as_given(self, below=0):
+        shapes = tuple(tuple(dim[call] for dim in self.dims) for call in range(CALLS))
+        return Given(self.dtype, shapes, below)
+
     def __str__(self):
         return self.name
 
@@ -61,6 +65,7 @@ class Writer:
         # A few makers are favoured, so that they meet each other.
         self.weights = [weight * self.pick(0.3, 1, 1, 6) for _, weight, *_ in MAKERS]
         self.given, self.lines, self.variables, self.made = {}, [], [], []
+        self.independent = set()  # The free sizes that follow from no other.
         self.scopes = [scope() for _ in range(CALLS)]
 
     def pick(self, *options):
@@ -85,6 +90,11 @@ class Writer:
         places = {3: "L", 4: "HW"}.get(rank, "DHW")
         return self.pick(f"NC{places}", f"NC{places}", f"N{places}C")
 
+    def window(self, x):
+        """Its size, stride and padding."""
+        size = min(self.between(2, 3), *map(min, x.dims[2:]))
+        return f"{size}, {self.between(1, 2)}, {self.between(0, size // 2)}"
+
     def subscript(self, x):
         forms = [":", ":", "1:", ":-1", "::2", "1::3", "::-1", "-2:", "0", "-1"]
         parts = [self.pick(*forms) for _ in range(self.between(1, x.rank))]
@@ -98,16 +108,24 @@ class Writer:
         if not self.chance(self.freedom):
             return self.fixed(self.pick(*sizes))
         # The first call is what is traced, and a size of 1 there would be taken for a broadcast.
-        return (self.pick(*sizes[1:]), *(self.pick(*sizes) for _ in range(CALLS - 1)))
+        dim = (self.pick(*sizes[1:]), *(self.pick(*sizes) for _ in range(CALLS - 1)))
+        self.independent.add(dim)
+        return dim
+
+    def can_be_given(self, given):
+        """Saving makes up the free sizes, so it fails where one has to follow from another."""
+        free = {dim for dim in zip(*given.shapes, strict=True) if len(set(dim)) > 1}
+        is_small = max(map(math.prod, given.shapes)) <= MOST_ELEMENTS
+        return is_small and (not self.is_exported or free <= self.independent)
 
     def new(self, dims, dtype, below=0, may_be_weight=True):
         dims = tuple(dims)
         is_fixed = all(len(set(dim)) == 1 for dim in dims)
         is_weight = may_be_weight and is_fixed and dtype.startswith("float") and self.chance(0.7)
         name = f"{'w' if is_weight else 'x'}{len(self.given)}"
-        shapes = tuple(tuple(dim[call] for dim in dims) for call in range(CALLS))
-        self.given[name] = Given(dtype, shapes, below)
-        return Variable(name, dtype, dims)
+        variable = Variable(name, dtype, dims)
+        self.given[name] = variable.as_given(below)
+        return variable
 
     def operand(self, dims, dtype):
         known = [x for x in self.variables if (x.dtype, x.dims) == (dtype, tuple(dims))]
@@ -127,7 +145,7 @@ class Writer:
         """Runs the lines, and gives the variable that they define, if eager agrees to them."""
         text = "\n".join(lines)
         wanted = [own for own in set(re.findall(r"\b[xw]\d+", text)) if own not in self.scopes[0]]
-        if any(math.prod(shape) > MOST_ELEMENTS for x in wanted for shape in self.given[x].shapes):
+        if not all(self.can_be_given(self.given[own]) for own in wanted):
             return None
         for call, names in enumerate(self.scopes):
             for own in wanted:
@@ -216,8 +234,10 @@ class Writer:
             body = [f"    {self.update(own)}", f"    rows.append({name})"]
             join = f"{name} = paddle.{self.pick('stack', 'concat')}(rows)"
             return [start, f"rows = [{name}]", loop, *body, join], name
-        if share < 0.2 and self.mode == "infer" and not self.is_exported:
-            return [self.write(x)], x.name
+        if share < 0.27 and self.mode == "infer" and not self.is_exported:
+            x = self.pick(x, *self.variables[:2])
+            line = self.write(x)
+            return [line] if self.chance(0.8) else [f"if {self.test(x)}:", f"    {line}"], x.name
         if share < 0.15 and self.attempt([start := f"{name} = {x}.clone()"], name):
             return [start, self.write(own)], name
         return [self.assignment(name, x)], name
@@ -231,12 +251,24 @@ class Writer:
         dims = [self.dim(large=rank <= 2 or (rank == 3 and axis == 1)) for axis in range(rank)]
         if rank >= 3:
             dims[0] = tuple(min(size, 3) for size in dims[0])
+            self.independent.add(dims[0])
         if rank == 4 and self.flag():
             dims[1] = self.fixed(self.pick(4, 8, 16, 18, 24, 32))
         dtype = self.pick(*[self.real] * 9, "int64", "int32") if self.mode == "infer" else self.real
         self.variables.append(self.new(dims, dtype, may_be_weight=False))
+        if self.mode == "infer" and not self.is_exported and self.chance(0.3):
+            self.add_alias()
         if self.mode == "step":
             self.add([f"v0 = {self.variables[0]} * {self.new([self.fixed(1)], dtype)}"], "v0")
+
+    def add_alias(self):
+        """A second argument, which is a view of the first."""
+        text = self.pick("x0", *[view(self, self.variables[0])] * 4)
+        if found := self.attempt([f"alias = {text}"], "alias"):
+            for names in self.scopes:
+                names["x1"] = names["alias"]
+            self.given["x1"] = found.as_given()._replace(view=text)
+            self.variables.append(found._replace(name="x1"))
 
     def add(self, lines, name):
         if (found := self.attempt(lines, name)) is None:
@@ -262,10 +294,7 @@ class Writer:
         clip = self.pick(None, "paddle.nn.ClipGradByGlobalNorm(1)", "paddle.nn.ClipGradByValue(1)")
         optimizer = f"paddle.optimizer.{self.pick(*_OPTIMIZERS)}, parameters=weights"
         optimizer += f", weight_decay={self.pick(0.0, 0.25)}, grad_clip={clip})"
-        given = self.given | {
-            x.name: Given(x.dtype, tuple(zip(*x.dims, strict=True)) or ((),) * CALLS)
-            for x in self.made
-        }
+        given = self.given | {x.name: x.as_given() for x in self.made}
         return Program(
             self.seed,
             self.engines,
@@ -276,6 +305,7 @@ class Writer:
             optimizer * (self.mode == "step"),
             has_small_limits=self.chance(0.75),
             cpu=self.pick("", "", "", "avx2", "sse2"),
+            is_optimised=self.chance(0.1),
         )
 
 
