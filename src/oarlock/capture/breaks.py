@@ -64,7 +64,7 @@ class Unsupported(Exception):
 
 
 class GuessRefused(Unsupported):
-    """A kernel raises on sizes of which some come from data, and so were guessed."""
+    """A kernel raises on sizes of which some were guessed: they come from data, or from a spec."""
 
 
 def will_raise(reason: str) -> Unsupported:

@@ -142,7 +142,8 @@ def call_kernel(ctx: Context, kernel: Kernel | str, /, *args: Any, **kwargs: Any
                 continue
             name = "raises" if "` raises " in str(refusal) else "unsupported-op"
             shaping = sizes.symbols_in([operand.value.shape for operand in arguments.tensors])
-            kind = Unsupported if shaping <= {*ctx.graph.body.binds} else GuessRefused
+            real = set() if ctx.request.sizes_are_free else {*ctx.graph.body.binds}
+            kind = Unsupported if shaping <= real else GuessRefused
             raise kind(name, str(refusal)) from None
         # An int that says how to compute, such as an axis, is better guarded than left unknown.
         if not (arguments.has_outside_ints and any(node.binds for node in nodes[start:])):

@@ -1,0 +1,27 @@
+"""Small cases of the faults that the fuzzer has found."""
+
+import numpy as np
+import paddle
+import pytest
+from paddle.static import InputSpec
+
+import oarlock
+
+
+def test_a_saved_branch_does_not_fail_for_sizes_that_saving_made_up(tmp_path):
+    def scores(images, classes, bias):
+        result = paddle.matmul(images, classes, transpose_y=True)
+        return result + bias if images.sum() > 0 else result
+
+    shapes = [2, 1, 1, 6], [None, 6], [2, 1, 1, None]
+    oarlock.save(scores, tmp_path / "model", [InputSpec([*shape]) for shape in shapes])
+    arguments = [paddle.ones([size or 5 for size in shape]) for shape in shapes]
+    np.testing.assert_array_equal(oarlock.load(tmp_path / "model")(*arguments), scores(*arguments))
+
+
+def test_a_branch_that_fits_no_made_up_sizes_is_refused_by_save(tmp_path):
+    def halves(x, y):
+        return x[::2] + y if x.sum() > 0 else y
+
+    with pytest.raises(oarlock.ConversionError, match="Broadcast dimension mismatch"):
+        oarlock.save(halves, tmp_path / "model", [InputSpec([None]), InputSpec([None])])
