@@ -131,7 +131,7 @@ def _zeros_unless_leaf(x: Any) -> Any:
 
 
 def _unless_negative_zeros(grad: Any) -> Any:
-    if grad is None or not grad.size or grad._getitem_from_offset(0):
+    if grad is None or 0 in grad.shape or grad._getitem_from_offset(0):
         return grad
     elements = grad.numpy()
     is_absent = elements.dtype.kind == "f" and not elements.any() and np.signbit(elements).all()
