@@ -186,6 +186,8 @@ class Trials:
             seen = _snapshot(results)
             sum(map(_weighted_sum, taped)).backward()
             leaves = [x for x in (*tensors, *weights) if not x.stop_gradient]
+            if any(x.grad is not None and x.grad.shape != x.shape for x in leaves):
+                raise ValueError("a gradient has another shape than its tensor")
             return seen + _snapshot([x.detach() * 0 if x.grad is None else x.grad for x in leaves])
 
         def on_copies(function):  # A leaf cannot be written in place.
