@@ -84,7 +84,7 @@ def total(outputs):
     """A loss that weighs neighbouring elements differently."""
     loss = 0
     for y in outputs:
-        if not y.stop_gradient:
+        if y.is_floating_point() and not y.stop_gradient:
             flat = y.reshape([-1])
             weights = paddle.arange(flat.shape[0]) % 7 - 2
             loss = loss + (flat * weights.astype(flat.dtype)).sum().astype("float64")

@@ -118,10 +118,10 @@ class Writer:
         is_small = max(map(math.prod, given.shapes)) <= MOST_ELEMENTS
         return is_small and (not self.is_exported or free <= self.independent)
 
-    def new(self, dims, dtype, below=0, may_be_weight=True):
+    def new(self, dims, dtype, below=0, weight_share=0.7):
         dims = tuple(dims)
         is_fixed = all(len(set(dim)) == 1 for dim in dims)
-        is_weight = may_be_weight and is_fixed and dtype.startswith("float") and self.chance(0.7)
+        is_weight = is_fixed and dtype.startswith("float") and self.chance(weight_share)
         name = f"{'w' if is_weight else 'x'}{len(self.given)}"
         variable = Variable(name, dtype, dims)
         self.given[name] = variable.as_given(below)
@@ -255,11 +255,12 @@ class Writer:
         if rank == 4 and self.flag():
             dims[1] = self.fixed(self.pick(4, 8, 16, 18, 24, 32))
         dtype = self.pick(*[self.real] * 9, "int64", "int32") if self.mode == "infer" else self.real
-        self.variables.append(self.new(dims, dtype, may_be_weight=False))
+        self.variables.append(self.new(dims, dtype, weight_share=0))
         if self.mode == "infer" and not self.is_exported and self.chance(0.3):
             self.add_alias()
         if self.mode == "step":
-            self.add([f"v0 = {self.variables[0]} * {self.new([self.fixed(1)], dtype)}"], "v0")
+            weight = self.new([self.fixed(1)], dtype, weight_share=1)
+            self.add([f"v0 = x0 * {weight}"], "v0")
 
     def add_alias(self):
         """A second argument, which is a view of the first."""
