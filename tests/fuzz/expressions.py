@@ -256,7 +256,7 @@ def largest_in_windows(w, x):
 @maker(7, ROUNDS, needs_float=True, rank=3)
 def resampling(w, x):
     count = x.rank - 2
-    size = [w.between(2, 9) for _ in range(count)]
+    size = [w.between(1, 9) for _ in range(count)]
     smooth = ["linear", w.pick("bilinear", "bicubic"), "trilinear"][min(count, 3) - 1]
     mode = w.pick("'nearest'", f"'{smooth}'", f"'{smooth}', align_corners=True")
     mode += w.pick("", ", align_mode=1") + f", data_format='{w.layout(x.rank).replace('L', 'W')}'"

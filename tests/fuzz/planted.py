@@ -20,6 +20,7 @@ NOISY_LINES = (
     "v1 = F.gelu(-x0)  # rounds",
     "v2 = v0 - v1  # sums",
     "v3 = v2 > x0",  # They are equal, but for rounding.
+    "v4 = v2 == x0",
 )
 
 
@@ -53,7 +54,7 @@ FAULTS = {
     "overrun": (program(), with_last_stretch(lambda own: own._replace(filled=own.width))),
     "unwritten_memory": (program(), with_last_stretch(lambda own: own._replace(filled=1))),
     "invalid_pass": (program(), changed(runtime, "carry_layouts", without_first_node)),
-    "nothing": (program(lines=NOISY_LINES, outputs=("v2", "v3")), contextlib.nullcontext()),
+    "nothing": (program(lines=NOISY_LINES, outputs=("v2", "v3", "v4")), contextlib.nullcontext()),
 }
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ def _is_exact(array):
 class _Noise:
     def __init__(self, seed):
         self.random = np.random.default_rng(seed)
+        self.snaps = seed == RUNS  # Noise parts what was equal. This joins what nearly is.
         self.epsilon = 0.0  # Of the coarsest value that was not exact.
         self.gradient = 0.0  # The largest that was seen.
 
@@ -49,6 +50,9 @@ class _Noise:
         # Terms may have cancelled within the op, so its error is relative to its largest result.
         size = NOISE * epsilon * max(np.abs(array).max(initial=0), always)
         noise = self.random.normal(0, size, array.shape)
+        if self.snaps:
+            grid = 2 ** np.ceil(np.log2(4 * size))
+            noise = np.round(array / grid) * grid - array
         return tensor + paddle.to_tensor(np.asarray(noise, array.dtype))
 
 

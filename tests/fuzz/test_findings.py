@@ -1,6 +1,7 @@
 """Small cases of the faults that the fuzzer has found."""
 
 import numpy as np
+import onnxruntime
 import paddle
 import pytest
 from paddle.static import InputSpec
@@ -25,3 +26,22 @@ def test_a_branch_that_fits_no_made_up_sizes_is_refused_by_save(tmp_path):
 
     with pytest.raises(oarlock.ConversionError, match="Broadcast dimension mismatch"):
         oarlock.save(halves, tmp_path / "model", [InputSpec([None]), InputSpec([None])])
+
+
+@pytest.mark.parametrize(
+    ("mode", "count"), [("linear", 1), ("bilinear", 2), ("bicubic", 2), ("trilinear", 3)]
+)
+def test_onnx_interpolates_to_one_element_as_eager_does(mode, count, tmp_path):
+    def resized(x):
+        layout = f"NC{'DHW'[-count:]}"
+        return [
+            paddle.nn.functional.interpolate(x, mode=mode, data_format=layout, **size, **alignment)
+            for size in ({"size": [1, 4, 1][:count]}, {"scale_factor": 0.5})
+            for alignment in ({}, {"align_mode": 1}, {"align_corners": True})
+        ]
+
+    x = paddle.to_tensor(np.random.default_rng(0).random([1, 2, *[3, 5, 2][:count]], "float32"))
+    oarlock.export_onnx(resized, tmp_path / "model", [InputSpec(x.shape, name="x")])
+    found = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy()})
+    for have, want in zip(found, resized(x), strict=True):
+        np.testing.assert_allclose(have, want, atol=1e-6)

@@ -160,11 +160,14 @@ def interpolation(w: NodeWriter, node: Node, x: Value, *options: Any) -> str:
     size, size_list, scale_tensor, layout, *given, scales, method, aligns, align_mode = options
     count = x.rank - 2
     attributes: dict[str, Any] = {"mode": "linear"}
-    grid = "pytorch_half_pixel" if align_mode == 0 else "asymmetric"
+    # They differ for a result of one element, which only eager's bilinear takes from the start.
+    centred = "pytorch_half_pixel" if method == "bilinear" else "half_pixel"
+    grid = centred if align_mode == 0 else "asymmetric"
     if method == "nearest":
         rounding = "round_prefer_ceil" if aligns else "floor"
         attributes, grid = {"mode": "nearest", "nearest_mode": rounding}, "asymmetric"
     elif method == "bicubic":
+        only_if(aligns or 1 not in _spatial(node.output, layout))
         attributes, grid = {"mode": "cubic"}, "half_pixel"
     attributes["coordinate_transformation_mode"] = "align_corners" if aligns else grid
 
