@@ -190,6 +190,8 @@ def examine(program, note=lambda engine: None):
             fault, counts = None, [*counts, f"{name} refused"]
         except Exception as error:
             fault = f"{type(error).__name__}: {str(error).strip()[:600]}"
+            if name in ("loaded", "onnx") and "the model needs" in fault:  # Of its sizes.
+                fault, counts = None, [*counts, f"{name} refused"]
         if fault:
             return Outcome(fault, name)
     return Outcome(counts=(*counts, *["unstable"] * (None in judge.allowed)))

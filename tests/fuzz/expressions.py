@@ -1,7 +1,7 @@
 """What can be done to a tensor. Each maker takes the writer and a variable, and gives text.
 
 A maker need not be careful: what eager refuses is thrown away. It avoids the faults of eager that
-docs/ops.md lists. Its mark says how the result may differ from eager's by rounding.
+the docs list. Its mark says how the result may differ from eager's by rounding.
 """
 
 MAKERS = []
@@ -43,7 +43,8 @@ def choice(w, x):
 
 @maker(3, SUMS)
 def cast(w, x):
-    return f"{x}.astype('{w.pick(w.real, w.real, 'float32', 'float64', 'int32', 'int64', 'bool')}')"
+    dtype = w.pick(w.real, w.real, "float32", "float64", "int32", "int64", "bool")
+    return f"{x}{'' if 'float' in dtype else '.detach()'}.astype('{dtype}')"
 
 
 @maker(6, ROUNDS, needs_float=True)
