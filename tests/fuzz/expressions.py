@@ -254,7 +254,7 @@ def largest_in_windows(w, x):
     return f"F.max_pool{x.rank - 2}d({x}, {w.window(x)})"
 
 
-@maker(7, ROUNDS, needs_float=True, rank=3)
+@maker(7, ROUGH, needs_float=True, rank=3)
 def resampling(w, x):
     count = x.rank - 2
     size = [w.between(1, 9) for _ in range(count)]
