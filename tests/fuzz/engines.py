@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import operator
 import os
 import tempfile
 from functools import cache
@@ -160,8 +161,11 @@ def _fault_of(name, program, judge, counts):
         if fault := judge.fault(position, seen):
             return f"differs: in call {call}, {fault}"
         if count > 1 and program.mode != "step" and subject.layer.count == before:
-            again = subject.observe(function, call)
-            if other := [own for own in seen if seen[own].tobytes() != again[own].tobytes()]:
+            engine = getattr(function, "forward", function)._engine
+            newest, again = engine.compilations[-1:], subject.observe(function, call)
+            other = [own for own in seen if seen[own].tobytes() != again[own].tobytes()]
+            # A loaded model may thaw in between, and other code may round otherwise.
+            if other and all(map(operator.is_, newest, engine.compilations[-1:])):
                 return f"threads: in call {call}, {other[0]} differs between 1 and {count}"
     counts.append(name)
     if name == "native":
