@@ -45,3 +45,20 @@ def test_onnx_interpolates_to_one_element_as_eager_does(mode, count, tmp_path):
     found = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy()})
     for have, want in zip(found, resized(x), strict=True):
         np.testing.assert_allclose(have, want, atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [[], [2]])
+def test_a_tensor_that_is_overwritten_whole_stays_on_the_tape(shape):
+    def overwritten(x, flag):
+        if flag:
+            x = x.clone()
+            x[...] = -1
+        return x
+
+    for function in (overwritten, oarlock.to_static(overwritten, full_graph=True)):
+        x = paddle.ones(shape)
+        x.stop_gradient = False
+        y = function(x, paddle.to_tensor(True))
+        assert not y.stop_gradient
+        y.sum().backward()
+        assert x.grad is not None and not x.grad.any()
