@@ -38,7 +38,8 @@ def least_seconds(run):
     return min(timeit.repeat(run, number=1, repeat=count))
 
 
-def peak_flops():
+def spinner():
+    """A function that only multiplies and adds, without the GIL, and its operations."""
     module = Module(target := chosen_target())
     function, width = module.function("spin", ["ptr"]), target.width(DType.FLOAT32)
     memory, span = Pointer(function, DType.FLOAT32, function.parameters[0]), Span(width, width)
@@ -49,7 +50,7 @@ def peak_flops():
     library = jit.link([jit.object_code(str(module), target, optimise=True)], {}, ["spin"])
     spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["spin"])
     zeros = (ctypes.c_float * (width * (CHAINS + 1)))()
-    return 2 * width * CHAINS * TRIPS / least_seconds(lambda: spin(zeros))
+    return lambda code=library: spin(zeros), 2 * width * CHAINS * TRIPS
 
 
 def product_flops(batch, rows, depth, columns, turned):
@@ -61,7 +62,8 @@ def product_flops(batch, rows, depth, columns, turned):
 
 
 def main():
-    peak = peak_flops()
+    spin, operations = spinner()
+    peak = operations / least_seconds(spin)
     print(f"The peak is {peak / 1e9:.0f} GFLOP/s.\n\n| Product | Sizes | GFLOP/s | Of the peak |")
     print("|---" * 4 + "|")
     for name, (*shape, turned) in PRODUCTS.items():
