@@ -20,7 +20,8 @@ def leads(table):
         pairs = zip(engines, cells, strict=True)
         times = {engine: float(cell.split()[0]) for engine, cell in pairs if cell[0].isdigit()}
         peer = min((engine for engine in times if "oarlock" not in engine), key=times.get)
-        found[name] = peer, times[peer] / times[OURS]
+        if "torch" in times:  # Without a twin, the only peers are Paddle's own.
+            found[name] = peer, times[peer] / times[OURS]
     return found
 
 
