@@ -217,6 +217,28 @@ def test_absent_gradients_of_a_pylayer(backend):
     agree(lambda: lambda x: (Fork.apply(x)[0], sum(Fork.apply(x * x))), (X,), backend=backend)
 
 
+@backends
+def test_none_from_a_backward_is_zeros_to_an_op_and_nothing_to_a_leaf(backend):
+    class First(PyLayer):
+        @staticmethod
+        def forward(ctx, a, b, c):
+            return a + b + c
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad, None, None
+
+    def f(a, b, c):
+        return First.apply(a, b + b, c).sum()  # With `b * 2` eager dies.
+
+    outcomes = []
+    for function in (f, oarlock.to_static(f, backend=backend, full_graph=True)):
+        inputs = [leaf(2, 3) for _ in range(3)]
+        function(*inputs).backward()
+        outcomes.append([None if x.grad is None else x.grad.tolist() for x in inputs])
+    assert outcomes[0] == outcomes[1] and outcomes[0][1] == np.zeros_like(X).tolist()
+
+
 def test_a_pylayer_whose_backward_has_effects_runs_for_real():
     seen = []
 

@@ -24,7 +24,7 @@ from oarlock.capture.state.values import Storage, SymbolicTensor
 from oarlock.graph import Block, Value
 from oarlock.host import optimizers, tape
 from oarlock.host import tensors as host
-from oarlock.ops.autograd import Backward, Presence, custom_gradient
+from oarlock.ops.autograd import Backward, Presence, custom_gradient, leaf
 from oarlock.ops.calls import call
 from oarlock.ops.collectives import communicates, is_collective
 from oarlock.transforms.differentiate.activity import is_inexact, reads
@@ -233,6 +233,10 @@ def _open_backward(ctx: Context, handle: int) -> Any:
 def _close_backward(ctx: Context, handle: int, grads: Any) -> None:
     own: _Application = ctx.handles[handle]
     watch, found = own.watch, _by_source(ctx, own, grads if type(grads) is tuple else (grads,))
+    for position, source in enumerate(own.sources):
+        maker = source.value.node
+        if found[position] is None and not source.stop_gradient and maker and maker.op is not leaf:
+            found[position] = filled_like(ctx, source, 0)  # As eager hands the op that made it.
     calls = [x for x in Block(nodes=watch.nodes()).walk() if x.op is call]
     is_random = any(call.is_ordered(x) and not is_collective(x) for x in calls)
     if watch.block is not ctx.builder.block or is_random or watch.has_seen_effects(ctx):
