@@ -185,9 +185,7 @@ def _reshape_in_place(
         raise Unsupported(
             "aliased-write", f"`{kernel.name}` changes the shape or dtype of a tensor"
         )
-    result = call_kernel(ctx, kernel.name[:-1], tensor, *args, **kwargs)
-    for field in SymbolicTensor.__slots__:
-        setattr(tensor, field, getattr(result, field))
+    tensor.become(call_kernel(ctx, kernel.name[:-1], tensor, *args, **kwargs))
     return tensor
 
 
