@@ -116,7 +116,7 @@ class Node:
     def used_symbols(self) -> set[Symbol]:
         """The symbols that the node itself mentions, its blocks aside."""
         shapes = [value.type.shape for value in (*self.inputs, *self.outputs)]
-        return symbols_in([shapes, self.attrs]) - set(self.binds)
+        return symbols_in([*shapes, self.attrs]).difference(self.binds)
 
 
 @dataclass(eq=False, slots=True)

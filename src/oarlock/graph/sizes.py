@@ -196,24 +196,27 @@ def substitute(size: Size, sizes: Mapping[Symbol, Size]) -> Size:
 
 def symbols_in(item: object) -> set[Symbol]:
     """The symbols of every size in a nest of tuples, lists, dicts, slices and conditions."""
-    match item:
-        case Symbol():
-            return {item}
-        case Polynomial():
-            parts: Iterable[object] = (atom for monomial, _ in item.terms for atom in monomial)
-        case Compound():
-            parts = (item.left, item.right)
-        case Condition():
-            parts = (item.size,)
-        case tuple() | list():
-            parts = item
-        case dict():
-            parts = item.values()
-        case slice():
-            parts = (item.start, item.stop, item.step)
-        case _:
-            return set()
-    return {symbol for part in parts if type(part) is not int for symbol in symbols_in(part)}
+    found: set[Symbol] = set()
+    pending = [item]
+    for part in pending:
+        if type(part) is int:
+            continue
+        if isinstance(part, (tuple, list)):
+            pending += part
+        elif type(part) is Symbol:
+            found.add(part)
+        elif type(part) is Polynomial:
+            for monomial, _ in part.terms:
+                pending += monomial
+        elif type(part) is Compound:
+            pending += part.left, part.right
+        elif type(part) is Condition:
+            pending.append(part.size)
+        elif type(part) is slice:
+            pending += part.start, part.stop, part.step
+        elif isinstance(part, dict):
+            pending += part.values()
+    return found
 
 
 def bounds(size: Size) -> tuple[float, float]:

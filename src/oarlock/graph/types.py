@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 from oarlock.graph.sizes import Shape, Size, product
@@ -25,19 +26,19 @@ class DType(enum.StrEnum):
     COMPLEX64 = "complex64"
     COMPLEX128 = "complex128"
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return "float" in self.value
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return "int" in self.value
 
-    @property
+    @cached_property
     def is_complex(self) -> bool:
         return "complex" in self.value
 
-    @property
+    @cached_property
     def itemsize(self) -> int:
         return int("".join(filter(str.isdigit, self.value)) or 8) // 8
 

@@ -30,8 +30,9 @@ class Primitive(Op):
 
     def verify(self, node: Node) -> None:
         expected = self.infer(*(value.type for value in node.inputs), **node.attrs)
-        self.expect(node.output.type == expected, f"{node.output.type} should be {expected}")
+        self.expect(node.output.type == expected, "{} should be {}", node.output.type, expected)
 
-    def expect(self, condition: bool, problem: str) -> None:
+    def expect(self, condition: bool, problem: str, *subjects: object) -> None:
+        """The subjects fill the `{}` of the problem. They are slow to format, so that waits."""
         if not condition:
-            raise TypeError(f"{self.name}: {problem}")
+            raise TypeError(f"{self.name}: {problem.format(*subjects)}")

@@ -74,8 +74,8 @@ class Elementwise(Lanewise):
         return self.emit(*_broadcast_all(_alike(operands)))
 
     def infer(self, x: TensorType, *others: TensorType) -> TensorType:
-        self.expect(all(other == x for other in others), f"{x} and {others} differ")
-        self.expect(x.dtype in self.dtypes, f"{x.dtype} is not supported")
+        self.expect(all(other == x for other in others), "{} and {} differ", x, others)
+        self.expect(x.dtype in self.dtypes, "{} is not supported", x.dtype)
         return TensorType(self.result or x.dtype, x.shape)
 
     def evaluate(self, *operands: Array) -> Array:
@@ -96,7 +96,7 @@ class Cast(Lanewise):
         return x if x.dtype == dtype else self.emit(x, dtype=dtype)
 
     def infer(self, x: TensorType, *, dtype: DType) -> TensorType:
-        self.expect({x.dtype, dtype} <= COMPUTABLE, f"{x.dtype} to {dtype} is not supported")
+        self.expect({x.dtype, dtype} <= COMPUTABLE, "{} to {} is not supported", x.dtype, dtype)
         return TensorType(dtype, x.shape)
 
     def evaluate(self, x: Array, *, dtype: DType) -> Array:
@@ -119,7 +119,7 @@ class Select(Lanewise):
 
     def infer(self, condition: TensorType, chosen: TensorType, other: TensorType) -> TensorType:
         self.expect(condition == TensorType(DType.BOOL, chosen.shape), "bad condition")
-        self.expect(chosen == other and chosen.dtype in COMPUTABLE, f"{chosen} or {other}")
+        self.expect(chosen == other and chosen.dtype in COMPUTABLE, "{} or {}", chosen, other)
         return chosen
 
     def evaluate(self, condition: Array, chosen: Array, other: Array) -> Array:

@@ -91,7 +91,7 @@ class OverlapAdd(Primitive):
         return self.emit(x, shape=shape, steps=steps, gaps=gaps)
 
     def infer(self, x: TensorType, *, shape: Shape, steps: Ints, gaps: Ints) -> TensorType:
-        self.expect(x.dtype in elementwise.FLOATS, f"{x.dtype} is not supported")
+        self.expect(x.dtype in elementwise.FLOATS, "{} is not supported", x.dtype)
         self.expect(len(x.shape) == len(shape) + len(steps), "ranks differ")
         return TensorType(x.dtype, shape)
 
@@ -116,7 +116,7 @@ class Sandwich(Primitive):
         return self.emit(x, matrix=matrix, source=source, target=target)
 
     def infer(self, x: TensorType, *, matrix: Matrix, source: Ints, target: Ints) -> TensorType:
-        self.expect(x.dtype in elementwise.FLOATS, f"{x.dtype} is not supported")
+        self.expect(x.dtype in elementwise.FLOATS, "{} is not supported", x.dtype)
         self.expect(all(x.shape[axis] == len(matrix[0]) for axis in source), "the squares differ")
         shape = [size for axis, size in enumerate(x.shape) if axis not in source]
         for axis in target:

@@ -22,7 +22,7 @@ class _Indexed(Primitive):
         return [broadcast(cast(index, DType.INT64), shape) for index in indices]
 
     def addressed(self, x: TensorType, indices: Sequence[TensorType]) -> Shape:
-        self.expect(0 < len(indices) <= len(x.shape) and x.dtype in COMPUTABLE, f"bad table {x}")
+        self.expect(0 < len(indices) <= len(x.shape) and x.dtype in COMPUTABLE, "bad table {}", x)
         self.expect(set(indices) == {TensorType(DType.INT64, indices[0].shape)}, "bad indices")
         return indices[0].shape + x.shape[len(indices) :]
 

@@ -15,7 +15,7 @@ class Reshape(Primitive):
         if tuple(shape) == x.shape:
             return x
         same = current_builder().holds(sizes.equal(sizes.product(x.shape), sizes.product(shape)))
-        self.expect(same, f"{x.type} does not fit {list(shape)}")
+        self.expect(same, "{} does not fit {}", x.type, list(shape))
         return self.emit(x, shape=tuple(shape))
 
     def infer(self, x: TensorType, *, shape: Shape) -> TensorType:
@@ -33,7 +33,7 @@ class Transpose(Primitive):
         return x if list(order) == list(range(x.rank)) else self.emit(x, order=tuple(order))
 
     def infer(self, x: TensorType, *, order: tuple[int, ...]) -> TensorType:
-        self.expect(sorted(order) == list(range(len(x.shape))), f"{order} is no permutation")
+        self.expect(sorted(order) == list(range(len(x.shape))), "{} is no permutation", order)
         return TensorType(x.dtype, tuple(x.shape[axis] for axis in order))
 
     def evaluate(self, x: Array, *, order: tuple[int, ...]) -> Array:
@@ -51,12 +51,12 @@ class Broadcast(Primitive):
     """
 
     def __call__(self, x: Value, shape: Sequence[Size]) -> Value:
-        self.expect(x.rank <= len(shape), f"{x.type} has more axes than {list(shape)}")
+        self.expect(x.rank <= len(shape), "{} has more axes than {}", x.type, list(shape))
         holds = current_builder().holds
         own = [1] * (len(shape) - x.rank) + list(x.shape)
         for axis, (have, want) in enumerate(zip(own, shape, strict=True)):
             if have != 1 and not holds(sizes.equal(have, want)):
-                self.expect(holds(sizes.equal(have, 1)), f"{x.type} does not fit {list(shape)}")
+                self.expect(holds(sizes.equal(have, 1)), "{} does not fit {}", x.type, list(shape))
                 own[axis] = 1
         x = reshape(x, own)
         return x if x.shape == tuple(shape) else self.emit(x, shape=tuple(shape))
@@ -166,7 +166,7 @@ class Concat(Primitive):
             self.expect(part.rank == len(model), "ranks differ")
             shape = (*model[:axis], part.shape[axis], *model[axis + 1 :])
             fits = all(holds(sizes.equal(a, b)) for a, b in zip(part.shape, shape, strict=True))
-            self.expect(fits, f"{part.type} does not fit {parts[0].type}")
+            self.expect(fits, "{} does not fit {}", part.type, parts[0].type)
             fitted.append(broadcast(part, shape))
         return fitted[0] if len(fitted) == 1 else self.emit(*fitted, axis=axis)
 

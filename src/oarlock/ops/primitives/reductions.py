@@ -34,7 +34,7 @@ class Reduce(Primitive):
         return ends[self.combine is elementwise.minimum]
 
     def infer(self, x: TensorType, *, axes: tuple[int, ...]) -> TensorType:
-        self.expect(all(0 <= axis < len(x.shape) for axis in axes), f"bad axes {axes}")
+        self.expect(all(0 <= axis < len(x.shape) for axis in axes), "bad axes {}", axes)
         self.combine.infer(x, x)
         return TensorType(x.dtype, tuple(1 if a in axes else n for a, n in enumerate(x.shape)))
 
@@ -67,8 +67,8 @@ class Matmul(Primitive):
         return self.emit(a, broadcast(b, (*batch, inner, b.shape[-1])))
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
-        self.expect(a.dtype == b.dtype and a.dtype in elementwise.FLOATS, f"{a} by {b}")
-        self.expect(b.shape[:-1] == (*a.shape[:-2], a.shape[-1]), f"{a} by {b}")
+        self.expect(a.dtype == b.dtype and a.dtype in elementwise.FLOATS, "{} by {}", a, b)
+        self.expect(b.shape[:-1] == (*a.shape[:-2], a.shape[-1]), "{} by {}", a, b)
         return TensorType(a.dtype, (*a.shape[:-1], b.shape[-1]))
 
     def evaluate(self, a: Array, b: Array) -> Array:

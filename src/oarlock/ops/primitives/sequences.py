@@ -45,8 +45,8 @@ class Scan(Sequential):
         return operands[-1] if operands[0].shape[axis] == 1 else self.emit(*operands, axis=axis)
 
     def infer(self, x: TensorType, *others: TensorType, axis: int) -> TensorType:
-        self.expect(0 <= axis < len(x.shape), f"bad axis {axis}")
-        self.expect(x.dtype in elementwise.NUMBERS and {*others} <= {x}, f"bad operand {x}")
+        self.expect(0 <= axis < len(x.shape), "bad axis {}", axis)
+        self.expect(x.dtype in elementwise.NUMBERS and {*others} <= {x}, "bad operand {}", x)
         return x
 
     def start(self, dtype: DType) -> float:
@@ -115,7 +115,7 @@ class Ranking(Sequential):
         return self.emit(x, count=count, descending=descending, method=method)
 
     def infer(self, x: Any, *, count: Size, **_: Any) -> TensorType:
-        self.expect(len(x.shape) > 0 and x.dtype in elementwise.NUMBERS, f"bad operand {x}")
+        self.expect(len(x.shape) > 0 and x.dtype in elementwise.NUMBERS, "bad operand {}", x)
         return TensorType(DType.INT64, (*x.shape[:-1], count))
 
     def evaluate(self, x: Array, *, count: int, descending: bool, method: Method) -> Array:
