@@ -17,7 +17,9 @@ from paddle.static import InputSpec
 import oarlock
 from fuzz.program import Subject
 from fuzz.rounding import Judge
-from oarlock.native import blocking, jit, kernels, schedule, target, threads
+from oarlock.native import jit, target
+from oarlock.native.planning import blocking, launches, schedule
+from oarlock.native.support import threads
 from oarlock.runtime import program as runtime
 from oarlock.transforms import attention
 
@@ -66,7 +68,7 @@ def _settings(program):
             cache_bytes = 2 ** (14 + program.seed % 3)
             small = dataclasses.replace(target.chosen_target(), cache_bytes=cache_bytes)
             for module, name, value in [
-                (kernels, "WORK_A_PART", _WORK_A_PART),
+                (launches, "WORK_A_PART", _WORK_A_PART),
                 (schedule, "_LARGE_SUM", 64),
                 (attention, "BLOCK", 2 ** (4 + program.seed % 5)),
                 (attention, "_FEWEST_ROWS", 5),

@@ -6,7 +6,7 @@ from unittest import mock
 from fuzz.engines import prepare
 from fuzz.program import CALLS, Given, Program
 from fuzz.search import Child, try_program
-from oarlock.native import points
+from oarlock.native.kernels import points
 from oarlock.ops import primitives as p
 from oarlock.runtime import program as runtime
 

@@ -15,10 +15,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from oarlock.capture.state.guards import VARIABLE, Check
-from oarlock.native import checks, jit
+from oarlock.native import jit
 from oarlock.native.assembly import WORD
-from oarlock.native.checks import Step
-from oarlock.native.support import support_addresses
+from oarlock.native.support import checks
+from oarlock.native.support.checks import Step
+from oarlock.native.support.library import support_addresses
 
 Checker: TypeAlias = tuple[Callable[..., tuple[Any, ...] | int], list[str]]
 """The function, and what it means by each position."""

@@ -9,10 +9,10 @@ from oarlock import progress
 from oarlock.graph import Graph
 from oarlock.native import jit
 from oarlock.native.assembly import Module
-from oarlock.native.driver import Driver, HostCall
-from oarlock.native.lifetimes import plan
-from oarlock.native.machine import Failure
-from oarlock.native.schedule import schedule
+from oarlock.native.entry.driver import Driver, HostCall
+from oarlock.native.entry.machine import Failure
+from oarlock.native.planning.lifetimes import plan
+from oarlock.native.planning.schedule import schedule
 from oarlock.native.target import Target
 from oarlock.ops.primitives import Array
 

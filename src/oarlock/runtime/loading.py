@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 from oarlock.graph import GraphFailure
 from oarlock.host import tape
 from oarlock.native import jit
-from oarlock.native.buffers import IDLE_WORKSPACE, Status
 from oarlock.native.compiler import Compiled
-from oarlock.native.driver import ENTRY, STATE, HostCall
-from oarlock.native.machine import Failure
-from oarlock.native.support import support_addresses
+from oarlock.native.entry.driver import ENTRY, STATE, HostCall
+from oarlock.native.entry.machine import Failure
+from oarlock.native.support.buffers import IDLE_WORKSPACE, Status
+from oarlock.native.support.library import support_addresses
 from oarlock.ops.collectives import is_collective
 from oarlock.ops.execution import bind_call
 

@@ -10,20 +10,20 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from oarlock.graph import DType, Graph, ListType, Node, Size, Symbol, Value, sizes
-from oarlock.native import boundary
 from oarlock.native.assembly import WORD, Index, Int, Module
-from oarlock.native.buffers import CELL, OWNER, Status
-from oarlock.native.kernels import Kernel, Launch, Routine
-from oarlock.native.lifetimes import Plan, Step
-from oarlock.native.loops import generate_loops
-from oarlock.native.machine import Failure, Machine
-from oarlock.native.matmul import generate_product
-from oarlock.native.schedule import Action
-from oarlock.native.sequences import generate_sequential
-from oarlock.native.squares import generate_sandwich
-from oarlock.native.stencils import find_stencil, generate_stencil
-from oarlock.native.tiles import CACHE_LINE
-from oarlock.native.views import Kind, Storage, View
+from oarlock.native.entry.machine import Failure, Machine
+from oarlock.native.kernels.loops import generate_loops
+from oarlock.native.kernels.matmul import generate_product
+from oarlock.native.kernels.sequences import generate_sequential
+from oarlock.native.kernels.squares import generate_sandwich
+from oarlock.native.kernels.stencils import find_stencil, generate_stencil
+from oarlock.native.kernels.tiles import CACHE_LINE
+from oarlock.native.planning.launches import Kernel, Launch, Routine
+from oarlock.native.planning.lifetimes import Plan, Step
+from oarlock.native.planning.schedule import Action
+from oarlock.native.planning.views import Kind, Storage, View
+from oarlock.native.support import boundary
+from oarlock.native.support.buffers import CELL, OWNER, Status
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import call
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from oarlock.graph import Block, DType, Graph, Node, Shape, Size, TensorType, Value, sizes
-from oarlock.native.fusion import Fuser, Group, Operation, Role
-from oarlock.native.operands import Packer, overlaps, product_of
-from oarlock.native.overwriting import overwritten, put_off, store_in_place
-from oarlock.native.sequences import add_sequential
+from oarlock.native.kernels.sequences import add_sequential
+from oarlock.native.planning.fusion import Fuser, Group, Operation, Role
+from oarlock.native.planning.operands import Packer, overlaps, product_of
+from oarlock.native.planning.overwriting import overwritten, put_off, store_in_place
+from oarlock.native.planning.views import Kind, Storage, View, coalesce, dense_strides
 from oarlock.native.target import Target
-from oarlock.native.views import Kind, Storage, View, coalesce, dense_strides
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import call
 from oarlock.ops.collectives import is_collective

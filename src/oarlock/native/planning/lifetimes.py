@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from oarlock.native.fusion import Group
-from oarlock.native.kernels import Launch, describe
-from oarlock.native.schedule import Action, Schedule
-from oarlock.native.views import Storage
+from oarlock.native.planning.fusion import Group
+from oarlock.native.planning.launches import Launch, describe
+from oarlock.native.planning.schedule import Action, Schedule
+from oarlock.native.planning.views import Storage
 
 
 @dataclass

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph import DType, Node, Op, sizes
-from oarlock.native import sorting
 from oarlock.native.assembly import Index, Int, Module, least, typed
-from oarlock.native.fusion import Fuser, Operation, Role
-from oarlock.native.kernels import Kernel, Routine
-from oarlock.native.points import Frame, Point, cover, stretches
+from oarlock.native.kernels import sorting
+from oarlock.native.kernels.points import Frame, Point, cover, stretches
+from oarlock.native.planning.fusion import Fuser, Operation, Role
+from oarlock.native.planning.launches import Kernel, Routine
+from oarlock.native.planning.views import Storage, View
 from oarlock.native.vectors import SINGLE, Pointer, Span, Vector, ramp
-from oarlock.native.views import Storage, View
 from oarlock.ops import primitives as p
 
 _ROWS_AT_ONCE = 4  # They hide the latency of each other's steps.

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from oarlock.native.assembly import Index, Module, least
-from oarlock.native.kernels import Kernel, Routine
-from oarlock.native.points import Frame, cover, stretches
+from oarlock.native.kernels.points import Frame, cover, stretches
+from oarlock.native.planning.launches import Kernel, Routine
 from oarlock.native.vectors import Pointer, Span, Vector
 
 _STRETCH_BYTES = 512

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from oarlock.graph import DType, Node, Op, Shape, Size, sizes
-from oarlock.native.fusion import Group, Operation, Role
-from oarlock.native.threads import WORK_A_PART
-from oarlock.native.views import Kind, Storage, View, coalesce
+from oarlock.native.planning.fusion import Group, Operation, Role
+from oarlock.native.planning.views import Kind, Storage, View, coalesce
+from oarlock.native.support.threads import WORK_A_PART
 from oarlock.ops import primitives as p
 
 LOAD, STORE, LITERAL, COUNTER = "load", "store", "literal", "counter"

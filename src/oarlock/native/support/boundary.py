@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from oarlock.graph import DType, Shape
 from oarlock.host import exchange
 from oarlock.native.assembly import WORD, Function, Index, Int
-from oarlock.native.buffers import HEADER, TOO_LARGE, Status
+from oarlock.native.support.buffers import HEADER, TOO_LARGE, Status
 
 ANY = -(2**63)
 """In a pattern, a size or a stride that the caller checks itself."""

@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from oarlock.graph import Block, Graph, Value
-from oarlock.native.fusion import Group, Operation
-from oarlock.native.views import Storage, View
+from oarlock.native.planning.fusion import Group, Operation
+from oarlock.native.planning.views import Storage, View
 from oarlock.ops import primitives as p
 from oarlock.transforms.differentiate.activity import reads
 from oarlock.transforms.rules import may_fail

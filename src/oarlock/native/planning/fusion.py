@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from oarlock.graph import Node, Op, Shape, Size, sizes
-from oarlock.native.views import Storage, View, coalesce, refine
+from oarlock.native.planning.views import Storage, View, coalesce, refine
 from oarlock.ops.primitives import matmul, overlap_add
 
 # LLVM's time grows faster than the size of a loop's body.

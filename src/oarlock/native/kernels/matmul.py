@@ -14,17 +14,14 @@ from functools import partial
 from typing import Any
 
 from oarlock.native.assembly import Flag, Index, Int, Module, dot, greatest, least, unravel
-from oarlock.native.blocking import FEW_ROWS, STRIPS_PACKED, Blocking, choose_blocking
-from oarlock.native.fusion import Role
-from oarlock.native.kernels import Kernel, Parameter, Routine
-from oarlock.native.points import (
+from oarlock.native.kernels.points import (
     Frame,
     cost_of,
     finish_run,
     registers_a_step,
     stretches,
 )
-from oarlock.native.tiles import (
+from oarlock.native.kernels.tiles import (
     CACHE_LINE,
     call_shared,
     pack_panels,
@@ -32,6 +29,9 @@ from oarlock.native.tiles import (
     prefetch,
     tile,
 )
+from oarlock.native.planning.blocking import FEW_ROWS, STRIPS_PACKED, Blocking, choose_blocking
+from oarlock.native.planning.fusion import Role
+from oarlock.native.planning.launches import Kernel, Parameter, Routine
 from oarlock.native.vectors import Pointer
 from oarlock.ops import primitives as p
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from functools import cache
 
 from oarlock.host.exchange import exchange
-from oarlock.native import boundary, buffers, checks, guard_pages, jit, spares, threads
+from oarlock.native import jit
 from oarlock.native.assembly import Module
+from oarlock.native.support import boundary, buffers, checks, guard_pages, spares, threads
 from oarlock.native.target import host_target
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph import Node, Shape, Size, sizes
-from oarlock.native.blocking import Blocking, choose_blocking, prepacked
-from oarlock.native.fusion import Operation
+from oarlock.native.kernels.tiles import CACHE_LINE
+from oarlock.native.planning.blocking import Blocking, choose_blocking, prepacked
+from oarlock.native.planning.fusion import Operation
+from oarlock.native.planning.views import Kind, Storage, View, coalesce
 from oarlock.native.target import Target
-from oarlock.native.tiles import CACHE_LINE
-from oarlock.native.views import Kind, Storage, View, coalesce
 from oarlock.ops import primitives as p
 
 

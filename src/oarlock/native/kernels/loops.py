@@ -13,9 +13,7 @@ from typing import Any, TypeAlias
 
 from oarlock.graph import DType
 from oarlock.native.assembly import Index, Module, greatest, least
-from oarlock.native.fusion import Role
-from oarlock.native.kernels import FIRST, LITERAL, LOAD, STORE, Kernel, Routine, Term
-from oarlock.native.points import (
+from oarlock.native.kernels.points import (
     Frame,
     Point,
     Stretch,
@@ -24,7 +22,9 @@ from oarlock.native.points import (
     registers_a_step,
     stretches,
 )
-from oarlock.native.tiles import call_shared, pack_panels
+from oarlock.native.kernels.tiles import call_shared, pack_panels
+from oarlock.native.planning.fusion import Role
+from oarlock.native.planning.launches import FIRST, LITERAL, LOAD, STORE, Kernel, Routine, Term
 from oarlock.native.vectors import CLOSE_STRIDES, SINGLE, Span, Vector
 from oarlock.ops import primitives as p
 

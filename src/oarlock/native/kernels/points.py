@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from oarlock.graph import DType
 from oarlock.native.assembly import Function, Index, Int, Module, dot, greatest, least
-from oarlock.native.kernels import (
+from oarlock.native.planning.launches import (
     COUNTER,
     FIRST,
     LITERAL,
@@ -18,7 +18,7 @@ from oarlock.native.kernels import (
     Routine,
     Term,
 )
-from oarlock.native.threads import task_for
+from oarlock.native.support.threads import task_for
 from oarlock.native.vectors import KernelFunction, Pointer, Span, Vector, ramp
 from oarlock.ops import primitives as p
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from oarlock.host import exchange
 from oarlock.native.assembly import WORD, Flag, Function, Index, Int
-from oarlock.native.boundary import TUPLE_ITEMS, TYPE
+from oarlock.native.support.boundary import TUPLE_ITEMS, TYPE
 
 
 class Step(enum.IntEnum):

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from oarlock.graph import Condition, Location, Node, Polynomial, Size, Symbol, sizes
 from oarlock.native.assembly import WORD, Flag, Function, Index, Int, greatest, least
-from oarlock.native.buffers import CELL, TOO_LARGE, Status
-from oarlock.native.views import Kind, Storage, View
-from oarlock.native.workspace import Arena, Cells
+from oarlock.native.entry.workspace import Arena, Cells
+from oarlock.native.planning.views import Kind, Storage, View
+from oarlock.native.support.buffers import CELL, TOO_LARGE, Status
 
 LARGEST_IN_ARENA = 2**26
 """A larger temporary gets its memory only if its step runs."""

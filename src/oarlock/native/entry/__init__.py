@@ -1,0 +1,1 @@
+"""Generates a program's entry point, which calls its kernels."""

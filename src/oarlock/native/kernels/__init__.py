@@ -1,0 +1,1 @@
+"""Generates the function of each kind of kernel."""

@@ -1,0 +1,1 @@
+"""Decides what runs in which kernel and in what order, and what reaches memory."""
