@@ -16,7 +16,7 @@ from programs import data
 from readers import arrays, assert_same, with_paddle_inference
 
 import oarlock
-from oarlock.formats.record import FORMAT_VERSION
+from oarlock.formats.files.record import FORMAT_VERSION
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

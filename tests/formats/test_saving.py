@@ -20,7 +20,7 @@ from readers import (
 )
 
 import oarlock
-from oarlock.formats import to_onnx
+from oarlock.formats.to_onnx import model as onnx_model
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -393,7 +393,7 @@ def test_op_without_an_onnx_form_is_named_with_its_line(path):
 
 
 def test_onnx_weights_too_large_for_one_file_go_beside_it(path, monkeypatch):
-    monkeypatch.setattr(to_onnx, "MOST_INLINE_BYTES", 10)
+    monkeypatch.setattr(onnx_model, "MOST_INLINE_BYTES", 10)
     oarlock.export_onnx(net := mlp(), path, SPEC)
     assert path.with_suffix(".onnx.data").exists()
     assert_same(with_onnx_runtime(path)(X.numpy()), arrays(net(X)))

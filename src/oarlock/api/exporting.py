@@ -17,8 +17,8 @@ from oarlock.api.static_function import Options, StaticFunction, Unbound
 from oarlock.api.translated_layer import TranslatedLayer
 from oarlock.capture.whole import Output
 from oarlock.formats.errors import not_exportable
-from oarlock.formats.preparing import Traced, is_used
-from oarlock.formats.writing import file_safe
+from oarlock.formats.export.preparing import Traced, is_used
+from oarlock.formats.files.writing import file_safe
 from oarlock.graph import Graph, Value
 from oarlock.host import jit
 from oarlock.ops.calls import leaves, map_nest

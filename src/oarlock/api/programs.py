@@ -13,7 +13,7 @@ from oarlock.api.specs import FunctionSpec, examples, specs_in
 from oarlock.capture.breaks import ConversionError
 from oarlock.capture.state.context import Request
 from oarlock.capture.whole import WholeTrace, trace_whole
-from oarlock.formats.preparing import is_used
+from oarlock.formats.export.preparing import is_used
 from oarlock.graph import Graph, Symbol, TensorType, Value, format_graph
 from oarlock.host import eager
 from oarlock.host import tensors as host

@@ -18,10 +18,10 @@ from oarlock.api.exporting import (
     unwrapped,
 )
 from oarlock.api.translated_layer import TranslatedLayer
-from oarlock.formats.locating import as_path, prefix_to_save
-from oarlock.formats.preparing import Traced
-from oarlock.formats.to_paddle import to_paddle
-from oarlock.formats.writing import write_model
+from oarlock.formats.export.preparing import Traced
+from oarlock.formats.files.locating import as_path, prefix_to_save
+from oarlock.formats.files.writing import write_model
+from oarlock.formats.to_paddle.model import to_paddle
 
 DEFAULT_OPSET = 18
 
@@ -83,7 +83,7 @@ def export_onnx(
     """
     if importlib.util.find_spec("onnx") is None:
         raise ImportError("export_onnx needs the onnx package: pip install 'oarlock[onnx]'")
-    from oarlock.formats.to_onnx import write_onnx
+    from oarlock.formats.to_onnx.model import write_onnx
 
     target = unwrapped(layer)
     file = as_path(path)

@@ -16,8 +16,8 @@ from paddle.static import InputSpec
 from oarlock.api.static_function import Options, StaticFunction
 from oarlock.capture.rules.table import add_rule, replace
 from oarlock.formats.errors import Malformed
-from oarlock.formats.reading import Method, Model, blaming, read_model
-from oarlock.formats.to_python import to_python
+from oarlock.formats.files.reading import Method, Model, blaming, read_model
+from oarlock.formats.to_python.function import to_python
 from oarlock.host import eager
 from oarlock.host import weights as host
 

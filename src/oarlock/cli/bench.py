@@ -12,7 +12,7 @@ import paddle
 
 from oarlock.api.translated_layer import TranslatedLayer, load
 from oarlock.cli.samples import Shapes, arrays, largest_difference, sample
-from oarlock.formats import weights
+from oarlock.formats.files import weights
 
 _ROUNDS = 10  # The engines take turns, so that a busy spell of the machine slows both.
 

@@ -10,7 +10,7 @@ import paddle
 from oarlock.api.saving import export_onnx, save
 from oarlock.api.translated_layer import TranslatedLayer, load
 from oarlock.cli.samples import Shapes, arrays, largest_difference, sample
-from oarlock.formats.locating import as_path
+from oarlock.formats.files.locating import as_path
 
 
 def convert(model: str, out: str, opset: int, checks: bool, shapes: Shapes) -> str:

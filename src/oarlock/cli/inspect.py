@@ -5,8 +5,8 @@ import math
 from collections import Counter
 from typing import Any
 
-from oarlock.formats.program import Var, walk
-from oarlock.formats.reading import Method, read_model
+from oarlock.formats.files.program import Var, walk
+from oarlock.formats.files.reading import Method, read_model
 
 
 def inspect(model: str, as_json: bool) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 
 from oarlock.api.translated_layer import TranslatedLayer
-from oarlock.formats.program import Var
+from oarlock.formats.files.program import Var
 from oarlock.graph import DType
 
 Shapes: TypeAlias = Sequence[tuple[str, tuple[int, ...]]]

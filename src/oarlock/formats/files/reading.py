@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from oarlock.formats import pdmodel, pir_json, protobuf
 from oarlock.formats.errors import Malformed, MissingFileError, ModelFileError
-from oarlock.formats.locating import SEPARATE, WEIGHTS_SUFFIX, Location, locate
-from oarlock.formats.program import Program, Var
-from oarlock.formats.record import KEY, Record, record_of
-from oarlock.formats.weights import WeightsFile
+from oarlock.formats.files import pdmodel, pir_json, protobuf
+from oarlock.formats.files.locating import SEPARATE, WEIGHTS_SUFFIX, Location, locate
+from oarlock.formats.files.program import Program, Var
+from oarlock.formats.files.record import KEY, Record, record_of
+from oarlock.formats.files.weights import WeightsFile
 
 
 @dataclass(frozen=True, eq=False)

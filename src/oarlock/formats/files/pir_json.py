@@ -6,11 +6,17 @@ from collections import ChainMap
 from typing import Any
 
 from oarlock.formats.errors import Malformed
-from oarlock.formats.program import Operation, Program, Region, Var, nesting_problem
+from oarlock.formats.files.program import (
+    MOST_AXES,
+    Operation,
+    Program,
+    Region,
+    Var,
+    nesting_problem,
+)
 from oarlock.graph import DType
 
 PIR_VERSION = 4
-MOST_AXES = 9  # Paddle's own limit.
 
 _DIALECTS = {"0": "builtin.", "1": "", "2": "cf."}
 _TYPE_NAMES = {

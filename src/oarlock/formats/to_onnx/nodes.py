@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
-from oarlock.formats.emitter import Emitter
-from oarlock.formats.preparing import Traced
-from oarlock.graph import DType, Polynomial, TensorType, Value
+from oarlock.formats.export.emitter import Emitter
+from oarlock.formats.export.preparing import Traced
+from oarlock.graph import DType, ListType, Polynomial, TensorType, Type, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import only_if
 from oarlock.ops.operands import Scalar
@@ -105,6 +105,14 @@ class NodeWriter(Emitter[str]):
 
     def coordinates(self, indices: Sequence[Any]) -> str:
         return self.op("Concat", *(self.unsqueeze(index, -1) for index in indices), axis=-1)
+
+    def placeholder(self, type: Type) -> str:
+        """A value of the type that nothing reads."""
+        if isinstance(type, ListType):
+            self.since(14)
+            return self.op("SequenceEmpty", dtype=ELEMENT_TYPES[type.dtype])
+        shape = [size if isinstance(size, int) else 1 for size in type.shape]
+        return self.op("Expand", self.number(0, type.dtype), self.integers(shape))
 
     def axis_size(self, x: str, axis: int) -> str:
         return self.op("Gather", self.op("Shape", x), np.int64(axis))

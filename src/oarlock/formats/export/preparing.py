@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from oarlock.formats.errors import not_exportable
-from oarlock.formats.spelling import Spelling
+from oarlock.formats.export.spelling import Spelling
 from oarlock.graph import Condition, Graph, Node, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.transforms.differentiate import without_autograd

@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from oarlock.formats import pir_json, weights
 from oarlock.formats.atomic import Replacement
 from oarlock.formats.errors import Malformed
-from oarlock.formats.locating import SEPARATE, WEIGHTS_SUFFIX, Location, listing
-from oarlock.formats.program import Program
-from oarlock.formats.reading import read_document
-from oarlock.formats.record import Record, digest_of, record_of, sealed
+from oarlock.formats.files import pir_json, weights
+from oarlock.formats.files.locating import SEPARATE, WEIGHTS_SUFFIX, Location, listing
+from oarlock.formats.files.program import Program
+from oarlock.formats.files.reading import read_document
+from oarlock.formats.files.record import Record, digest_of, record_of, sealed
 from oarlock.host.weights import serialized_properties
 
 

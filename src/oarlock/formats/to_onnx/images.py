@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.formats.onnx_graph import NodeWriter
-from oarlock.formats.onnx_kernels import fixed, rule
-from oarlock.formats.onnx_terms import Term
-from oarlock.formats.spelling import INTERPOLATIONS
+from oarlock.formats.export.spelling import INTERPOLATIONS
+from oarlock.formats.to_onnx.kernels import fixed, rule
+from oarlock.formats.to_onnx.nodes import NodeWriter
+from oarlock.formats.to_onnx.terms import Term
 from oarlock.graph import DType, Node, Size, Value
 from oarlock.graph.sizes import minimum, product
 from oarlock.ops.formula_table import only_if

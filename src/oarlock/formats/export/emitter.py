@@ -1,14 +1,15 @@
 """What the writers of all formats share: walking a graph, and computing its sizes at run time."""
 
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from oarlock.formats.preparing import Traced
+from oarlock.formats.errors import not_exportable
+from oarlock.formats.export.preparing import Traced
 from oarlock.graph import (
     Block,
     Condition,
@@ -23,6 +24,8 @@ from oarlock.graph import (
     sizes,
 )
 from oarlock.ops import primitives as p
+from oarlock.ops.calls import call
+from oarlock.ops.formula_table import Declined
 from oarlock.ops.operands import Scalar
 
 Handle = TypeVar("Handle")
@@ -34,7 +37,13 @@ _OFTEN_UNUSED = (p.broadcast, p.reshape, p.undefined)
 
 
 class Emitter(Generic[Handle]):
-    """A subclass says how its format writes each step. A handle is a value in that format."""
+    """A subclass says how its format writes each step, or raises Declined if it cannot.
+
+    A handle is a value in that format.
+    """
+
+    primitives: Mapping[Any, Callable[..., Handle]]
+    """Functions of the emitter, the node and the handles of its inputs."""
 
     def __init__(self, traced: Traced) -> None:
         self.size_names = traced.size_names()
@@ -42,7 +51,16 @@ class Emitter(Generic[Handle]):
         self._sizes: ChainMap[Size, Handle] = ChainMap()
         self._axes: ChainMap[Size, tuple[Handle, int]] = ChainMap()
 
-    def translate(self, node: Node) -> Sequence[Handle]:
+    def call(self, node: Node) -> Sequence[Handle]:
+        raise NotImplementedError
+
+    def branch(self, node: Node) -> Sequence[Handle]:
+        raise NotImplementedError
+
+    def loop(self, node: Node) -> Sequence[Handle]:
+        raise NotImplementedError
+
+    def why_declined(self, node: Node) -> str:
         raise NotImplementedError
 
     def constant(self, array: Any) -> Handle:
@@ -98,10 +116,13 @@ class Emitter(Generic[Handle]):
                 for symbol in sorted(used, key=lambda symbol: symbol.serial):
                     if symbol.size in self._axes:
                         self.size(symbol.size)
-            self.emit(node)
+            try:
+                self._emit(node)
+            except Declined:
+                raise not_exportable(self.why_declined(node), node.location) from None
         return [self.handles[value] for value in block.results]
 
-    def emit(self, node: Node) -> None:
+    def _emit(self, node: Node) -> None:
         if node.op is p.require:
             self.require(node.attrs["condition"])
         elif node.op is p.check:
@@ -115,8 +136,19 @@ class Emitter(Generic[Handle]):
             type = TensorType(node.inputs[0].dtype, node.output.shape)
             self.define(node.output, self.elementwise(node.op, type, *operands))
         else:
-            for value, handle in zip(node.outputs, self.translate(node), strict=True):
+            for value, handle in zip(node.outputs, self._translate(node), strict=True):
                 self.define(value, handle)
+
+    def _translate(self, node: Node) -> Sequence[Handle]:
+        if node.op is call:
+            return self.call(node)
+        if node.op is p.branch:
+            return self.branch(node)
+        if node.op is p.loop:
+            return self.loop(node)
+        if node.op not in self.primitives:
+            raise Declined
+        return [self.primitives[node.op](self, node, *(self.handles[x] for x in node.inputs))]
 
     def _bind(self, symbol: Symbol, value: Value) -> None:
         handle = self._sizes[symbol.size] = self.handles[value]
@@ -196,54 +228,3 @@ def _source(x: Value) -> Value:
         if (1,) * (x.rank - inner.rank) + inner.shape == x.shape:
             return inner
     return x
-
-
-def added_axes(shorter: Sequence[Size], longer: Sequence[Size]) -> list[int] | None:
-    """The axes of size 1 that make one shape into the other, if nothing else differs."""
-    rest, added = list(shorter), []
-    for axis, size in enumerate(longer):
-        if rest and size == rest[0]:
-            del rest[0]
-        elif size == 1:
-            added.append(axis)
-        else:
-            return None
-    return None if rest else added
-
-
-def reshape_request(before: Sequence[Size], after: Sequence[Size]) -> list[Size]:
-    """The new shape, with 0 for "as before" and -1 for "the rest" where that saves computing."""
-    is_filled = all(sizes.bounds(size)[0] >= 1 for size in before)
-    request = list(after)
-    for axis, (old, new) in enumerate(zip(before, after, strict=False)):
-        if is_filled and old == new and not isinstance(new, int):
-            request[axis] = 0
-    unknown = [axis for axis, size in enumerate(request) if not isinstance(size, int)]
-    if len(unknown) == 1 and 0 not in after:
-        request[unknown[0]] = -1
-        return request
-    return list(after) if unknown else request
-
-
-def window(node: Node) -> tuple[list[int], list[Size], list[Size], list[int]]:
-    """The axes, starts, ends and steps of a `slice` or an `update_slice`.
-
-    A window that runs backwards is given forwards, and is to be flipped.
-    """
-    whole = node.inputs[0].shape
-    part = (node.output if node.op is p.strided_slice else node.inputs[1]).shape
-    axes, starts, ends, steps = [], [], [], []
-    for axis, (start, step) in enumerate(
-        zip(node.attrs["starts"], node.attrs["steps"], strict=True)
-    ):
-        if (start, step, part[axis]) != (0, 1, whole[axis]):
-            first = start if step > 0 else sizes.maximum(start + (part[axis] - 1) * step, 0)
-            axes.append(axis)
-            starts.append(first)
-            ends.append(first + part[axis] * abs(step))
-            steps.append(abs(step))
-    return axes, starts, ends, steps
-
-
-def reversed_axes(node: Node) -> list[int]:
-    return [axis for axis, step in enumerate(node.attrs["steps"]) if step < 0]

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.formats.binding import by_name
-from oarlock.formats.emitter import FLAG, INT, Emitter
-from oarlock.formats.preparing import Traced
-from oarlock.formats.program import Operation, Var
-from oarlock.graph import DType, ListType, Polynomial, TensorType, Type, Value
+from oarlock.formats.export.binding import by_name
+from oarlock.formats.export.emitter import FLAG, INT, Emitter
+from oarlock.formats.export.preparing import Traced
+from oarlock.formats.files.program import Operation, Var
+from oarlock.graph import DType, ListType, Node, Polynomial, TensorType, Type, Value
 from oarlock.host import eager
 from oarlock.host.signatures import Parameter, Signature, signature_of
 from oarlock.ops import primitives as p
@@ -52,9 +52,9 @@ def var_of(type: Type) -> Var:
 
 
 class OpWriter(Emitter[Var]):
-    def __init__(self, traced: Traced, label: str) -> None:
+    def __init__(self, traced: Traced, label: str, shared_lists: set[Node]) -> None:
         super().__init__(traced)
-        self.label = label
+        self.label, self.shared_lists = label, shared_lists
         self.operations: list[Operation] = []
         self.constants: dict[str, tuple[Var, Any]] = {}
 
@@ -148,6 +148,19 @@ class OpWriter(Emitter[Var]):
             dtype=("dtype", result.dtype),
             place=("place", place),
         ).outputs[0]
+
+    def placeholder(self, type: TensorType | ListType) -> Var:
+        """A value of the type that nothing reads."""
+        result = var_of(type)
+        if isinstance(type, ListType):
+            return self.add("create_array", [], [result], dtype=("dtype", type.dtype)).outputs[0]
+        return self.filled(result, 0, [max(size, 1) if size else 0 for size in result.shape])
+
+    def filled(self, result: Var, value: Any, shape: Sequence[Any]) -> Var:
+        if result.shape == tuple(shape):
+            return self.full(result, value)
+        number = self.full(Var(result.dtype, (1,)), value)
+        return self.op("full_with_tensor", result, number, list(shape), result.dtype)
 
     def constant(self, array: Any) -> Var:
         result = Var(DType(array.dtype.name), array.shape)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.formats.onnx_graph import NodeWriter
+from oarlock.formats.to_onnx.nodes import NodeWriter
 from oarlock.graph import DType, Polynomial, Size, Value
 
 

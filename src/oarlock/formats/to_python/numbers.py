@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from oarlock.formats.program import Operation, Var
-from oarlock.formats.statements import Source
+from oarlock.formats.files.program import Operation, Var
+from oarlock.formats.to_python.statements import Source
 from oarlock.graph import DType
 
 Item: TypeAlias = Any  # A constant number, or the name of a variable as a str.

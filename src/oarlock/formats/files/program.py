@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 from oarlock.graph import DType
 
+ENDLESS = 2**31 - 1  # The end of a slice that has none.
+MOST_AXES = 9  # Paddle's own limit.
 MOST_NESTED_BLOCKS = 64
 MOST_NESTED_LOOPS = 16
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from onnx import helper
 
-from oarlock.formats.onnx_graph import ELEMENT_TYPES, NodeWriter
+from oarlock.formats.to_onnx.nodes import ELEMENT_TYPES, NodeWriter
 from oarlock.graph import Node, TensorType
 from oarlock.ops import primitives as p
 

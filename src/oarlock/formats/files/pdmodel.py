@@ -13,9 +13,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from oarlock.formats import pir_json, protobuf
 from oarlock.formats.errors import Malformed
-from oarlock.formats.program import Program, walk
+from oarlock.formats.files import pir_json, protobuf
+from oarlock.formats.files.program import Program, walk
 
 _DENSE_TENSOR = 7
 _MOST_SECONDS = 600

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from oarlock.formats import protobuf
 from oarlock.formats.errors import Malformed
-from oarlock.formats.pir_json import MOST_AXES
+from oarlock.formats.files import protobuf
+from oarlock.formats.files.program import MOST_AXES
 from oarlock.graph import DType
 from oarlock.host import weights as host
 

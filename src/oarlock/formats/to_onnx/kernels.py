@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from oarlock.formats.onnx_graph import ELEMENT_TYPES, NodeWriter
+from oarlock.formats.to_onnx.nodes import ELEMENT_TYPES, NodeWriter
 from oarlock.graph import DType, Node, Value
 from oarlock.ops.calls import leaves
 from oarlock.ops.formula_table import only_if

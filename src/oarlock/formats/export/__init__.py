@@ -1,0 +1,1 @@
+"""What the writers of Paddle's programs and of ONNX share."""

@@ -1,0 +1,105 @@
+"""Writes the calls, branches and loops of a graph as ONNX nodes."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from onnx import helper
+
+from oarlock.formats.export.binding import bound
+from oarlock.formats.export.emitter import FLAG, INT
+from oarlock.formats.export.preparing import Traced
+from oarlock.formats.to_onnx import boxes, images  # noqa: F401 - They register their rules.
+from oarlock.formats.to_onnx.kernels import RULES
+from oarlock.formats.to_onnx.nodes import ELEMENT_TYPES, NodeWriter
+from oarlock.formats.to_onnx.primitives import PRIMITIVES
+from oarlock.graph import Block, ListType, Node, Size, Type
+from oarlock.ops.calls import call
+from oarlock.ops.formula_table import Declined
+
+
+def has_form(node: Node, traced: Traced, opset: int) -> bool:
+    """Whether a rule covers the call, found by trying it on a writer that is thrown away."""
+    try:
+        _Rehearsal(traced, opset).call(node)
+    except Declined:
+        return False
+    return True
+
+
+def _inner(name: str, type: Type) -> Any:
+    """A parameter or a result of a block."""
+    shape = [size if isinstance(size, int) else None for size in type.shape]
+    if isinstance(type, ListType):
+        return helper.make_tensor_sequence_value_info(name, ELEMENT_TYPES[type.dtype], None)
+    return helper.make_tensor_value_info(name, ELEMENT_TYPES[type.dtype], shape)
+
+
+class Writer(NodeWriter):
+    primitives = PRIMITIVES
+
+    def why_declined(self, node: Node) -> str:
+        name = node.attrs["kernel"].name if node.op is call else node.op.name
+        how = " with these arguments" if name in RULES else ""
+        return f"`{name}`{how} has no form in ONNX opset {self.opset}"
+
+    def call(self, node: Node) -> list[str]:
+        found = bound(node)
+        if found is None or found.signature.name not in RULES:
+            raise Declined
+        made = RULES[found.signature.name](self, node, *found.arguments.values())
+        results = dict(enumerate([made] if isinstance(made, str) else made))
+        names = [results.get(position) for position in found.results]
+        if any(
+            name is None and x in self.read for name, x in zip(names, node.outputs, strict=True)
+        ):
+            raise Declined
+        return [name or "" for name in names]
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        outer, self.nodes = self.nodes, []
+        with self.scope():
+            yield
+        self.nodes = outer
+
+    def subgraph(self, block: Block, params: list[Any], types: list[Type]) -> Any:
+        """Its results must be its own values, and a block that only checks must have one too."""
+        results = [self.op("Identity", name) for name in self.block(block) or [self.size(0)]]
+        outputs = [_inner(*pair) for pair in zip(results, types or [INT], strict=True)]
+        return helper.make_graph(self.nodes, next(self.names), params, outputs)
+
+    def branch(self, node: Node) -> list[str]:
+        arms, types = [], [value.type for value in node.outputs]
+        for block in node.blocks:
+            with self.nested():
+                arms.append(self.subgraph(block, [], types))
+        count = max(len(types), 1)
+        outputs = self.several(
+            "If", count, node.inputs[0], then_branch=arms[0], else_branch=arms[1]
+        )
+        return outputs[: len(types)]
+
+    def loop(self, node: Node) -> list[str]:
+        (block,) = node.blocks
+        extra = [value.type for value in node.outputs[len(block.params) :]]
+        types = [*(value.type for value in block.params), *extra]
+        starts = [*node.inputs, *map(self.placeholder, extra)]
+        names = [next(self.names) for _ in range(2 + len(types))]
+        with self.nested():
+            for value, name in zip(block.params, names[2:], strict=False):
+                self.define(value, name)
+            params = [_inner(*pair) for pair in zip(names, [INT, FLAG, *types], strict=True)]
+            body = self.subgraph(block, params, [FLAG, *types])
+        return self.several("Loop", len(types), None, np.bool_(True), *starts, body=body)
+
+
+class _Rehearsal(Writer):
+    def __init__(self, traced: Traced, opset: int) -> None:
+        super().__init__(traced, opset)
+        self.handles = defaultdict(lambda: "any")
+
+    def size(self, size: Size) -> str:
+        return "any"

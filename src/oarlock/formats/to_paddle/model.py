@@ -1,0 +1,60 @@
+"""Writes a graph as a Paddle program."""
+
+from typing import Any
+
+from oarlock.formats.errors import not_exportable
+from oarlock.formats.export.preparing import Traced, prepared
+from oarlock.formats.files.program import Operation, Program, Var, nesting_problem, walk
+from oarlock.formats.to_paddle.lists import shared_lists
+from oarlock.formats.to_paddle.ops import var_of
+from oarlock.formats.to_paddle.writer import Writer, has_form
+
+_EFFECTS = ("assert", "array_write_", "assign_out_")
+
+
+def to_paddle(traced: Traced, label: str, prunes: bool = True) -> tuple[Program, dict[str, Any]]:
+    """The program, and the tensor for each of its weights. `label` starts the names of new ones.
+
+    Unless it `prunes`, it keeps the weights that the code read and the outputs do not need.
+    """
+    graph = prepared(traced, has_form)
+    writer = Writer(traced, label, shared_lists(graph.body))
+    program, params = Program(), graph.body.params
+    for name, position in traced.inputs.items():
+        var = program.inputs[name] = var_of(params[position].type)
+        var.stop_gradient = not var.dtype.is_float
+        writer.define(params[position], var)
+    weights = {}
+    for name, (position, tensor) in traced.weights.items():
+        var = var_of(params[position].type)
+        var.stop_gradient, weights[name] = tensor.stop_gradient, (var, tensor)
+        if name in traced.states:  # Paddle Inference folds whatever reads a weight directly.
+            var = writer.add("assign_out_", [var, var], [Var(var.dtype, var.shape)]).outputs[0]
+            var = writer.copy(var)
+        writer.define(params[position], var)
+    results = writer.owned(writer.body(graph))
+    for name in reversed(traced.states):
+        state = weights[name][0]
+        writer.add("assign_out_", [results.pop(), state], [Var(state.dtype, state.shape)])
+    program.outputs = list(zip(traced.outputs, results, strict=True))
+    needed = {*results, *(var for var, _ in weights.values() if not prunes)}
+    program.operations = _swept(writer.operations, needed)
+    if problem := nesting_problem(program.operations):
+        raise not_exportable(problem, None)
+    kept = {name: pair for name, pair in (weights | writer.constants).items() if pair[0] in needed}
+    program.weights = {name: var for name, (var, _) in kept.items()}
+    return program, {name: tensor for name, (_, tensor) in kept.items()}
+
+
+def _swept(operations: list[Operation], needed: set[Var]) -> list[Operation]:
+    kept = []
+    for operation in reversed(operations):
+        if needed.intersection(operation.outputs) or any(
+            inner.name in _EFFECTS for inner in walk([operation])
+        ):
+            for region in operation.regions:
+                needed.update(region.results)
+                region.operations = _swept(region.operations, needed)
+            needed.update(filter(None, operation.inputs))
+            kept.append(operation)
+    return kept[::-1]

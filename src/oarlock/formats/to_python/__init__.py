@@ -1,0 +1,1 @@
+"""From a Paddle program to a Python function, which is how a loaded model runs."""

@@ -1,0 +1,86 @@
+"""Writes single calls of kernels as Python, with their arguments as eager wants them."""
+
+from collections.abc import Sequence
+
+import paddle
+
+from oarlock.formats.errors import Malformed
+from oarlock.formats.files.program import Operation, Program, Var
+from oarlock.formats.to_python import loaded_ops
+from oarlock.formats.to_python.numbers import Item, Numbers
+from oarlock.formats.to_python.statements import Source
+from oarlock.host import eager
+from oarlock.host.kernels import kernel_named
+from oarlock.host.signatures import REQUIRED, Parameter, Signature, signature_of
+from oarlock.host.weights import NO_DTYPE
+
+
+class CallWriter:
+    def __init__(self, program: Program) -> None:
+        self.program, self.source = program, Source()
+        self.names: dict[Var, str] = {}
+        self.changing: set[Var | None] = set()
+        self.numbers = Numbers(self.source, self.names.__getitem__, self.changing)
+        self.lengths: dict[Var, str] = {}  # The list that each fresh `array_length` measured.
+
+    def declare(self, variables: Sequence[Var]) -> list[str]:
+        self.names.update((var, self.source.variable()) for var in variables)
+        return [self.names[var] for var in variables]
+
+    def kernel_call(self, name: str, operation: Operation) -> list[str]:
+        """An expression for each of the op's results that eager gives."""
+        signature = signature_of(name)
+        try:
+            function = loaded_ops.ADAPTERS.get(name) or kernel_named(name).function
+        except KeyError:
+            signature = None
+        if signature is None:
+            raise Malformed(f"it has the op {operation.name!r}, which oarlock cannot run")
+        if len(operation.inputs) > len(signature.operands):
+            raise ValueError(f"it has {len(operation.inputs)} operands")
+        arguments = [self.argument(operation, signature, own) for own in signature.parameters]
+        call = self.source.call(function, *arguments)
+        if len(signature.results) == 1:
+            return [call]
+        results = self.source.let(call)
+        if name == "batch_norm":  # It updates its statistics in place.
+            self.source.do(results)
+            return [f"{results}[0]", *arguments[1:3]]
+        return [f"{results}[{position}]" for position in range(len(signature.results))]
+
+    def argument(self, operation: Operation, signature: Signature, parameter: Parameter) -> str:
+        source, kind = self.source, parameter.kind
+        var = dict(zip(signature.operands, operation.inputs, strict=False)).get(parameter.name)
+        if kind == "place":
+            return source.literal(eager.place_of(paddle.get_device()))
+        if var is None:
+            value = operation.attrs.get(parameter.name, parameter.default)
+            if value is REQUIRED:
+                raise ValueError(f"it lacks {parameter.name!r}")
+            loaded_ops.check_attribute(operation.name, parameter.name, value)
+            return source.literal(NO_DTYPE if kind == "dtype" and not value else value)
+        if kind == "intarray" and (items := self.numbers.items(var)) is not None:
+            return f"[{', '.join(map(self.numbers.text, items))}]"
+        if kind == "scalar" and len(known := self.numbers.known.get(var, [])) == 1:
+            return self.numbers.text(known[0])
+        return self.names[var]
+
+    def truth(self, var: Var) -> str:
+        known = self.numbers.known.get(var)
+        return self.numbers.text(known[0]) if known else self.names[var]
+
+    def integer(self, var: Var) -> str:
+        (item,) = self.integers(var)
+        return self.numbers.text(item)
+
+    def integers(self, var: Var, count: int | None = None) -> list[Item]:
+        if (items := self.numbers.items(var)) is None:
+            items = [
+                self.source.let(f"int({self.names[var]}[{i}].item())") for i in range(count or 1)
+            ]
+        return items
+
+    def passed(self, variables: Sequence[Var | None]) -> list[str]:
+        """What crosses the edge of a block. A list does so as a copy."""
+        pairs = [(self.names[var], var.kind) for var in variables if var]
+        return [f"list({name})" if kind == "array" else name for name, kind in pairs]
