@@ -12,10 +12,10 @@ from oarlock.capture.limits import Limits
 from oarlock.capture.polyfills.generators import Generator
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules.calls import call
-from oarlock.capture.state import kinds, places
+from oarlock.capture.state import kinds, objects
 from oarlock.capture.state.context import NO_RESULT, Context, Fork, Tail
 from oarlock.capture.state.lifting import read
-from oarlock.capture.state.values import Choice, SymbolicTensor, Unread
+from oarlock.capture.state.values import GLOBALS, Choice, SymbolicTensor, Unread, may_be_absent
 from oarlock.graph import sizes
 
 
@@ -89,15 +89,13 @@ class Tracer(Machine):
         super().load(frame, slot)
 
     def check_bound(self, value: Any) -> bool:
-        if type(value) is Choice:
-            return not any(option is ABSENT for option in value.options)
-        return value is not ABSENT
+        return value is not ABSENT and not may_be_absent(value)
 
     def get_field(self, owner: Any, name: str) -> Any:
-        return self.ctx.resolve(places.get_field(self.ctx, owner, _descriptor(owner, name)))
+        return self.ctx.resolve(objects.get_field(self.ctx, owner, _descriptor(owner, name)))
 
     def set_field(self, owner: Any, name: str, value: Any) -> None:
-        places.set_field(self.ctx, owner, _descriptor(owner, name), value)
+        objects.set_field(self.ctx, owner, _descriptor(owner, name), value)
 
     def passing(self, frame: Frame, error: BaseException) -> None:
         if not frame.routine.is_polyfill:
@@ -114,7 +112,7 @@ class Tracer(Machine):
         return self.ctx.heap.own(value)
 
     def namespace(self, frame: Frame) -> dict[str, Any]:
-        self.ctx.heap.adopt(frame.scope.globals, path=places.GLOBALS)
+        self.ctx.heap.adopt(frame.scope.globals, path=GLOBALS)
         return frame.scope.globals
 
 

@@ -10,7 +10,7 @@ from paddle.distributed.fleet.meta_parallel import RNGStatesTracker
 from oarlock.capture.breaks import Break, ConversionError
 from oarlock.capture.rules.table import FOLLOW, rule
 from oarlock.capture.segments import ENTRY, Segment, attempts
-from oarlock.capture.state import kinds, layout, numbers, places, tensors
+from oarlock.capture.state import dicts, kinds, layout, lists, numbers, tensors
 from oarlock.capture.state.context import Context, Request, tail
 from oarlock.capture.state.values import Symbolic, SymbolicTensor, Varying
 from oarlock.graph import Graph, Node, Value
@@ -102,7 +102,7 @@ def _structure(ctx: Context, value: Any, results: list[Value], depth: int = 0) -
             tensors.operand_of(value).value if is_tensor else numbers.as_value(ctx, value)
         )
         return Output(len(results) - 1)
-    if issubclass(cls, Symbolic) or places.is_growing(ctx, value) or depth > 100:
+    if issubclass(cls, Symbolic) or lists.is_growing(ctx, value) or depth > 100:
         reason = "the structure of the result depends on a tensor"
         raise ConversionError(Break("paths-disagree", reason, ctx.builder.location))
 
@@ -112,10 +112,10 @@ def _structure(ctx: Context, value: Any, results: list[Value], depth: int = 0) -
     if kinds.is_constant(value):
         return value
     if issubclass(cls, list | tuple):
-        items = [inner(item) for item in places.contents(ctx, value)]
+        items = [inner(item) for item in lists.contents(ctx, value)]
         return items if issubclass(cls, list) else tuple(items)
     if issubclass(cls, dict):
-        return {key: inner(item) for key, item in places.entries_of(ctx, value).items()}
+        return {key: inner(item) for key, item in dicts.entries_of(ctx, value).items()}
     if not ctx.heap.is_mutable(value):
         return None
     fields = {field.__name__: item for field, item in layout.snapshot(value).fields.items()}

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.control.seam import NOTHING, Seam
 from oarlock.capture.polyfills.markers import ABSENT
-from oarlock.capture.state import growing, kinds, places
+from oarlock.capture.state import dicts, growing, kinds, lists, objects
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.heap import Outside
 from oarlock.capture.state.layout import Snapshot
@@ -67,11 +67,11 @@ def _merge_sequences(merger: Merger, may_grow: bool, a: Any, b: Any) -> list[Any
     return [*head, _merge_tails(merger, [None if x is None else x[start:] for x in (a, b)])]
 
 
-def can_grow(lists: list[list[Any]], start: int) -> bool:
+def can_grow(sides: list[list[Any]], start: int) -> bool:
     """Whether the items from `start` on, of all the lists, fit one list of the graph."""
-    tails = [items[start:] for items in lists if items[start:]]
+    tails = [items[start:] for items in sides if items[start:]]
     forms = {growing.describe(tail[0]) for tail in tails}
-    is_clean = not any(Spread in map(type, items[:start]) for items in lists)
+    is_clean = not any(Spread in map(type, items[:start]) for items in sides)
     return is_clean and len(forms) == 1 and all(map(growing.can_pack, tails))
 
 
@@ -111,9 +111,9 @@ def merge_journal(merger: Merger, entry: Outside) -> None:
     """What only one side has written is merged with what was there before."""
     ctx = merger.ctx
     if entry.fields is not None:
-        original: Callable[[Any], Any] = functools.partial(places.original_field, ctx, entry)
+        original: Callable[[Any], Any] = functools.partial(objects.original_field, ctx, entry)
         if kinds.is_a(entry.value, type):
-            original = functools.partial(places.original_class_attribute, ctx, entry.value)
+            original = functools.partial(objects.original_class_attribute, ctx, entry.value)
         _merge_writes(merger, entry, entry.fields, _sides(merger, entry.fields), original)
     if entry.written is not None:
         _merge_dict_writes(merger, entry)
@@ -122,7 +122,7 @@ def merge_journal(merger: Merger, entry: Outside) -> None:
         unread = [type(x) is list and bool(x) and type(x[0]) is Unread for x in items]
         if None not in items and unread[0] != unread[1]:
             side = unread.index(True)
-            items[side] = [*places.original_members(ctx, entry), *items[side][1:]]
+            items[side] = [*lists.original_members(ctx, entry), *items[side][1:]]
         merger.keep(entry.mirror, Snapshot(merge_items(merger, type(entry.mirror), *items), {}))
 
 
@@ -143,7 +143,7 @@ def _merge_writes(
             if part is entry.fields and kinds.is_pinned(key)
             else key
         )
-        merger.variable = f"`{places.item_path(entry.origin, name)}`"
+        merger.variable = f"`{dicts.item_path(entry.origin, name)}`"
         merged[key] = _merge_entry(merger, tables, key, original)
     merger.keep(part, Snapshot(merged, {}))
 
@@ -160,6 +160,6 @@ def _merge_dict_writes(merger: Merger, entry: Outside) -> None:
     ]
 
     def original(key: Any) -> Any:
-        return ABSENT if key in everywhere else places.original_item(merger.ctx, entry, key)
+        return ABSENT if key in everywhere else dicts.original_item(merger.ctx, entry, key)
 
     _merge_writes(merger, entry, entry.written, tables, original)

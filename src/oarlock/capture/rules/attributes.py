@@ -18,12 +18,12 @@ from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules import metadata
 from oarlock.capture.rules.folding import fold
 from oarlock.capture.rules.table import FOLLOW, add_rule, method, rule
-from oarlock.capture.state import kinds, layout, numbers, places
+from oarlock.capture.state import dicts, kinds, layout, numbers, objects
 from oarlock.capture.state.context import Context, Tail, tail
 from oarlock.capture.state.kinds import is_data, type_of
 from oarlock.capture.state.lifting import read, trust
-from oarlock.capture.state.places import lookup
-from oarlock.capture.state.values import SymbolicTensor, TensorName, Varying
+from oarlock.capture.state.objects import lookup
+from oarlock.capture.state.values import GLOBALS, SymbolicTensor, TensorName, Varying
 from oarlock.host import tensors
 
 _METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
@@ -93,7 +93,7 @@ def _read_descriptor(ctx: Context, field: Any, owner: Any) -> Any:
             return fold(ctx, field.__get__, (owner,), {})
         if id(owner) not in ctx.heap.outside:
             return tail(field.fget, owner)
-        return places.get_field(ctx, owner, field)
+        return objects.get_field(ctx, owner, field)
     name = field.__name__
     if name == "__class__":
         return public_type(owner)
@@ -104,10 +104,10 @@ def _read_descriptor(ctx: Context, field: Any, owner: Any) -> Any:
     if is_data(owner):
         return fold(ctx, getattr, (owner, name), {})
     if name == "__dict__":
-        return places.instance_dict(ctx, owner)
+        return objects.instance_dict(ctx, owner)
     if not kinds.is_a(owner, field.__objclass__):
         raise will_raise(f"`{name}` belongs to another class")
-    return places.get_field(ctx, owner, field)
+    return objects.get_field(ctx, owner, field)
 
 
 def public_type(value: Any) -> type:
@@ -131,7 +131,7 @@ def _is_data_descriptor(ctx: Context, attribute: Any) -> bool:
 def _own_dict(ctx: Context, owner: Any) -> dict[str, Any] | None:
     if type(owner) is SymbolicTensor:
         return metadata.own_dict(ctx, owner)
-    return None if type(owner) in (Varying, TensorName) else places.instance_dict(ctx, owner)
+    return None if type(owner) in (Varying, TensorName) else objects.instance_dict(ctx, owner)
 
 
 def _find_on_instance(ctx: Context, owner: Any, name: str) -> Any:
@@ -141,9 +141,9 @@ def _find_on_instance(ctx: Context, owner: Any, name: str) -> Any:
     may_be_shadowed = type(owner) is not SymbolicTensor or type(attribute) not in _METHODS
     if may_be_shadowed and not _is_data_descriptor(ctx, attribute):
         if name == "__dict__" and issubclass(cls, threading.local):
-            return places.instance_dict(ctx, owner)
+            return objects.instance_dict(ctx, owner)
         table = _own_dict(ctx, owner)
-        if table is not None and (own := places.get_item(ctx, table, name)) is not ABSENT:
+        if table is not None and (own := dicts.get_item(ctx, table, name)) is not ABSENT:
             return own
     return attribute if attribute is ABSENT else bind(ctx, attribute, owner, cls)
 
@@ -183,7 +183,7 @@ def _find(ctx: Context, slot: Any, owner: Any, name: str) -> Any:
     if found is not ABSENT or base in _PLAIN_LOOKUP:
         return found
     if base is types.ModuleType:
-        hook = places.get_item(ctx, places.instance_dict(ctx, owner), "__getattr__")
+        hook = dicts.get_item(ctx, objects.instance_dict(ctx, owner), "__getattr__")
         return hook if hook is ABSENT else tail(hook, name)
     if base is types.MethodType:
         return tail(getattr, owner.__func__, name)
@@ -299,15 +299,15 @@ def _write_descriptor(ctx: Context, field: Any, owner: Any, value: Any) -> Any:
         return metadata.write(ctx, owner, field.__name__, value)
     elif field not in layout.fields_of(type(owner)) or not _accepts(ctx, field, owner, value):
         raise Unsupported("outside-state", f"C code has to set `{field.__name__}`")
-    places.set_field(ctx, owner, field, value)
+    objects.set_field(ctx, owner, field, value)
     if field is method(BaseException, "__cause__"):
-        places.set_field(ctx, owner, method(BaseException, "__suppress_context__"), True)
+        objects.set_field(ctx, owner, method(BaseException, "__suppress_context__"), True)
     return None
 
 
 def _accepts(ctx: Context, field: Any, owner: Any, value: Any) -> bool:
     """Whether the field would surely take the value just as it is."""
-    if value is ABSENT and places.get_field(ctx, owner, field) is ABSENT:
+    if value is ABSENT and objects.get_field(ctx, owner, field) is ABSENT:
         return False
     if layout.holds_anything(field):
         return True
@@ -333,15 +333,15 @@ def _store(ctx: Context, slot: Any, owner: Any, name: str, value: Any) -> Any:
     if is_class:
         if value is ABSENT or kinds.is_immutable_class(owner) or name.startswith("__"):
             raise Unsupported("outside-state", f"`{name}` of a class is changed")
-        places.set_class_attribute(ctx, owner, name, value)
+        objects.set_class_attribute(ctx, owner, name, value)
         return None
     table = _own_dict(ctx, owner)
     if table is None:
         raise Unsupported("outside-state", f"`{name}` is set on a {cls.__name__}")
     if value is not ABSENT:
-        places.set_item(ctx, table, name, value)
-    elif places.has_item(ctx, table, name):
-        places.delete_item(ctx, table, name)
+        dicts.set_item(ctx, table, name, value)
+    elif dicts.has_item(ctx, table, name):
+        dicts.delete_item(ctx, table, name)
     else:
         raise missing(owner, name)
     return None
@@ -380,11 +380,11 @@ def read_cell(ctx: Context, cell: types.CellType) -> Any:
         value = layout.get_field(cell, _CELL_CONTENTS)
         if type(value) in (types.FunctionType, str):
             return trust(ctx, value)
-    return places.get_field(ctx, cell, _CELL_CONTENTS)
+    return objects.get_field(ctx, cell, _CELL_CONTENTS)
 
 
 def _write_cell(ctx: Context, cell: types.CellType, value: Any) -> None:
-    places.set_field(ctx, cell, _CELL_CONTENTS, value)
+    objects.set_field(ctx, cell, _CELL_CONTENTS, value)
 
 
 add_rule(opcodes.write_cell, _write_cell)
@@ -397,7 +397,7 @@ def _load_global(ctx: Context, namespace: Any, builtins: Any, name: str) -> Any:
     if ctx.frames[-1].routine.is_polyfill:
         return trust(ctx, opcodes.load_global(namespace, builtins, name))
     for table in (namespace, builtins):
-        ctx.heap.adopt(table, path=places.GLOBALS)
-        if (found := places.get_item(ctx, table, name)) is not ABSENT:
+        ctx.heap.adopt(table, path=GLOBALS)
+        if (found := dicts.get_item(ctx, table, name)) is not ABSENT:
             return found
     raise Raised(NameError(f"name {name!r} is not defined", name=name))

@@ -26,7 +26,7 @@ from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules import attributes, elements, metadata
 from oarlock.capture.rules.folding import fold, natively
 from oarlock.capture.rules.table import FOLLOW, RULES, add_rule, method, rule
-from oarlock.capture.state import kinds, places, tensors
+from oarlock.capture.state import dicts, kinds, lists, objects, tensors
 from oarlock.capture.state.context import NO_RESULT, Context, Refused, Tail
 from oarlock.capture.state.guards import brief
 from oarlock.capture.state.lifting import pin, read, trust
@@ -88,7 +88,7 @@ def call(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
     if cls is types.FunctionType:
         return _call_python(ctx, function, args, kwargs)
     if kernel := kernel_of(function):
-        if kernel.name in ("stack", "concat") and args and places.is_growing(ctx, args[0]):
+        if kernel.name in ("stack", "concat") and args and lists.is_growing(ctx, args[0]):
             return elements.join_growing(ctx, kernel.name == "stack", *args)
         if kernel.name == "unbind" and (axis := elements.free_axis(ctx, *args)) is not None:
             return Tail(tensor_polyfills.unbind, (args[0], axis), {})
@@ -197,7 +197,7 @@ def _call_python(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dic
     def field(name: str) -> Any:
         if is_fixed:
             return trust(ctx, getattr(function, name))
-        return places.get_field(ctx, function, method(types.FunctionType, name))
+        return objects.get_field(ctx, function, method(types.FunctionType, name))
 
     def default(key: int | str) -> Any:
         if isinstance(key, int):
@@ -206,7 +206,7 @@ def _call_python(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dic
         if is_fixed:
             return trust(ctx, (function.__kwdefaults__ or {}).get(key, ABSENT))
         table = field("__kwdefaults__")
-        return ABSENT if table is None else places.get_item(ctx, table, key)
+        return ABSENT if table is None else dicts.get_item(ctx, table, key)
 
     slots = bind_arguments(routine, args, kwargs, default)
     if slots is None:

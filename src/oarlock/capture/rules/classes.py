@@ -15,10 +15,10 @@ from oarlock.capture.rules.attributes import public_type, special
 from oarlock.capture.rules.containers import drained, members
 from oarlock.capture.rules.folding import fold, natively
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, method, replace, rule
-from oarlock.capture.state import kinds, layout, places
+from oarlock.capture.state import dicts, kinds, layout, objects
 from oarlock.capture.state.context import Context, Tail, tail
 from oarlock.capture.state.kinds import type_of
-from oarlock.capture.state.places import lookup
+from oarlock.capture.state.objects import lookup
 from oarlock.capture.state.values import SymbolicTensor, Varying
 
 
@@ -171,8 +171,8 @@ def _state(ctx: Context, instance: Any, /) -> Any:
     has_slots = layout.fields_of(cls) or lookup(ctx, cls, "__slotnames__") not in (ABSENT, [])
     if has_slots or kinds.native_base(cls) not in _BUILDABLE:
         return FOLLOW
-    table = places.instance_dict(ctx, instance)
-    return None if table is None else places.entries_of(ctx, table) or None
+    table = objects.instance_dict(ctx, instance)
+    return None if table is None else dicts.entries_of(ctx, table) or None
 
 
 replace(method(set, "__reduce__"), copying.reduce_set)
@@ -183,13 +183,13 @@ replace(method(collections.deque, "__reduce__"), copying.reduce_deque)
 
 @rule(method(BaseException, "with_traceback"))
 def _with_traceback(ctx: Context, error: Any, traceback: Any, /) -> Any:
-    places.set_field(ctx, error, method(BaseException, "__traceback__"), traceback)
+    objects.set_field(ctx, error, method(BaseException, "__traceback__"), traceback)
     return error
 
 
 @rule(*{cls.__str__ for cls in (BaseException, KeyError, AttributeError, NameError)})
 def _exception_text(ctx: Context, error: Any, /) -> Any:
-    args = places.get_field(ctx, error, method(BaseException, "args"))
+    args = objects.get_field(ctx, error, method(BaseException, "args"))
     if len(args) != 1:
         return tail(str, args or "")
     return tail(repr if isinstance(error, KeyError) else str, args[0])
@@ -227,6 +227,6 @@ def _partial(ctx: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not _callable(ctx, function):
         raise will_raise("`partial` is given what cannot be called")
     if type(function) is functools.partial:
-        keywords = places.entries_of(ctx, function.keywords)
+        keywords = dicts.entries_of(ctx, function.keywords)
         function, args, kwargs = function.func, function.args + args, keywords | kwargs
     return natively(kinds.assemble, functools.partial, (function, args, kwargs))

@@ -18,10 +18,11 @@ from oarlock.capture.rules.table import (
     replace,
     rule,
 )
-from oarlock.capture.state import growing, kinds, layout, numbers, places
+from oarlock.capture.state import dicts, growing, kinds, layout, lists, numbers
 from oarlock.capture.state.context import Context, Tail, tail
+from oarlock.capture.state.keys import as_key
 from oarlock.capture.state.lifting import lift
-from oarlock.capture.state.places import as_key, lookup
+from oarlock.capture.state.objects import lookup
 from oarlock.capture.state.values import SymbolicTensor, Varying
 from oarlock.host import tensors
 
@@ -44,11 +45,11 @@ def members(ctx: Context, iterable: Any, may_grow: bool = False) -> list[Any] | 
 
 def stored(ctx: Context, container: Any, may_grow: bool = False) -> list[Any]:
     if issubclass(type(container), dict):
-        return places.keys_of(ctx, container)
+        return dicts.keys_of(ctx, container)
     if issubclass(type(container), tuple):
         return list(tuple.__iter__(container))
     expect(kinds.CONTAINERS, container)
-    return list(layout.items_of(places.contents(ctx, container, growing=may_grow)))
+    return list(layout.items_of(lists.contents(ctx, container, growing=may_grow)))
 
 
 add_rule(containers.items_of, lambda ctx, sequence: tuple(stored(ctx, sequence)))
@@ -135,7 +136,7 @@ def _native_method(
     kwargs = {name: numbers.specialize(ctx, value) for name, value in kwargs.items()}
     if function.__name__ == "__init__" and id(receiver) in ctx.heap.outside:
         raise Unsupported("outside-state", "an older container is initialised again")
-    target = places.contents(ctx, receiver, changing=signature.startswith("!"))
+    target = lists.contents(ctx, receiver, changing=signature.startswith("!"))
     result = natively(function, target, *real, **kwargs)
     return receiver if result is target and signature.startswith("!") else result
 
@@ -152,14 +153,14 @@ for _base, _methods in _SIGNATURES.items():
 @rule(method(list, "append"))
 def _append(ctx: Context, items: Any, item: Any, /) -> None:
     expect(list, items)
-    list.append(places.appendable(ctx, items), item)
+    list.append(lists.appendable(ctx, items), item)
 
 
 def _extend(ctx: Context, function: Any, items: Any, more: Any = (), /) -> Any:
     expect(list, items)
     if (found := members(ctx, more, may_grow=True)) is None:
         return drained(function, 1, (items, more))
-    if places.is_growing(ctx, found) and function.__name__ != "__init__" and _has_items(ctx, items):
+    if lists.is_growing(ctx, found) and function.__name__ != "__init__" and _has_items(ctx, items):
         appended = containers.append_each, items, found
         return (
             tail(*appended)
@@ -167,8 +168,8 @@ def _extend(ctx: Context, function: Any, items: Any, more: Any = (), /) -> Any:
             else tail(protocols.discarding, *appended)
         )
     if function.__name__ == "__init__":
-        list.clear(places.contents(ctx, items, changing=True))
-    list.extend(places.appendable(ctx, items), found)
+        list.clear(lists.contents(ctx, items, changing=True))
+    list.extend(lists.appendable(ctx, items), found)
     return items if function.__name__ == "__iadd__" else None
 
 
@@ -178,7 +179,7 @@ def _has_items(ctx: Context, items: Any) -> bool:
 
 @rule(containers.refill)
 def _refill(ctx: Context, items: Any, source: Any) -> None:
-    target = places.contents(ctx, items, changing=True, growing=True)
+    target = lists.contents(ctx, items, changing=True, growing=True)
     list.__setitem__(target, slice(None), source)
 
 
@@ -188,7 +189,7 @@ for _name in ("extend", "__iadd__", "__init__"):
 
 @rule(method(list, "pop"))
 def _pop(ctx: Context, items: Any, /, *index: Any) -> Any:
-    if places.is_growing(ctx, items):
+    if lists.is_growing(ctx, items):
         return tail(containers.pop_at, items, *index)
     return _native_method(ctx, method(list, "pop"), "!i", items, *index)
 
@@ -202,29 +203,29 @@ def _copy_list(ctx: Context, items: Any, /) -> Any:
 @rule(method(list, "__len__"))
 def _list_length(ctx: Context, items: Any, /) -> Any:
     expect(list, items)
-    if places.is_growing(ctx, items):
+    if lists.is_growing(ctx, items):
         return growing.length(ctx, stored(ctx, items, may_grow=True))
-    if entry := places.unread_part(ctx, items):
+    if entry := lists.unread_part(ctx, items):
         origin = ctx.guards.read(f"list.__len__({entry.origin.code})", f"len({entry.origin.path})")
         count = numbers.size_of(ctx, lift(ctx, origin, list.__len__(items)))
         return numbers.integer(count + (len(entry.mirror) - 1 if entry.mirror else 0))
-    return list.__len__(places.contents(ctx, items))
+    return list.__len__(lists.contents(ctx, items))
 
 
 def _item(ctx: Context, function: Any, items: Any, index: Any, /) -> Any:
     expect(function.__objclass__, items)
     is_int = kinds.type_of(index) is int
     is_late = numbers.is_late(ctx, index)
-    if is_int and (is_late or places.is_growing(ctx, items)):
+    if is_int and (is_late or lists.is_growing(ctx, items)):
         return growing.item(ctx, stored(ctx, items, may_grow=True), index)
-    if places.is_growing(ctx, items) and type(index) is slice:
+    if lists.is_growing(ctx, items) and type(index) is slice:
         is_whole = index == slice(None)
         return (
             stored(ctx, items, may_grow=True)
             if is_whole
             else tail(containers.part_of, items, index)
         )
-    entry = places.unread_part(ctx, items)
+    entry = lists.unread_part(ctx, items)
     if entry and is_int:
         added, hint = (entry.mirror or [None])[1:], getattr(index, "hint", index)
         if type(index) is int and -len(added) <= index < 0:
@@ -242,7 +243,7 @@ def _item(ctx: Context, function: Any, items: Any, index: Any, /) -> Any:
 @rule(method(list, "__setitem__"))
 def _set_list_item(ctx: Context, items: Any, index: Any, value: Any, /) -> Any:
     is_late = numbers.is_late(ctx, index)
-    if kinds.type_of(index) is int and (is_late or places.is_growing(ctx, items)):
+    if kinds.type_of(index) is int and (is_late or lists.is_growing(ctx, items)):
         return tail(containers.set_at, items, index, value)
     signature = "!is" if type(index) is slice else "!iv"
     return _native_method(ctx, method(list, "__setitem__"), signature, items, index, value)
@@ -251,7 +252,7 @@ def _set_list_item(ctx: Context, items: Any, index: Any, value: Any, /) -> Any:
 def _concatenate(ctx: Context, base: Any, items: Any, more: Any, /) -> Any:
     if not issubclass(type(more), base):
         return NotImplemented
-    if places.is_growing(ctx, more):
+    if lists.is_growing(ctx, more):
         return tail(containers.append_each, stored(ctx, items, True), more)
     return base(stored(ctx, items, base is list) + stored(ctx, more, base is list))
 
@@ -349,7 +350,7 @@ def _make_shape(ctx: Context, sizes: Any = (), /) -> Any:
 
 @rule(opcodes.unpack)
 def _unpack(ctx: Context, iterable: Any, before: int, after: int | None) -> Any:
-    if after is None and (type(iterable) is SymbolicTensor or places.is_growing(ctx, iterable)):
+    if after is None and (type(iterable) is SymbolicTensor or lists.is_growing(ctx, iterable)):
         return tail(opcodes.unpack_sized, iterable, before)
     items = members(ctx, iterable) if after is None else None
     return FOLLOW if items is None or len(items) != before else tuple(items)

@@ -24,7 +24,7 @@ from oarlock.capture.state import kinds, numbers, tensors
 from oarlock.capture.state.context import Context, tail
 from oarlock.capture.state.kinds import is_data, type_of
 from oarlock.capture.state.lifting import lift
-from oarlock.capture.state.places import lookup
+from oarlock.capture.state.objects import lookup
 from oarlock.capture.state.values import SymbolicTensor, Varying
 from oarlock.ops import primitives as p
 

@@ -9,7 +9,7 @@ import paddle
 from oarlock.capture.breaks import Unsupported, will_raise
 from oarlock.capture.rules.folding import Reader, fold
 from oarlock.capture.rules.table import FOLLOW, is_called_by, method, rule
-from oarlock.capture.state import growing, kinds, numbers, places, tensors
+from oarlock.capture.state import growing, kinds, lists, numbers, tensors
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import Spread, SymbolicTensor, Varying
@@ -141,7 +141,7 @@ def _nest(ctx: Context, data: Any, leaves: list[Any]) -> Any:
     """An example of the data with real leaves. The symbolic ones are added to `leaves`."""
     data = ctx.resolve(data)
     if issubclass(type(data), list | tuple):
-        items = places.contents(ctx, data) if issubclass(type(data), list) else data
+        items = lists.contents(ctx, data) if issubclass(type(data), list) else data
         return [_nest(ctx, item, leaves) for item in items]
     leaves.append(data)
     if type(data) is SymbolicTensor:
@@ -175,7 +175,7 @@ def _to_tensor(
         (dtype, place, stop_gradient)
     )
     is_on_cpu = place is None or "cpu" in str(place).lower()
-    if is_on_cpu and stop_gradient and places.is_growing(ctx, data):
+    if is_on_cpu and stop_gradient and lists.is_growing(ctx, data):
         return _from_growing(ctx, data, options)
     if is_on_cpu and stop_gradient and _needs_graph(ctx, data):
         return _from_leaves(ctx, data, options)
@@ -196,7 +196,7 @@ def _to_tensor(
 def _index_array(ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
     """A list in a subscript becomes an array. If its items vary, a tensor does as well."""
     if is_called_by(ctx, "pre_deal_index") and (
-        places.is_growing(ctx, args[0]) or _needs_graph(ctx, args[0])
+        lists.is_growing(ctx, args[0]) or _needs_graph(ctx, args[0])
     ):
         return _to_tensor(ctx, args[0], None, eager.place_of("cpu"))
     # The beam search makes an array of its flag only to take the item.
@@ -230,7 +230,7 @@ def _from_leaves(ctx: Context, data: Any, options: tuple[Any, ...]) -> SymbolicT
 
 
 def _from_growing(ctx: Context, data: Any, options: tuple[Any, ...]) -> SymbolicTensor:
-    packed = growing.pack(ctx, list(places.contents(ctx, data, growing=True)))
+    packed = growing.pack(ctx, list(lists.contents(ctx, data, growing=True)))
     if packed.columns:
         raise Unsupported("varying-value", "`to_tensor` is given a growing list of tuples")
     if packed.kind not in numbers.DTYPES:
@@ -252,7 +252,7 @@ def free_axis(ctx: Context, tensor: Any = None, axis: Any = 0, *_: Any) -> int |
 
 def join_growing(ctx: Context, stack: bool, items: Any, axis: Any = 0) -> Any:
     """`stack` or `concat` of a list whose length only the graph knows."""
-    packed: Spread = growing.pack(ctx, list(places.contents(ctx, items, growing=True)))
+    packed: Spread = growing.pack(ctx, list(lists.contents(ctx, items, growing=True)))
     axis, rank = numbers.specialize(ctx, axis), packed.items.rank + stack
     if packed.kind is not host.Tensor or type(axis) is not int or not -rank <= axis < rank:
         raise will_raise("a list cannot be joined along this axis")

@@ -16,7 +16,7 @@ from oarlock.capture.rules.attributes import read_cell
 from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.folding import fold
 from oarlock.capture.rules.table import FOLLOW, add_rule, add_rule_with, method, rule
-from oarlock.capture.state import kinds, places
+from oarlock.capture.state import dicts, kinds
 from oarlock.capture.state.context import Context, Tail, tail
 from oarlock.capture.state.lifting import lift, read
 
@@ -26,7 +26,7 @@ def _spread_call(ctx: Context, function: Any, args: Any, kwargs: Any = ABSENT) -
     items = members(ctx, args)
     if items is None:
         return FOLLOW
-    keywords = {} if kwargs is ABSENT else places.entries_of(ctx, kwargs)
+    keywords = {} if kwargs is ABSENT else dicts.entries_of(ctx, kwargs)
     if not all(type(name) is str for name in keywords):
         raise will_raise("a keyword is not a string")
     return Tail(function, tuple(items), keywords)
@@ -100,11 +100,11 @@ def _import(
             "." * level + name, namespace["__package__"] if level else None
         )
         ctx.heap.adopt(sys.modules, path="sys.modules")
-        module = places.get_item(ctx, sys.modules, full)
+        module = dicts.get_item(ctx, sys.modules, full)
         if issubclass(type(module), types.ModuleType) and all(
             n in vars(module) for n in names or ()
         ):
-            return module if names else places.get_item(ctx, sys.modules, full.partition(".")[0])
+            return module if names else dicts.get_item(ctx, sys.modules, full.partition(".")[0])
     raise Unsupported("unknown-function", "a module is imported for the first time")
 
 

@@ -13,7 +13,7 @@ from oarlock.capture.interpreter.machine import Raised
 from oarlock.capture.polyfills import containers
 from oarlock.capture.polyfills.builtins import Range
 from oarlock.capture.rules.late_calls import late_call
-from oarlock.capture.state import kinds, numbers, places
+from oarlock.capture.state import dicts, kinds, lists, numbers
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.guards import brief
 from oarlock.capture.state.lifting import lift
@@ -68,13 +68,13 @@ class Reader:
     def _parts(self, value: Any) -> Any:
         cls = type(value)
         if cls is dict:
-            return list(places.entries_of(self.ctx, value).items())
+            return list(dicts.entries_of(self.ctx, value).items())
         if cls is Range:
             return value.start, value.stop, value.step
         if cls is containers.TableView:
-            return places.entries_of(self.ctx, value.table), value.kind
+            return dicts.entries_of(self.ctx, value.table), value.kind
         if cls in (list, set, tensors.Size):
-            return list(places.contents(self.ctx, value))
+            return list(lists.contents(self.ctx, value))
         return kinds.parts_of(value) if cls in (tuple, slice) else None
 
     def code(self, value: Any) -> str:

@@ -20,7 +20,7 @@ from oarlock.capture.rules.table import FOLLOW, add_rule, add_rule_with, method,
 from oarlock.capture.state import kinds, numbers
 from oarlock.capture.state.context import Context, Tail, tail
 from oarlock.capture.state.kinds import is_data, type_of
-from oarlock.capture.state.places import lookup
+from oarlock.capture.state.objects import lookup
 from oarlock.capture.state.values import SymbolicTensor, Varying
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.capture.polyfills import opcodes
-from oarlock.capture.state import kinds, numbers, places
+from oarlock.capture.state import dicts, kinds, lists, numbers
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.values import Varying
 from oarlock.graph import TensorType
@@ -48,9 +48,9 @@ def _template(ctx: Context, value: Any, parts: list[Varying]) -> Callable[[Seque
     if kinds.is_constant(value):
         return lambda given: value
     if cls is dict:
-        items = list(places.entries_of(ctx, value).items())
+        items = list(dicts.entries_of(ctx, value).items())
     elif cls in (tuple, list, tensors.Size):
-        items = places.contents(ctx, value)
+        items = lists.contents(ctx, value)
     else:
         raise TypeError
     makers = [_template(ctx, item, parts) for item in items]

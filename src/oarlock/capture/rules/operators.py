@@ -15,11 +15,11 @@ from oarlock.capture.rules import metadata
 from oarlock.capture.rules.attributes import special
 from oarlock.capture.rules.folding import fold
 from oarlock.capture.rules.table import add_rule_with, method, replace, rule
-from oarlock.capture.state import kinds, numbers, places
+from oarlock.capture.state import dicts, kinds, numbers
 from oarlock.capture.state.context import Context, Tail, tail
 from oarlock.capture.state.kinds import is_data, type_of
 from oarlock.capture.state.lifting import fixed_array
-from oarlock.capture.state.places import lookup
+from oarlock.capture.state.objects import lookup
 from oarlock.capture.state.values import SymbolicTensor, TensorName, Varying
 from oarlock.graph import Condition
 from oarlock.ops import primitives as p
@@ -184,7 +184,7 @@ def _bool(ctx: Context, value: Any = False, /) -> Any:
     if lookup(ctx, cls, "__len__") is ABSENT:
         return True
     if issubclass(cls, dict) and lookup(ctx, cls, "__len__") is dict.__len__:
-        return places.has_entries(ctx, value)
+        return dicts.has_entries(ctx, value)
     return tail(protocols.has_items, value)
 
 

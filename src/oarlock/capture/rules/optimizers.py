@@ -8,7 +8,7 @@ from oarlock.capture.rules.backward import refuse_if_left_to_paddle
 from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.folding import Reader
 from oarlock.capture.rules.table import FOLLOW, add_rule, is_called_by, rule
-from oarlock.capture.state import kinds, places, tensors
+from oarlock.capture.state import dicts, kinds, objects, tensors
 from oarlock.capture.state.context import Context, tail
 from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import SymbolicTensor
@@ -31,7 +31,7 @@ def _program_guard(ctx: Context, /, *programs: Any) -> Any:
 def _make_state(ctx: Context, optimizer: Any, pairs: Any, /, *_: Any, **__: Any) -> Any:
     """Missing accumulators are made now and for real, so that the first step is like any other."""
     refuse_if_left_to_paddle(ctx)
-    group = places.entries_of(ctx, pairs) if kinds.is_a(pairs, dict) else None
+    group = dicts.entries_of(ctx, pairs) if kinds.is_a(pairs, dict) else None
     own = [pair[0] for pair in members(ctx, group["params"] if group else pairs) or ()]
     are_inputs = all(type(x) is SymbolicTensor and x.origin for x in own)
     if id(optimizer) not in ctx.heap.outside or not are_inputs:
@@ -68,8 +68,8 @@ def _step_scheduler(ctx: Context, scheduler: Any, epoch: Any = None) -> Any:
     guards.require(test, f"{path} is made of the same schedulers")
     for index, (own, state) in enumerate(zip(within, states, strict=True)):
         origin = guards.read(f"{listed.code}[{index}]", f"scheduler {index} of {path}")
-        table = places.instance_dict(ctx, lift(ctx, origin, own))
+        table = objects.instance_dict(ctx, lift(ctx, origin, own))
         for name, value in state.items():
             number = guards.read(f"{found.code}[{index}][{name!r}]", f"the next {name} of {path}")
-            places.set_item(ctx, table, name, lift(ctx, number, value, varies=True))
+            dicts.set_item(ctx, table, name, lift(ctx, number, value, varies=True))
     return None

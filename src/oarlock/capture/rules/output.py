@@ -13,7 +13,7 @@ from oarlock.capture.interpreter.eager import caller_at
 from oarlock.capture.rules.folding import Reader, fold
 from oarlock.capture.rules.metadata import as_shape
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, rule
-from oarlock.capture.state import kinds, numbers, places, tensors
+from oarlock.capture.state import dicts, kinds, lists, numbers, tensors
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.lifting import lift, pin
 from oarlock.capture.state.values import SymbolicTensor, Varying
@@ -38,12 +38,11 @@ def _frozen(ctx: Context, value: Any, depth: int = 0) -> Any:
     if cls is Varying:
         return value
     if depth < 20 and cls in (list, tuple, host.Size):
-        items = [_frozen(ctx, item, depth + 1) for item in places.contents(ctx, value)]
+        items = [_frozen(ctx, item, depth + 1) for item in lists.contents(ctx, value)]
         return as_shape(items) if cls is host.Size else cls(items)
-    if depth < 20 and cls is dict and all(map(kinds.is_constant, places.keys_of(ctx, value))):
+    if depth < 20 and cls is dict and all(map(kinds.is_constant, dicts.keys_of(ctx, value))):
         return {
-            key: _frozen(ctx, item, depth + 1)
-            for key, item in places.entries_of(ctx, value).items()
+            key: _frozen(ctx, item, depth + 1) for key, item in dicts.entries_of(ctx, value).items()
         }
     reader = Reader(ctx, print)
     real = reader.real(value)

@@ -11,11 +11,12 @@ from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules.attributes import special
 from oarlock.capture.rules.containers import expect
 from oarlock.capture.rules.table import FOLLOW, add_rule, add_rule_with, method, replace, rule
-from oarlock.capture.state import kinds, places
+from oarlock.capture.state import dicts, kinds
 from oarlock.capture.state.context import Context, Tail, tail
+from oarlock.capture.state.keys import as_key
 from oarlock.capture.state.kinds import is_a
 from oarlock.capture.state.lifting import lift
-from oarlock.capture.state.places import as_key, lookup
+from oarlock.capture.state.objects import lookup
 
 OrderedDict = collections.OrderedDict
 
@@ -23,7 +24,7 @@ OrderedDict = collections.OrderedDict
 @rule(method(dict, "__getitem__"))
 def _table_item(ctx: Context, table: Any, key: Any, /) -> Any:
     expect(dict, table)
-    if (value := places.get_item(ctx, table, as_key(ctx, key))) is not ABSENT:
+    if (value := dicts.get_item(ctx, table, as_key(ctx, key))) is not ABSENT:
         return value
     if lookup(ctx, type(table), "__missing__") is not ABSENT:
         return special(ctx, table, "__missing__", key)
@@ -33,37 +34,37 @@ def _table_item(ctx: Context, table: Any, key: Any, /) -> Any:
 @rule(method(dict, "get"))
 def _get(ctx: Context, table: Any, key: Any, default: Any = None, /) -> Any:
     expect(dict, table)
-    value = places.get_item(ctx, table, as_key(ctx, key))
+    value = dicts.get_item(ctx, table, as_key(ctx, key))
     return default if value is ABSENT else value
 
 
 @rule(method(dict, "__contains__"))
 def _has(ctx: Context, table: Any, key: Any, /) -> bool:
     expect(dict, table)
-    return places.has_item(ctx, table, as_key(ctx, key))
+    return dicts.has_item(ctx, table, as_key(ctx, key))
 
 
 @rule(method(dict, "__setitem__"), method(OrderedDict, "__setitem__"))
 def _put(ctx: Context, table: Any, key: Any, value: Any, /) -> None:
     expect(dict, table)
-    places.set_item(ctx, table, as_key(ctx, key), value)
+    dicts.set_item(ctx, table, as_key(ctx, key), value)
 
 
 @rule(method(dict, "__delitem__"), method(OrderedDict, "__delitem__"))
 def _remove(ctx: Context, table: Any, key: Any, /) -> None:
     if not _has(ctx, table, key):
         raise Raised(KeyError(key))
-    places.delete_item(ctx, table, as_key(ctx, key))
+    dicts.delete_item(ctx, table, as_key(ctx, key))
 
 
 @rule(method(dict, "__len__"))
 def _table_length(ctx: Context, table: Any, /) -> int:
     expect(dict, table)
-    return len(places.keys_of(ctx, table))
+    return len(dicts.keys_of(ctx, table))
 
 
 def _iterate_table(ctx: Context, step: int, table: Any, /) -> Any:
-    keys = tuple(places.keys_of(ctx, table))[::step]
+    keys = tuple(dicts.keys_of(ctx, table))[::step]
     return ctx.heap.own(iterators.TableIterator(table, keys, "keys"))
 
 
@@ -73,7 +74,7 @@ def _update(ctx: Context, table: Any, /, *args: Any, **named: Any) -> Any:
     is_simple = len(args) <= 1 and type(table) is dict and type(source) is dict
     if not is_simple or id(table) in ctx.heap.outside or ctx.late_reads:
         return Tail(containers.update, (table, *args), named)
-    ctx.heap.touch(table).update(places.entries_of(ctx, source), **named)
+    ctx.heap.touch(table).update(dicts.entries_of(ctx, source), **named)
     return None
 
 
@@ -101,7 +102,7 @@ replace(method(collections.defaultdict, "__init__"), containers.start_default_di
 
 @rule(opcodes.merge_keywords)
 def _merge_keywords(ctx: Context, target: Any, source: Any) -> Any:
-    if type(source) is not dict or target.keys() & places.keys_of(ctx, source):
+    if type(source) is not dict or target.keys() & dicts.keys_of(ctx, source):
         return FOLLOW
     return _update(ctx, target, source)
 

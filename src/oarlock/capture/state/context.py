@@ -11,7 +11,7 @@ from oarlock.capture.breaks import Break, Unsupported
 from oarlock.capture.interpreter.frames import Frame, Routine
 from oarlock.capture.state.guards import Guards
 from oarlock.capture.state.heap import Heap
-from oarlock.capture.state.values import Choice, Origin, Storage, SymbolicTensor
+from oarlock.capture.state.values import Choice, Origin, Storage, SymbolicTensor, may_be_absent
 from oarlock.graph import Builder, Graph, Location, Symbol, Value
 from oarlock.ops import primitives as p
 
@@ -168,6 +168,10 @@ class Context:
         if not others:
             return value.options[first]
         raise self.fork(lambda: p.equal(value.index, first), value.index, (first,), tuple(others))
+
+    def present(self, value: Any) -> Any:
+        """Settles whether there is a value at all, and leaves any other choice open."""
+        return self.resolve(value) if may_be_absent(value) else value
 
     def release(self) -> None:
         self.heap.release()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.capture.breaks import Break, GuessRefused, Unsupported
-from oarlock.capture.state import kinds, late_reads, numbers, places
+from oarlock.capture.state import kinds, late_reads, lists, numbers
 from oarlock.capture.state.context import UNCHANGED, Context, Restart
 from oarlock.capture.state.lifting import fixed_array, grad_at_entry
 from oarlock.capture.state.values import Spread, Storage, SymbolicTensor, Varying
@@ -88,7 +88,7 @@ class _Arguments:
         if issubclass(cls, tuple):
             return tuple(map(self.convert, tuple.__iter__(value)))
         if issubclass(cls, list):
-            return [self.convert(item) for item in list.__iter__(places.contents(ctx, value))]
+            return [self.convert(item) for item in list.__iter__(lists.contents(ctx, value))]
         if cls is np.ndarray and not value.dtype.hasobject:
             return fixed_array(ctx, value)
         if kinds.is_constant(value) or (cls is host.Tensor and host.is_placeholder(value)):

@@ -5,8 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.graph import Condition, Polynomial, Value
 from oarlock.ops.operands import Operand, View
+
+GLOBALS = "<globals>"
+"""The path of a module's namespace, whose names need no prefix."""
 
 
 class Origin(NamedTuple):
@@ -100,6 +104,11 @@ class Choice(Symbolic):
 
     index: Value
     options: tuple[Any, ...]
+
+
+def may_be_absent(value: Any) -> bool:
+    """Whether a variable or an entry is unset on some of the paths that were merged."""
+    return type(value) is Choice and any(option is ABSENT for option in value.options)
 
 
 @dataclass(frozen=True, eq=False)

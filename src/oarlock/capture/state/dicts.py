@@ -1,0 +1,127 @@
+"""Reads and writes the entries of dicts, own or outside."""
+
+import collections
+from typing import Any
+
+from oarlock.capture.breaks import Unsupported
+from oarlock.capture.polyfills.markers import ABSENT
+from oarlock.capture.state import late_reads, layout
+from oarlock.capture.state.context import Context
+from oarlock.capture.state.guards import brief
+from oarlock.capture.state.heap import Outside
+from oarlock.capture.state.keys import is_new, key_code
+from oarlock.capture.state.lifting import lift
+from oarlock.capture.state.lists import read_members
+from oarlock.capture.state.values import (
+    GLOBALS,
+    Origin,
+    may_be_absent,
+)
+
+
+def item_path(origin: Origin, key: Any) -> str:
+    owner, dot, last = origin.path.rpartition(".")
+    if type(key) is str and last in ("__dict__", "_parameters", "_sub_layers", "_buffers"):
+        return f"{owner}{dot}{key}"
+    if type(key) is str and origin.path in ("kwargs", GLOBALS):
+        return key
+    return f"{origin.path}[{brief(key)}]"
+
+
+def _dict_code(entry: Outside, method: str, key: str) -> str:
+    code = entry.origin.code
+    if type(entry.value) in (dict, collections.OrderedDict):
+        return f"{code}[{key}]" if method == "__getitem__" else f"{key} in {code}"
+    # Not `__getitem__`, which would call `__missing__`.
+    return (
+        f"dict.get({code}, {key}, dict)"
+        if method == "__getitem__"
+        else f"dict.{method}({code}, {key})"
+    )
+
+
+def _original_has(ctx: Context, entry: Outside, key: Any) -> bool:
+    code, real = key_code(ctx, key)
+    found, test = dict.__contains__(entry.value, real), _dict_code(entry, "__contains__", code)
+    words = f"{item_path(entry.origin, real)} {'exists' if found else 'does not exist'}"
+    if found and type(entry.value) in (dict, collections.OrderedDict):
+        ctx.guards.require(test, words, implied_by=_dict_code(entry, "__getitem__", code))
+    else:
+        ctx.guards.require(test if found else f"not {test}", words)
+    return found
+
+
+def original_item(ctx: Context, entry: Outside, key: Any) -> Any:
+    if is_new(ctx, key):
+        return ABSENT
+    code, real = key_code(ctx, key)
+    if not dict.__contains__(entry.value, real):
+        _original_has(ctx, entry, key)
+        return ABSENT
+    origin = ctx.guards.read(_dict_code(entry, "__getitem__", code), item_path(entry.origin, real))
+    return lift(ctx, origin, dict.__getitem__(entry.value, real))
+
+
+def _journalled_item(ctx: Context, entry: Outside, key: Any) -> Any:
+    if entry.written and key in entry.written:
+        return ctx.present(entry.written[key])
+    return ABSENT if (entry.removed and key in entry.removed) or is_new(ctx, key) else entry
+
+
+def get_item(ctx: Context, table: Any, key: Any) -> Any:
+    """The value of a key that `as_key` gave, or ABSENT."""
+    if (entry := ctx.heap.outside.get(id(table))) is None:
+        found = ctx.present(dict.get(table, key, ABSENT))
+    elif (found := _journalled_item(ctx, entry, key)) is entry:
+        found = original_item(ctx, entry, key)
+    return late_reads.note(ctx, table, key, found) if ctx.open_backwards else found
+
+
+def has_item(ctx: Context, table: Any, key: Any) -> bool:
+    entry = ctx.heap.outside.get(id(table))
+    if entry and not ctx.open_backwards and _journalled_item(ctx, entry, key) is entry:
+        return _original_has(ctx, entry, key)
+    return get_item(ctx, table, key) is not ABSENT
+
+
+def set_item(ctx: Context, table: Any, key: Any, value: Any) -> None:
+    late_reads.before_write(ctx, table, key, value)
+    if entry := ctx.heap.outside.get(id(table)):
+        if not is_new(ctx, key):
+            key_code(ctx, key)
+        ctx.heap.identify(table)
+        table = ctx.heap.journal(entry, "written")
+    layout.container_base(type(table)).__setitem__(ctx.heap.touch(table), key, value)
+
+
+def delete_item(ctx: Context, table: Any, key: Any) -> None:
+    late_reads.before_write(ctx, table, key, ABSENT)
+    if entry := ctx.heap.outside.get(id(table)):
+        ctx.heap.identify(table)
+        ctx.heap.journal(entry, "written").pop(key, None)
+        ctx.heap.journal(entry, "removed")[key] = True
+    else:
+        layout.container_base(type(table)).__delitem__(ctx.heap.touch(table), key)
+
+
+def keys_of(ctx: Context, table: Any) -> list[Any]:
+    if entry := ctx.heap.outside.get(id(table)):
+        kept = [key for key in read_members(ctx, entry) if key not in (entry.removed or ())]
+        values = dict.fromkeys(kept) | (entry.written or {})
+    else:
+        values = layout.items_of(table)
+    if sum(may_be_absent(value) for value in values.values()) > 4:
+        raise Unsupported("paths-disagree", "too many keys of a dict depend on a tensor")
+    return [key for key, value in values.items() if ctx.present(value) is not ABSENT]
+
+
+def has_entries(ctx: Context, table: Any) -> bool:
+    entry = ctx.heap.outside.get(id(table))
+    if entry is None or entry.journal() or not dict.__len__(table):
+        return bool(keys_of(ctx, table))
+    ctx.guards.require(f"dict.__len__({entry.origin.code})", f"{entry.origin.path} is not empty")
+    return True
+
+
+def entries_of(ctx: Context, table: Any) -> dict[Any, Any]:
+    return {key: get_item(ctx, table, key) for key in keys_of(ctx, table)}

@@ -1,0 +1,92 @@
+"""Reads and writes the items of lists, sets and deques, own or outside."""
+
+import collections
+from typing import Any
+
+from oarlock.capture.breaks import Unsupported
+from oarlock.capture.state import late_reads, layout
+from oarlock.capture.state.context import Context
+from oarlock.capture.state.heap import Outside
+from oarlock.capture.state.keys import as_key
+from oarlock.capture.state.lifting import lift
+from oarlock.capture.state.values import (
+    Spread,
+    Unread,
+)
+
+
+def read_members(ctx: Context, entry: Outside) -> list[Any]:
+    """The keys of a dict, or the items of any other container."""
+    guards, origin = ctx.guards, entry.origin
+    base = layout.container_base(type(entry.value))
+    members = tuple(base.__iter__(entry.value))
+    is_exact = type(entry.value) is base
+    if not members:
+        size = origin.code if is_exact else f"{guards.constant(base.__len__)}({origin.code})"
+        guards.require(f"not {size}", f"{origin.path} is empty")
+        return []
+    code = origin.code if is_exact else f"{guards.constant(base.__iter__)}({origin.code})"
+    path = f"keys of {origin.path}" if issubclass(base, dict) else origin.path
+    whole = guards.read(f"tuple({code})", path)
+    if issubclass(base, dict | set) and all(type(member) is str for member in members):
+        guards.require(f"{whole.code} == {members!r}", f"{path} are the same")
+        return list(members)
+    lifted = lift(ctx, whole, members)
+    return [as_key(ctx, key) for key in lifted] if issubclass(base, dict | set) else list(lifted)
+
+
+def original_members(ctx: Context, entry: Outside) -> list[Any]:
+    if entry.original is None:
+        entry.original = read_members(ctx, entry)
+    return entry.original
+
+
+def unread_part(ctx: Context, items: Any) -> Outside | None:
+    """The entry of an outside list whose own items, apart from those appended, are still unread."""
+    entry = ctx.heap.outside.get(id(items))
+    if entry is None or not issubclass(type(items), list):
+        return None
+    is_unread = entry.mirror is None or (entry.mirror and type(entry.mirror[0]) is Unread)
+    return entry if is_unread else None
+
+
+def appendable(ctx: Context, items: Any) -> Any:
+    """The list to append to. That needs no look at what an outside list already holds."""
+    late_reads.before_write(ctx, items, late_reads.MEMBERS)
+    if (entry := ctx.heap.outside.get(id(items))) is None:
+        return ctx.heap.touch(items)
+    ctx.heap.identify(items)
+    return ctx.heap.journal(entry, "mirror", lambda: [Unread(entry.origin, items)])
+
+
+def contents(ctx: Context, items: Any, changing: bool = False, growing: bool = False) -> Any:
+    """A container of the trace's own that holds the items, for C methods to work on."""
+    if changing:
+        late_reads.before_write(ctx, items, late_reads.MEMBERS)
+    entry = ctx.heap.outside.get(id(items))
+    if entry and not issubclass(type(items), tuple):
+        original, base = original_members(ctx, entry), layout.container_base(type(items))
+        extra = (items.maxlen,) if base is collections.deque else ()
+        if extra:
+            lift(ctx, ctx.guards.attribute(entry.origin, "maxlen"), extra[0])
+        if entry.mirror is None and not changing:
+            return base(original, *extra)
+        if changing:
+            ctx.heap.identify(items)
+        if base is list:
+            items = ctx.heap.journal(entry, "mirror", lambda: [Unread(entry.origin, entry.value)])
+            if items and type(items[0]) is Unread:
+                items[:1] = original
+        else:
+            items = ctx.heap.journal(entry, "mirror", lambda: base(original, *extra))
+    if not growing and is_growing(ctx, items):
+        raise Unsupported("varying-value", "the length of this list depends on a tensor")
+    return ctx.heap.touch(items) if changing else items
+
+
+def is_growing(ctx: Context, items: Any) -> bool:
+    if not ctx.has_spreads or not issubclass(type(items), list):
+        return False
+    if entry := ctx.heap.outside.get(id(items)):
+        items = entry.mirror or []
+    return any(type(item) is Spread for item in list.__iter__(items))

@@ -1,0 +1,136 @@
+"""Reads and writes the fields of objects and the attributes of classes, own or outside."""
+
+import threading
+import types
+from typing import Any
+
+from oarlock.capture.polyfills.markers import ABSENT
+from oarlock.capture.state import kinds, late_reads, layout
+from oarlock.capture.state.context import Context
+from oarlock.capture.state.guards import brief
+from oarlock.capture.state.heap import Outside
+from oarlock.capture.state.lifting import lift, pin, trust
+from oarlock.capture.state.values import (
+    GLOBALS,
+    Origin,
+)
+
+
+def get_field(ctx: Context, owner: Any, field: Any) -> Any:
+    """What a C descriptor reads, or ABSENT."""
+    entry = ctx.heap.entry(owner)
+    if entry is None or kinds.parts_of(owner) is not None:
+        value = layout.get_field(owner, field)
+        if type(owner) is types.FunctionType and field.__name__ in ("__globals__", "__builtins__"):
+            ctx.heap.adopt(value, path=GLOBALS)
+        value = ctx.present(value)
+    elif entry.fields and field in entry.fields:
+        value = ctx.present(entry.fields[field])
+    else:
+        value = original_field(ctx, entry, field)
+    if (
+        ctx.open_backwards
+        and field in layout.fields_of(type(owner))
+        and layout.holds_anything(field)
+    ):
+        is_named = entry and type(owner) is types.CellType
+        late_reads.note(
+            ctx, owner, field, value, f"`{entry.origin.path}`" if entry and is_named else ""
+        )
+    return value
+
+
+def original_field(ctx: Context, entry: Outside, field: Any) -> Any:
+    guards, origin, owner = ctx.guards, entry.origin, entry.value
+    value = layout.get_field(owner, field)
+    name = getattr(field, "fget", field).__name__
+    is_cell = type(owner) is types.CellType
+    if value is not ABSENT and (is_cell or type(owner) is types.FunctionType):
+        code = f"{origin.code}.{name}"
+    else:
+        code = f"{guards.constant(layout.get_field)}({origin.code}, {guards.constant(field)})"
+    return lift(ctx, guards.read(code, origin.path if is_cell else f"{origin.path}.{name}"), value)
+
+
+def set_field(ctx: Context, owner: Any, field: Any, value: Any) -> None:
+    late_reads.before_write(ctx, owner, field, value)
+    if entry := ctx.heap.entry(owner):
+        ctx.heap.identify(owner)
+        ctx.heap.journal(entry, "fields")[field] = value
+    else:
+        layout.set_field(ctx.heap.touch(owner), field, value)
+
+
+def instance_dict(ctx: Context, owner: Any) -> dict[str, Any] | None:
+    cls, guards = type(owner), ctx.guards
+    is_local = issubclass(cls, threading.local)
+    if not is_local and not cls.__dictoffset__:
+        return None
+    entry = ctx.heap.entry(owner)
+    get = threading.local.__getattribute__ if is_local else object.__getattribute__
+    descriptor = layout.dict_descriptor(cls)
+    table = get(owner, "__dict__") if descriptor is None or is_local else descriptor.__get__(owner)
+    if entry is None or kinds.parts_of(owner) is not None:
+        return table
+    code, path = entry.origin.code, f"{entry.origin.path}.__dict__"
+    if issubclass(cls, types.ModuleType):
+        origin = Origin(guards.constant(table), path)
+    elif (
+        descriptor is None
+        or is_local
+        or (
+            lookup(ctx, cls, "__dict__") is descriptor
+            and type(lookup(ctx, cls, "__getattribute__")) is types.WrapperDescriptorType
+        )
+    ):
+        origin = guards.read(f"{code}.__dict__", path)
+    else:
+        origin = guards.read(f"{guards.constant(descriptor.__get__)}({code})", path)
+    ctx.heap.adopt(table, origin)
+    return table
+
+
+def lookup(ctx: Context, cls: type, name: str, after: type | None = None) -> Any:
+    """An attribute of a class as its MRO gives it, before any descriptor acts; or ABSENT."""
+    key = id(cls), name
+    if after is None and key in ctx.lookups and not ctx.open_backwards:
+        return ctx.lookups[key]
+    bases, is_settled = kinds.mro(cls), after is None
+    found = ABSENT
+    for base in bases[bases.index(after) + 1 :] if after else bases:
+        entry = ctx.heap.outside.get(id(base))
+        if entry and entry.fields is not None:
+            is_settled = False
+        if entry and entry.fields and name in entry.fields:
+            found = ctx.present(entry.fields[name])
+        else:
+            found = original_class_attribute(ctx, base, name)
+        if ctx.open_backwards and not (kinds.is_immutable_class(base) or name.startswith("__")):
+            late_reads.note(ctx, base, name, found)
+        if found is not ABSENT:
+            break
+    if is_settled:
+        ctx.lookups[key] = found
+    return found
+
+
+def original_class_attribute(ctx: Context, cls: type, name: str) -> Any:
+    guards, members = ctx.guards, kinds.class_dict(cls)
+    value = members.get(name, ABSENT)
+    if kinds.is_immutable_class(cls) or kinds.is_own_class(cls):
+        return trust(ctx, value)
+    table = guards.constant(kinds.behind(members))  # A dict answers twice as fast as its proxy.
+    path = f"{brief(cls)}.{name}"
+    if value is ABSENT:
+        guards.require(f"{name!r} not in {table}", f"{path} does not exist")
+        return value
+    origin = guards.read(f"{table}[{name!r}]", path)
+    if type(value) in (types.FunctionType, staticmethod, classmethod):
+        return pin(ctx, origin, value)
+    return lift(ctx, origin, value)
+
+
+def set_class_attribute(ctx: Context, cls: type, name: str, value: Any) -> None:
+    late_reads.before_write(ctx, cls, name, value)
+    ctx.lookups.clear()
+    ctx.heap.journal(ctx.heap.adopt(cls), "fields")[name] = value
