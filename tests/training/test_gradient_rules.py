@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from against_eager import check_native, data, same, tensors_in, weighted
+from against_eager import agree, check_native, data, same, tensors_in, weighted
 
 import oarlock
 from oarlock.graph import Builder, DType, Graph, Input, TensorType
@@ -103,3 +103,18 @@ def test_ties_and_kinks_are_eagers():
         )
     same(found[1], found[0])
     check_native(compiled)
+
+
+def test_an_operand_that_the_result_does_not_show_gets_zeros_rather_than_none():
+    def f(x, a, b, c, d, e, f, g):
+        return (
+            paddle.where(paddle.arange(3) < 5, x, a)
+            + paddle.stack([x, b])[0]
+            + paddle.concat([x, c[:0]])
+            + paddle.slice_scatter(d, x, [0], [0], [3], [1])
+            + e**0
+            + paddle.triu(f.reshape([3, 1]), 4).sum()
+            + paddle.concat([x, paddle.sqrt(g - 9)])[:3]  # Zero times NaN.
+        )
+
+    agree(lambda: f, [data(3, seed=seed) for seed in range(8)])

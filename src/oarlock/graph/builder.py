@@ -64,6 +64,10 @@ class Builder:
     ) -> Node:
         node = Node(op, list(inputs), attrs or {}, [], list(blocks), tuple(binds), self.location)
         node.outputs = [Value(type, node) for type in types]
+        return self._append(node)
+
+    def _append(self, node: Node) -> Node:
+        """Gives the node that stands for this one. A subclass may find another."""
         self.block.nodes.append(node)
         if self.witness and node.binds and not node.blocks and self.block is self.graph.body:
             self.witness.settle(node)

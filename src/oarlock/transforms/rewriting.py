@@ -9,12 +9,10 @@ from oarlock.ops import primitives as p
 class Rewriter:
     """Subclasses override `rewrite`. The source is left as it is, and its symbols are shared."""
 
-    builder_class = Builder
-
     def __init__(self, source: Graph) -> None:
         self.source = source
         self.target = Graph(source.name, Block(), list(source.inputs), list(source.conditions))
-        self.builder = self.builder_class(self.target)
+        self.builder = Builder(self.target)
         self.values: dict[Value, Value] = {}
 
     def run(self) -> Graph:

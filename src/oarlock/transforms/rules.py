@@ -1,4 +1,8 @@
-"""Local rewrites. Each keeps NaN, infinities, the sign of zero and rounding as they are."""
+"""Local rewrites. Each keeps NaN, infinities, the sign of zero and rounding as they are.
+
+A rule that `drops_operand` does not keep gradients. What it drops would have had one of zeros,
+which an optimizer tells from none, and which turns into NaN beside an infinity.
+"""
 
 import math
 from collections.abc import Callable
@@ -15,20 +19,25 @@ Rule: TypeAlias = Callable[[Node], Value | None]
 
 _MOST_FOLDED = 64
 _RULES: dict[Op, list[Rule]] = {}
+_DROPPING: set[Rule] = set()
 
 
-def simpler(node: Node) -> Value | None:
+def simpler(node: Node, keeps_gradients: bool) -> Value | None:
     """What to use in place of a primitive that has not been added yet."""
     for rule in (_fold, _compute_before_broadcast, *_RULES.get(node.op, ())):
+        if keeps_gradients and rule in _DROPPING and node.output.dtype.is_float:
+            continue
         if (value := rule(node)) is not None:
             return value
     return None
 
 
-def _rule(*ops: Op) -> Callable[[Rule], Rule]:
+def _rule(*ops: Op, drops_operand: bool = False) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         for op in ops:
             _RULES.setdefault(op, []).append(rule)
+        if drops_operand:
+            _DROPPING.add(rule)
         return rule
 
     return register
@@ -163,7 +172,7 @@ def _slice_of_slice(node: Node) -> Value | None:
     return p.strided_slice(inner.inputs[0], starts, steps, node.output.shape)
 
 
-@_rule(p.strided_slice)
+@_rule(p.strided_slice, drops_operand=True)
 def _slice_within_one_part(node: Node) -> Value | None:
     joined = _made_by(node.inputs[0], p.concat)
     if joined is None or node.attrs["steps"][axis := joined.attrs["axis"]] != 1:
@@ -180,13 +189,13 @@ def _slice_within_one_part(node: Node) -> Value | None:
     return None
 
 
-@_rule(p.update_slice)
+@_rule(p.update_slice, drops_operand=True)
 def _update_of_everything(node: Node) -> Value | None:
     x, part = node.inputs
     return part if part.type == x.type and set(node.attrs["steps"]) <= {1} else None
 
 
-@_rule(p.concat)
+@_rule(p.concat, drops_operand=True)
 def _concat_without_empty_parts(node: Node) -> Value | None:
     axis = node.attrs["axis"]
     parts = [part for part in node.inputs if part.shape[axis] != 0]
@@ -246,12 +255,19 @@ def _logic_with_a_constant(node: Node) -> Value | None:
     return None
 
 
-@_rule(p.select)
-def _settled_select(node: Node) -> Value | None:
+@_rule(p.select, drops_operand=True)
+def _select_by_a_constant(node: Node) -> Value | None:
     condition, chosen, other = node.inputs
-    flag = uniform_value(condition)
-    if flag is not None or chosen is other:
-        return chosen if flag else other
+    if (flag := uniform_value(condition)) is None:
+        return None
+    return chosen if flag else other
+
+
+@_rule(p.select)
+def _needless_select(node: Node) -> Value | None:
+    condition, chosen, other = node.inputs
+    if chosen is other:
+        return chosen
     if chosen.dtype is DType.BOOL and {uniform_value(chosen), uniform_value(other)} == {0, 1}:
         return condition if uniform_value(chosen) else ~condition
     return None

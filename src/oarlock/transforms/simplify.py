@@ -1,21 +1,10 @@
 """Computes each value once, as early as it pays, and only if it is needed."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
-from oarlock.graph import (
-    Block,
-    Builder,
-    Graph,
-    Node,
-    Op,
-    Symbol,
-    TensorType,
-    Type,
-    Value,
-)
+from oarlock.graph import Block, Builder, Graph, Node, Symbol, TensorType, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import call, frozen
 from oarlock.ops.primitives.elementwise import COMPUTABLE
@@ -29,8 +18,9 @@ _FREE = (p.constant, p.reshape, p.broadcast, p.size_value)
 """Ops that cost nothing, so they may leave the arm of a branch too."""
 
 
-def simplify(graph: Graph) -> Graph:
-    return remove_dead_code(_Simplification(graph).run())
+def simplify(graph: Graph, keeps_gradients: bool = False) -> Graph:
+    """`keeps_gradients` is for a graph that is yet to be differentiated."""
+    return remove_dead_code(_Simplification(graph, keeps_gradients).run())
 
 
 @dataclass
@@ -45,8 +35,9 @@ class _Scope:
 class _SimplifyingBuilder(Builder):
     """Adds a node only if no rule, and no earlier node, gives its value."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, keeps_gradients: bool) -> None:
         super().__init__(graph)
+        self.keeps_gradients = keeps_gradients
         self.scopes = [_Scope(graph.body)]
         self.opens_loop = False
 
@@ -59,18 +50,10 @@ class _SimplifyingBuilder(Builder):
         finally:
             self.scopes.pop()
 
-    def add(
-        self,
-        op: Op,
-        inputs: Iterable[Value],
-        types: Iterable[Type],
-        attrs: dict[str, Any] | None = None,
-        blocks: Sequence[Block] = (),
-        binds: Iterable[Symbol] = (),
-    ) -> Node:
-        node = Node(op, list(inputs), attrs or {}, [], list(blocks), tuple(binds), self.location)
-        node.outputs = [Value(type, node) for type in types]
-        if isinstance(op, p.Primitive) and (value := simpler(node)) is not None:
+    def _append(self, node: Node) -> Node:
+        op = node.op
+        value = simpler(node, self.keeps_gradients) if isinstance(op, p.Primitive) else None
+        if value is not None:
             node.outputs = [value]
             return node
         if op is p.check and uniform_value(node.inputs[0]):
@@ -103,8 +86,11 @@ class _SimplifyingBuilder(Builder):
 
 
 class _Simplification(Rewriter):
-    builder_class = _SimplifyingBuilder
     builder: _SimplifyingBuilder
+
+    def __init__(self, source: Graph, keeps_gradients: bool) -> None:
+        super().__init__(source)
+        self.builder = _SimplifyingBuilder(self.target, keeps_gradients)
 
     def rewrite(self, node: Node) -> Sequence[Value]:
         if not node.blocks:

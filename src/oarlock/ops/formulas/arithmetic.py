@@ -12,7 +12,7 @@ from oarlock.graph import DType, Polynomial, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import as_constant, as_dtype, as_number
-from oarlock.ops.formulas.idioms import as_float, filled, is_nan, with_gradient_of
+from oarlock.ops.formulas.idioms import as_float, filled, instead_of, is_nan, with_gradient_of
 from oarlock.ops.operands import Scalar
 
 Binary: TypeAlias = Callable[[Value, Value], Value]
@@ -152,7 +152,7 @@ def power(x: Value, y: Any) -> Value:
     if isinstance(y, Scalar | Value | Polynomial):
         return p.power(x, as_number(y, x.dtype))
     if y == 0:
-        return filled(x.shape, 1, x.dtype)
+        return instead_of(x, filled(x.shape, 1, x.dtype))
     if abs(y) <= _LARGEST_UNROLLED_POWER and y == int(y) and (y > 0 or y == -1):
         product = reduce(p.multiply, [x] * abs(int(y)))
         return product if y > 0 else 1 / (product + 0)

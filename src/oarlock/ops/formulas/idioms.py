@@ -51,6 +51,11 @@ def with_gradient_of(value: Value, carrier: Value) -> Value:
     return p.detach(value) - (p.detach(finite) - finite)
 
 
+def instead_of(x: Value, value: Value) -> Value:
+    """`value`, from which `x` gets a gradient of zeros rather than none."""
+    return p.select(p.constant(True), value, x)
+
+
 def replaced(shape: Shape, axis: int, *new: Size) -> Shape:
     return (*shape[:axis], *new, *shape[axis + 1 :])
 

@@ -19,7 +19,7 @@ from oarlock.ops.formulas.arguments import (
     at_least,
     same,
 )
-from oarlock.ops.formulas.idioms import drop_axes, insert_axis, replaced, wrapped
+from oarlock.ops.formulas.idioms import drop_axes, insert_axis, instead_of, replaced, wrapped
 from oarlock.ops.formulas.masks import true_places
 from oarlock.ops.operands import Scalar
 from oarlock.ops.subscripts import addressed_axes, is_mask, picks_after_new_axis
@@ -124,7 +124,9 @@ class _Selection:
             table = p.scatter(self._table(x), updates, self.indices, accumulate, self.is_fatal)
             value = p.transpose(table, _inverse(self.picked_first))
         window = p.reshape(value, self.window_shape)
-        return p.update_slice(x, window, self.starts, self.steps) if x.rank else window
+        return (
+            p.update_slice(x, window, self.starts, self.steps) if x.rank else instead_of(x, window)
+        )
 
 
 def _inverse(order: Sequence[int]) -> list[int]:

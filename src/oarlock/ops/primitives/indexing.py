@@ -75,7 +75,8 @@ class Scatter(_Indexed):
         self.check_range(x, indices)
         result = np.array(x)
         if accumulate:
-            np.add.at(result, indices, updates)
+            with np.errstate(all="ignore"):
+                np.add.at(result, indices, updates)
         else:
             result[indices] = updates
         return result

@@ -19,13 +19,6 @@ def prepare(graph: Graph, sources: Collection[Value]) -> Graph:
     return ListCounting(_Preparation(graph, spread(graph.body.nodes, set(sources))).run()).run()
 
 
-def _replaces_everything(written: Value) -> bool:
-    maker = written.node
-    if maker is None or maker.op is not p.update_slice:
-        return written.rank == 0
-    return maker.inputs[1].type == written.type
-
-
 class _Preparation(Lowering):
     """A landmark keeps the simplifier from losing what the tape would tell apart."""
 
@@ -49,13 +42,7 @@ class _Preparation(Lowering):
     def _lowered(self, node: Node) -> Sequence[Value]:
         if node.op is p.branch:
             return self.copy(node, [self._arm(block) for block in node.blocks])
-        outputs = super().rewrite(node)
-        if node.op is call and node.attrs["kernel"].name == traits.SETITEM:
-            before, (after,) = node.inputs[0], outputs
-            if before in self.active and _replaces_everything(after):
-                # What has been overwritten still gets a gradient, of zeros.
-                return [p.select(landmark(p.constant(True)), after, self.values[before])]
-        return outputs
+        return super().rewrite(node)
 
     def _arm(self, block: Block) -> Block:
         """A `select` in the place of a branch would give the other side zeros, and not nothing."""
