@@ -10,44 +10,36 @@ import operator
 import sys
 from collections.abc import Callable
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
+from oarlock.capture.interpreter.instructions import (
+    EXPLODE,
+    GLOBALS,
+    POP,
+    RETURN,
+    TRUTH,
+    Assembler,
+    Handler,
+    Instruction,
+    Step,
+    apply,
+    build,
+    const,
+    copy,
+    jump,
+    jump_if,
+    rotate,
+    swap,
+)
 from oarlock.capture.polyfills import opcodes as meanings
 from oarlock.capture.polyfills.markers import ABSENT, DONE, NULL
 
 _VERSION = sys.version_info[:2]
 
 
-class Handler(NamedTuple):
-    target: int
-    depth: int  # Of the stack, when the handler starts.
-    pushes_offset: bool
-
-
-class Instruction(NamedTuple):
-    op: str
-    arg: Any
-    line: int
-    handler: Handler | None
-
-
 class UnknownOpcode(Exception):
     """The code has an opcode without a translation: an async one, or one of class bodies."""
 
-
-class _Jump(NamedTuple):
-    """A jump to an offset, with steps that run only if it is taken."""
-
-    offset: int
-    steps: tuple["Step", ...] = ()
-
-
-Step = tuple[str, Any]
-_POP: Step = ("pop", None)
-_TRUTH: Step = ("truth", None)
-_EXPLODE: Step = ("explode", None)
-_GLOBALS: Step = ("globals", None)
-_END = -1  # The offset of the single `return` that ends every function.
 
 _BINARY = {
     "+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod", "**": "pow",
@@ -62,77 +54,60 @@ _OPERATORS = {
 _CONVERSIONS = {1: str, 2: repr, 3: ascii}
 
 
-def _const(value: Any) -> Step:
-    return "const", value
-
-
-def _copy(depth: int) -> Step:
-    return "copy", depth
-
-
-def _swap(depth: int) -> Step:
-    return "swap", depth
-
-
-def _apply(function: Callable[..., Any], count: int) -> Step:
-    return "apply", (function, count)
-
-
-def _jump_if(sense: bool, offset: int, *steps: Step) -> Step:
-    return ("jump_if_true" if sense else "jump_if_false"), _Jump(offset, steps)
-
-
 def _into(depth: int, function: Callable[..., Any]) -> list[Step]:
     """Adds the top of the stack to the container that is `depth` below it."""
-    return [_copy(depth + 1), _swap(2), _apply(function, 2), _POP]
+    return [copy(depth + 1), swap(2), apply(function, 2), POP]
 
 
-_SLICE: Step = ("build", (lambda bounds: slice(*bounds), 2))
-_STORE_ITEM = [("rotate", 3), _apply(operator.setitem, 3), _POP]
+def _slice(bounds: tuple[Any, ...]) -> slice:
+    return slice(*bounds)
+
+
+_STORE_ITEM = [rotate(3), apply(operator.setitem, 3), POP]
 
 _FIXED: dict[str, list[Step]] = {
     **{name: [] for name in ("NOP", "RESUME", "PRECALL", "EXTENDED_ARG", "KW_NAMES")},
     **{name: [] for name in ("COPY_FREE_VARS", "SET_FUNCTION_ATTRIBUTE", "TO_BOOL")},
-    "POP_TOP": [_POP],
-    "PUSH_NULL": [_const(NULL)],
-    "END_FOR": [_POP] if _VERSION >= (3, 13) else [_POP, _POP],
-    "END_SEND": [_swap(2), _POP],
-    "UNARY_POSITIVE": [_apply(operator.pos, 1)],
-    "UNARY_NEGATIVE": [_apply(operator.neg, 1)],
-    "UNARY_INVERT": [_apply(operator.invert, 1)],
-    "UNARY_NOT": [_apply(operator.not_, 1)],
-    "BINARY_SUBSCR": [_apply(operator.getitem, 2)],
-    "BINARY_SLICE": [_SLICE, _apply(operator.getitem, 2)],
+    "POP_TOP": [POP],
+    "PUSH_NULL": [const(NULL)],
+    "END_FOR": [POP] if _VERSION >= (3, 13) else [POP, POP],
+    "END_SEND": [swap(2), POP],
+    "UNARY_POSITIVE": [apply(operator.pos, 1)],
+    "UNARY_NEGATIVE": [apply(operator.neg, 1)],
+    "UNARY_INVERT": [apply(operator.invert, 1)],
+    "UNARY_NOT": [apply(operator.not_, 1)],
+    "BINARY_SUBSCR": [apply(operator.getitem, 2)],
+    "BINARY_SLICE": [build(_slice, 2), apply(operator.getitem, 2)],
     "STORE_SUBSCR": _STORE_ITEM,
-    "STORE_SLICE": [_SLICE, *_STORE_ITEM],
-    "DELETE_SUBSCR": [_apply(operator.delitem, 2), _POP],
-    "GET_ITER": [_apply(iter, 1)],
-    "GET_YIELD_FROM_ITER": [_apply(iter, 1)],
-    "GET_LEN": [_copy(1), _apply(len, 1)],
-    "LIST_TO_TUPLE": [_apply(tuple, 1)],
-    "MATCH_MAPPING": [_copy(1), _apply(meanings.is_mapping, 1)],
-    "MATCH_SEQUENCE": [_copy(1), _apply(meanings.is_sequence, 1)],
-    "MATCH_KEYS": [_copy(2), _copy(2), _apply(meanings.match_keys, 2)],
-    "FORMAT_SIMPLE": [_apply(format, 1)],
-    "FORMAT_WITH_SPEC": [_apply(format, 2)],
-    "LOAD_ASSERTION_ERROR": [_const(AssertionError)],
-    "LOAD_BUILD_CLASS": [_const(builtins.__build_class__)],
+    "STORE_SLICE": [build(_slice, 2), *_STORE_ITEM],
+    "DELETE_SUBSCR": [apply(operator.delitem, 2), POP],
+    "GET_ITER": [apply(iter, 1)],
+    "GET_YIELD_FROM_ITER": [apply(iter, 1)],
+    "GET_LEN": [copy(1), apply(len, 1)],
+    "LIST_TO_TUPLE": [apply(tuple, 1)],
+    "MATCH_MAPPING": [copy(1), apply(meanings.is_mapping, 1)],
+    "MATCH_SEQUENCE": [copy(1), apply(meanings.is_sequence, 1)],
+    "MATCH_KEYS": [copy(2), copy(2), apply(meanings.match_keys, 2)],
+    "FORMAT_SIMPLE": [apply(format, 1)],
+    "FORMAT_WITH_SPEC": [apply(format, 2)],
+    "LOAD_ASSERTION_ERROR": [const(AssertionError)],
+    "LOAD_BUILD_CLASS": [const(builtins.__build_class__)],
     "PUSH_EXC_INFO": [("enter_handler", None)],
     "POP_EXCEPT": [("set_exception", None)],
     "RERAISE": [("reraise", None)],
     "CLEANUP_THROW": [("reraise", None)],  # Never reached: see `meanings.Thrown`.
-    "CHECK_EXC_MATCH": [_copy(2), _swap(2), _apply(meanings.exception_matches, 2)],
-    "CHECK_EG_MATCH": [_apply(meanings.split_group, 2), _EXPLODE, _swap(2), ("note_match", None)],
-    "PREP_RERAISE_STAR": [_apply(meanings.regroup, 2)],
-    "TYPEALIAS": [_apply(meanings.make_type_alias, 1)],
+    "CHECK_EXC_MATCH": [copy(2), swap(2), apply(meanings.exception_matches, 2)],
+    "CHECK_EG_MATCH": [apply(meanings.split_group, 2), EXPLODE, swap(2), ("note_match", None)],
+    "PREP_RERAISE_STAR": [apply(meanings.regroup, 2)],
+    "TYPEALIAS": [apply(meanings.make_type_alias, 1)],
     "STOPITERATION_ERROR": [],  # Unwinding does this for every version.
     "BEFORE_WITH": [
-        *(_copy(1), _const("__exit__"), _apply(meanings.context_method, 2), _swap(2)),
-        *(_const("__enter__"), _apply(meanings.context_method, 2), _const(NULL), ("call", (0, ()))),
+        *(copy(1), const("__exit__"), apply(meanings.context_method, 2), swap(2)),
+        *(const("__enter__"), apply(meanings.context_method, 2), const(NULL), ("call", (0, ()))),
     ],
-    "WITH_EXCEPT_START": [_copy(4), _copy(2), _apply(meanings.exit_with_error, 2)],
+    "WITH_EXCEPT_START": [copy(4), copy(2), apply(meanings.exit_with_error, 2)],
     "RETURN_GENERATOR": [("make_generator", None)],
-    "RETURN_VALUE": [("jump", _Jump(_END))],
+    "RETURN_VALUE": [RETURN],
 }
 
 
@@ -152,12 +127,12 @@ class _Translator:
         if name.startswith("CALL_INTRINSIC"):
             name = own.argrepr.removeprefix("INTRINSIC_")
         if name == "TO_BOOL" and not self.neighbour(1).opname.startswith(("POP_JUMP", "UNARY_NOT")):
-            return [_apply(bool, 1)]
+            return [apply(bool, 1)]
         if name in _FIXED:
             return _FIXED[name]
-        if not hasattr(self, name.lower()):
+        if (translation := getattr(self, name.lower(), None)) is None:
             raise UnknownOpcode(name)
-        return getattr(self, name.lower())(own.arg, own.argval)
+        return translation(own.arg, own.argval)
 
     def neighbour(self, distance: int) -> dis.Instruction:
         position = self.position + distance
@@ -166,16 +141,16 @@ class _Translator:
         return self.source[position]
 
     def load_const(self, _: int, value: Any) -> list[Step]:
-        return [_const(value)]
+        return [const(value)]
 
     def return_const(self, _: int, value: Any) -> list[Step]:
-        return [_const(value), *_FIXED["RETURN_VALUE"]]
+        return [const(value), RETURN]
 
     def copy(self, depth: int, _: Any) -> list[Step]:
-        return [_copy(depth)]
+        return [copy(depth)]
 
     def swap(self, depth: int, _: Any) -> list[Step]:
-        return [_swap(depth)]
+        return [swap(depth)]
 
     def load_fast(self, slot: int, _: Any = None) -> list[Step]:
         return [("load", slot)]
@@ -186,7 +161,7 @@ class _Translator:
         return [("store", slot)]
 
     def delete_fast(self, slot: int, _: Any) -> list[Step]:
-        return [("load", slot), _POP, _const(ABSENT), ("store", slot)]
+        return [("load", slot), POP, const(ABSENT), ("store", slot)]
 
     def load_fast_and_clear(self, slot: int, _: Any) -> list[Step]:
         return [("take", slot)]
@@ -205,92 +180,92 @@ class _Translator:
 
     def load_deref(self, slot: int, name: str) -> list[Step]:
         is_free = slot >= len(self.names) - len(self.code.co_freevars)
-        return [("load", slot), _apply(meanings.read_cell, 1), ("check_bound", (name, is_free))]
+        return [("load", slot), apply(meanings.read_cell, 1), ("check_bound", (name, is_free))]
 
     def store_deref(self, slot: int, _: Any) -> list[Step]:
-        return [("load", slot), _swap(2), _apply(meanings.write_cell, 2), _POP]
+        return [("load", slot), swap(2), apply(meanings.write_cell, 2), POP]
 
     def delete_deref(self, slot: int, name: str) -> list[Step]:
-        return [*self.load_deref(slot, name), _POP, _const(ABSENT), *self.store_deref(slot, name)]
+        return [*self.load_deref(slot, name), POP, const(ABSENT), *self.store_deref(slot, name)]
 
     def load_global(self, arg: int, name: str) -> list[Step]:
         # `call` accepts the empty slot on either side of the callable.
-        return [*[_const(NULL)] * (arg & 1), ("load_global", name)]
+        return [*[const(NULL)] * (arg & 1), ("load_global", name)]
 
     def store_global(self, _: int, name: str) -> list[Step]:
-        return [_GLOBALS, _const(name), ("rotate", 3), _apply(dict.__setitem__, 3), _POP]
+        return [GLOBALS, const(name), rotate(3), apply(dict.__setitem__, 3), POP]
 
     def delete_global(self, _: int, name: str) -> list[Step]:
-        return [_GLOBALS, _const(name), _apply(meanings.delete_global, 2), _POP]
+        return [GLOBALS, const(name), apply(meanings.delete_global, 2), POP]
 
     def load_attr(self, arg: int, name: str) -> list[Step]:
         is_method = _VERSION >= (3, 12) and arg & 1
-        return [_const(name), _apply(getattr, 2), *[_const(NULL)] * is_method]
+        return [const(name), apply(getattr, 2), *[const(NULL)] * is_method]
 
     def load_method(self, _: int, name: str) -> list[Step]:
-        return [_const(name), _apply(getattr, 2), _const(NULL)]
+        return [const(name), apply(getattr, 2), const(NULL)]
 
     def load_super_attr(self, arg: int, name: str) -> list[Step]:
-        arguments = [("build", (tuple, 2))] if arg & 2 else [_POP, _POP, _const(())]
-        made = [*arguments, _const(NULL), _swap(2), ("call_spread", False)]
-        return [*made, _const(name), _apply(getattr, 2), *[_const(NULL)] * (arg & 1)]
+        arguments = [build(tuple, 2)] if arg & 2 else [POP, POP, const(())]
+        made = [*arguments, const(NULL), swap(2), ("call_spread", False)]
+        return [*made, const(name), apply(getattr, 2), *[const(NULL)] * (arg & 1)]
 
     def store_attr(self, _: int, name: str) -> list[Step]:
-        return [_const(name), ("rotate", 3), _apply(setattr, 3), _POP]
+        return [const(name), rotate(3), apply(setattr, 3), POP]
 
     def delete_attr(self, _: int, name: str) -> list[Step]:
-        return [_const(name), _apply(delattr, 2), _POP]
+        return [const(name), apply(delattr, 2), POP]
 
     def import_name(self, _: int, name: str) -> list[Step]:
-        arguments = [_const(name), _GLOBALS, _const(None), ("rotate", 5), ("rotate", 5), _swap(2)]
-        return [*arguments, _apply(builtins.__import__, 5)]
+        arguments = [const(name), GLOBALS, const(None), rotate(5), rotate(5), swap(2)]
+        return [*arguments, apply(builtins.__import__, 5)]
 
     def import_from(self, _: int, name: str) -> list[Step]:
-        return [_copy(1), _const(name), _apply(meanings.import_from, 2)]
+        return [copy(1), const(name), apply(meanings.import_from, 2)]
 
     def binary_op(self, *_: Any) -> list[Step]:
-        return [_apply(_OPERATORS[self.source[self.position].argrepr], 2)]
+        return [apply(_OPERATORS[self.source[self.position].argrepr], 2)]
 
     def compare_op(self, arg: int, symbol: str) -> list[Step]:
         to_bool = _VERSION >= (3, 13) and bool(arg & 16)
-        return [_apply(_OPERATORS[symbol], 2), *[_apply(bool, 1)] * to_bool]
+        return [apply(_OPERATORS[symbol], 2), *[apply(bool, 1)] * to_bool]
 
     def is_op(self, negated: int, _: Any) -> list[Step]:
-        return [_apply(operator.is_not if negated else operator.is_, 2)]
+        return [apply(operator.is_not if negated else operator.is_, 2)]
 
     def contains_op(self, negated: int, _: Any) -> list[Step]:
-        return [_swap(2), _apply(operator.contains, 2), *_FIXED["UNARY_NOT"] * negated]
+        return [swap(2), apply(operator.contains, 2), *_FIXED["UNARY_NOT"] * negated]
 
     def jump(self, _: int, offset: int) -> list[Step]:
-        return [("jump", _Jump(offset))]
+        return [jump(offset)]
 
     jump_no_interrupt = jump
 
     def pop_jump_if_true(self, _: int, offset: int) -> list[Step]:
-        return [_TRUTH, _jump_if(True, offset)]
+        return [TRUTH, jump_if(True, offset)]
 
     def pop_jump_if_false(self, _: int, offset: int) -> list[Step]:
-        return [_TRUTH, _jump_if(False, offset)]
+        return [TRUTH, jump_if(False, offset)]
 
     def pop_jump_if_none(self, _: int, offset: int) -> list[Step]:
-        return [_const(None), _apply(operator.is_, 2), _jump_if(True, offset)]
+        return [const(None), apply(operator.is_, 2), jump_if(True, offset)]
 
     def pop_jump_if_not_none(self, _: int, offset: int) -> list[Step]:
-        return [_const(None), _apply(operator.is_, 2), _jump_if(False, offset)]
+        return [const(None), apply(operator.is_, 2), jump_if(False, offset)]
 
     def jump_if_true_or_pop(self, _: int, offset: int) -> list[Step]:
-        return [_copy(1), _TRUTH, _jump_if(True, offset), _POP]
+        return [copy(1), TRUTH, jump_if(True, offset), POP]
 
     def jump_if_false_or_pop(self, _: int, offset: int) -> list[Step]:
-        return [_copy(1), _TRUTH, _jump_if(False, offset), _POP]
+        return [copy(1), TRUTH, jump_if(False, offset), POP]
 
     def for_iter(self, _: int, offset: int) -> list[Step]:
-        leave = _jump_if(True, offset, *[_POP, _POP] * (_VERSION == (3, 11)))
-        return [("next", None), _copy(1), _const(DONE), _apply(operator.is_, 2), leave]
+        leave = jump_if(True, offset, *[POP, POP] * (_VERSION == (3, 11)))
+        return [("next", None), copy(1), const(DONE), apply(operator.is_, 2), leave]
 
     def send(self, _: int, offset: int) -> list[Step]:
-        leave = _jump_if(True, offset, *_FIXED["END_SEND"] * (_VERSION == (3, 11)))
-        return [_copy(2), _swap(2), _apply(meanings.delegate, 2), _EXPLODE, _TRUTH, leave]
+        leave = jump_if(True, offset, *_FIXED["END_SEND"] * (_VERSION == (3, 11)))
+        return [copy(2), swap(2), apply(meanings.delegate, 2), EXPLODE, TRUTH, leave]
 
     def yield_value(self, *_: Any) -> list[Step]:
         return [("yield", self.neighbour(-1).opname == "SEND")]
@@ -301,7 +276,7 @@ class _Translator:
         return [("call", (count, names))]
 
     def call_kw(self, count: int, _: Any) -> list[Step]:
-        return [_POP, ("call", (count, self.neighbour(-1).argval))]
+        return [POP, ("call", (count, self.neighbour(-1).argval))]
 
     def call_function_ex(self, flags: int, _: Any) -> list[Step]:
         return [("call_spread", bool(flags & 1))]
@@ -315,28 +290,28 @@ class _Translator:
     def raise_varargs(self, count: int, _: Any) -> list[Step]:
         if count == 0:
             return [("raise_current", None)]
-        return [_apply(meanings.make_exception, count), ("raise", None)]
+        return [apply(meanings.make_exception, count), ("raise", None)]
 
     def build_tuple(self, count: int, _: Any) -> list[Step]:
-        return [("build", (tuple, count))]
+        return [build(tuple, count)]
 
     def build_list(self, count: int, _: Any) -> list[Step]:
-        return [("build", (list, count))]
+        return [build(list, count)]
 
     def build_slice(self, count: int, _: Any) -> list[Step]:
-        return [("build", (_SLICE[1][0], count))]
+        return [build(_slice, count)]
 
     def build_set(self, count: int, _: Any) -> list[Step]:
-        return [_apply(meanings.build_set, count)]
+        return [apply(meanings.build_set, count)]
 
     def build_map(self, count: int, _: Any) -> list[Step]:
-        return [_apply(meanings.build_dict, 2 * count)]
+        return [apply(meanings.build_dict, 2 * count)]
 
     def build_const_key_map(self, count: int, _: Any) -> list[Step]:
-        return [_apply(meanings.build_keyed_dict, count + 1)]
+        return [apply(meanings.build_keyed_dict, count + 1)]
 
     def build_string(self, count: int, _: Any) -> list[Step]:
-        return [_apply(meanings.build_string, count)]
+        return [apply(meanings.build_string, count)]
 
     def list_append(self, depth: int, _: Any) -> list[Step]:
         return _into(depth, list.append)
@@ -357,25 +332,25 @@ class _Translator:
         return _into(depth, meanings.merge_keywords)
 
     def map_add(self, depth: int, _: Any) -> list[Step]:
-        return [_copy(depth + 2), ("rotate", 3), ("rotate", 3), _apply(dict.__setitem__, 3), _POP]
+        return [copy(depth + 2), rotate(3), rotate(3), apply(dict.__setitem__, 3), POP]
 
     def unpack_sequence(self, count: int, _: Any) -> list[Step]:
-        return [_const(count), _const(None), _apply(meanings.unpack, 3), _EXPLODE]
+        return [const(count), const(None), apply(meanings.unpack, 3), EXPLODE]
 
     def unpack_ex(self, counts: int, _: Any) -> list[Step]:
-        return [_const(counts & 255), _const(counts >> 8), _apply(meanings.unpack, 3), _EXPLODE]
+        return [const(counts & 255), const(counts >> 8), apply(meanings.unpack, 3), EXPLODE]
 
     def match_class(self, count: int, _: Any) -> list[Step]:
-        return [_const(count), _apply(meanings.match_class, 4)]
+        return [const(count), apply(meanings.match_class, 4)]
 
     def convert_value(self, conversion: int, _: Any) -> list[Step]:
-        return [_apply(_CONVERSIONS[conversion], 1)]
+        return [apply(_CONVERSIONS[conversion], 1)]
 
     def format_value(self, flags: int, _: Any) -> list[Step]:
         convert = self.convert_value(flags & 3, None) if flags & 3 else []
         if flags & 4:
-            return [_swap(2), *convert, _swap(2), _apply(format, 2)]
-        return [*convert, _apply(format, 1)]
+            return [swap(2), *convert, swap(2), apply(format, 2)]
+        return [*convert, apply(format, 1)]
 
 
 def local_names(code: CodeType) -> tuple[str, ...]:
@@ -384,36 +359,29 @@ def local_names(code: CodeType) -> tuple[str, ...]:
     return (*code.co_varnames, *cells, *code.co_freevars)
 
 
+def _handlers(code: CodeType, source: list[dis.Instruction]) -> dict[int, Handler | None]:
+    """By offset, without the two kinds that 3.12 added for what the machine does by itself."""
+    table = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    if not table:
+        return {}
+    converters = {own.offset for own in source if own.argrepr == "INTRINSIC_STOPITERATION_ERROR"}
+    cleanups = {own.offset for own in source if own.opname == "CLEANUP_THROW"}
+    handlers: dict[int, Handler | None] = {}
+    for entry in table:
+        handler: Handler | None = Handler(entry.target, entry.depth, entry.lasti)
+        if entry.target in cleanups:  # Only the handler around the `yield from` counts.
+            handler = handlers.get(entry.start - 2)
+        if entry.target not in converters:
+            handlers.update(dict.fromkeys(range(entry.start, entry.end, 2), handler))
+    return handlers
+
+
 def translate(code: CodeType, single_return: bool) -> list[Instruction]:
     """With `single_return`, all paths through the code meet before it returns."""
-    translator = _Translator(code)
-    table = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
-    converters = {i.offset for i in translator.source if "STOPITERATION_ERROR" in i.argrepr}
-    table = [entry for entry in table if entry.target not in converters]
-    cleanups = {i.offset for i in translator.source if i.opname == "CLEANUP_THROW"}
-    starts: dict[int, int] = {}
-    rows: list[tuple[Step, int, Any]] = []
+    translator, assembler = _Translator(code), Assembler()
+    handlers = _handlers(code, translator.source)
     line = code.co_firstlineno
     for position, own in enumerate(translator.source):
-        starts[own.offset] = len(rows)
         line = (own.positions and own.positions.lineno) or line
-        entry = next((entry for entry in table if entry.start <= own.offset < entry.end), None)
-        if entry and entry.target in cleanups:  # Only the handler around the `yield from` counts.
-            entry = rows[-1][2]
-        rows += [(step, line, entry) for step in translator.steps(position)]
-    starts[_END] = len(rows)
-    rows.append((("return", None), line, None))
-
-    instructions = []
-    for (op, arg), line, entry in rows:  # Grows by the steps that jumps take on their way.
-        if type(arg) is _Jump and arg.offset == _END and not single_return:
-            op, arg = "return", None
-        elif type(arg) is _Jump and arg.steps:
-            detour = (*arg.steps, ("jump", _Jump(arg.offset)))
-            arg = len(rows)
-            rows.extend((step, line, entry) for step in detour)
-        elif type(arg) is _Jump:
-            arg = starts[arg.offset]
-        handler = entry and Handler(starts[entry.target], entry.depth, entry.lasti)
-        instructions.append(Instruction(op, arg, line, handler))
-    return instructions
+        assembler.add(own.offset, translator.steps(position), line, handlers.get(own.offset))
+    return assembler.finish(single_return)

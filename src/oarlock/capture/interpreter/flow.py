@@ -4,8 +4,9 @@ import heapq
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
-from oarlock.capture.interpreter.bytecode import Instruction
+from oarlock.capture.interpreter.instructions import Instruction
 
 _ENDS = {"jump", "return", "raise", "reraise", "raise_current"}
 
@@ -18,18 +19,26 @@ class Loop:
     yields: bool
 
 
+class _Search(NamedTuple):
+    predecessors: list[list[int]]  # The reachable ones, of each instruction.
+    back_edges: set[tuple[int, int]]  # Those that close a cycle.
+
+
 class Flow:
     def __init__(self, instructions: Sequence[Instruction], always_live: int) -> None:
         self.instructions = instructions
         self.always_live = always_live
         self.successors: list[list[int]] = []
         for index, (op, arg, _, handler) in enumerate(instructions):
-            onward = [index + 1] * (op not in _ENDS) + [arg] * op.startswith("jump")
-            self.successors.append([*onward, handler.target] if handler else onward)
+            onward = [] if op in _ENDS else [index + 1]
+            if op.startswith("jump"):
+                onward.append(arg)
+            if handler:
+                onward.append(handler.target)
+            self.successors.append(onward)
 
     @cached_property
-    def _search(self) -> tuple[list[list[int]], set[tuple[int, int]]]:
-        """The predecessors of each reachable instruction, and the edges that close a cycle."""
+    def _search(self) -> _Search:
         predecessors: list[list[int]] = [[] for _ in self.instructions]
         back_edges, open_, seen = set(), {0}, {0}
         stack = [(0, iter(self.successors[0]))]
@@ -46,10 +55,10 @@ class Flow:
                 seen.add(target)
                 open_.add(target)
                 stack.append((target, iter(self.successors[target])))
-        return predecessors, back_edges
+        return _Search(predecessors, back_edges)
 
     def _leading_to(self, ends: Iterable[int], known: set[int]) -> set[int]:
-        predecessors, pending = self._search[0], list(ends)
+        predecessors, pending = self._search.predecessors, list(ends)
         while pending:
             if (index := pending.pop()) not in known:
                 known.add(index)
@@ -59,7 +68,7 @@ class Flow:
     @cached_property
     def loops(self) -> dict[int, Loop]:
         bodies: dict[int, set[int]] = {}
-        for end, header in self._search[1]:
+        for end, header in self._search.back_edges:
             self._leading_to([end], bodies.setdefault(header, {header}))
         return {
             header: Loop(
@@ -77,18 +86,19 @@ class Flow:
     @cached_property
     def stops(self) -> frozenset[int]:
         """Where a path waits for the others: where paths meet, and just outside each loop."""
-        stops = {index for index, sources in enumerate(self._search[0]) if len(sources) > 1}
+        predecessors = self._search.predecessors
+        stops = {index for index, sources in enumerate(predecessors) if len(sources) > 1}
         stops.update(i.handler.target for i in self.instructions if i.handler)
         return frozenset(stops.union(self.loops, *map(self._exits, self.loops.values())))
 
     @cached_property
     def rank(self) -> dict[int, int]:
         """A topological order. `~header` is the end of a trip: after the body, before the exits."""
-        back_edges = self._search[1]
+        back_edges = self._search.back_edges
         edges = {
             index: [~target if (index, target) in back_edges else target for target in targets]
             for index, targets in enumerate(self.successors)
-            if index == 0 or self._search[0][index]
+            if index == 0 or self._search.predecessors[index]
         }
         for header, loop in self.loops.items():
             exits = self._exits(loop)

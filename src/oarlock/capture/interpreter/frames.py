@@ -9,7 +9,7 @@ import os
 import sysconfig
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import CodeType
 from typing import Any, ClassVar
@@ -17,8 +17,9 @@ from typing import Any, ClassVar
 import numpy
 import paddle
 
-from oarlock.capture.interpreter.bytecode import Handler, UnknownOpcode, local_names, translate
+from oarlock.capture.interpreter.bytecode import UnknownOpcode, local_names, translate
 from oarlock.capture.interpreter.flow import Flow
+from oarlock.capture.interpreter.instructions import Handler
 from oarlock.capture.polyfills import iterators
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.graph import Location
@@ -155,15 +156,13 @@ class Frame:
     pc: int = 0  # Of the next instruction.
     exception: Any = None  # The one being handled.
     generator: Any = None
-    activation: int = field(default_factory=lambda: next(_activations))  # The same in its copies.
+    activation: int = field(default_factory=_activations.__next__)  # The same in its copies.
     entry: tuple[int, int] | None = None  # How many calls and tensor ops had been traced before.
     trips: dict[int, tuple[int, int]] = field(default_factory=dict)  # See `control.paths`.
 
     def copy(self) -> Frame:
-        return Frame(
-            *(self.routine, self.scope, self.locals.copy(), self.stack.copy(), self.pc),
-            *(self.exception, self.generator, self.activation, self.entry),
-            self.trips.copy(),
+        return replace(
+            self, locals=self.locals.copy(), stack=self.stack.copy(), trips=self.trips.copy()
         )
 
     @property

@@ -138,8 +138,10 @@ class Machine:
             self.unwind(value)
 
     def load(self, frame: Frame, slot: int) -> None:
-        frame.stack.append(frame.locals[slot])
-        _check_bound(self, frame, (frame.routine.names[slot], False))
+        value = frame.locals[slot]
+        frame.stack.append(value)
+        if not self.check_bound(value):
+            _check_bound(self, frame, (frame.routine.names[slot], False))
 
     def check_bound(self, value: Any) -> bool:
         """Whether the value of a variable is surely there."""
@@ -252,7 +254,8 @@ def _call(machine: Machine, frame: Frame, arg: tuple[int, tuple[str, ...]]) -> N
     elif items[1] is NULL:
         items = items[:1] + items[2:]
     split = len(items) - len(names)
-    machine.invoke(items[0], items[1:split], dict(zip(names, items[split:], strict=True)))
+    kwargs = dict(zip(names, items[split:], strict=True)) if names else NO_KEYWORDS
+    machine.invoke(items[0], items[1:split], kwargs)
 
 
 @_handles("call_spread")
