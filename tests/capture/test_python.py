@@ -23,6 +23,8 @@ from twins import agrees, ramp
 import oarlock
 
 TABLE = np.arange(6.0).reshape(2, 3)
+THINNED = set(range(100))
+THINNED -= {*range(100)} - {3, 40, 64, 97}
 WHOLE = []
 
 
@@ -337,6 +339,45 @@ def copies(x):
     shallow, deep = copy.copy(original), copy.deepcopy(original)
     original.data[1]["scale"] = 3
     return deep.data[0] * deep.data[1]["scale"], shallow.data is original.data, deep
+
+
+@whole
+def extends_item_by_item(x):
+    features = [x]
+    features.extend(features[-1] * scale for scale in (2, 3))
+    unique, sizes, queue, before_error = [], set(), collections.deque([1]), []
+    unique += (k for k in (1, 2, 1) if k not in unique)
+    sizes.update(len(sizes) for _ in range(3))
+    queue.extend(queue[-1] + 1 for _ in range(2))
+    with contextlib.suppress(ZeroDivisionError):
+        before_error.extend(1 // k for k in (1, 0))
+    return features, unique, sizes, queue, before_error
+
+
+@whole
+def arithmetic_comes_before_joining(x):
+    items = same_items = [1]
+    items += x.shape
+    shape = same_shape = x.shape
+    shape += [1]
+    added = [1]
+    added += np.array([1, 2])
+    repeated = [x] * np.int64(2), [x] * paddle.to_tensor(2), [1, 2] * np.array(2)
+    return x + 1, items, same_items, shape, same_shape, added, repeated
+
+
+@whole
+def sets_keep_their_order(x):
+    grown = {8 * k for k in range(7)}
+    return x + 1, list(THINNED), list(grown), list(THINNED | {9}), list(set(dict.fromkeys(grown)))
+
+
+@whole
+def aggregates_hand_back_their_defaults(x):
+    items = []
+    max([], default=items).append(1)
+    sum([], items).append(2)
+    return x + 1, items
 
 
 @whole

@@ -93,10 +93,12 @@ def remove(sequence: Any, wanted: Any, /) -> None:
     base.__delitem__(sequence, position)
 
 
-def append_each(items: list[Any], more: Any) -> list[Any]:
-    for item in more:
-        list.append(items, item)
-    return items
+def one_by_one(extend: Any, container: Any, /, *sources: Any) -> Any:
+    """`extend` and its kin take each item as it comes, and what makes the next one may look."""
+    for source in sources:
+        for item in source:
+            extend(container, (item,))
+    return extend(container, ())
 
 
 def set_at(items: list[Any], index: int, value: Any) -> None:

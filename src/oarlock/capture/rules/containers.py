@@ -5,7 +5,7 @@ import operator
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported, will_raise
-from oarlock.capture.polyfills import builtins, containers, iterators, opcodes, protocols
+from oarlock.capture.polyfills import builtins, containers, iterators, opcodes
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules.folding import fold, fold_constants, natively
 from oarlock.capture.rules.metadata import as_shape
@@ -48,8 +48,16 @@ def stored(ctx: Context, container: Any, may_grow: bool = False) -> list[Any]:
         return dicts.keys_of(ctx, container)
     if issubclass(type(container), tuple):
         return list(tuple.__iter__(container))
+    if issubclass(type(container), set):
+        return list(set.__iter__(_readable_set(ctx, container)))
     expect(kinds.CONTAINERS, container)
     return list(layout.items_of(lists.contents(ctx, container, growing=may_grow)))
+
+
+def _readable_set(ctx: Context, items: Any) -> Any:
+    """The set itself where that will do, since a copy may have its items in another order."""
+    own = lists.contents(ctx, items)
+    return items if own is items or set.__eq__(own, items) else own
 
 
 add_rule(containers.items_of, lambda ctx, sequence: tuple(stored(ctx, sequence)))
@@ -106,6 +114,8 @@ _SIGNATURES: dict[type, dict[str, str]] = {
         **{f"__i{name}__": "!o" for name in _SET_OPERATORS},
     },
 }  # fmt: skip
+_ONE_BY_ONE = {list.extend, list.__iadd__, deque.extend, deque.extendleft, deque.__iadd__}
+_ONE_BY_ONE |= {set.update, set.difference_update}
 
 
 def _native_method(
@@ -124,19 +134,27 @@ def _native_method(
                 return tail(builtins.with_index, function, position, receiver, *args)
         elif role == "k":
             argument = as_key(ctx, argument)
-        elif role == "o":
+        elif role in "oq" and type(argument) is frozenset:
+            pass
+        elif role == "o" or (role == "q" and type(argument) is set):
             if not issubclass(type(argument), set | frozenset):
                 return NotImplemented
-            argument = argument if type(argument) is frozenset else set(stored(ctx, argument))
+            argument = _readable_set(ctx, argument)
         elif role in "sq":
-            if (argument := members(ctx, argument)) is None:
+            if (items := members(ctx, argument)) is None:
+                if function in _ONE_BY_ONE:
+                    return tail(containers.one_by_one, function, receiver, *args)
                 return drained(function, position, (receiver, *args), **kwargs)
-            argument = [as_key(ctx, key) for key in argument] if role == "q" else argument
+            items = [as_key(ctx, key) for key in items] if role == "q" else items
+            argument = dict.fromkeys(items) if role == "q" and type(argument) is dict else items
         real.append(argument)
     kwargs = {name: numbers.specialize(ctx, value) for name, value in kwargs.items()}
     if function.__name__ == "__init__" and id(receiver) in ctx.heap.outside:
         raise Unsupported("outside-state", "an older container is initialised again")
-    target = lists.contents(ctx, receiver, changing=signature.startswith("!"))
+    if function.__objclass__ is set and not signature.startswith("!"):
+        target = _readable_set(ctx, receiver)
+    else:
+        target = lists.contents(ctx, receiver, changing=signature.startswith("!"))
     result = natively(function, target, *real, **kwargs)
     return receiver if result is target and signature.startswith("!") else result
 
@@ -158,15 +176,13 @@ def _append(ctx: Context, items: Any, item: Any, /) -> None:
 
 def _extend(ctx: Context, function: Any, items: Any, more: Any = (), /) -> Any:
     expect(list, items)
-    if (found := members(ctx, more, may_grow=True)) is None:
+    found = members(ctx, more, may_grow=True)
+    if function is list.__init__ and found is None:
         return drained(function, 1, (items, more))
-    if lists.is_growing(ctx, found) and function.__name__ != "__init__" and _has_items(ctx, items):
-        appended = containers.append_each, items, found
-        return (
-            tail(*appended)
-            if function.__name__ == "__iadd__"
-            else tail(protocols.discarding, *appended)
-        )
+    if found is None:
+        return tail(containers.one_by_one, function, items, more)
+    if lists.is_growing(ctx, found) and function is not list.__init__ and _has_items(ctx, items):
+        return tail(containers.one_by_one, function, items, found)
     if function.__name__ == "__init__":
         list.clear(lists.contents(ctx, items, changing=True))
     list.extend(lists.appendable(ctx, items), found)
@@ -253,7 +269,7 @@ def _concatenate(ctx: Context, base: Any, items: Any, more: Any, /) -> Any:
     if not issubclass(type(more), base):
         return NotImplemented
     if lists.is_growing(ctx, more):
-        return tail(containers.append_each, stored(ctx, items, True), more)
+        return tail(containers.one_by_one, list.__iadd__, stored(ctx, items, True), more)
     return base(stored(ctx, items, base is list) + stored(ctx, more, base is list))
 
 

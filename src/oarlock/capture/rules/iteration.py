@@ -97,7 +97,8 @@ def _aggregate(ctx: Context, function: Any, polyfill: Any, /, *args: Any, **kwar
     """Natively for scalars, which have no identity to lose; otherwise step by step."""
     picks = function in (min, max)
     items = args if picks and len(args) > 1 else members(ctx, args[0] if args else None, True)
-    is_constant = items is not None and "key" not in kwargs and all(map(kinds.is_constant, items))
+    given = (*(items or ()), *args[1:], *kwargs.values())
+    is_constant = items is not None and "key" not in kwargs and kinds.is_constant(given)
     result = fold_constants(ctx, function, *args, **kwargs) if is_constant else NotImplemented
     if result is NotImplemented and picks and items and len(items) == 2 and not kwargs:
         result = _pick_number(ctx, function, *items)

@@ -1,10 +1,11 @@
 """Operators, truth and identity."""
 
+import collections
 import dataclasses
 import math
 import operator
 import types
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,11 +23,13 @@ from oarlock.capture.state.lifting import fixed_array
 from oarlock.capture.state.objects import lookup
 from oarlock.capture.state.values import SymbolicTensor, TensorName, Varying
 from oarlock.graph import Condition
+from oarlock.host.tensors import Tensor
 from oarlock.ops import primitives as p
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 _DATA_TYPES = (*kinds.SCALARS, np.generic, np.ndarray, frozenset, range, type)
+_SEQUENCES = (list, tuple, collections.deque, str, bytes)
 
 
 def _as_number(ctx: Context, value: Any, other: Any) -> Any:
@@ -63,29 +66,57 @@ def _declines(slot: Any, receiver: Any, other: Any) -> bool:
     return not (is_data(other) or issubclass(type_of(other), (*_DATA_TYPES, set)))
 
 
+class _Attempt(NamedTuple):
+    """A special method that an operator may call."""
+
+    found: Any
+    name: str
+    is_reflected: bool
+
+
+def _attempts(ctx: Context, name: str, in_place: bool, a: Any, b: Any) -> list[_Attempt]:
+    """In CPython's order."""
+    left, right = type_of(a), type_of(b)
+    names = [f"__i{name}__", f"__{name}__"] if in_place else [f"__{name}__"]
+    attempts = [_Attempt(lookup(ctx, left, own), own, False) for own in names]
+    is_comparison = name in _MIRRORED
+    if not _is_tensor_op(a, b) and (is_comparison or left is not right):
+        reflected_name = f"__{_MIRRORED[name]}__" if is_comparison else f"__r{name}__"
+        reflected = _Attempt(lookup(ctx, right, reflected_name), reflected_name, True)
+        is_first = left is not right and left in kinds.mro(right)
+        if is_first and not is_comparison:
+            is_first = reflected.found is not lookup(ctx, left, reflected_name)
+        attempts.insert(int(in_place) if is_first else len(attempts), reflected)
+    # The `__rmul__` of a tensor or a NumPy scalar leaves a sequence to repeat itself.
+    if name == "add" or (name == "mul" and not issubclass(right, np.generic | Tensor)):
+        attempts.sort(key=lambda attempt: _is_last_resort(attempt, left))
+    return attempts
+
+
+def _is_last_resort(attempt: _Attempt, left: type) -> bool:
+    """Joining and repeating come after all arithmetic: `items += array` adds the elements."""
+    slot = attempt.found
+    if type(slot) is not types.WrapperDescriptorType or slot.__objclass__ not in _SEQUENCES:
+        return False
+    # A subclass that is written in Python inherits `+=` as arithmetic.
+    return attempt.name != "__iadd__" or kinds.native_base(left) is left
+
+
+def _is_tensor_op(a: Any, b: Any) -> bool:
+    return type(a) is SymbolicTensor and (type(b) is SymbolicTensor or is_data(b))
+
+
 def _binary(ctx: Context, function: Any, name: str, in_place: bool, a: Any, b: Any, /) -> Any:
     if is_data(a) and is_data(b):
         if in_place and type(a) is type(b) is np.ndarray and id(a) not in ctx.heap.outside:
             b = fixed_array(ctx, b)
         return on_data(ctx, function, name, a, b)
-    left, right = type_of(a), type_of(b)
-    is_comparison = name in _MIRRORED
-    reflected_name = f"__{_MIRRORED[name]}__" if is_comparison else f"__r{name}__"
-    names = [f"__i{name}__"] * in_place + [f"__{name}__"]
-    attempts = [(lookup(ctx, left, own), own, False) for own in names]
-    is_tensor_op = type(a) is SymbolicTensor and (type(b) is SymbolicTensor or is_data(b))
-    if not is_tensor_op and (is_comparison or left is not right):
-        reflected = lookup(ctx, right, reflected_name)
-        is_first = left is not right and left in kinds.mro(right)
-        if is_first and not is_comparison:
-            is_first = reflected is not lookup(ctx, left, reflected_name)
-        attempts.insert(in_place if is_first else len(attempts), (reflected, reflected_name, True))
     calls = [
         (_unbound(found, own), is_reflected)
-        for found, own, is_reflected in attempts
+        for found, own, is_reflected in _attempts(ctx, name, in_place, a, b)
         if found is not ABSENT and not _declines(found, *((b, a) if is_reflected else (a, b)))
     ]
-    if is_tensor_op and calls and (type(b) is SymbolicTensor or numbers.kind_of(b)):
+    if calls and type(a) is SymbolicTensor and (type(b) is SymbolicTensor or numbers.kind_of(b)):
         return tail(calls[0][0], a, b)
     otherwise = {"eq": protocols.identical, "ne": protocols.distinct}.get(name)
     refusal = types.MethodType(_unsupported_operands, function)
