@@ -98,6 +98,18 @@ def test_state_that_changes_between_the_passes_is_an_error(make, place):
         gradient(compiled, lambda: write(5.0))
 
 
+@pytest.mark.parametrize("make", [reversal, hooked])
+def test_the_mark_that_the_error_advises_gives_eagers_gradient(make):
+    read, write = in_a_cell()
+    f = make(read)
+    write(2.0)
+    with pytest.raises(OSError, match="marked `force_dynamic`"):
+        gradient(oarlock.to_static(f, backend="paddle"), lambda: write(5.0))
+    marked = oarlock.marker.force_dynamic(f)
+    compiled = oarlock.to_static(lambda x: marked(x * 1), backend="paddle")
+    same(gradient(compiled, lambda: write(7.0)), gradient(f))
+
+
 @pytest.mark.parametrize("place", PLACES)
 def test_state_that_the_call_changes_afterwards_is_a_break(place):
     read, write = place()

@@ -24,7 +24,7 @@ _ACCESSORS = ("__getattr__", "__getitem__", "saved_tensor")
 _STALE = (
     "{} has changed since the forward pass, which is when a compiled PyLayer's backward or hook "
     "reads it. Set it before the call, keep it in a tensor that `set_value` changes, or apply the "
-    "PyLayer or register the hook in a function marked `not_to_static`"
+    "PyLayer or register the hook in a function marked `force_dynamic`"
 )
 
 
