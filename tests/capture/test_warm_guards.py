@@ -13,7 +13,8 @@ from twins import described, ramp
 
 import oarlock
 from oarlock.capture import checking
-from oarlock.capture.state.guards import Check
+from oarlock.capture.state import forms
+from oarlock.capture.state.guards import Check, Guards
 
 
 class Options:
@@ -118,15 +119,20 @@ def test_unrelated_changes_and_other_instances_compile_nothing():
 @pytest.fixture(params=[checking.natively, checking.in_python])
 def make(request):
     def make(lines, wanted=(), **names):
-        guards = [Check(name, code, code) for name, code in lines]
-        check, why = request.param(guards, names, ["a0"], wanted)
+        guards = Guards()
+        guards.lines += [Check(name, code, str(code)) for name, code in lines]
+        guards.namespace |= names
+        for literal in ("k", *range(300)):
+            guards.constant(literal)
+        check, why = request.param(guards, ["a0"], wanted)
         return lambda value: why[found] if type(found := check(value)) is int else found
 
     return make
 
 
 def test_checks_name_what_failed_and_keep_nothing(make):
-    lines = [("v0", "a0['k']"), ("", "type(v0) is c0"), ("v1", "v0.sizes[1]"), ("", "v1 > 1")]
+    lines = [("v0", forms.Item("a0", "'k'")), ("", forms.HasType("v0", "c0"))]
+    lines += [("v1", forms.Item(forms.Attribute("v0", "sizes"), "1")), ("", "v1 > 1")]
     check, options = make(lines, ["v0", "v1"], c0=Options), Options()
     count = sys.getrefcount(options)
     assert check({"k": options}) == (options, 2)
@@ -140,11 +146,11 @@ def test_checks_name_what_failed_and_keep_nothing(make):
 
 
 def test_checks_tell_many_objects_apart(make):
-    reads = [(f"v{i}", f"a0[{i}]") for i in range(300)]
-    test = f"len(set(map(id, ({', '.join(name for name, _ in reads)})))) == 300"
+    reads = [(f"v{i}", forms.Item("a0", str(i))) for i in range(300)]
+    test = forms.Distinct(tuple(name for name, _ in reads))
     check, objects = make([*reads, ("", test)]), [object() for _ in reads]
     assert check(objects) == ()
-    assert all(check([*objects[:-1], twin]) == test for twin in objects[:-1])
+    assert all(check([*objects[:-1], twin]) == str(test) for twin in objects[:-1])
 
 
 def test_python_may_run_within_a_check(make):
@@ -157,7 +163,8 @@ def test_python_may_run_within_a_check(make):
                 raise self.error
             return check({"k": types.SimpleNamespace(value=1)})
 
-    check = make([("v0", "a0['k']"), ("v1", "v0.value")], ["v0", "v1"])
+    lines = [("v0", forms.Item("a0", "'k'")), ("v1", forms.Attribute("v0", "value"))]
+    check = make(lines, ["v0", "v1"])
     Fickle.error, table = None, {"k": Fickle()}
     outer, (_, value) = check(table)
     assert (type(outer), value) == (Fickle, 1)

@@ -50,7 +50,8 @@ def _inputs(traced: Trace, values: Sequence[Any]) -> list[Any]:
 def _failed_guard(traced: Trace, scope: dict[str, Any]) -> tuple[int, str] | None:
     """How many guards hold, and what is wrong with the next."""
     paths: dict[str, str] = {}
-    for count, (name, code, claim) in enumerate(traced.guards.lines):
+    for count, check in enumerate(traced.guards.lines):
+        name, code, claim = check.name, str(check.code), check.description
         try:
             value = eval(code, scope)
             holds = bool(name or value)

@@ -3,6 +3,7 @@
 import weakref
 from typing import Any
 
+from oarlock.capture.state import forms
 from oarlock.capture.state.context import Context
 from oarlock.host import tensors as host
 from oarlock.ops.primitives.elementwise import FLOATS
@@ -42,14 +43,13 @@ def frozen_weights(ctx: Context) -> dict[int, weakref.ref[Any]]:
         reference, version = ctx.request.history.setdefault(f"{origin.path} as frozen", now)
         if reference() is not real or version != real.inplace_version:
             continue
-        same = f"{origin.code} is {guards.constant(reference)}()"
-        test = f"{same} and {origin.code}.inplace_version == {version}"
+        test = forms.Unwritten(origin.code, guards.constant(reference), version)
         guards.require(test, f"the frozen {origin.path} is neither replaced nor written")
         found[position] = reference
     if found:
         own_ids = guards.constant(frozenset(id(weights[i][0]) for i in found))
-        test = f"{own_ids}.isdisjoint({guards.constant(thawed)})"
         guards.require(
-            test, "no frozen weight has been written by a call, or in one that needs gradients"
+            f"{own_ids}.isdisjoint({guards.constant(thawed)})",
+            "no frozen weight has been written by a call, or in one that needs gradients",
         )
     return found

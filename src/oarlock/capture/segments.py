@@ -24,6 +24,7 @@ from oarlock.capture.polyfills.opcodes import enter
 from oarlock.capture.rebuilding import Rebuilder
 from oarlock.capture.rules.autograd_functions import leave_autograd_code
 from oarlock.capture.rules.calls import checked_call
+from oarlock.capture.state import forms
 from oarlock.capture.state.context import Context, Lessons, Request, Restart, Tail
 from oarlock.capture.state.guards import VARIABLE, Guards
 from oarlock.capture.state.late_reads import Vigil
@@ -90,11 +91,11 @@ class Trace:
         self, run: Callable[..., Any], exit: Any, is_native: bool = False
     ) -> Callable[..., Any]:
         """The segment as a function of the values at its point, given what runs its graph."""
-        parameters, checks, names = self.parameters, self.guards.checks, self.guards.namespace
+        parameters, guards = self.parameters, self.guards
         used = set(VARIABLE.findall(" ".join(self.lines)))
-        wanted = [check.name for check in checks if check.name in used]
+        wanted = [check.name for check in guards.lines if check.name in used]
         make_checker = checking.natively if is_native else checking.in_python
-        check, why = make_checker(checks, names, parameters, wanted)
+        check, why = make_checker(guards, parameters, wanted)
         body = [
             f"found = check({', '.join(parameters)})",
             "if type(found) is int: return Miss(why[found])",
@@ -103,7 +104,7 @@ class Trace:
         ]
         source = f"def segment({', '.join(parameters)}):\n" + "".join(f"    {x}\n" for x in body)
         own = {"check": check, "why": why, "run": run, "exit": exit, "Miss": Miss, "Pause": Pause}
-        namespace: dict[str, Any] = {**names, **own}
+        namespace: dict[str, Any] = {**guards.namespace, **own}
         exec(compile(source, f"<oarlock segment of {self.graph.name}>", "exec"), namespace)
         return namespace.pop("segment")
 
@@ -308,12 +309,10 @@ class Segment:
             if id(value) in ctx.heap.identified:
                 identified.add(type(value))
         for cls in identified:
-            codes = [origin.code for origin in groups[cls]]
+            codes = tuple(origin.code for origin in groups[cls])
             if len(codes) > 1:
-                test = f"len(set(map(id, ({', '.join(codes)})))) == {len(codes)}"
-                ctx.guards.require(
-                    test, f"no two of the {len(codes)} {cls.__name__} objects are one"
-                )
+                words = f"no two of the {len(codes)} {cls.__name__} objects are one"
+                ctx.guards.require(forms.Distinct(codes), words)
 
     def _lines(
         self, lines: list[str], count: int, result: str, has_vigil: bool = False

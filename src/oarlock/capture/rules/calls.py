@@ -26,7 +26,7 @@ from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules import attributes, elements, metadata
 from oarlock.capture.rules.folding import fold, natively
 from oarlock.capture.rules.table import FOLLOW, RULES, add_rule, method, rule
-from oarlock.capture.state import dicts, kinds, lists, objects, tensors
+from oarlock.capture.state import dicts, forms, kinds, lists, objects, tensors
 from oarlock.capture.state.context import NO_RESULT, Context, Refused, Tail
 from oarlock.capture.state.guards import brief
 from oarlock.capture.state.lifting import pin, read, trust
@@ -217,7 +217,8 @@ def _call_python(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dic
     for index, cell in enumerate(cells):
         name = code.co_freevars[index]
         if entry and not entry.is_constant:
-            ctx.heap.adopt(cell, ctx.guards.read(f"{entry.origin.code}.__closure__[{index}]", name))
+            found = ctx.guards.item(forms.Attribute(entry.origin.code, "__closure__"), index)
+            ctx.heap.adopt(cell, ctx.guards.read(found, name))
         elif id(function) not in ctx.heap.made:
             ctx.heap.adopt(cell, path=name)
         slots[index - len(cells)] = cell

@@ -63,7 +63,7 @@ def _is_complex_input(ctx: Context, tensor: Any) -> bool:
 @rule(host.Tensor.item)
 def item(ctx: Context, tensor: Any, /, *index: Any) -> Any:
     if not index and _is_complex_input(ctx, tensor):  # No graph has such a number, but guards do.
-        origin = ctx.guards.read(f"{tensor.origin.code}.item()", f"{tensor.origin.path}.item()")
+        origin = ctx.guards.method_result(tensor.origin, "item")
         return lift(ctx, origin, tensors.real_tensor(ctx, tensor).item(), varies=True)
     if not index:
         return _number(_only_element(ctx, tensor))

@@ -16,7 +16,7 @@ from oarlock.capture.rules.attributes import read_cell
 from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.folding import fold
 from oarlock.capture.rules.table import FOLLOW, add_rule, add_rule_with, method, rule
-from oarlock.capture.state import dicts, kinds
+from oarlock.capture.state import dicts, forms, kinds
 from oarlock.capture.state.context import Context, Tail, tail
 from oarlock.capture.state.lifting import lift, read
 
@@ -111,8 +111,5 @@ def _import(
 @rule(method(weakref.ref, "__call__"))
 def _dereference(ctx: Context, reference: Any, /) -> Any:
     origin = ctx.heap.outside[id(reference)].origin
-    return lift(
-        ctx,
-        ctx.guards.read(f"{origin.code}()", f"{origin.path}()"),
-        weakref.ref.__call__(reference),
-    )
+    found = ctx.guards.read(forms.Call(origin.code), f"{origin.path}()")
+    return lift(ctx, found, weakref.ref.__call__(reference))

@@ -15,6 +15,7 @@ from oarlock.capture.polyfills.builtins import Range
 from oarlock.capture.rules.late_calls import late_call
 from oarlock.capture.state import dicts, kinds, lists, numbers
 from oarlock.capture.state.context import Context
+from oarlock.capture.state.forms import Code
 from oarlock.capture.state.guards import brief
 from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import SymbolicTensor, Varying
@@ -92,8 +93,10 @@ class Reader:
         parts = ", ".join(self.code(part) for part in self._parts(value))
         return f"{ctx.guards.constant(_MAKERS[type(value)])}([{parts}])"
 
-    def call_code(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    def call_code(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Code:
         parts = [self.code(argument) for argument in args]
+        if not kwargs:
+            return self.ctx.guards.call(function, *parts)
         parts += [f"**{{{name!r}: {self.code(value)}}}" for name, value in kwargs.items()]
         return f"{self.ctx.guards.constant(function)}({', '.join(parts)})"
 

@@ -69,7 +69,7 @@ def _address(ctx: Context, tensor: Any, /) -> Any:
     """An input has its memory before the graph runs, and keeps it."""
     if type(tensor) is not SymbolicTensor or tensor.origin is None:
         return FOLLOW
-    origin = ctx.guards.read(f"{tensor.origin.code}.data_ptr()", f"{tensor.origin.path}.data_ptr()")
+    origin = ctx.guards.method_result(tensor.origin, "data_ptr")
     return lift(ctx, origin, tensors.real_tensor(ctx, tensor).data_ptr(), varies=True)
 
 

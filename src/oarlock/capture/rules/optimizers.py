@@ -67,9 +67,10 @@ def _step_scheduler(ctx: Context, scheduler: Any, epoch: Any = None) -> Any:
     test = f"len({listed.code}) == {len(within)} and {guards.constant(host.is_pure)}({code})"
     guards.require(test, f"{path} is made of the same schedulers")
     for index, (own, state) in enumerate(zip(within, states, strict=True)):
-        origin = guards.read(f"{listed.code}[{index}]", f"scheduler {index} of {path}")
+        origin = guards.read(guards.item(listed.code, index), f"scheduler {index} of {path}")
         table = objects.instance_dict(ctx, lift(ctx, origin, own))
         for name, value in state.items():
-            number = guards.read(f"{found.code}[{index}][{name!r}]", f"the next {name} of {path}")
+            place = guards.item(guards.item(found.code, index), name)
+            number = guards.read(place, f"the next {name} of {path}")
             dicts.set_item(ctx, table, name, lift(ctx, number, value, varies=True))
     return None

@@ -55,7 +55,7 @@ def _get_flags(ctx: Context, flags: Any) -> Any:
 def _read_flag(ctx: Context, flags: Any, name: Any, /) -> Any:
     if flags is not host.flags or type(name) is not str or name not in flags:
         return FOLLOW
-    origin = ctx.guards.read(f"{ctx.guards.constant(flags)}[{name!r}]", name)
+    origin = ctx.guards.read(ctx.guards.item(ctx.guards.constant(flags), name), name)
     return lift(ctx, origin, flags[name])
 
 

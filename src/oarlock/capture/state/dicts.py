@@ -5,13 +5,13 @@ from typing import Any
 
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.polyfills.markers import ABSENT
-from oarlock.capture.state import late_reads, layout
+from oarlock.capture.state import forms, late_reads, layout
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.guards import brief
+from oarlock.capture.state.guards import Guards, brief
 from oarlock.capture.state.heap import Outside
 from oarlock.capture.state.keys import is_new, key_code
 from oarlock.capture.state.lifting import lift
-from oarlock.capture.state.lists import read_members
+from oarlock.capture.state.lists import original_members
 from oarlock.capture.state.values import (
     GLOBALS,
     Origin,
@@ -28,26 +28,29 @@ def item_path(origin: Origin, key: Any) -> str:
     return f"{origin.path}[{brief(key)}]"
 
 
-def _dict_code(entry: Outside, method: str, key: str) -> str:
-    code = entry.origin.code
-    if type(entry.value) in (dict, collections.OrderedDict):
-        return f"{code}[{key}]" if method == "__getitem__" else f"{key} in {code}"
+def _is_plain(entry: Outside) -> bool:
+    """Whether `in` and a subscript run no code of a subclass."""
+    return type(entry.value) in (dict, collections.OrderedDict)
+
+
+def _item_form(guards: Guards, entry: Outside, key: str) -> forms.Form:
+    if _is_plain(entry):
+        return forms.Item(entry.origin.code, key)
     # Not `__getitem__`, which would call `__missing__`.
-    return (
-        f"dict.get({code}, {key}, dict)"
-        if method == "__getitem__"
-        else f"dict.{method}({code}, {key})"
-    )
+    return guards.call(dict.get, entry.origin.code, key, guards.constant(ABSENT))
 
 
 def _original_has(ctx: Context, entry: Outside, key: Any) -> bool:
+    guards, table = ctx.guards, entry.origin.code
     code, real = key_code(ctx, key)
-    found, test = dict.__contains__(entry.value, real), _dict_code(entry, "__contains__", code)
+    found = dict.__contains__(entry.value, real)
     words = f"{item_path(entry.origin, real)} {'exists' if found else 'does not exist'}"
-    if found and type(entry.value) in (dict, collections.OrderedDict):
-        ctx.guards.require(test, words, implied_by=_dict_code(entry, "__getitem__", code))
+    if _is_plain(entry):
+        implied_by = forms.Item(table, code) if found else ""
+        guards.require(forms.HasKey(table, code, found), words, implied_by)
     else:
-        ctx.guards.require(test if found else f"not {test}", words)
+        test = guards.call(dict.__contains__, table, code)
+        guards.require(test if found else forms.IsFalse(test), words)
     return found
 
 
@@ -58,7 +61,7 @@ def original_item(ctx: Context, entry: Outside, key: Any) -> Any:
     if not dict.__contains__(entry.value, real):
         _original_has(ctx, entry, key)
         return ABSENT
-    origin = ctx.guards.read(_dict_code(entry, "__getitem__", code), item_path(entry.origin, real))
+    origin = ctx.guards.read(_item_form(ctx.guards, entry, code), item_path(entry.origin, real))
     return lift(ctx, origin, dict.__getitem__(entry.value, real))
 
 
@@ -106,7 +109,7 @@ def delete_item(ctx: Context, table: Any, key: Any) -> None:
 
 def keys_of(ctx: Context, table: Any) -> list[Any]:
     if entry := ctx.heap.outside.get(id(table)):
-        kept = [key for key in read_members(ctx, entry) if key not in (entry.removed or ())]
+        kept = [key for key in original_members(ctx, entry) if key not in (entry.removed or ())]
         values = dict.fromkeys(kept) | (entry.written or {})
     else:
         values = layout.items_of(table)
@@ -119,7 +122,8 @@ def has_entries(ctx: Context, table: Any) -> bool:
     entry = ctx.heap.outside.get(id(table))
     if entry is None or entry.journal() or not dict.__len__(table):
         return bool(keys_of(ctx, table))
-    ctx.guards.require(f"dict.__len__({entry.origin.code})", f"{entry.origin.path} is not empty")
+    test = ctx.guards.call(dict.__len__, entry.origin.code)
+    ctx.guards.require(test, f"{entry.origin.path} is not empty")
     return True
 
 

@@ -62,7 +62,7 @@ def ask(ctx: Context, query: Any, tensor: SymbolicTensor, words: str) -> Any:
     """Asks about an input as it is before the call. The answer is guarded."""
     assert tensor.origin is not None
     code, path = tensor.origin
-    origin = ctx.guards.read(f"{ctx.guards.constant(query)}({code})", words.format(path))
+    origin = ctx.guards.read(ctx.guards.call(query, code), words.format(path))
     return lift(ctx, origin, query(tensors.real_tensor(ctx, tensor)))
 
 

@@ -1,9 +1,10 @@
-"""The reads and tests that decide whether a trace holds for another call, as Python source."""
+"""The reads and tests that decide whether a trace holds for another call."""
 
-import keyword
 import re
 from typing import Any, NamedTuple
 
+from oarlock.capture.state import forms
+from oarlock.capture.state.forms import Code
 from oarlock.capture.state.values import Origin
 
 _LONGEST_PATH = 300
@@ -13,52 +14,66 @@ VARIABLE = re.compile(r"\b[av]\d+\b")
 
 class Check(NamedTuple):
     name: str  # What the value of the code is called. Without one, the code is a test.
-    code: str
+    code: Code
     description: str
+    implied_by: Code = ""  # A read that fails unless the test holds.
 
 
 class Guards:
     def __init__(self) -> None:
         self.namespace: dict[str, Any] = {}
+        self.literals: dict[str, Any] = {}  # The constants that need no name, by their text.
         self.lines: list[Check] = []
         self._constants: dict[int, str] = {}
         self._reads: dict[str, Origin] = {}
-        self._tests: dict[str, str] = {}
+        self._tests: set[str] = set()
 
     def constant(self, value: Any) -> str:
         """An expression for this very object. Text becomes a literal, and never code."""
         is_small = type(value) is int and abs(value) < 2**63
         if value is None or is_small or type(value) in (bool, str):
-            return repr(value)
+            self.literals[text := repr(value)] = value
+            return text
         if id(value) not in self._constants:
             name = self._constants[id(value)] = f"c{len(self._constants)}"
             self.namespace[name] = value
         return self._constants[id(value)]
 
-    def read(self, expression: str, path: str, once: bool = True) -> Origin:
+    def call(self, function: Any, *arguments: Code) -> forms.Call:
+        return forms.Call(self.constant(function), arguments)
+
+    def item(self, owner: Code, key: Any) -> forms.Item:
+        return forms.Item(owner, self.constant(key))
+
+    def read(self, code: Code, path: str, once: bool = True) -> Origin:
         """Names the value of an expression. If that raises, the guards have failed."""
-        if not once or expression not in self._reads:
+        text = str(code)
+        if not once or text not in self._reads:
             if len(path) > _LONGEST_PATH:
                 path = f"{path[: _LONGEST_PATH // 3]}...#{len(self.lines)}"
-            origin = self._reads[expression] = Origin(f"v{len(self.lines)}", path)
-            self.lines.append(Check(origin.code, expression, f"{path} exists"))
-        return self._reads[expression]
+            origin = self._reads[text] = Origin(f"v{len(self.lines)}", path)
+            self.lines.append(Check(origin.code, code, f"{path} exists"))
+        return self._reads[text]
 
     def attribute(self, owner: Origin, name: str) -> Origin:
-        if name.isascii() and name.isidentifier() and not keyword.iskeyword(name):
-            return self.read(f"{owner.code}.{name}", f"{owner.path}.{name}")
-        return self.read(f"getattr({owner.code}, {name!r})", f"{owner.path}.{name}")
+        return self.read(forms.Attribute(owner.code, name), f"{owner.path}.{name}")
 
-    def require(self, test: str, description: str, implied_by: str = "") -> None:
-        """The test is left out if the expression `implied_by`, which fails without it, is read."""
-        if test not in self._tests:
-            self._tests[test] = implied_by
-            self.lines.append(Check("", test, description))
+    def method_result(self, owner: Origin, name: str) -> Origin:
+        return self.read(forms.Call(forms.Attribute(owner.code, name)), f"{owner.path}.{name}()")
+
+    def require(self, test: Code, description: str, implied_by: Code = "") -> None:
+        if (text := str(test)) not in self._tests:
+            self._tests.add(text)
+            self.lines.append(Check("", test, description, implied_by))
+
+    def require_same(self, origin: Origin, first: Origin) -> None:
+        """Two origins lead to one object."""
+        self.require(forms.Is(origin.code, first.code), f"{origin.path} is {first.path}")
 
     @property
     def checks(self) -> list[Check]:
         """The lines that have to run."""
-        return [own for own in self.lines if own.name or self._tests[own.code] not in self._reads]
+        return [check for check in self.lines if str(check.implied_by) not in self._reads]
 
     @property
     def tests(self) -> list[str]:

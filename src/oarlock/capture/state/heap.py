@@ -72,8 +72,7 @@ class Heap:
         if entry is None:
             entry = self.outside[id(value)] = Outside(value, origin)
         elif origin.code != entry.origin.code:
-            test = f"{origin.code} is {entry.origin.code}"
-            self.guards.require(test, f"{origin.path} is {entry.origin.path}")
+            self.guards.require_same(origin, entry.origin)
         return entry
 
     def _unique(self, path: str) -> str:

@@ -1,14 +1,15 @@
 """Brings a value from outside into a trace, and guards what the trace may then assume of it."""
 
+import functools
 import types
 from typing import Any
 
 import numpy as np
 
 from oarlock.capture.breaks import Unsupported
-from oarlock.capture.state import kinds
+from oarlock.capture.state import forms, kinds
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.guards import brief
+from oarlock.capture.state.guards import Guards, brief
 from oarlock.capture.state.values import Origin, Storage, SymbolicTensor, Unread, Varying
 from oarlock.graph import Input, Size, Symbol, TensorType
 from oarlock.host import eager, gradients, jit, tensors
@@ -35,7 +36,7 @@ def pin(ctx: Context, origin: Origin, value: Any) -> Any:
     """Requires this very object at the origin."""
     name = ctx.guards.constant(value)
     if origin.code != name:
-        ctx.guards.require(f"{origin.code} is {name}", f"{origin.path} is {brief(value)}")
+        ctx.guards.require(forms.Is(origin.code, name), f"{origin.path} is {brief(value)}")
     if not kinds.is_atom(value):
         ctx.heap.adopt(value)
     return value
@@ -55,10 +56,11 @@ def trust(ctx: Context, value: Any) -> Any:
 def require_equal(ctx: Context, origin: Origin, value: Any) -> Any:
     guards, code = ctx.guards, origin.code
     name = guards.constant(value)
+    test: forms.Form
     if type(value) in (int, str) or (type(value) is float and value and value == value):
-        test = f"type({code}) is {type(value).__name__} and {code} == {name}"
+        test = forms.Equals(code, name, type(value))
     else:
-        test = f"{code} is {name} or {guards.constant(kinds.same_atom)}({code}, {name})"
+        test = forms.Alike(code, name, guards.constant(kinds.same_atom))
     guards.require(test, f"{origin.path} == {brief(value)}")
     return value
 
@@ -67,11 +69,9 @@ def fixed_array(ctx: Context, array: Any) -> Any:
     """A copy of an array. If it is from outside, its elements are guarded from now on."""
     if entry := ctx.heap.outside.get(id(array)):
         guards, origin = ctx.guards, entry.origin
-        if _has_changed(
-            ctx, origin._replace(path=f"elements of {origin.path}"), hash(array.tobytes())
-        ):
+        if _has_changed(ctx, f"elements of {origin.path}", hash(array.tobytes())):
             raise Unsupported("outside-state", f"the elements of the array `{origin.path}` change")
-        test = f"{guards.constant(_same_array)}({origin.code}, {guards.constant(array.copy())})"
+        test = guards.call(_same_array, origin.code, guards.constant(array.copy()))
         guards.require(test, f"the elements of {origin.path} are the same")
     return array.copy()
 
@@ -81,12 +81,12 @@ def _same_array(a: Any, b: Any) -> bool:
 
 
 def require_type(ctx: Context, origin: Origin, cls: type) -> None:
-    test = f"type({origin.code}) is {ctx.guards.constant(cls)}"
+    test = forms.HasType(origin.code, ctx.guards.constant(cls))
     ctx.guards.require(test, f"{origin.path} is a {brief(cls)}")
 
 
 def grad_at_entry(ctx: Context) -> bool:
-    origin = ctx.guards.read(f"{ctx.guards.constant(tensors.is_grad_enabled)}()", "grad mode")
+    origin = ctx.guards.read(ctx.guards.call(tensors.is_grad_enabled), "grad mode")
     return lift(ctx, origin, tensors.is_grad_enabled())
 
 
@@ -105,7 +105,7 @@ def _lift(ctx: Context, origin: Origin, value: Any, varies: bool) -> Any:
     if value is None or (cls is bool and not varies) or kinds.is_pinned(value):
         return pin(ctx, origin, value)
     if cls is bool or kinds.is_scalar(value):
-        if not varies and not _has_changed(ctx, origin, value):
+        if not varies and not _has_changed(ctx, origin.path, value):
             return require_equal(ctx, origin, value)
         require_type(ctx, origin, cls)
         if cls is int:
@@ -119,7 +119,7 @@ def _lift(ctx: Context, origin: Origin, value: Any, varies: bool) -> Any:
         return _lift_tensor(ctx, origin, value)
     if cls is types.FunctionType and _is_made_once(value):
         return pin(ctx, origin, value)
-    if cls is tuple and kinds.is_constant(value) and not _has_changed(ctx, origin, value):
+    if cls is tuple and kinds.is_constant(value) and not _has_changed(ctx, origin.path, value):
         return require_equal(ctx, origin, value)
     require_type(ctx, origin, cls)
     if cls in kinds.BOUND_BUILTINS:
@@ -129,7 +129,9 @@ def _lift(ctx: Context, origin: Origin, value: Any, varies: bool) -> Any:
         if cls is tuple and not parts:  # There is only one empty tuple.
             return value
     elif issubclass(cls, tensors.Tensor):
-        test = f"{ctx.guards.constant(tensors.graph_dtype)}({origin.code}) is None"
+        test = forms.Is(
+            ctx.guards.call(tensors.graph_dtype, origin.code), ctx.guards.constant(None)
+        )
         ctx.guards.require(test, f"{origin.path} is not a dense tensor")
     for name in varying_attributes(value):
         ctx.request.history[f"{origin.path}.{name}"] = _VARIES
@@ -142,15 +144,16 @@ def _is_made_once(function: Any) -> bool:
     return "<" not in name and function.__closure__ is None
 
 
-def _has_changed(ctx: Context, origin: Origin, value: Any) -> bool:
+def _has_changed(ctx: Context, path: str, value: Any) -> bool:
+    """Whether compilations have found different values at the path, this one included."""
     history = ctx.request.history
-    before = history.setdefault(origin.path, value)
+    before = history.setdefault(path, value)
     if type(before) is tuple and type(value) is tuple and not kinds.same_atom(before, value):
         for index, item in enumerate(before):
-            history.setdefault(f"{origin.path}[{index}]", item)
+            history.setdefault(f"{path}[{index}]", item)
     if before is not _VARIES and type(before) is type(value) and not kinds.same_atom(before, value):
-        history[origin.path] = _VARIES
-    return history[origin.path] is _VARIES
+        history[path] = _VARIES
+    return history[path] is _VARIES
 
 
 def _already_lifted(ctx: Context, origin: Origin, value: Any) -> Any:
@@ -161,7 +164,7 @@ def _already_lifted(ctx: Context, origin: Origin, value: Any) -> Any:
     else:
         return None
     assert first is not None
-    ctx.guards.require(f"{origin.code} is {first.code}", f"{origin.path} is {first.path}")
+    ctx.guards.require_same(origin, first)
     return lifted
 
 
@@ -169,14 +172,14 @@ def _lift_parts(ctx: Context, origin: Origin, value: Any, parts: Any) -> list[An
     guards, count = ctx.guards, len(parts)
     whole = origin
     if type(value) is not tuple:
-        whole = guards.read(f"{guards.constant(kinds.parts_of)}({origin.code})", origin.path)
+        whole = guards.read(guards.call(kinds.parts_of, origin.code), origin.path)
     if issubclass(type(value), tuple):
-        guards.require(f"len({whole.code}) == {count}", f"len({origin.path}) == {count}")
+        guards.require(forms.HasLength(whole.code, count), f"len({origin.path}) == {count}")
     names = [f"{origin.path}[{index}]" for index in range(count)]
     if origin.path == "args":
         names[: len(ctx.request.argument_names)] = ctx.request.argument_names
     return [
-        lift(ctx, guards.read(f"{whole.code}[{index}]", names[index]), part)
+        lift(ctx, guards.read(guards.item(whole.code, index), names[index]), part)
         for index, part in enumerate(parts)
     ]
 
@@ -206,6 +209,11 @@ def _free_axes(ctx: Context, origin: Origin, tensor: Any, shape: list[int]) -> s
     return {axis for axis in free if axis < len(shape) and shape[axis]}
 
 
+def _read_size(guards: Guards, tensor: Origin, axis: int) -> Origin:
+    shape = guards.attribute(tensor, "shape")
+    return guards.read(guards.item(shape.code, axis), f"{tensor.path}.shape[{axis}]")
+
+
 def _lift_tensor(ctx: Context, origin: Origin, tensor: Any) -> SymbolicTensor:
     """Its dtype, shape, strides and device are guarded by the graph itself."""
     require_type(ctx, origin, type(tensor))
@@ -216,9 +224,7 @@ def _lift_tensor(ctx: Context, origin: Origin, tensor: Any) -> SymbolicTensor:
         symbol = Symbol(real_shape[axis], low=1)
         shape[axis] = symbol.size
         if not ctx.request.sizes_are_free:
-            ctx.symbol_origins[symbol] = lambda axis=axis: guards.read(  # type: ignore[misc]
-                f"{guards.attribute(origin, 'shape').code}[{axis}]", f"{origin.path}.shape[{axis}]"
-            )
+            ctx.symbol_origins[symbol] = functools.partial(_read_size, guards, origin, axis)
     strides = None if tensor.is_contiguous() else tuple(tensor.strides)
     declared = strides and tuple(Symbol(s, low=2).size if free and s > 1 else s for s in strides)
     dtype, device = tensors.graph_dtype(tensor), eager.device_of(tensor)

@@ -1,10 +1,11 @@
 """Reads and writes the items of lists, sets and deques, own or outside."""
 
 import collections
+import operator
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported
-from oarlock.capture.state import late_reads, layout
+from oarlock.capture.state import forms, late_reads, layout
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.heap import Outside
 from oarlock.capture.state.keys import as_key
@@ -15,30 +16,31 @@ from oarlock.capture.state.values import (
 )
 
 
-def read_members(ctx: Context, entry: Outside) -> list[Any]:
-    """The keys of a dict, or the items of any other container."""
+def original_members(ctx: Context, entry: Outside) -> list[Any]:
+    """The keys of a dict, or the items of any other container, as they were before the trace."""
+    if entry.original is None:
+        entry.original = _read_members(ctx, entry)
+    return entry.original
+
+
+def _read_members(ctx: Context, entry: Outside) -> list[Any]:
     guards, origin = ctx.guards, entry.origin
     base = layout.container_base(type(entry.value))
     members = tuple(base.__iter__(entry.value))
     is_exact = type(entry.value) is base
     if not members:
-        size = origin.code if is_exact else f"{guards.constant(base.__len__)}({origin.code})"
-        guards.require(f"not {size}", f"{origin.path} is empty")
+        size = origin.code if is_exact else guards.call(base.__len__, origin.code)
+        guards.require(forms.IsFalse(size), f"{origin.path} is empty")
         return []
-    code = origin.code if is_exact else f"{guards.constant(base.__iter__)}({origin.code})"
+    code = origin.code if is_exact else guards.call(base.__iter__, origin.code)
     path = f"keys of {origin.path}" if issubclass(base, dict) else origin.path
-    whole = guards.read(f"tuple({code})", path)
+    whole = guards.read(forms.TupleOf(code), path)
     if issubclass(base, dict | set) and all(type(member) is str for member in members):
-        guards.require(f"{whole.code} == {members!r}", f"{path} are the same")
+        test = forms.Alike(whole.code, guards.constant(members), guards.constant(operator.eq))
+        guards.require(test, f"{path} are the same")
         return list(members)
     lifted = lift(ctx, whole, members)
     return [as_key(ctx, key) for key in lifted] if issubclass(base, dict | set) else list(lifted)
-
-
-def original_members(ctx: Context, entry: Outside) -> list[Any]:
-    if entry.original is None:
-        entry.original = read_members(ctx, entry)
-    return entry.original
 
 
 def unread_part(ctx: Context, items: Any) -> Outside | None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.capture.breaks import Unsupported
+from oarlock.capture.state import forms
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.lifting import early_symbol, require_equal
 from oarlock.capture.state.values import Origin, Varying
@@ -127,7 +128,8 @@ def decide(ctx: Context, test: Varying) -> bool:
     condition = test.condition and (test.condition if test.hint else test.condition.negated())
     if not (condition and _holds_for_inputs(ctx, condition)):
         origin = origin_of(ctx, test)
-        ctx.guards.require(f"{origin.code} is {test.hint}", f"`{origin.path}` is {test.hint}")
+        outcome = forms.Is(origin.code, ctx.guards.constant(test.hint))
+        ctx.guards.require(outcome, f"`{origin.path}` is {test.hint}")
     return test.hint
 
 
@@ -159,7 +161,7 @@ def size_of(ctx: Context, number: Any) -> Size:
         return number.size
     if is_early(ctx, number):
         origin = origin_of(ctx, number)
-        converted = ctx.guards.read(f"int({origin.code})", origin.path)
+        converted = ctx.guards.read(ctx.guards.call(int, origin.code), origin.path)
         return early_symbol(ctx, converted, int(number.hint)).size
     key = "size", number.condition or number.value  # A fork repeats calls, which must agree.
     if key not in ctx.facts:
@@ -199,7 +201,7 @@ def as_builtin(ctx: Context, number: Varying) -> Varying:
     if issubclass(number.kind, np.integer):
         return integer(size_of(ctx, number))
     origin = origin_of(ctx, number)
-    converted = ctx.guards.read(f"float({origin.code})", origin.path)
+    converted = ctx.guards.read(ctx.guards.call(float, origin.code), origin.path)
     return Varying(float, float(number.hint), origin=converted)
 
 

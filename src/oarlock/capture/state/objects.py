@@ -5,7 +5,7 @@ import types
 from typing import Any
 
 from oarlock.capture.polyfills.markers import ABSENT
-from oarlock.capture.state import kinds, late_reads, layout
+from oarlock.capture.state import forms, kinds, late_reads, layout
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.guards import brief
 from oarlock.capture.state.heap import Outside
@@ -28,16 +28,14 @@ def get_field(ctx: Context, owner: Any, field: Any) -> Any:
         value = ctx.present(entry.fields[field])
     else:
         value = original_field(ctx, entry, field)
-    if (
-        ctx.open_backwards
-        and field in layout.fields_of(type(owner))
-        and layout.holds_anything(field)
-    ):
-        is_named = entry and type(owner) is types.CellType
-        late_reads.note(
-            ctx, owner, field, value, f"`{entry.origin.path}`" if entry and is_named else ""
-        )
+    if ctx.open_backwards and _is_variable(owner, field):
+        words = f"`{entry.origin.path}`" if entry and type(owner) is types.CellType else ""
+        late_reads.note(ctx, owner, field, value, words)
     return value
+
+
+def _is_variable(owner: Any, field: Any) -> bool:
+    return field in layout.fields_of(type(owner)) and layout.holds_anything(field)
 
 
 def original_field(ctx: Context, entry: Outside, field: Any) -> Any:
@@ -45,10 +43,11 @@ def original_field(ctx: Context, entry: Outside, field: Any) -> Any:
     value = layout.get_field(owner, field)
     name = getattr(field, "fget", field).__name__
     is_cell = type(owner) is types.CellType
+    code: forms.Form
     if value is not ABSENT and (is_cell or type(owner) is types.FunctionType):
-        code = f"{origin.code}.{name}"
+        code = forms.Attribute(origin.code, name)
     else:
-        code = f"{guards.constant(layout.get_field)}({origin.code}, {guards.constant(field)})"
+        code = guards.call(layout.get_field, origin.code, guards.constant(field))
     return lift(ctx, guards.read(code, origin.path if is_cell else f"{origin.path}.{name}"), value)
 
 
@@ -72,22 +71,23 @@ def instance_dict(ctx: Context, owner: Any) -> dict[str, Any] | None:
     table = get(owner, "__dict__") if descriptor is None or is_local else descriptor.__get__(owner)
     if entry is None or kinds.parts_of(owner) is not None:
         return table
-    code, path = entry.origin.code, f"{entry.origin.path}.__dict__"
+    path = f"{entry.origin.path}.__dict__"
     if issubclass(cls, types.ModuleType):
         origin = Origin(guards.constant(table), path)
-    elif (
-        descriptor is None
-        or is_local
-        or (
-            lookup(ctx, cls, "__dict__") is descriptor
-            and type(lookup(ctx, cls, "__getattribute__")) is types.WrapperDescriptorType
-        )
-    ):
-        origin = guards.read(f"{code}.__dict__", path)
+    elif descriptor is None or is_local or _shows_its_dict(ctx, cls, descriptor):
+        origin = guards.attribute(entry.origin, "__dict__")
     else:
-        origin = guards.read(f"{guards.constant(descriptor.__get__)}({code})", path)
+        origin = guards.read(guards.call(descriptor.__get__, entry.origin.code), path)
     ctx.heap.adopt(table, origin)
     return table
+
+
+def _shows_its_dict(ctx: Context, cls: type, descriptor: Any) -> bool:
+    """Whether `.__dict__` gives that of an instance, and runs no code of the class."""
+    return (
+        lookup(ctx, cls, "__dict__") is descriptor
+        and type(lookup(ctx, cls, "__getattribute__")) is types.WrapperDescriptorType
+    )
 
 
 def lookup(ctx: Context, cls: type, name: str, after: type | None = None) -> Any:
@@ -122,9 +122,9 @@ def original_class_attribute(ctx: Context, cls: type, name: str) -> Any:
     table = guards.constant(kinds.behind(members))  # A dict answers twice as fast as its proxy.
     path = f"{brief(cls)}.{name}"
     if value is ABSENT:
-        guards.require(f"{name!r} not in {table}", f"{path} does not exist")
+        guards.require(forms.HasKey(table, guards.constant(name), False), f"{path} does not exist")
         return value
-    origin = guards.read(f"{table}[{name!r}]", path)
+    origin = guards.read(guards.item(table, name), path)
     if type(value) in (types.FunctionType, staticmethod, classmethod):
         return pin(ctx, origin, value)
     return lift(ctx, origin, value)
