@@ -24,7 +24,8 @@ from oarlock.host.kernels import Kernel
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import Slot, call
 from oarlock.runtime.replay import replay
-from oarlock.transforms.simplify import remove_dead_code, simplify
+from oarlock.transforms.dead_code import remove_dead_code
+from oarlock.transforms.simplify import simplify
 
 X = paddle.to_tensor(np.float32([[1, -2, np.nan], [np.inf, -0.0, 3]]))
 

@@ -22,7 +22,7 @@ from oarlock.formats.files.writing import file_safe
 from oarlock.graph import Graph, Value
 from oarlock.host import jit
 from oarlock.ops.calls import leaves, map_nest
-from oarlock.transforms.simplify import remove_dead_code
+from oarlock.transforms.dead_code import remove_dead_code
 
 
 def unwrapped(target: Any) -> Any:

@@ -18,7 +18,7 @@ from oarlock.graph import Graph, Symbol, TensorType, Value, format_graph
 from oarlock.host import eager
 from oarlock.host import tensors as host
 from oarlock.ops.calls import leaves
-from oarlock.transforms.simplify import remove_dead_code
+from oarlock.transforms.dead_code import remove_dead_code
 
 
 @dataclass(frozen=True)

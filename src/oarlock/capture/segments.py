@@ -35,7 +35,7 @@ from oarlock.graph import Graph, Symbol, Value, sizes
 from oarlock.graph.builder import Witness
 from oarlock.host import tensors as host
 from oarlock.ops.autograd import gradient
-from oarlock.transforms.simplify import remove_dead_code
+from oarlock.transforms.dead_code import remove_dead_code
 
 _TENSOR_GUARD = "the dtypes, shapes and strides of the tensors"
 _MOST_RESTARTS = 400

@@ -15,7 +15,7 @@ from oarlock.capture.state.context import Context, Request, tail
 from oarlock.capture.state.values import Symbolic, SymbolicTensor, Varying
 from oarlock.graph import Graph, Node, Value
 from oarlock.graph.builder import Witness
-from oarlock.transforms.simplify import remove_dead_code
+from oarlock.transforms.dead_code import remove_dead_code
 
 _MULTIPLE = 840  # Of every number up to 8.
 

@@ -9,7 +9,7 @@ import paddle
 from oarlock.graph import Block, GraphFailure, Node, Value
 from oarlock.host import tape
 from oarlock.ops.autograd import custom_gradient, gradient
-from oarlock.transforms.differentiate.activity import free_values
+from oarlock.transforms.queries import free_values
 
 Runner = Callable[[list[Any], dict[Value, Any], Any], Sequence[Any]]
 

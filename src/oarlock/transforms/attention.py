@@ -11,13 +11,15 @@ from typing import NamedTuple
 from oarlock.graph import Block, DType, Graph, Node, Shape, Size, Symbol, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.formulas.idioms import swap_last_axes
+from oarlock.transforms.queries import reads
 from oarlock.transforms.rewriting import Rewriter
 from oarlock.transforms.simplify import simplify
 
 BLOCK = 2**17
 """Of scores. With their softmax they about fill a second-level cache."""
 
-_DEEPEST, _LONGEST_MASK = 256, 16
+_DEEPEST = 256  # The terms in the sum for one score.
+_LONGEST_MASK = 16  # The elementwise ops in a row that make a mask.
 _FEWEST_ROWS = 96  # Each block packs all the keys and values again.
 
 
@@ -26,12 +28,11 @@ def makes_scores(node: Node) -> bool:
     if node.op is not p.matmul:
         return False
     *_, rows, columns = shape = node.output.shape
-    depth, (most_rows, most_columns) = node.inputs[0].shape[-1], map(_most, (rows, columns))
-    is_wide = _most(depth) <= min(_DEEPEST, most_rows, most_columns)
+    depth = node.inputs[0].shape[-1]
+    is_wide = _upper_bound(depth) <= min(_DEEPEST, _upper_bound(rows), _upper_bound(columns))
     # A product with a matrix of weights has been flattened to two axes.
-    return (
-        is_wide and (len(shape) > 2 or rows == columns) and _most(sizes.product(shape)) > 2 * BLOCK
-    )
+    has_weights = len(shape) == 2 and rows != columns
+    return is_wide and not has_weights and _upper_bound(sizes.product(shape)) > 2 * BLOCK
 
 
 def in_blocks(graph: Graph) -> Graph:
@@ -42,11 +43,11 @@ def in_blocks(graph: Graph) -> Graph:
     return simplify(blocked) if blocking.has_changed else graph
 
 
-def _most(size: Size) -> float:
+def _upper_bound(size: Size) -> float:
     return sizes.bounds(size)[1]
 
 
-def _is_turn(node: Node) -> bool:
+def _swaps_last_axes(node: Node) -> bool:
     rank = node.inputs[0].rank if node.op is p.transpose else 0
     return rank > 1 and tuple(node.attrs["order"]) == (*range(rank - 2), rank - 1, rank - 2)
 
@@ -63,15 +64,12 @@ def _keeps_rows(node: Node) -> bool:
     return isinstance(node.op, p.Lanewise) or node.op in (p.broadcast, p.detach)
 
 
-def _reads(node: Node) -> list[Value]:
-    inner = (x for b in node.blocks for x in (*b.results, *(x for n in b.nodes for x in _reads(n))))
-    return [*node.inputs, *inner]
-
-
 class _Region(NamedTuple):
+    """The nodes that one loop replaces."""
+
     shape: Shape  # Of the scores.
     nodes: dict[Node, None]  # In order.
-    exits: list[Value]
+    exits: list[Value]  # What others read of it.
     later: list[Node]  # Those in between that need an exit.
 
 
@@ -81,7 +79,7 @@ class _Finder:
         self.positions = {node: position for position, node in enumerate(block.nodes)}
         self.users: dict[Value, list[Node]] = defaultdict(list)
         for node in block.nodes:
-            for value in _reads(node):
+            for value in reads(node):
                 self.users[value].append(node)
 
     def touching(self, seed: Node) -> set[Node] | None:
@@ -89,14 +87,14 @@ class _Finder:
         found, looked, pending = {seed}, set(), [seed.output]
         while pending:
             value = pending.pop()
-            is_turned = value.node is not None and _is_turn(value.node)
+            is_turned = value.node is not None and _swaps_last_axes(value.node)
             if value in self.results:
                 return None
             for user in (user for user in self.users[value] if user not in found):
                 found.add(user)
                 if user.op is p.matmul:
                     continue
-                if is_turned or not (_keeps_rows(user) or _is_turn(user)):
+                if is_turned or not (_keeps_rows(user) or _swaps_last_axes(user)):
                     return None
                 if user.output.shape[-1] != 1:
                     pending.append(user.output)
@@ -119,7 +117,7 @@ class _Finder:
         places = sorted(map(self.positions.__getitem__, touching))
         after: dict[Node, None] = {}
         for node in self.block.nodes[places[0] : places[-1] + 1]:
-            if node in touching or any(x.node in after for x in _reads(node)):
+            if node in touching or any(x.node in after for x in reads(node)):
                 after[node] = None
         inside = set(touching)
         for node in reversed(after):
@@ -136,10 +134,11 @@ class _Finder:
         return _Region(seed.output.shape, nodes, exits, later)
 
     def fits(self, node: Node, inside: set[Node], touching: set[Node], shape: Shape) -> bool:
+        """Whether the node can be computed a block of rows at a time."""
         if node.op is not p.matmul:
-            if any(x.node in inside and _is_turn(x.node) for x in node.inputs):
+            if any(x.node in inside and _swaps_last_axes(x.node) for x in node.inputs):
                 return False
-            is_view = _is_turn(node) and node in touching
+            is_view = _swaps_last_axes(node) and node in touching
             return is_view or (_keeps_rows(node) and node.output.shape[-2] == shape[-2])
         count = sum(x.node in inside for x in node.inputs)
         is_last = inside.isdisjoint(self.users[node.output])
@@ -158,7 +157,7 @@ def _named(size: Size) -> Size:
     """As one symbol, which keeps the sizes that follow from it simple."""
     if isinstance(size, int) or size.symbol:
         return size
-    symbol = Symbol(sizes.hint(size), 0, _most(size))
+    symbol = Symbol(sizes.hint(size), 0, _upper_bound(size))
     p.bind_size(p.size_value(size), symbol)
     return symbol.size
 
@@ -195,10 +194,11 @@ class _Trip:
             self.rows_done = done if axis == -2 else self.rows_done
         self.parts: dict[Value, Value] = {}
         for node in region.nodes:  # In order, or a long chain would recurse as deep.
-            if node.op is not p.matmul and not _is_turn(node):
+            if node.op is not p.matmul and not _swaps_last_axes(node):
                 self.part(node.output)
 
     def window(self, shape: Shape, row_axis: int | None) -> tuple[list[Size], list[int], Shape]:
+        """The starts, steps and extents of this block. With no `row_axis`, rows are not cut."""
         starts: list[Size] = [0] * len(shape)
         extents = list(shape)
         for own, cut in self.cuts.items():
@@ -246,7 +246,7 @@ class _Trip:
         is_left = node.inputs[0].node in self.region.nodes
         scores, other = node.inputs if is_left else node.inputs[::-1]
         assert scores.node is not None
-        is_turned = _is_turn(scores.node)
+        is_turned = _swaps_last_axes(scores.node)
         mine = swap_last_axes(self.part(scores.node.inputs[0])) if is_turned else self.part(scores)
         axis = -2 if is_left else -1
         is_sum = is_left == is_turned

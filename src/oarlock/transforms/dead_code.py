@@ -5,9 +5,10 @@ from typing import TypeAlias
 
 from oarlock.graph import Block, Graph, Node, Symbol, Value, sizes
 from oarlock.ops import primitives as p
+from oarlock.transforms.queries import is_control
 from oarlock.transforms.rewriting import Rewriter
 
-Item: TypeAlias = Node | Value | Symbol
+_Item: TypeAlias = Node | Value | Symbol
 
 
 def remove_dead_code(graph: Graph) -> Graph:
@@ -15,17 +16,13 @@ def remove_dead_code(graph: Graph) -> Graph:
     return _Sweep(graph, _Liveness(graph).live).run()
 
 
-def _is_control(node: Node) -> bool:
-    return node.op is p.branch or node.op is p.loop
-
-
 class _Liveness:
     def __init__(self, graph: Graph) -> None:
-        self.needs: dict[Item, list[Item]] = {}  # Beyond a node's inputs and a value's node.
+        self.needs: dict[_Item, list[_Item]] = {}  # Beyond a node's inputs and a value's node.
         self.has_inner_symbols = False
-        pending: list[Item] = list(graph.body.results)
+        pending: list[_Item] = list(graph.body.results)
         self._survey(graph.body, None, pending)
-        self.live: set[Item] = set()
+        self.live: set[_Item] = set()
         while pending:
             item = pending.pop()
             if item not in self.live:
@@ -33,30 +30,30 @@ class _Liveness:
                 pending += self.needs.get(item, ())
                 pending += self._own_needs(item)
 
-    def _own_needs(self, item: Item) -> list[Item]:
-        needs: list[Item] = []
+    def _own_needs(self, item: _Item) -> list[_Item]:
+        needs: list[_Item] = []
         if isinstance(item, Value):
             needs += [item.node] if item.node else []
             needs += sizes.symbols_in(item.type.shape) if self.has_inner_symbols else ()
-        elif isinstance(item, Node) and not _is_control(item):
+        elif isinstance(item, Node) and not is_control(item):
             needs += item.inputs
             needs += item.used_symbols() if self.has_inner_symbols else ()
         return needs
 
-    def _need(self, item: Item, *others: Item) -> None:
+    def _need(self, item: _Item, *others: _Item) -> None:
         self.needs.setdefault(item, []).extend(others)
 
-    def _survey(self, block: Block, parent: Node | None, roots: list[Item]) -> None:
+    def _survey(self, block: Block, parent: Node | None, roots: list[_Item]) -> None:
         for node in block.nodes:
             if parent is not None:
                 self._need(node, parent)
-            if not _is_control(node) and node.op.is_ordered(node):
+            if not is_control(node) and node.op.is_ordered(node):
                 roots.append(node)
             self._note_binds(node.binds, node.outputs, node)
             for inner in node.blocks:
                 self._note_binds(inner.binds, inner.params, node)
                 self._survey(inner, node, roots)
-                if not _is_control(node):
+                if not is_control(node):
                     self._need(node, *inner.params, *inner.results)
             if node.op is p.branch:
                 self._note_branch(node)
@@ -86,14 +83,14 @@ class _Liveness:
 
 
 class _Sweep(Rewriter):
-    def __init__(self, source: Graph, live: set[Item]) -> None:
+    def __init__(self, source: Graph, live: set[_Item]) -> None:
         super().__init__(source)
         self.live = live
 
     def rewrite(self, node: Node) -> Sequence[Value]:
         if node not in self.live:
             return ()
-        if not _is_control(node):
+        if not is_control(node):
             return self.copy(node)
         kept = [i for i, output in enumerate(node.outputs) if output in self.live]
         if node.op is p.loop:

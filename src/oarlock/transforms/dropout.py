@@ -36,22 +36,11 @@ class _Keying(Rewriter):
         self.uses = itertools.count()
         self.keys: list[Value] = []  # Of the run, and of the present trip of each loop.
 
-    def inline(self, block: Block) -> list[Value]:
-        if block is self.source.body:
-            self.builder.location = next(filter(_drops, block.walk())).location
-            arguments: Any = (
-                0,
-                2**31 - 1,
-                [],
-                eager.PADDLE_DTYPES[DType.INT32],
-                eager.place_of("cpu"),
-            )
-            attrs = {"kernel": kernel_named("randint"), "args": arguments, "kwargs": {}}
-            draw = self.builder.add(
-                call, [], [TensorType(DType.INT32, ())], attrs | {"results": (0,)}
-            )
-            self.keys.append(draw.output)
-        return super().inline(block)
+    def begin(self) -> None:
+        self.builder.location = next(filter(_drops, self.source.body.walk())).location
+        args: Any = (0, 2**31 - 1, [], eager.PADDLE_DTYPES[DType.INT32], eager.place_of("cpu"))
+        attrs = {"kernel": kernel_named("randint"), "args": args, "kwargs": {}, "results": (0,)}
+        self.keys.append(self.builder.add(call, [], [TensorType(DType.INT32, ())], attrs).output)
 
     def rewrite(self, node: Node) -> Sequence[Value]:
         if node.op is p.loop and any(map(_drops, node.blocks[0].walk())):
@@ -71,9 +60,8 @@ class _Keying(Rewriter):
     def _loop(self, node: Node) -> list[Value]:
         (body,), key, first = node.blocks, self._next_key(), p.constant(0, DType.INT32)
         trip = Value(first.type)
-        with self.builder.inside(
-            Block([trip, *self.declare(body.params)], binds=body.binds)
-        ) as new:
+        new = Block([trip, *self.declare(body.params)], binds=body.binds)
+        with self.builder.inside(new):
             self.keys.append(p.scramble(trip, key))
             again, *results = self.inline(body)
             new.results = [again, trip + 1, *results]

@@ -8,8 +8,8 @@ import numpy as np
 from oarlock.graph import Graph, Node, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.transforms.dead_code import remove_dead_code
+from oarlock.transforms.queries import may_fail
 from oarlock.transforms.rewriting import Rewriter
-from oarlock.transforms.rules import may_fail
 
 _MOST_GROWTH = 8
 """A result that is so many times larger than its operands costs more to read than to compute."""
@@ -20,13 +20,7 @@ def with_constants(graph: Graph, arrays: Mapping[int, p.Array]) -> Graph:
 
     The graph takes the arrays over, so nothing may write to them.
     """
-    rewriter = Rewriter(graph)
-    body = rewriter.target.body
-    body.params, body.binds = rewriter.declare(graph.body.params), graph.body.binds
-    with rewriter.builder:
-        rewriter.values |= {graph.body.params[i]: _uncopied(own) for i, own in arrays.items()}
-        body.results = rewriter.inline(graph.body)
-    return rewriter.target
+    return _Substitution(graph, arrays).run()
 
 
 def fold_constants(graph: Graph) -> Graph:
@@ -38,7 +32,18 @@ def _uncopied(array: p.Array) -> Value:
     return p.constant.emit(value=np.asarray(array, order="C"))
 
 
+class _Substitution(Rewriter):
+    def __init__(self, source: Graph, arrays: Mapping[int, p.Array]) -> None:
+        super().__init__(source)
+        self.arrays = arrays
+
+    def begin(self) -> None:
+        for position, array in self.arrays.items():
+            self.values[self.source.body.params[position]] = _uncopied(array)
+
+
 def _stored(array: p.Array) -> int:
+    """How many elements it has in memory, which is fewer than its size if an axis repeats."""
     return math.prod(n for n, stride in zip(array.shape, array.strides, strict=True) if stride)
 
 
@@ -48,10 +53,8 @@ def _computed(node: Node, known: Mapping[Value, p.Array]) -> p.Array | None:
     assert isinstance(node.op, p.Primitive)
     operands = [known[value] for value in node.inputs]
     limit = _MOST_GROWTH * sum(map(_stored, operands))
-    if (
-        node.op not in (p.constant, p.broadcast)
-        and sizes.hint(sizes.product(node.output.shape)) > limit
-    ):
+    is_free = node.op in (p.constant, p.broadcast)
+    if not is_free and sizes.hint(sizes.product(node.output.shape)) > limit:
         return None
     return np.asarray(node.op.evaluate(*operands, **node.attrs), node.output.dtype.value)
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from oarlock.graph import Graph, Node, Shape, Value
 from oarlock.ops import primitives as p
+from oarlock.transforms.queries import made_by
 from oarlock.transforms.rewriting import Rewriter
 
 _MOVEMENTS = (p.broadcast, p.strided_slice, p.update_slice, p.concat, p.detach)
@@ -41,12 +42,7 @@ class _Carrying(Rewriter):
     def rewrite(self, node: Node) -> Sequence[Value]:
         op, inputs = node.op, self.mapped(node.inputs)
         lead = next((self.stored[value] for value in inputs if value in self.stored), None)
-        if (
-            op is p.transpose
-            and not lead
-            and (maker := inputs[0].node)
-            and maker.op is p.contiguous
-        ):
+        if lead is None and op is p.transpose and made_by(inputs[0], p.contiguous):
             lead = _Stored(inputs[0], list(range(inputs[0].rank)))
         if lead is None:
             return self.copy(node)
@@ -95,16 +91,18 @@ class _Carrying(Rewriter):
         return self.meant(p.transpose(result, moves), [axes[at] for at in moves])
 
     def meant(self, value: Value, axes: list[int]) -> list[Value]:
+        """The value that is meant, given it as it is stored."""
         result = p.transpose(value, [axes.index(axis) for axis in range(value.rank)])
         if result is not value:
             self.stored[result] = _Stored(value, axes)
         return [result]
 
     def turned(self, value: Value, axes: list[int]) -> Value:
+        """The value as it would be stored with these axes."""
         if (own := self.stored.get(value)) is not None:
             return p.transpose(own.value, [own.axes.index(axis) for axis in axes])
-        if value.node is not None and value.node.op is p.broadcast:
-            source = p.transpose(value.node.inputs[0], axes)
+        if broadcast := made_by(value, p.broadcast):
+            source = p.transpose(broadcast.inputs[0], axes)
             return p.broadcast.emit(source, shape=tuple(value.shape[axis] for axis in axes))
         return p.transpose(value, axes)
 

@@ -19,8 +19,12 @@ class Rewriter:
         body = self.target.body
         body.params, body.binds = self.declare(self.source.body.params), self.source.body.binds
         with self.builder:
+            self.begin()
             body.results = self.inline(self.source.body)
         return self.target
+
+    def begin(self) -> None:
+        """Adds what has to come before the first node."""
 
     def rewrite(self, node: Node) -> Sequence[Value]:
         """Adds what stands for the node to the builder, and gives the values for its outputs."""

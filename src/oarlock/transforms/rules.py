@@ -13,6 +13,7 @@ import numpy as np
 from oarlock.graph import DType, Node, Op, Size, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.primitives.elementwise import COMPUTABLE
+from oarlock.transforms.queries import before_broadcast, made_by, may_fail, uniform_value
 
 # A rule gives a value of the node's type to use in its place, or None.
 Rule: TypeAlias = Callable[[Node], Value | None]
@@ -43,33 +44,13 @@ def _rule(*ops: Op, drops_operand: bool = False) -> Callable[[Rule], Rule]:
     return register
 
 
-def _made_by(value: Value, op: Op) -> Node | None:
-    return value.node if value.node is not None and value.node.op is op else None
-
-
-def _before_broadcast(value: Value) -> Value:
-    """The value with size 1 on the axes that only repeat."""
-    node = _made_by(value, p.broadcast)
-    if node is None:
-        return value
-    source = node.inputs[0]
-    is_plain = all(a in (1, b) for a, b in zip(source.shape, value.shape, strict=True))
-    return source if is_plain else value
-
-
-def uniform_value(value: Value) -> Any:
-    """The one number that fills the value, if it is a constant of that kind."""
-    node = _made_by(_before_broadcast(value), p.constant)
-    return node.attrs["value"].item() if node and node.attrs["value"].size == 1 else None
-
-
 def _is_small(value: Value) -> bool:
     known = [size for size in value.shape if type(size) is int]
     return len(known) == value.rank and math.prod(known) <= _MOST_FOLDED
 
 
 def _small_array(value: Value) -> Any:
-    source = _before_broadcast(value).node
+    source = before_broadcast(value).node
     if source is None or source.op not in (p.constant, p.iota) or not _is_small(value):
         return None
     assert isinstance(source.op, p.Primitive)
@@ -100,7 +81,7 @@ def _fold(node: Node) -> Value | None:
 def _compute_before_broadcast(node: Node) -> Value | None:
     if not isinstance(node.op, p.Elementwise) and node.op not in (p.cast, p.select):
         return None
-    sources = [_before_broadcast(value) for value in node.inputs]
+    sources = [before_broadcast(value) for value in node.inputs]
     if any(source is value for source, value in zip(sources, node.inputs, strict=True)):
         return None
     full = node.output.shape
@@ -112,12 +93,6 @@ def _compute_before_broadcast(node: Node) -> Value | None:
     return p.broadcast.emit(node.op.emit(*operands, **node.attrs), shape=full)
 
 
-def may_fail(node: Node) -> bool:
-    if node.op in (p.floor_divide, p.remainder):
-        return node.output.dtype.is_integer and not uniform_value(node.inputs[1])
-    return not isinstance(node.op, p.Primitive) or node.op in (p.gather, p.scatter)
-
-
 @_rule(p.reshape, p.broadcast)
 def _same_shape(node: Node) -> Value | None:
     return node.inputs[0] if node.inputs[0].type == node.output.type else None
@@ -126,7 +101,7 @@ def _same_shape(node: Node) -> Value | None:
 @_rule(p.reshape, p.transpose, p.strided_slice)
 def _view_of_one_element(node: Node) -> Value | None:
     (x,) = node.inputs
-    source = _before_broadcast(x)
+    source = before_broadcast(x)
     if source is x or any(size != 1 for size in source.shape):
         return None
     single = p.reshape.emit(source, shape=(1,) * node.output.rank)
@@ -135,19 +110,19 @@ def _view_of_one_element(node: Node) -> Value | None:
 
 @_rule(p.reshape)
 def _reshape_of_reshape(node: Node) -> Value | None:
-    inner = _made_by(node.inputs[0], p.reshape)
+    inner = made_by(node.inputs[0], p.reshape)
     return p.reshape.emit(inner.inputs[0], **node.attrs) if inner else None
 
 
 @_rule(p.broadcast)
 def _broadcast_of_broadcast(node: Node) -> Value | None:
-    source = _before_broadcast(node.inputs[0])
+    source = before_broadcast(node.inputs[0])
     return None if source is node.inputs[0] else p.broadcast.emit(source, **node.attrs)
 
 
 @_rule(p.transpose)
 def _transpose_of_transpose(node: Node) -> Value | None:
-    inner = _made_by(node.inputs[0], p.transpose)
+    inner = made_by(node.inputs[0], p.transpose)
     if inner is None:
         return None
     return p.transpose(inner.inputs[0], [inner.attrs["order"][i] for i in node.attrs["order"]])
@@ -162,7 +137,7 @@ def _transpose_of_unit_axes(node: Node) -> Value | None:
 
 @_rule(p.strided_slice)
 def _slice_of_slice(node: Node) -> Value | None:
-    inner = _made_by(node.inputs[0], p.strided_slice)
+    inner = made_by(node.inputs[0], p.strided_slice)
     if inner is None:
         return None
     outer_starts, outer_steps = node.attrs["starts"], node.attrs["steps"]
@@ -174,7 +149,7 @@ def _slice_of_slice(node: Node) -> Value | None:
 
 @_rule(p.strided_slice, drops_operand=True)
 def _slice_within_one_part(node: Node) -> Value | None:
-    joined = _made_by(node.inputs[0], p.concat)
+    joined = made_by(node.inputs[0], p.concat)
     if joined is None or node.attrs["steps"][axis := joined.attrs["axis"]] != 1:
         return None
     starts, length = list(node.attrs["starts"]), node.output.shape[axis]
@@ -182,7 +157,7 @@ def _slice_within_one_part(node: Node) -> Value | None:
         if not sizes.at_least(starts[axis], 0).decided():
             break
         if sizes.at_least(part.shape[axis], starts[axis] + length).decided():
-            if _made_by(part, p.concat):  # A long chain of these would recurse as deep.
+            if made_by(part, p.concat):  # A long chain of these would recurse as deep.
                 break
             return p.strided_slice(part, starts, node.attrs["steps"], node.output.shape)
         starts[axis] -= part.shape[axis]
@@ -205,7 +180,7 @@ def _concat_without_empty_parts(node: Node) -> Value | None:
 @_rule(p.detach)
 def _nothing_to_detach(node: Node) -> Value | None:
     (x,) = node.inputs
-    is_cut = _made_by(x, p.detach) or _made_by(_before_broadcast(x), p.constant)
+    is_cut = made_by(x, p.detach) or made_by(before_broadcast(x), p.constant)
     return x if is_cut or x.dtype.is_integer or x.dtype is DType.BOOL else None
 
 
@@ -218,7 +193,7 @@ _HELD_EXACTLY = {
 
 @_rule(p.cast)
 def _cast_back_from_wider(node: Node) -> Value | None:
-    inner = _made_by(node.inputs[0], p.cast)
+    inner = made_by(node.inputs[0], p.cast)
     if inner is None or inner.inputs[0].dtype != node.output.dtype:
         return None
     (x,) = inner.inputs
@@ -242,7 +217,7 @@ def _integer_zero(node: Node) -> Value | None:
 
 @_rule(p.bit_not, p.negate)
 def _twice(node: Node) -> Value | None:
-    inner = _made_by(node.inputs[0], node.op)
+    inner = made_by(node.inputs[0], node.op)
     return inner.inputs[0] if inner else None
 
 
@@ -276,7 +251,7 @@ def _needless_select(node: Node) -> Value | None:
 @_rule(p.matmul)
 def _one_matrix_for_the_batch(node: Node) -> Value | None:
     a, b = node.inputs
-    source = _before_broadcast(b)
+    source = before_broadcast(b)
     if a.rank == 2 or any(n != 1 for n in source.shape[:-2]) or source.shape[-2:] != b.shape[-2:]:
         return None
     rows: Size = sizes.product(a.shape[:-1])

@@ -9,10 +9,9 @@ from oarlock.ops import primitives as p
 from oarlock.ops.calls import call, frozen
 from oarlock.ops.primitives.elementwise import COMPUTABLE
 from oarlock.transforms.dead_code import remove_dead_code
+from oarlock.transforms.queries import may_fail, uniform_value
 from oarlock.transforms.rewriting import Rewriter, respelled
-from oarlock.transforms.rules import may_fail, simpler, uniform_value
-
-__all__ = ["remove_dead_code", "simplify"]
+from oarlock.transforms.rules import simpler
 
 _FREE = (p.constant, p.reshape, p.broadcast, p.size_value)
 """Ops that cost nothing, so they may leave the arm of a branch too."""

@@ -27,7 +27,8 @@ from oarlock.host import tensors as host
 from oarlock.ops.autograd import Backward, Presence, custom_gradient, leaf
 from oarlock.ops.calls import call
 from oarlock.ops.collectives import communicates, is_collective
-from oarlock.transforms.differentiate.activity import is_inexact, reads
+from oarlock.transforms.differentiate.activity import is_inexact
+from oarlock.transforms.queries import reads
 
 _MOST_OPTIONAL_GRADIENTS = 3
 """Without zeros for absent gradients, the backward is traced for each set that may be present."""

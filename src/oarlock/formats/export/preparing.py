@@ -8,9 +8,10 @@ from oarlock.formats.errors import not_exportable
 from oarlock.formats.export.spelling import Spelling
 from oarlock.graph import Condition, Graph, Node, Value, sizes
 from oarlock.ops import primitives as p
+from oarlock.transforms.dead_code import remove_dead_code
 from oarlock.transforms.differentiate import without_autograd
 from oarlock.transforms.lower import lower
-from oarlock.transforms.simplify import remove_dead_code, simplify
+from oarlock.transforms.simplify import simplify
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from oarlock.graph import Block, Node, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import custom_gradient, gradient, leaf
 from oarlock.ops.calls import call
+from oarlock.transforms.queries import reads
 
 
 class NotDifferentiable(Exception):
@@ -14,17 +15,6 @@ class NotDifferentiable(Exception):
 
 def is_inexact(value: Value) -> bool:
     return value.dtype.is_float or value.dtype.is_complex
-
-
-def reads(node: Node) -> list[Value]:
-    """The node's inputs, and the values from around it that its blocks use."""
-    return list(dict.fromkeys([*node.inputs, *(x for b in node.blocks for x in free_values(b))]))
-
-
-def free_values(block: Block) -> list[Value]:
-    own = {*block.params, *(value for node in block.nodes for value in node.outputs)}
-    used = [*(value for node in block.nodes for value in reads(node)), *block.results]
-    return [value for value in dict.fromkeys(used) if value not in own]
 
 
 def carriers(node: Node) -> list[Value]:

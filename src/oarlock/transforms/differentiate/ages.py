@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from oarlock.graph import Block, Builder, DType, Graph, Node, Value
 from oarlock.ops import primitives as p
-from oarlock.transforms.differentiate.lists import INTEGER
-from oarlock.transforms.differentiate.relations import handed_on, is_control
+from oarlock.transforms.differentiate.integers import INTEGER, integer_vector
+from oarlock.transforms.queries import handed_on, is_control
 from oarlock.transforms.rewriting import Rewriter
 
 
@@ -15,7 +15,7 @@ def with_orders(graph: Graph, pairs: Sequence[tuple[int, int]]) -> Graph:
     ages, results = Ages(graph), graph.body.results
     orders = [ages.order(results[a], results[b]) for a, b in pairs]
     with Builder(graph):
-        results.append(p.concat([p.reshape(x, [1]) for x in orders], 0))
+        results.append(integer_vector(orders))
     return graph
 
 

@@ -6,34 +6,21 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from oarlock.graph import (
-    Block,
-    Builder,
-    DType,
-    Graph,
-    Input,
-    Symbol,
-    TensorType,
-    Value,
-    sizes,
-)
+from oarlock.graph import Block, Builder, Graph, Input, Symbol, TensorType, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import custom_gradient
-from oarlock.transforms.differentiate.activity import free_values, reads, spread, sure_ancestors
+from oarlock.transforms.differentiate.activity import spread, sure_ancestors
 from oarlock.transforms.differentiate.ages import with_orders
-from oarlock.transforms.differentiate.lists import INTEGER
-from oarlock.transforms.differentiate.nested import expand_gradients, finished
+from oarlock.transforms.differentiate.finishing import finished
+from oarlock.transforms.differentiate.integers import INTEGER, integer_vector
+from oarlock.transforms.differentiate.nested import expand_gradients
 from oarlock.transforms.differentiate.relations import in_order, relations
-from oarlock.transforms.differentiate.saving import (
-    can_recompute,
-    choose_saved,
-    operands_in_memory,
-    viewed,
-)
+from oarlock.transforms.differentiate.saving import can_recompute, choose_saved, operands_in_memory
 from oarlock.transforms.differentiate.stages import cut_into_stages, sources_of, taped_results
 from oarlock.transforms.differentiate.sums import Cotangent, either
 from oarlock.transforms.differentiate.sweep import Sweep
 from oarlock.transforms.differentiate.tapes import Recomputation, Tapes, settle, unavailable
+from oarlock.transforms.queries import free_values, reads, viewed
 
 BACKWARD = ".backward"
 """How the name of a backward graph ends."""
@@ -85,15 +72,11 @@ class Derivative:
         self._tapes = Tapes()
         self._values = [*graph.body.params, *graph.body.results]
         first = len(graph.body.params)
-        self.stages = [Stage([first + i for i in own]) for own in outputs]
-        related = {i for pair in self.relations for i in pair}
-        viewed_results = {
-            i
-            for i, x in enumerate(captured.body.results)
-            if not custom_gradient.is_pylayers(x) and i not in related
-        }
-        for stage, own in zip(self.stages, outputs, strict=True):
-            stage.bare = {first + i for i in own if i not in viewed_results}
+        hookable = self._hookable(captured)
+        self.stages = [
+            Stage([first + i for i in own], bare={first + i for i in own if i not in hookable})
+            for own in outputs
+        ]
         self._ends = {self._values[i]: i for stage in self.stages for i in stage.outputs}
         self._ends |= {x: self._values.index(x) for x in sources_of(graph)}
         self._saved: dict[Stage, list[Value]] = {}
@@ -108,6 +91,12 @@ class Derivative:
         self.size_count = len(self._symbols)
         self.has_numbers = bool(self._symbols or flags)
         self.forward = self._forward(flags)
+
+    def _hookable(self, captured: Graph) -> set[int]:
+        """The results that get a view for the sake of hooks."""
+        related = {i for pair in self.relations for i in pair}
+        results = enumerate(captured.body.results)
+        return {i for i, x in results if not custom_gradient.is_pylayers(x)} - related
 
     def _sweep(self, stage: Stage, seeds: Sequence[int]) -> tuple[Block, dict[int, Cotangent]]:
         """A block that takes the seeds' gradients, and in it those of the stage's inputs."""
@@ -134,7 +123,7 @@ class Derivative:
             self._flag_outputs(stage, flags)
         self._save(stage, self._needed(block, found))
         bound = [*self._graph.body.binds, *(s for n in self._graph.body.nodes for s in n.binds)]
-        used = self._symbols_used(self._closed(stage, block, found, bound))
+        used = _symbols_used(self._closed(stage, block, found, bound))
         self._symbols += [s for s in bound if s in used and s not in self._symbols]
 
     def _flag_outputs(self, stage: Stage, flags: list[Value]) -> None:
@@ -167,9 +156,12 @@ class Derivative:
                 places[value] = len(self._values)
                 self._values.append(value)
             stage.saved.append(places[value])
-            stage.exposed += [index] * (value in held)
-            stage.own_outputs += [index] * (places[value] in stage.outputs)
-            stage.derived += [index] * (value in active and places[value] not in stage.inputs)
+            if value in held:
+                stage.exposed.append(index)
+            if places[value] in stage.outputs:
+                stage.own_outputs.append(index)
+            if value in active and places[value] not in stage.inputs:
+                stage.derived.append(index)
 
     def _in_forward(self, block: Block, flags: Iterable[Value]) -> list[Value]:
         """Whether a gradient reaches an input does not depend on it, so the forward pass knows."""
@@ -191,7 +183,7 @@ class Derivative:
         graph = self._graph
         with Builder(graph):
             numbers = [p.size_value(symbol.size) for symbol in self._symbols] + flags
-            vector = [_vector(numbers)] if numbers else []
+            vector = [integer_vector(numbers)] if numbers else []
         results = [*self._values[len(graph.body.params) :], *vector]
         inputs = [replace(passed, requires_grad=False) for passed in graph.inputs]
         return finished(replace(graph, body=replace(graph.body, results=results), inputs=inputs))
@@ -220,7 +212,7 @@ class Derivative:
         with Builder(source) as builder, builder.inside(block):
             block.results = [own.or_zeros() for own in found.values()]
             if reports:
-                block.results.append(_vector([own.flag for own in found.values()]))
+                block.results.append(integer_vector([own.flag for own in found.values()]))
         with Builder(graph):
             copy = _Restoration(source.body)
             for place, value in zip(stage.saved, self._saved[stage], strict=True):
@@ -231,15 +223,12 @@ class Derivative:
             graph.body.results = copy.inline(block)
         return finished(graph, keeps_gradients=True)
 
-    def _symbols_used(self, graph: Graph) -> set[Symbol]:
-        shapes = [value.type.shape for value in graph.body.params]
-        return sizes.symbols_in([shapes, [passed.strides for passed in graph.inputs]]).union(
-            *(node.used_symbols() for node in graph.body.walk())
-        )
 
-
-def _vector(numbers: Sequence[Value]) -> Value:
-    return p.concat([p.reshape(p.cast(x, DType.INT64), [1]) for x in numbers], 0)
+def _symbols_used(graph: Graph) -> set[Symbol]:
+    shapes = [value.type.shape for value in graph.body.params]
+    return sizes.symbols_in([shapes, [passed.strides for passed in graph.inputs]]).union(
+        *(node.used_symbols() for node in graph.body.walk())
+    )
 
 
 def _type(tensor: Value) -> TensorType:

@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING
 from oarlock.graph import Block, DType, ListType, Node, Symbol, TensorType, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.primitives.control import FLAG
-from oarlock.transforms.differentiate.activity import carriers, free_values, spread
-from oarlock.transforms.differentiate.lists import INTEGER, counted_append, is_list, rows_type
+from oarlock.transforms.differentiate.activity import carriers, spread
+from oarlock.transforms.differentiate.integers import INTEGER
+from oarlock.transforms.differentiate.lists import counted_append, is_list, rows_type
 from oarlock.transforms.differentiate.sums import Cotangent, is_shallow_product
 from oarlock.transforms.differentiate.tapes import Recomputation, Tape
+from oarlock.transforms.queries import free_values
 
 if TYPE_CHECKING:
     from oarlock.transforms.differentiate.sweep import Given, Sweep
@@ -118,8 +120,9 @@ class _ReverseLoop:
         seeds: dict[int, Cotangent],
         certain: dict[int, bool],
     ) -> None:
+        assert tape.trips is not None
         self.sweep, self.node, self.seeds = sweep, node, seeds
-        (self.body,), self.tape = node.blocks, tape
+        self.body, self.tape, self.trips = node.blocks[0], tape, tape.trips
         self.block = Block([Value(INTEGER)])
         self.carried = {i: self._param(self.body.params[i], not certain[i]) for i in certain}
         self.sums: dict[Value, Cotangent] = {}
@@ -136,7 +139,6 @@ class _ReverseLoop:
 
     def _trip(self) -> dict[int, bool]:
         sweep, body, block, trip = self.sweep, self.body, self.block, self.block.params[0]
-        assert self.tape.trips is not None
         copy = Recomputation()
         copy.read_trip(body, self.tape, trip)
         inner, nodes = _again(sweep, body, copy)
@@ -145,7 +147,7 @@ class _ReverseLoop:
             inner.give(results[i], own)
         for i, seed in self.seeds.items():
             if i >= len(body.params):
-                is_last = p.equal(trip + 1, self.tape.trips)
+                is_last = p.equal(trip + 1, self.trips)
                 inner.give(results[i], Cotangent(seed.value, is_last & seed.flag))
         inner.run(block, nodes)
         block.results = [trip > 0, trip - 1]
@@ -173,8 +175,7 @@ class _ReverseLoop:
         inner = [symbol for own in self.block.nodes for symbol in own.binds]
         if _varies(node.inputs[1].shape[0], [*inner, *self.block.binds]):
             return False
-        assert self.tape.trips is not None
-        lists, position = [], self.tape.trips - 1 - self.block.params[0]
+        lists, position = [], self.trips - 1 - self.block.params[0]
         for operand in (p.transpose(node.inputs[0], [1, 0]), node.inputs[1]):
             type = ListType(operand.dtype, operand.shape)
             lists.append(Value(type))
@@ -185,9 +186,8 @@ class _ReverseLoop:
 
     def add(self) -> None:
         sweep, node, body = self.sweep, self.node, self.body
-        assert self.tape.trips is not None
         sweep.builder.location = node.location
-        starts = [self.tape.trips - 1]
+        starts = [self.trips - 1]
         for i, param in self.carried.items():
             starts += _parts(self.seeds.get(i) or _absent(body.params[i], body.binds), param)
         for _, lists in self.products:

@@ -24,10 +24,10 @@ from oarlock.graph import (
 from oarlock.ops import primitives as p
 from oarlock.ops.formulas.idioms import move_axis, replaced
 from oarlock.transforms.differentiate.activity import NotDifferentiable
+from oarlock.transforms.differentiate.integers import INTEGER
 from oarlock.transforms.differentiate.sums import Cotangent, either
+from oarlock.transforms.queries import is_control
 from oarlock.transforms.rewriting import Rewriter
-
-INTEGER = TensorType(DType.INT64, ())
 
 
 class CountedAppend(Op):
@@ -58,7 +58,7 @@ class ListCounting(Rewriter):
             self.lengths[node.output] = length + 1
             items, item = self.mapped(node.inputs)
             return [counted_append(items, item, length, type)]
-        if node.op is p.branch or node.op is p.loop:
+        if is_control(node):
             return self._control(node)
         self.lengths.update((x, p.constant(0, DType.INT64)) for x in node.outputs if is_list(x))
         return self.copy(node)

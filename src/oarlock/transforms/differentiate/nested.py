@@ -4,16 +4,17 @@ from collections.abc import Sequence
 
 from oarlock.graph import Block, DType, Graph, Node, Value
 from oarlock.ops import primitives as p
-from oarlock.ops.autograd import custom_gradient, gradient, landmark, leaf, presence
+from oarlock.ops.autograd import custom_gradient, gradient, leaf, presence
 from oarlock.transforms.differentiate.activity import NotDifferentiable, ancestors, spread
-from oarlock.transforms.differentiate.lists import counted_append
+from oarlock.transforms.differentiate.finishing import finished
 from oarlock.transforms.differentiate.preparation import prepare
 from oarlock.transforms.differentiate.sums import Cotangent
 from oarlock.transforms.differentiate.sweep import Sweep
-from oarlock.transforms.differentiate.tapes import Tapes, settle, unavailable
+from oarlock.transforms.differentiate.tapes import Tapes, settle
 from oarlock.transforms.layouts import carry_layouts
+from oarlock.transforms.queries import is_control
 from oarlock.transforms.rewriting import Rewriter
-from oarlock.transforms.simplify import remove_dead_code, simplify
+from oarlock.transforms.simplify import simplify
 
 
 def without_autograd(graph: Graph) -> Graph:
@@ -42,9 +43,7 @@ def _check_targets(graph: Graph, node: Node) -> None:
     """A sweep enters neither the earlier trips of a loop around it, nor a block from the side."""
     outputs, _, targets, _ = gradient.operands(node)
     reached = ancestors(outputs) - set(targets)
-    for other in graph.body.walk():
-        if other.op is not p.branch and other.op is not p.loop:
-            continue
+    for other in filter(is_control, graph.body.walk()):
         inner = [x for block in other.blocks for child in block.walk() for x in child.outputs]
         params = [x for block in other.blocks for x in block.params]
         for edge in (other.outputs, params):
@@ -93,26 +92,3 @@ class _Expansion(Rewriter):
         if found is not None and found.reached is not None:
             p.check(found.reached, "an input of `paddle.grad` is unused on this path")
         return p.zeros(target.type) if found is None else found.value
-
-
-def finished(graph: Graph, keeps_gradients: bool = False) -> Graph:
-    """Removes the scaffolding. `keeps_gradients` leaves what a further derivative has to see."""
-    graph = remove_dead_code(_Finishing(graph, keeps_gradients).run())
-    if any(node.op is unavailable for node in graph.body.walk()):
-        raise NotDifferentiable("the gradient needs a random draw or a list from within a block")
-    return graph
-
-
-class _Finishing(Rewriter):
-    def __init__(self, source: Graph, keeps_gradients: bool) -> None:
-        super().__init__(source)
-        self.keeps_gradients = keeps_gradients
-
-    def rewrite(self, node: Node) -> Sequence[Value]:
-        inputs = self.mapped(node.inputs)
-        if node.op is counted_append:
-            return self.builder.add(p.list_append, inputs[:2], [node.output.type]).outputs
-        is_for_gradients = node.op is custom_gradient or node.op is presence
-        if node.op is landmark or (is_for_gradients and not self.keeps_gradients):
-            return inputs[: len(node.outputs)]
-        return [p.detach(inputs[0])] if node.op is leaf else self.copy(node)

@@ -10,8 +10,7 @@ from oarlock.ops.calls import call
 from oarlock.transforms.differentiate.activity import spread
 from oarlock.transforms.differentiate.lists import ListCounting, is_list
 from oarlock.transforms.lower import Lowering
-
-VIEWS = (p.reshape, p.transpose, p.broadcast, p.strided_slice, p.detach, p.windows, p.contiguous)
+from oarlock.transforms.queries import viewed
 
 
 def prepare(graph: Graph, sources: Collection[Value]) -> Graph:
@@ -57,7 +56,6 @@ class _Preparation(Lowering):
         """Whether eager has a copy here of an input or a result, safe from later writes to that."""
         if old.node is None or old.node.op is not call:
             return False
-        while new.node is not None and new.node.op in VIEWS:
-            new = new.node.inputs[0]
-        is_exposed = new.node is None or new.node.op is landmark
+        maker = viewed(new).node
+        is_exposed = maker is None or maker.op is landmark
         return is_exposed and old.node.attrs["kernel"].name not in traits.WINDOWS

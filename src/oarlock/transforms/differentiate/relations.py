@@ -10,11 +10,8 @@ from typing import NamedTuple, TypeAlias
 
 from oarlock.graph import Block, Graph, Node, Value
 from oarlock.ops import primitives as p
-from oarlock.transforms.differentiate.activity import (
-    ancestors,
-    carriers,
-    is_inexact,
-)
+from oarlock.transforms.differentiate.activity import ancestors, carriers, is_inexact
+from oarlock.transforms.queries import handed_on, is_control
 
 
 class _Kin(NamedTuple):
@@ -102,14 +99,6 @@ def _passed_to(body: Block, ends: Iterable[Value]) -> set[Value]:
     for value in pending:
         pending += comes_from.pop(value, ())
     return set(pending)
-
-
-def is_control(node: Node) -> bool:
-    return node.op is p.branch or node.op is p.loop
-
-
-def handed_on(node: Node, block: Block) -> list[Value]:
-    return block.results[1:] if node.op is p.loop else block.results
 
 
 class _Search:

@@ -14,12 +14,12 @@ from oarlock.ops.calls import call
 from oarlock.transforms.attention import makes_scores
 from oarlock.transforms.differentiate.activity import NotDifferentiable
 from oarlock.transforms.differentiate.lists import is_list
-from oarlock.transforms.differentiate.preparation import VIEWS
+from oarlock.transforms.queries import VIEWS, viewed
 
 _BYTES_A_TENSOR = 4096
 """Handing a tensor from one pass to the other takes as long as storing so many bytes."""
 
-_LARGE = 2**20
+_LARGE = 2**20  # In bytes.
 
 _Vertex: TypeAlias = tuple[Value | None, bool]  # A value, before or after the edge that stores it.
 _SOURCE: _Vertex = (None, False)
@@ -34,8 +34,10 @@ def _is_under_recompute(node: Node | None) -> bool:
 
 
 def can_recompute(node: Node | None) -> bool:
-    if node is None or not isinstance(node.op, p.Primitive) or _is_under_recompute(node):
-        return _is_under_recompute(node)
+    if _is_under_recompute(node):
+        return True
+    if node is None or not isinstance(node.op, p.Primitive):
+        return False
     is_cheap = isinstance(node.op, p.Lanewise) or node.op in VIEWS or not node.inputs
     return is_cheap or (makes_scores(node) and _cost(node.output) > _LARGE + _BYTES_A_TENSOR)
 
@@ -44,12 +46,6 @@ def operands_in_memory(block: Block) -> set[Value]:
     """What the forward pass cannot fuse away, and is small, so that storing it costs little."""
     operands = (viewed(x) for n in block.nodes if n.op in (call, p.matmul) for x in n.inputs)
     return {x for x in operands if _cost(x) < _LARGE and not _is_under_recompute(x.node)}
-
-
-def viewed(value: Value) -> Value:
-    while value.node is not None and value.node.op in VIEWS:
-        value = value.node.inputs[0]
-    return value
 
 
 def choose_saved(needed: Iterable[Value], in_memory: Collection[Value]) -> list[Value]:

@@ -8,22 +8,28 @@ must not be reached from a result that does not depend on it, for it would have 
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple
 
 from oarlock.graph import Graph, Node, Value
 from oarlock.ops.autograd import landmark, leaf
 from oarlock.transforms.differentiate.activity import ancestors, carriers, spread
 from oarlock.transforms.differentiate.lists import is_list
+from oarlock.transforms.queries import made_by
 from oarlock.transforms.rewriting import Rewriter
 
-_Key: TypeAlias = tuple[int, int, int]
-"""Names a stage. One with a larger key comes earlier."""
+
+class _Key(NamedTuple):
+    """Names a stage. One with a larger key comes earlier. See `_assign`."""
+
+    level: int
+    kind_count: int
+    number: int
 
 
 def sources_of(graph: Graph) -> list[Value]:
     """The inputs that need a gradient, and the leaves that the program hands out."""
     pairs = zip(graph.body.params, graph.inputs, strict=True)
-    leaves = [x for x in graph.body.results if x.node is not None and x.node.op is leaf]
+    leaves = [x for x in graph.body.results if made_by(x, leaf)]
     return [*(param for param, passed in pairs if passed.requires_grad), *leaves]
 
 
@@ -40,8 +46,9 @@ def cut_into_stages(graph: Graph) -> tuple[Graph, list[list[int]]]:
     sources = set(sources_of(graph))
     active = spread(graph.body.nodes, set(sources))
     results = [x for x in graph.body.results if x in active and x not in sources]
-    stages, crossing = _assign(graph.body.nodes, active - sources, _kinds(graph, results))
-    hidden = [x for x in crossing if x not in set(results) and not is_list(x)]
+    kinds = _kinds(graph, results)
+    stages, crossing = _assign(graph.body.nodes, active - sources, kinds)
+    hidden = [x for x in crossing if x not in kinds and not is_list(x)]
     marking = _Marking(graph, {*results, *hidden})
     marked = marking.run()
     by_stage: dict[_Key, list[int]] = defaultdict(list)
@@ -55,7 +62,7 @@ def cut_into_stages(graph: Graph) -> tuple[Graph, list[list[int]]]:
             continue
         with marking.builder:  # A copy of an input, or of another result.
             marked.body.results[position] = landmark(marked.body.results[position])
-        by_stage[-1, 0, position].append(position)
+        by_stage[_Key(-1, 0, position)].append(position)
     return marked, [by_stage[key] for key in sorted(by_stage, reverse=True)]
 
 
@@ -104,7 +111,7 @@ def _assign(
         for value in active.intersection(carriers(node)):
             users[value].append(node)
     numbers = {node: number for number, node in enumerate(nodes)}
-    return {x: (levels[x], len(kinds[x]), numbers[root(x)]) for x in levels}, crossing
+    return {x: _Key(levels[x], len(kinds[x]), numbers[root(x)]) for x in levels}, crossing
 
 
 class _Marking(Rewriter):

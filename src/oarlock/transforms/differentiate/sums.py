@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from oarlock.graph import Block, DType, Node, Op, TensorType, Value, current_builder, sizes
+from oarlock.graph import Block, DType, Node, TensorType, Value, current_builder, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import presence
-from oarlock.transforms.rules import uniform_value
+from oarlock.transforms.queries import made_by, uniform_value
 
 _SHALLOW = 64
 """A product over at most so many terms costs less than a pass over its result."""
@@ -38,14 +38,21 @@ def fitted(cotangent: Cotangent, type: TensorType) -> Cotangent:
     value, reached = cotangent
     if value.type == type:
         return cotangent
+    (respelled,) = where_reached(reached, lambda: [p.broadcast.emit(value, shape=type.shape)])
+    return Cotangent(respelled, reached)
+
+
+def where_reached(reached: Value | None, compute: Callable[[], list[Value]]) -> list[Value]:
+    """Zeros where the flag is false. There, the nodes that `compute` adds do not run."""
     if reached is None:
-        return Cotangent(p.broadcast.emit(value, shape=type.shape))
-    builder, arms = current_builder(), [Block(), Block()]
-    with builder.inside(arms[0]):
-        arms[0].results = [p.broadcast.emit(value, shape=type.shape)]
-    with builder.inside(arms[1]):
-        arms[1].results = [p.zeros(type)]
-    return Cotangent(builder.add(p.branch, [reached], [type], blocks=arms).output, reached)
+        return compute()
+    builder, taken, skipped = current_builder(), Block(), Block()
+    with builder.inside(taken):
+        taken.results = compute()
+    types = [x.type for x in taken.results]
+    with builder.inside(skipped):
+        skipped.results = [p.zeros(type) for type in types]
+    return builder.add(p.branch, [reached], types, blocks=[taken, skipped]).outputs
 
 
 def either(terms: Sequence[Cotangent]) -> Value | None:
@@ -61,13 +68,9 @@ def total(terms: Sequence[Cotangent]) -> Cotangent:
     return Cotangent(_sum(values), either(terms))
 
 
-def _made_by(value: Value, op: Op) -> Node | None:
-    return value.node if value.node is not None and value.node.op is op else None
-
-
 def _sparse(value: Value) -> Node | None:
     """The node that writes the value's few elements into zeros, if there is one."""
-    node = _made_by(value, p.update_slice) or _made_by(value, p.scatter)
+    node = made_by(value, p.update_slice) or made_by(value, p.scatter)
     is_sum = node is not None and node.attrs.get("accumulate", True)
     return node if node and is_sum and uniform_value(node.inputs[0]) == 0 else None
 
@@ -131,7 +134,7 @@ def _joined_products(values: list[Value]) -> list[Value]:
 
 
 def is_shallow_product(value: Value) -> bool:
-    product = _made_by(value, p.matmul)
+    product = made_by(value, p.matmul)
     if product is None or product.output.rank != 2:
         return False
     return sizes.hint(product.inputs[0].shape[1]) <= _SHALLOW

@@ -14,9 +14,9 @@ from oarlock.ops.primitives.elementwise import FLOATS
 from oarlock.transforms.differentiate import control, host_calls, lists
 from oarlock.transforms.differentiate.activity import NotDifferentiable, ancestors, carriers
 from oarlock.transforms.differentiate.lists import is_list
-from oarlock.transforms.differentiate.saving import viewed
-from oarlock.transforms.differentiate.sums import Cotangent, either, fitted, total
+from oarlock.transforms.differentiate.sums import Cotangent, either, fitted, total, where_reached
 from oarlock.transforms.differentiate.tapes import Recomputation, Tapes, known
+from oarlock.transforms.queries import made_by, viewed
 
 Given: TypeAlias = dict[Value, Cotangent]
 
@@ -83,8 +83,7 @@ class Sweep:
                 self._primitive(node, given[node.output])
 
     def _primitive(self, node: Node, given: Cotangent) -> None:
-        mask = viewed(node.inputs[0]).node if node.op is p.select else None
-        if mask is not None and mask.op is presence:
+        if node.op is p.select and (mask := made_by(viewed(node.inputs[0]), presence)):
             given = Cotangent(given.value, given.flag & mask.inputs[0])
         for position, operand in enumerate(node.inputs):
             if operand not in self.active or (node.op is known and position):
@@ -125,22 +124,11 @@ class Sweep:
         sources = custom_gradient.sources(node)
         if communicates(backward.block.nodes):
             self._expect_eager_order(node)
-            found = self._only_if(reached, copy, backward.block)
+            found = where_reached(reached, lambda: copy.inline(backward.block))
         else:
             found = copy.inline(backward.block)
         for position, grad in zip(backward.yields, found, strict=True):
             self.give(sources[position], Cotangent(grad, reached))
-
-    def _only_if(self, reached: Value | None, copy: Recomputation, block: Block) -> list[Value]:
-        if reached is None:
-            return copy.inline(block)
-        taken, skipped = Block(), Block()
-        with self.builder.inside(taken):
-            taken.results = copy.inline(block)
-        types = [x.type for x in taken.results]
-        with self.builder.inside(skipped):
-            skipped.results = [p.zeros(type) for type in types]
-        return self.builder.add(p.branch, [reached], types, blocks=[taken, skipped]).outputs
 
     def _expect_eager_order(self, node: Node) -> None:
         """Another rank may be on Paddle's tape, which has an order of its own for what is free."""

@@ -26,7 +26,8 @@ from oarlock.ops.calls import call
 from oarlock.ops.collectives import is_collective
 from oarlock.ops.formulas.idioms import flat
 from oarlock.ops.primitives.elementwise import COMPUTABLE
-from oarlock.transforms.differentiate.lists import INTEGER, counted_append, is_list
+from oarlock.transforms.differentiate.integers import INTEGER
+from oarlock.transforms.differentiate.lists import counted_append, is_list
 from oarlock.transforms.rewriting import Rewriter
 
 unavailable = Op("unavailable")
@@ -67,10 +68,7 @@ class Tapes:
             for own in node.blocks:
                 for value, holder in self.worth_keeping(own).items():
                     for block in node.blocks:
-                        with current_builder().inside(block):
-                            block.results.append(
-                                holder if block is own else p.undefined(value.type)
-                            )
+                        block.results.append(holder if block is own else _filler(value, block))
                     tape.stored[value] = Value(value.type, node)
                     node.outputs.append(tape.stored[value])
         return self.made[node]
@@ -94,6 +92,11 @@ class Tapes:
             elif node.op in _KEPT:
                 held.update(zip(node.outputs, node.outputs, strict=True))
         return {x: held[x] for x in held if isinstance(x, Value) and _is_plain(x, inner)}
+
+
+def _filler(value: Value, block: Block) -> Value:
+    with current_builder().inside(block):
+        return p.undefined(value.type)
 
 
 def _is_plain(value: Value, inner: set[Symbol]) -> bool:

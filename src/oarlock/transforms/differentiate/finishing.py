@@ -1,0 +1,35 @@
+"""Removes the ops that serve only while a graph is differentiated."""
+
+from collections.abc import Sequence
+
+from oarlock.graph import Graph, Node, Value
+from oarlock.ops import primitives as p
+from oarlock.ops.autograd import custom_gradient, landmark, leaf, presence
+from oarlock.transforms.dead_code import remove_dead_code
+from oarlock.transforms.differentiate.activity import NotDifferentiable
+from oarlock.transforms.differentiate.lists import counted_append
+from oarlock.transforms.differentiate.tapes import unavailable
+from oarlock.transforms.rewriting import Rewriter
+
+
+def finished(graph: Graph, keeps_gradients: bool = False) -> Graph:
+    """`keeps_gradients` leaves what a further derivative has to see."""
+    graph = remove_dead_code(_Finishing(graph, keeps_gradients).run())
+    if any(node.op is unavailable for node in graph.body.walk()):
+        raise NotDifferentiable("the gradient needs a random draw or a list from within a block")
+    return graph
+
+
+class _Finishing(Rewriter):
+    def __init__(self, source: Graph, keeps_gradients: bool) -> None:
+        super().__init__(source)
+        self.keeps_gradients = keeps_gradients
+
+    def rewrite(self, node: Node) -> Sequence[Value]:
+        inputs = self.mapped(node.inputs)
+        if node.op is counted_append:
+            return self.builder.add(p.list_append, inputs[:2], [node.output.type]).outputs
+        is_for_gradients = node.op is custom_gradient or node.op is presence
+        if node.op is landmark or (is_for_gradients and not self.keeps_gradients):
+            return inputs[: len(node.outputs)]
+        return [p.detach(inputs[0])] if node.op is leaf else self.copy(node)

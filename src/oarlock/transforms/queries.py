@@ -1,0 +1,63 @@
+"""What several passes ask of a node or a value."""
+
+from typing import Any
+
+from oarlock.graph import Block, Node, Op, Value
+from oarlock.ops import primitives as p
+
+VIEWS = (p.reshape, p.transpose, p.broadcast, p.strided_slice, p.detach, p.windows, p.contiguous)
+
+
+def made_by(value: Value, op: Op) -> Node | None:
+    """The node that gives the value, if it is of this op."""
+    return value.node if value.node is not None and value.node.op is op else None
+
+
+def is_control(node: Node) -> bool:
+    return node.op is p.branch or node.op is p.loop
+
+
+def handed_on(node: Node, block: Block) -> list[Value]:
+    """The results of a block of a branch or a loop that become the node's outputs."""
+    return block.results[1:] if node.op is p.loop else block.results
+
+
+def reads(node: Node) -> list[Value]:
+    """The node's inputs, and the values from around it that its blocks use."""
+    return list(dict.fromkeys([*node.inputs, *(x for b in node.blocks for x in free_values(b))]))
+
+
+def free_values(block: Block) -> list[Value]:
+    own = {*block.params, *(value for node in block.nodes for value in node.outputs)}
+    used = [*(value for node in block.nodes for value in reads(node)), *block.results]
+    return [value for value in dict.fromkeys(used) if value not in own]
+
+
+def viewed(value: Value) -> Value:
+    """What the value is a view of, or else the value itself."""
+    while value.node is not None and value.node.op in VIEWS:
+        value = value.node.inputs[0]
+    return value
+
+
+def before_broadcast(value: Value) -> Value:
+    """The value with size 1 on the axes that only repeat."""
+    node = made_by(value, p.broadcast)
+    if node is None:
+        return value
+    source = node.inputs[0]
+    is_plain = all(a in (1, b) for a, b in zip(source.shape, value.shape, strict=True))
+    return source if is_plain else value
+
+
+def uniform_value(value: Value) -> Any:
+    """The one number that fills the value, if it is a constant of that kind."""
+    node = made_by(before_broadcast(value), p.constant)
+    return node.attrs["value"].item() if node and node.attrs["value"].size == 1 else None
+
+
+def may_fail(node: Node) -> bool:
+    """True also of all that is no primitive."""
+    if node.op in (p.floor_divide, p.remainder):
+        return node.output.dtype.is_integer and not uniform_value(node.inputs[1])
+    return not isinstance(node.op, p.Primitive) or node.op in (p.gather, p.scatter)
