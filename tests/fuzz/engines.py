@@ -18,7 +18,7 @@ import oarlock
 from fuzz.program import Subject
 from fuzz.rounding import Judge
 from oarlock.native import jit, target
-from oarlock.native.planning import blocking, launches, schedule
+from oarlock.native.planning import blocking, launches, operations
 from oarlock.native.support import threads
 from oarlock.runtime import program as runtime
 from oarlock.transforms import attention
@@ -58,7 +58,7 @@ def guarded(tensor):
 @contextlib.contextmanager
 def _settings(program):
     """With small limits, small tensors reach the code for threads, blocks and runs."""
-    cpu = program.cpu if program.cpu in target._host_families() else ""
+    cpu = program.cpu if program.cpu in target.host_families() else ""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, OARLOCK_CPU=cpu))
         if not program.is_optimised:
@@ -69,7 +69,7 @@ def _settings(program):
             small = dataclasses.replace(target.chosen_target(), cache_bytes=cache_bytes)
             for module, name, value in [
                 (launches, "WORK_A_PART", _WORK_A_PART),
-                (schedule, "_LARGE_SUM", 64),
+                (operations, "_LARGE_SUM", 64),
                 (attention, "BLOCK", 2 ** (4 + program.seed % 5)),
                 (attention, "_FEWEST_ROWS", 5),
                 (blocking, "_NEAR_BYTES", 1024),

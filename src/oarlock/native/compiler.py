@@ -9,8 +9,9 @@ from oarlock import progress
 from oarlock.graph import Graph
 from oarlock.native import jit
 from oarlock.native.assembly import Module
-from oarlock.native.entry.driver import Driver, HostCall
+from oarlock.native.entry.driver import Driver
 from oarlock.native.entry.machine import Failure
+from oarlock.native.entry.objects import HostCall
 from oarlock.native.planning.lifetimes import plan
 from oarlock.native.planning.schedule import schedule
 from oarlock.native.target import Target
@@ -55,7 +56,7 @@ def compile_native(graph: Graph, target: Target, seconds: dict[str, float]) -> C
         objects,
         {name: storage.origin for storage, name in machine.constants.items()},
         machine.failures,
-        driver.host_calls,
+        driver.objects.host_calls,
         machine.arena.size,
         machine.cells.count,
     )

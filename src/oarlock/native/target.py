@@ -10,6 +10,8 @@ import llvmlite.binding as llvm
 
 from oarlock.graph import DType
 
+CACHE_LINE = 64
+
 
 @dataclass(frozen=True)
 class Target:
@@ -40,7 +42,7 @@ TARGETS = {
 
 
 @cache
-def _host_families() -> list[str]:
+def host_families() -> list[str]:
     """The names in `TARGETS` that this machine runs, the best last."""
     if not llvm.get_process_triple().startswith("x86_64"):
         return ["neon"]
@@ -59,7 +61,7 @@ def _host_cache_bytes() -> int | None:
 
 @cache
 def host_target() -> Target:
-    family = TARGETS[_host_families()[-1]]
+    family = TARGETS[host_families()[-1]]
     return Target(
         llvm.get_process_triple(),
         llvm.get_host_cpu_name(),
@@ -76,6 +78,6 @@ def chosen_target() -> Target:
     name = os.environ.get("OARLOCK_CPU")
     if not name:
         return host_target()
-    if name not in _host_families():
-        raise ValueError(f"OARLOCK_CPU is {name!r}, but this machine runs {_host_families()}")
+    if name not in host_families():
+        raise ValueError(f"OARLOCK_CPU is {name!r}, but this machine runs {host_families()}")
     return replace(TARGETS[name], is_guarded=host_target().is_guarded)

@@ -9,8 +9,9 @@ from oarlock.graph import GraphFailure
 from oarlock.host import tape
 from oarlock.native import jit
 from oarlock.native.compiler import Compiled
-from oarlock.native.entry.driver import ENTRY, STATE, HostCall
+from oarlock.native.entry.driver import ENTRY, STATE
 from oarlock.native.entry.machine import Failure
+from oarlock.native.entry.objects import HostCall
 from oarlock.native.support.buffers import IDLE_WORKSPACE, Status
 from oarlock.native.support.library import support_addresses
 from oarlock.ops.collectives import is_collective

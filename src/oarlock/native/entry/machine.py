@@ -83,11 +83,10 @@ class Machine:
             self.fail_if(b.equals(0), "a size is divided by zero")
         return self.support("floor_divide", a, b)
 
-    def bytes(self, storage: Storage | View) -> Index:
-        dtype = (storage if isinstance(storage, Storage) else storage.storage).dtype
+    def bytes(self, storage: Storage) -> Index:
         known = sizes.product(size for size in storage.shape if isinstance(size, int))
         assert isinstance(known, int)
-        total: Index = min(known * dtype.itemsize, TOO_LARGE)
+        total: Index = min(known * storage.dtype.itemsize, TOO_LARGE)
         for size in storage.shape:
             if not isinstance(size, int):
                 total = self.support("times", total, self.size(size))

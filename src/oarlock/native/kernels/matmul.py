@@ -14,24 +14,31 @@ from functools import partial
 from typing import Any
 
 from oarlock.native.assembly import Flag, Index, Int, Module, dot, greatest, least, unravel
+from oarlock.native.kernels.frame import Frame, Routine
 from oarlock.native.kernels.points import (
-    Frame,
     cost_of,
     finish_run,
     registers_a_step,
     stretches,
 )
 from oarlock.native.kernels.tiles import (
-    CACHE_LINE,
     call_shared,
     pack_panels,
     pack_remainder,
     prefetch,
     tile,
 )
-from oarlock.native.planning.blocking import FEW_ROWS, STRIPS_PACKED, Blocking, choose_blocking
+from oarlock.native.planning.blocking import (
+    FEW_ROWS,
+    STRIPS_PACKED,
+    Blocking,
+    Problem,
+    choose_blocking,
+)
 from oarlock.native.planning.fusion import Role
-from oarlock.native.planning.launches import Kernel, Parameter, Routine
+from oarlock.native.planning.launches import Kernel, Parameter
+from oarlock.native.planning.operands import Form
+from oarlock.native.target import CACHE_LINE
 from oarlock.native.vectors import Pointer
 from oarlock.ops import primitives as p
 
@@ -43,15 +50,15 @@ def generate_product(module: Module, kernel: Kernel) -> Routine:
     own, (column_axis,) = kernel.instructions[number], kernel.axes(Role.COLUMN)
     row_sizes = [kernel.shape[axis] for axis in kernel.axes(Role.ROW)]
     m: Any = None if any(isinstance(n, Parameter) for n in row_sizes) else math.prod(row_sizes)
-    attrs = dict(own.attrs)
+    form: Form = dict(own.attrs)["form"]
     b_across = kernel.places[own.places[1]].strides[column_axis]
     rest = (kernel.shape[column_axis], *own.extents[:3], b_across)
-    is_plain = attrs.keys().isdisjoint(("plan", "run"))
+    is_plain = form.prepacked is None and form.run is None
     # An unknown number of rows gets the code for one row and for a few, as well as for many.
     limits = [1, FEW_ROWS] if m is None and b_across == 1 and is_plain else []
     plans = [
-        attrs.get("plan")
-        or choose_blocking(module.target, own.dtype, rows, *rest, run=attrs.get("run", 1))
+        form.prepacked
+        or choose_blocking(module.target, own.dtype, Problem.of(rows, *rest), form.run)
         for rows in (*limits, m)
     ]
     sizes = map(max, zip(*(plan.scratch_sizes() for plan in plans), strict=True))
@@ -72,6 +79,7 @@ class _Product:
         self.frame, self.number, self.m, self.plan = frame, number, m, plan
         self.kernel, self.function = frame.kernel, frame.function
         own = self.kernel.instructions[number]
+        form: Form = dict(own.attrs)["form"]
         self.a_place, self.b_place = own.places
         (self.column_axis,) = self.kernel.axes(Role.COLUMN)
         self.row_axes = self.kernel.axes(Role.ROW)  # None, for a single row.
@@ -80,7 +88,7 @@ class _Product:
         self.n = frame.shape[self.column_axis]
         self.k, self.a_step, self.b_step, *layout = frame.numbers(own.extents)
         # Sizes and strides by turns, if the left operand has several axes of rows or of steps.
-        count = 2 * dict(own.attrs).get("row_axes", 0)
+        count = 2 * form.row_axes
         self.row_layout, self.step_layout = layout[:count], layout[count:]
         self.a_row = frame.strides[self.a_place][self.row_axes[-1]] if self.row_axes else 0
         self.b_across = frame.strides[self.b_place][self.column_axis]
@@ -91,8 +99,9 @@ class _Product:
         outweighs = most_rows * (8 if plan.is_prepacked else 2)
         is_wide = self.n > max(outweighs, self.unit) if isinstance(self.n, int) else most_rows < 64
         self.cuts_columns = self.kernel.is_large and is_wide
-        self.cuts_each_matrix = "is_written_by_rows" in dict(own.attrs) and (
-            not is_wide and most_rows >= 8 * plan.rows
+        # Each thread then reads the rows that are in its own cache.
+        self.cuts_each_matrix = (
+            form.is_written_by_rows and not is_wide and most_rows >= 8 * plan.rows
         )
 
     def generate(self) -> None:
@@ -136,23 +145,16 @@ class _Product:
         function, plan = self.function, self.plan
         depth = _extent(self.k, k, plan.block_depth)
         a, b = (self.frame.locate(place, batch) for place in (self.a_place, self.b_place))
-        if plan.is_prepacked:
-            whole_depth = (self.k + plan.block_depth - 1) // plan.block_depth * plan.block_depth
-            within = left % plan.block_columns
-            b = b + (
-                (left - within) * whole_depth + k * plan.block_columns + within * plan.block_depth
-            )
-        else:
-            b = b + (k * self.b_step + left * self.b_across)
+        b = b + self.right_offset(k, left)
         panels = self.prepare_right(b, columns, depth)
         look_ahead = self.look_ahead(b, left, k, bottom - top)
 
         def strip(row: Index) -> None:
             rows = least(bottom - row, plan.rows) if self.heights() != [plan.rows] else plan.rows
-            sums = self.sums + ((row - top) * self.plan.sums_row if plan.is_split else 0)
+            sums = self.sums + ((row - top) * plan.sums_row if plan.is_split else 0)
 
             def finish(i: Index) -> None:
-                self.finish_row(batch, row + i, left, columns, sums + i * self.plan.sums_row)
+                self.finish_row(batch, row + i, left, columns, sums + i * plan.sums_row)
 
             ahead = self.share_of_next_block(b, row - top, bottom - top)
             if plan.is_split and self.a_step not in (0, 1) and not plan.is_prepacked:
@@ -161,12 +163,7 @@ class _Product:
             for height in self.heights():
                 has_height = rows.equals(height) if isinstance(rows, Int) else rows == height
                 with function.when(has_height):
-                    if self.step_layout:
-                        operand = self.scattered_left(a, row, height)
-                    else:
-                        start = a + (row * self.a_row + k * self.a_step)
-                        found = self.prepare_left(start, height, row - top, bottom - row, depth)
-                        operand = (0, *found)
+                    operand = self.left_strip(a, row, height, k, depth, top, bottom)
                     for run in panels:
                         self.multiply_panels(
                             operand, run, sums, height, depth, k, look_ahead, ahead
@@ -175,6 +172,15 @@ class _Product:
                 function.each(0, rows, 1, finish)
 
         function.each(top, bottom, plan.rows, strip)
+
+    def right_offset(self, k: Index, left: Index) -> Index:
+        """Of the block that starts at step `k` and column `left`."""
+        plan = self.plan
+        if not plan.is_prepacked:
+            return k * self.b_step + left * self.b_across
+        whole_depth = (self.k + plan.block_depth - 1) // plan.block_depth * plan.block_depth
+        within = left % plan.block_columns
+        return (left - within) * whole_depth + k * plan.block_columns + within * plan.block_depth
 
     def look_ahead(self, b: Pointer, left: Index, k: Index, rows: Index) -> Callable[[], None]:
         """What to do before each tile, so that the next block is in the cache when it is packed."""
@@ -247,11 +253,16 @@ class _Product:
             call_shared(function, pack_remainder, panel, rest, depth, start, *source[2:], spare)
         return [*found, _Panels(count, has_rest, vectors, spare, panel, 0)]
 
-    def scattered_left(self, a: Pointer, first: Index, rows: int) -> tuple[Pointer | Index, ...]:
-        """How tiles read the windows of an image where they are."""
-        shape, strides = self.row_layout[::2], self.row_layout[1::2]
-        starts = [a + dot(unravel(first + row, shape), strides) for row in range(rows)]
-        return self.plan.piece, *starts, *self.step_layout
+    def left_strip(
+        self, a: Pointer, row: Index, rows: int, k: Index, depth: Index, top: Index, bottom: Index
+    ) -> tuple[Pointer | Index, ...]:
+        """The last arguments of `tile`, for the strip at `row` between `top` and `bottom`."""
+        if self.step_layout:  # The windows of an image are read where they are.
+            shape, strides = self.row_layout[::2], self.row_layout[1::2]
+            starts = [a + dot(unravel(row + i, shape), strides) for i in range(rows)]
+            return self.plan.piece, *starts, *self.step_layout
+        start = a + (row * self.a_row + k * self.a_step)
+        return 0, *self.prepare_left(start, rows, row - top, bottom - row, depth)
 
     def prepare_left(
         self, a: Pointer, rows: int, rows_done: Index, rows_left: Index, depth: Index

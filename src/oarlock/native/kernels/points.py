@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from oarlock.graph import DType
-from oarlock.native.assembly import Function, Index, Int, Module, dot, greatest, least
+from oarlock.native.assembly import Function, Index, Module, greatest, least
+from oarlock.native.kernels.frame import Frame
 from oarlock.native.planning.launches import (
     COUNTER,
     FIRST,
@@ -14,19 +15,12 @@ from oarlock.native.planning.launches import (
     LOAD,
     STORE,
     Instruction,
-    Kernel,
-    Routine,
-    Term,
 )
-from oarlock.native.support.threads import task_for
-from oarlock.native.vectors import KernelFunction, Pointer, Span, Vector, ramp
+from oarlock.native.vectors import Pointer, Span, Vector, ramp
 from oarlock.ops import primitives as p
 
 INLINING_BUDGET = 12_000
 """Once a module has so many instructions of inlined math, it calls the rest, to compile fast."""
-
-EVEN_POINTS = 64
-"""So many can be shared about evenly among any likely number of threads."""
 
 
 def cost_of(instruction: Instruction) -> int:
@@ -54,97 +48,6 @@ class Stretch(NamedTuple):
         return Span(self.width, self.filled or least(self.stop - index, self.width))
 
 
-class Frame:
-    """A kernel's function while it is written, and its arguments."""
-
-    def __init__(
-        self, module: Module, kernel: Kernel, stem: str, scratch: list[tuple[DType, int]]
-    ) -> None:
-        self.kernel = kernel
-        types = ["ptr" if place.is_memory else "i64" for place in kernel.places]
-        types += ["i64"] * kernel.parameter_count + ["ptr"] * len(scratch)
-        name = module.fresh_name(stem)
-        self.function = function = KernelFunction(
-            module, name, types + ["i64"] * 2 * kernel.is_large, "i64"
-        )
-        module.functions[name] = function
-        names = iter(function.parameters)
-        self.starts: list[Any] = [
-            Pointer(function, place.dtype, next(names))
-            if place.is_memory
-            else Int(function, next(names))
-            for place in kernel.places
-        ]
-        self._parameters = [Int(function, next(names)) for _ in range(kernel.parameter_count)]
-        self.scratch = [Pointer(function, dtype, next(names)) for dtype, _ in scratch]
-        self.shape = self.numbers(kernel.shape)
-        self.strides = [self.numbers(place.strides) for place in kernel.places]
-        self._part = [Int(function, name) for name in names]
-        self._types, self._is_cut = tuple(types), False
-        self._routine = Routine(name, function.failures, scratch)
-
-    def numbers(self, terms: Sequence[Term]) -> list[Index]:
-        return [t if isinstance(t, int) else self._parameters[t.position] for t in terms]
-
-    def locate(self, place: int, indices: Mapping[int, Index]) -> Any:
-        """Axes that `indices` leaves out are at their start."""
-        strides = [self.strides[place][axis] for axis in indices]
-        return self.starts[place] + dot(list(indices.values()), strides)
-
-    def portion(
-        self, outer: Mapping[int, Index], size: Index, unit: int = 1
-    ) -> tuple[Index, Index]:
-        """Where this part starts and stops along an axis, within the loops over `outer`.
-
-        The parts cut all those points into equal runs, at multiples of `unit`. A kernel that asks
-        for its portion must do all its work within one.
-        """
-        if not self._part:
-            return 0, size
-        self._is_cut, (part, parts) = True, self._part
-        total = units = (size + (unit - 1)) // unit
-        before: Index = 0
-        for axis, index in reversed([*outer.items()]):
-            before, total = before + index * total, total * self.shape[axis]
-        start, stop = (
-            least(greatest(least(total * own // parts - before, units), 0) * unit, size)
-            for own in (part, part + 1)
-        )
-        return start, stop
-
-    def cut_among(self, axes: Sequence[int]) -> int | None:
-        """The outermost of nested axes along which parts come out even, or else the innermost."""
-        points = 1
-        for axis in axes:
-            size = self.shape[axis]
-            if (points := points * (size if isinstance(size, int) else 1)) >= EVEN_POINTS:
-                return axis
-        return axes[-1] if axes else None
-
-    def sweep(
-        self,
-        axes: Sequence[int],
-        indices: dict[int, Index],
-        body: Callable[[dict[int, Index]], None],
-        cut: int | None = None,
-    ) -> None:
-        """Nests a loop for each of the axes. That over `cut` covers only this part's portion."""
-        if not axes:
-            body(indices)
-            return
-        axis, *inner = axes
-        size = self.shape[axis]
-        ends = self.portion(indices, size) if axis == cut else (0, size)
-        self.function.each(*ends, 1, lambda i: self.sweep(inner, {**indices, axis: i}, body, cut))
-
-    def finish(self) -> Routine:
-        self.function.give()
-        if not self._is_cut:
-            return self._routine
-        task = task_for(self.function.module, self.function.name, self._types, len(self.scratch))
-        return self._routine._replace(task=task)
-
-
 def stretches(size: Index, lanes: int, register: int) -> list[Stretch]:
     """Covers an axis with whole vectors, and then what is left."""
     whole = size - size % lanes
@@ -156,9 +59,19 @@ def stretches(size: Index, lanes: int, register: int) -> list[Stretch]:
     return parts
 
 
-def cover(function: Function, parts: list[Stretch], step: Callable[[Index, Span], None]) -> None:
+def cover(
+    function: Function,
+    parts: list[Stretch],
+    step: Callable[[Index, Span], None],
+    within: tuple[Index, Index] | None = None,
+) -> None:
+    """Loops over the stretches, or over as much of them as is `within` a start and a stop."""
+
     def one(part: Stretch) -> None:
-        function.each(part.start, part.stop, part.width, lambda at: step(at, part.span(at)))
+        start, stop = part.start, part.stop
+        if within:
+            start, stop = greatest(start, within[0]), least(stop, within[1])
+        function.each(start, stop, part.width, lambda at: step(at, part.span(at)))
 
     for part in parts:
         one(part)

@@ -10,38 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.graph import DType, Node, Op, sizes
+from oarlock.graph import DType, Op
 from oarlock.native.assembly import Index, Int, Module, least, typed
 from oarlock.native.kernels import sorting
-from oarlock.native.kernels.points import Frame, Point, cover, stretches
-from oarlock.native.planning.fusion import Fuser, Operation, Role
-from oarlock.native.planning.launches import Kernel, Routine
-from oarlock.native.planning.views import Storage, View
+from oarlock.native.kernels.frame import Frame, Routine
+from oarlock.native.kernels.points import Point, Stretch, cover, stretches
+from oarlock.native.planning.fusion import Role
+from oarlock.native.planning.launches import Kernel
 from oarlock.native.vectors import SINGLE, Pointer, Span, Vector, ramp
 from oarlock.ops import primitives as p
 
 _ROWS_AT_ONCE = 4  # They hide the latency of each other's steps.
 _HEAP_RATIO = 64
 """Eager's top-k uses a heap if the row has over so many elements for each that it keeps."""
-
-
-def add_sequential(fuser: Fuser, node: Node, operands: list[View]) -> View:
-    result, shape = Storage(node.output.dtype, node.output.shape).whole(), operands[0].shape
-    attrs = dict(node.attrs)
-    axis, count = attrs.pop("axis", len(shape) - 1), attrs.pop("count", 0)
-    if isinstance(node.op, p.Scan) and sizes.hint(operands[-1].strides[axis]) < 0:
-        # Its user will turn it round again, and then finds it in order.
-        steps = [-1 if own == axis else 1 for own in range(len(shape))]
-        result = result.sliced(
-            [(n - 1) * (s < 0) for n, s in zip(shape, steps, strict=True)], steps, shape
-        )
-    roles = [Role.FOLDED if own == axis else Role.KEPT for own in range(len(shape))]
-    write = View(
-        result.storage, shape, result.strides, result.offset
-    )  # Only `count` of each row are written.
-    operation = Operation(node.op, node, operands, write, tuple(attrs.items()), 0, (count,))
-    fuser.add(operation, roles, overwrites=True)
-    return result
 
 
 def generate_sequential(module: Module, kernel: Kernel) -> Routine:
@@ -157,9 +138,10 @@ def _generate_compact(module: Module, kernel: Kernel) -> Routine:
         function.fold(written, end, 1, [bits], write)
         return [end]
 
-    def stretch(part: Any, written: list[Int]) -> list[Int]:
-        start, stop, width, _ = part
-        return function.fold(start, stop, width, written, lambda i, n: step(i, part.span(i), *n))
+    def stretch(part: Stretch, written: list[Int]) -> list[Int]:
+        return function.fold(
+            part.start, part.stop, part.width, written, lambda i, n: step(i, part.span(i), *n)
+        )
 
     written = [function.integer(0)]
     for part in stretches(frame.shape[0], 64, 8):

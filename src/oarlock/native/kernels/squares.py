@@ -7,14 +7,27 @@ its squares into scratch, and then along their rows, so that only a row of strea
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from oarlock.native.assembly import Index, Module, least
-from oarlock.native.kernels.points import Frame, cover, stretches
-from oarlock.native.planning.launches import Kernel, Routine
+from oarlock.native.kernels.frame import Frame, Routine
+from oarlock.native.kernels.points import cover, stretches
+from oarlock.native.planning.launches import Kernel
 from oarlock.native.vectors import Pointer, Span, Vector
 
 _STRETCH_BYTES = 512
 _SLACK = 16  # Spreads the rows of the scratch over cache sets.
+
+
+class _Line(NamedTuple):
+    """A row or a column of squares."""
+
+    start: Pointer
+    item_stride: Index
+    lane_stride: Index
+
+    def at(self, item: int, lane: Index) -> Pointer:
+        return self.start + lane * self.lane_stride + item * self.item_stride
 
 
 def generate_sandwich(module: Module, kernel: Kernel) -> Routine:
@@ -32,9 +45,9 @@ def generate_sandwich(module: Module, kernel: Kernel) -> Routine:
 
     def multiply(count: Index, source: _Line, target: _Line) -> None:
         def step(at: Index, span: Span) -> None:
-            terms = [_item(source, i, at).load(span, source[2]) for i in range(inputs)]
+            terms = [source.at(i, at).load(span, source.lane_stride) for i in range(inputs)]
             for i, row in enumerate(matrix):
-                _item(target, i, at).store(_combination(row, terms), span, target[2])
+                target.at(i, at).store(_combination(row, terms), span, target.lane_stride)
 
         parts = stretches(count, width, width)
         cover(function, parts[:1] if isinstance(size, int) and size % width == 0 else parts, step)
@@ -45,12 +58,12 @@ def generate_sandwich(module: Module, kernel: Kernel) -> Routine:
         count = least(size - first, length)
 
         def column(j: Index) -> None:
-            kept = (scratch + j * cell, inputs * cell, 1)
-            multiply(count, (source + j * source_column, source_row, source_lane), kept)
+            kept = _Line(scratch + j * cell, inputs * cell, 1)
+            multiply(count, _Line(source + j * source_column, source_row, source_lane), kept)
 
         def row(i: Index) -> None:
-            kept = (scratch + i * (inputs * cell), cell, 1)
-            multiply(count, kept, (target + i * target_row, target_column, target_lane))
+            kept = _Line(scratch + i * (inputs * cell), cell, 1)
+            multiply(count, kept, _Line(target + i * target_row, target_column, target_lane))
 
         function.each(0, inputs, 1, column)
         function.each(0, outputs, 1, row)
@@ -61,14 +74,6 @@ def generate_sandwich(module: Module, kernel: Kernel) -> Routine:
     axes = range(len(outer))
     frame.sweep(axes, {}, line, frame.cut_among(axes))
     return frame.finish()
-
-
-_Line = tuple[Pointer, Index, Index]
-"""A row or a column of squares: its start, and its strides by item and by lane."""
-
-
-def _item(line: _Line, item: int, lane: Index) -> Pointer:
-    return line[0] + lane * line[2] + item * line[1]
 
 
 def _combination(factors: Sequence[float], terms: Sequence[Vector]) -> Vector:

@@ -11,11 +11,12 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from oarlock.native.assembly import Function, Index, Module, dot, unravel
+from oarlock.native.kernels.frame import Frame, Routine
 from oarlock.native.kernels.loops import LONGEST_RUN
-from oarlock.native.kernels.points import Frame, cover, finish_run, stretches
+from oarlock.native.kernels.points import cover, finish_run, stretches
 from oarlock.native.kernels.tiles import call_shared
 from oarlock.native.planning.fusion import Role
-from oarlock.native.planning.launches import FIRST, LOAD, Kernel, Routine
+from oarlock.native.planning.launches import FIRST, LOAD, Kernel
 from oarlock.native.vectors import Pointer, Span, Vector
 from oarlock.ops import primitives as p
 

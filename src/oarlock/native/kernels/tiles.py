@@ -7,9 +7,8 @@ from typing import Any
 
 from oarlock.graph import DType
 from oarlock.native.assembly import Function, Index, Int, Module, dot, greatest, least, unravel
+from oarlock.native.target import CACHE_LINE
 from oarlock.native.vectors import Pointer, Span, Vector
-
-CACHE_LINE = 64
 
 
 def call_shared(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,22 @@ STRIPS_PACKED = 8
 _NEAR_BYTES = 16 * 1024  # What surely stays in the first-level cache.
 _NARROW_BYTES = 256  # Of a block's row. So few stores of a strip drain while the next is computed.
 _UNKNOWN = 2**40
+
+
+class Problem(NamedTuple):
+    """A product of `m` by `k` and `k` by `n` elements, and the strides that matter to it."""
+
+    m: int
+    n: int
+    k: int
+    a_step: int  # Along `k`.
+    b_step: int
+    b_across: int  # Along `n`.
+
+    @staticmethod
+    def of(*terms: object) -> Problem:
+        """What is known only at run time counts as huge."""
+        return Problem(*(term if isinstance(term, int) else _UNKNOWN for term in terms))
 
 
 @dataclass(frozen=True)
@@ -71,10 +88,11 @@ def _longest_piece(run: int, most: int) -> int:
 
 
 def choose_blocking(
-    target: Target, dtype: DType, *terms: object, run: int = 1, is_prepacked: bool = False
+    target: Target, dtype: DType, problem: Problem, run: int | None, is_prepacked: bool = False
 ) -> Blocking:
-    """The left operand lies in memory as runs of so many elements, which a block must suit."""
-    m, n, k, a_step, b_step, b_across = (t if isinstance(t, int) else _UNKNOWN for t in terms)
+    """If the left operand lies in memory as runs of so many elements, a block must suit them."""
+    m, n, k, a_step, b_step, b_across = problem
+    run = run or 1
     width, budget = target.width(dtype), target.cache_bytes // dtype.itemsize
     rows = _even_share(m, TILE_ROWS, 1) if m <= FEW_ROWS else TILE_ROWS
     # A tile needs a register for each sum, for each vector of the right row, and one to spare.

@@ -58,18 +58,6 @@ class Kernel(NamedTuple):
         return [axis for axis, role in enumerate(self.roles) if role in roles]
 
 
-class Routine(NamedTuple):
-    """A kernel's function. It takes the places, then the parameters, then the scratch buffers.
-
-    That of a large kernel also takes which part to do, and of how many.
-    """
-
-    name: str
-    failures: list[tuple[int, str]]  # The instruction and the message, by status minus one.
-    scratch: list[tuple[DType, int]]  # Elements needed for each point of the folded axes.
-    task: str | None = None  # What threads call, if the kernel can be cut into parts.
-
-
 @dataclass
 class Launch:
     """A kernel, and what one call of it works on."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from oarlock.native.planning.fusion import Group
 from oarlock.native.planning.launches import Launch, describe
-from oarlock.native.planning.schedule import Action, Schedule
+from oarlock.native.planning.steps import Action, Schedule
 from oarlock.native.planning.views import Storage
 
 

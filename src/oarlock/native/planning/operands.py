@@ -2,17 +2,37 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from oarlock.graph import Node, Shape, Size, sizes
-from oarlock.native.kernels.tiles import CACHE_LINE
-from oarlock.native.planning.blocking import Blocking, choose_blocking, prepacked
+from oarlock.native.planning.blocking import Blocking, Problem, choose_blocking, prepacked
 from oarlock.native.planning.fusion import Operation
 from oarlock.native.planning.views import Kind, Storage, View, coalesce
-from oarlock.native.target import Target
+from oarlock.native.target import CACHE_LINE, Target
 from oarlock.ops import primitives as p
+
+
+class Form(NamedTuple):
+    """What the kernel of a product must know of its operands, beyond their strides."""
+
+    prepacked: Blocking | None = None  # The blocks that a constant right operand is stored in.
+    run: int | None = None  # The left operand is windows, whose steps are dense for so long,
+    row_axes: int = 0  # and whose rows lie along so many axes.
+    is_written_by_rows: bool = False  # A thread has written the same rows of each left matrix.
+
+
+def fold_batch(a: View, b: View) -> tuple[View, View]:
+    """Batch axes along which `b` repeats become more rows, where the strides of `a` allow."""
+    while len(a.shape) > 2 and (b.strides[-3] == 0 or b.shape[-3] == 1):
+        rows, (steps,) = coalesce(a.shape[-3:-1], [a.strides[-3:-1]])
+        if len(rows) > 1:
+            break
+        shape = (*a.shape[:-3], sizes.product(rows), a.shape[-1])
+        a = View(a.storage, shape, (*a.strides[:-3], *(steps or (0,)), a.strides[-1]), a.offset)
+        b = b.transposed([axis for axis in range(len(b.shape)) if axis != len(b.shape) - 3])
+    return a, b
 
 
 def overlaps(view: View) -> bool:
@@ -40,10 +60,9 @@ class Packer:
     def pack(self, b: View, plan: Blocking) -> View:
         key = (b, plan.panel, plan.block_columns, plan.block_depth)
         if key not in self._packed:
-            whole, spelled = b.storage.origin, (b.shape, b.strides, (b.offset,))
-            shape, strides, (offset,) = ([sizes.hint(n) for n in own] for own in spelled)
-            steps = [stride * whole.itemsize for stride in strides]
-            matrices = np.ndarray(shape, whole.dtype, whole, offset * whole.itemsize, steps)
+            whole, shape = b.storage.origin, [sizes.hint(size) for size in b.shape]
+            offset, *steps = (sizes.hint(n) * whole.itemsize for n in (b.offset, *b.strides))
+            matrices = np.ndarray(shape, whole.dtype, whole, offset, steps)
             array = prepacked(matrices, plan, self._allocate)
             self._packed[key] = Storage(b.storage.dtype, array.shape, Kind.CONSTANT, array)
         storage = self._packed[key]
@@ -84,22 +103,28 @@ def _through(windows: View, shape: Shape) -> tuple[View, Shape, Shape] | None:
 
 
 def product_of(
-    node: Node, a: View, b: View, result: View, windows: View | None, packer: Packer
+    node: Node,
+    a: View,
+    b: View,
+    result: View,
+    packer: Packer,
+    windows: View | None,
+    is_written_by_rows: bool,
 ) -> Operation:
     """If `a` is a copy of `windows`, the product may read those instead."""
     (m, depth), n, rank = a.shape[-2:], b.shape[-1], len(a.shape)
-    attrs: dict[str, Any] = {}
+    form = Form(is_written_by_rows=is_written_by_rows)
     layout: Shape = ()
     if windows and (found := _through(windows, a.shape)):
         a, rows, steps = found
-        attrs, layout = {"row_axes": len(rows) // 2, "run": steps[-2]}, rows + steps
+        form = form._replace(row_axes=len(rows) // 2, run=sizes.hint(steps[-2]))
+        layout = rows + steps
     if _is_packable(b):
-        terms = (m, n, depth, a.strides[-1], *b.strides[-2:])
-        plan = attrs["plan"] = choose_blocking(
-            packer.target, b.storage.dtype, *terms, run=attrs.get("run", 1), is_prepacked=True
-        )
-        b = packer.pack(b, plan)
+        problem = Problem.of(m, n, depth, a.strides[-1], *b.strides[-2:])
+        plan = choose_blocking(packer.target, b.storage.dtype, problem, form.run, is_prepacked=True)
+        form, b = form._replace(prepacked=plan), packer.pack(b, plan)
     left = a.without([rank - 1]).with_axes(rank - 1, (n,))
     right = b.without([rank - 2]).with_axes(rank - 2, (m,))
     extents = (depth, a.strides[-1], b.strides[-2], *layout)
-    return Operation(p.matmul, node, [left, right], result, tuple(attrs.items()), 2, extents)
+    attrs = (("form", form),)
+    return Operation(p.matmul, node, [left, right], result, attrs, tables=2, extents=extents)

@@ -96,6 +96,14 @@ class View:
     strides: Shape
     offset: Size = 0
 
+    @staticmethod
+    def literal(dtype: DType, number: float, shape: Shape) -> View:
+        return View(Storage(dtype, (), Kind.LITERAL, number), shape, (0,) * len(shape))
+
+    @staticmethod
+    def counter(shape: Shape, first: Size) -> View:
+        return View(Storage(DType.INT64, (), Kind.COUNTER), shape, dense_strides(shape), first)
+
     @property
     def is_empty(self) -> bool:
         return 0 in self.shape

@@ -8,7 +8,7 @@ import ctypes
 import os
 import re
 
-from oarlock.native.assembly import WORD, Flag, Function, Index, Int, Module, least
+from oarlock.native.assembly import WORD, Flag, Function, Index, Int, least
 from oarlock.native.jit import keep_forever
 
 MOST_THREADS = 256
@@ -51,17 +51,6 @@ _asked = re.match(r"\s*([0-9]{1,9})\s*(,|$)", os.environ.get("OMP_NUM_THREADS", 
 set_num_threads(min(max(int(_asked[1]), 1), MOST_THREADS) if _asked else 1)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_workers)
-
-
-def task_for(module: Module, kernel: str, types: tuple[str, ...], scratch: int) -> str:
-    """A function that calls a kernel with an array of words, whose last are offsets in scratch."""
-    f = module.function(f"task.{kernel}", ["i64"] * 4)
-    words, part, parts, base = f.integers()
-    values = [words[i] + (base if i >= len(types) - scratch else 0) for i in range(len(types))]
-    pairs = zip(types, values, strict=True)
-    listed = "".join(f"{t} {x.pointer() if t == 'ptr' else x.name}, " for t, x in pairs)
-    f.give(Int(f, f.value(f"call i64 @{kernel}({listed}i64 {part.name}, i64 {parts.name})")))
-    return f.name
 
 
 def _run(task: Int, *arguments: Index) -> Int:

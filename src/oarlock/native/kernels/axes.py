@@ -1,0 +1,87 @@
+"""What each axis of a loop nest is good for: lanes, tiles or threads."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from oarlock.native.kernels.points import cost_of
+from oarlock.native.planning.fusion import Role
+from oarlock.native.planning.launches import LOAD, STORE, Instruction, Kernel, Term
+from oarlock.native.vectors import CLOSE_STRIDES
+from oarlock.ops import primitives as p
+
+TYPICAL_SIZE = 64
+"""What choices assume of a size that is not known."""
+
+
+class Crossing(NamedTuple):
+    """Loads that are scattered along the lanes, and the other axis that they are dense along."""
+
+    axis: int
+    loads: list[int]
+
+
+def typical(term: Term) -> int:
+    return term if isinstance(term, int) else TYPICAL_SIZE
+
+
+def vector_axis(kernel: Kernel, register: int) -> int | None:
+    """The axis that costs the fewest instructions an element, if vectors pay at all."""
+    arithmetic = sum(map(cost_of, kernel.instructions))
+    reductions = sum(isinstance(own.op, p.Reduce) for own in kernel.instructions)
+    best, lowest = None, float(arithmetic)
+    for axis in reversed(range(len(kernel.shape))):
+        size = typical(kernel.shape[axis])
+        step = arithmetic
+        turned = crossing.loads if (crossing := find_crossing(kernel, axis)) else []
+        for number, own in enumerate(kernel.instructions):
+            strides = [kernel.places[place].strides[axis] for place in own.places]
+            if own.op is p.scatter and strides == [0]:
+                break  # Two lanes could write to one element.
+            if number in turned or (own.op == LOAD and strides[0] in CLOSE_STRIDES and size >= 8):
+                step += 4
+            elif any(s not in (0, 1) for s in strides) or (own.op is p.gather and strides == [0]):
+                step += (3 if own.op == STORE else 2) * min(size, register)
+        else:
+            collapse = 8 * reductions if kernel.roles[axis] is Role.FOLDED else 0
+            if (cost := (step * -(-size // register) + collapse) / size) < lowest:
+                best, lowest = axis, cost
+    return best
+
+
+def find_crossing(kernel: Kernel, axis: int) -> Crossing | None:
+    """With the lanes along `axis`."""
+    if Role.FOLDED in kernel.roles or any(own.op is p.scatter for own in kernel.instructions):
+        return None
+    for other in reversed(range(len(kernel.shape))):
+        loads = [
+            number
+            for number, own in enumerate(kernel.instructions)
+            if own.op == LOAD
+            and own.dtype.itemsize in (4, 8)
+            and (strides := kernel.places[own.places[0]].strides)[other] == 1
+            and strides[axis] not in (0, 1)
+        ]
+        if loads and typical(kernel.shape[other]) >= 8:
+            return Crossing(other, loads)
+    return None
+
+
+def writes_apart(kernel: Kernel, axis: int) -> bool:
+    """Whether no element is scattered to from two places along the axis."""
+    scatters = (own for own in kernel.instructions if own.op is p.scatter)
+    return all(_scatters_apart(kernel, own, axis) for own in scatters)
+
+
+def _scatters_apart(kernel: Kernel, scatter: Instruction, axis: int) -> bool:
+    """The axis must step over all that the other axes and the indices reach, or fit between."""
+    moves: list[Any] = [*zip(kernel.shape, kernel.places[scatter.places[0]].strides, strict=True)]
+    size, step = moves.pop(axis)
+    moves += zip(scatter.extents[::2], scatter.extents[1::2], strict=True)
+    others = [(n, stride) for n, stride in moves if stride != 0]
+    if not isinstance(step, int) or not all(isinstance(x, int) for pair in others for x in pair):
+        return False
+    is_outside = sum((n - 1) * abs(stride) for n, stride in others) < abs(step)
+    period = math.gcd(*(stride for _, stride in others))
+    return is_outside or (isinstance(size, int) and 0 < size * abs(step) <= period)

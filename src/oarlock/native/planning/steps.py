@@ -1,0 +1,76 @@
+"""The steps of a block: fused groups, and actions that the driver takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from oarlock.graph import Block, Node
+from oarlock.native.planning.fusion import Fuser, Group, Operation
+from oarlock.native.planning.views import Kind, Storage, View
+from oarlock.ops import primitives as p
+
+
+@dataclass(eq=False)
+class Action:
+    """A node that the driver runs itself. Without a node: a private copy of the one input."""
+
+    node: Node | None
+    inputs: list[View]
+    outputs: list[Storage]
+    blocks: list[Schedule] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Schedule:
+    """Its results, like the inputs of an action, are whole storages. Flags may be any view."""
+
+    block: Block
+    params: list[Storage]
+    steps: list[Group | Action]
+    results: list[View]
+
+
+class Steps:
+    """Collects the steps of one block, and adds the copies that bring a view into a given form."""
+
+    def __init__(self) -> None:
+        self.fuser = Fuser()
+        self._steps: list[Group | Action] = []
+
+    def finish(self) -> list[Group | Action]:
+        self._steps += self.fuser.finish()
+        return self._steps
+
+    def act(self, action: Action) -> None:
+        """Nothing fuses across an action."""
+        self.finish().append(action)
+
+    def copy(self, view: View) -> View:
+        result = Storage(view.storage.dtype, view.shape).whole()
+        self.write(view, result)
+        return result
+
+    def write(self, source: View, place: View, overwrites: bool = False) -> None:
+        if not place.is_empty:
+            self.fuser.add(Operation(p.detach, None, [source], place), overwrites=overwrites)
+
+    def whole(self, view: View) -> View:
+        """The elements as a buffer that can be handed on."""
+        view = view if view.is_whole else self.copy(view)
+        if view.storage.kind is Kind.TEMPORARY:
+            view.storage.kind = Kind.SHARED
+        return view
+
+    def private(self, view: View) -> View:
+        """The elements in a buffer that nothing else holds: their own, if it has no other use."""
+        view = self.whole(view)
+        storage = Storage(view.storage.dtype, view.shape, Kind.SHARED)
+        self.act(Action(None, [view], [storage]))
+        return storage.whole()
+
+    def writable(self, view: View) -> View:
+        """The elements in a buffer that the next operation may overwrite."""
+        return self.private(view) if view.is_whole and view.storage.is_owned else self.copy(view)
+
+    def in_memory(self, view: View) -> View:
+        return self.copy(view) if view.storage.kind in (Kind.LITERAL, Kind.COUNTER) else view
