@@ -6,15 +6,20 @@ is put off until all else is done, and its kernels store them as the last thing 
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from oarlock.graph import Block, Graph, Value
 from oarlock.native.planning.fusion import Group, Operation
-from oarlock.native.planning.views import Storage, View
+from oarlock.native.planning.steps import Action
+from oarlock.native.planning.views import Kind, Storage, View
 from oarlock.ops import primitives as p
 from oarlock.transforms.differentiate.activity import reads
 from oarlock.transforms.rules import may_fail
 
 _VIEWS = (p.detach, p.reshape, p.broadcast, p.transpose)
+
+Lenders: TypeAlias = dict[Storage, set[Storage]]
+"""For the output of an action, the inputs whose very memory it may be."""
 
 
 def overwritten(graph: Graph) -> dict[int, Value]:
@@ -47,7 +52,17 @@ def put_off(body: Block, positions: Collection[int]) -> tuple[Block, Block]:
     return early, late
 
 
-def store_in_place(groups: Sequence[Group], writes: dict[Storage, Storage]) -> list[Storage]:
+def note_lenders(action: Action, lenders: Lenders) -> None:
+    """A branch, a loop or a list passes on an input uncopied, and a host call may give a view."""
+    passed = [*action.inputs, *(view for block in action.blocks for view in block.results)]
+    inputs = {view.storage for view in passed if view.storage.kind is Kind.INPUT}
+    inputs.update(*(lenders.get(view.storage, ()) for view in passed))
+    lenders.update(dict.fromkeys(action.outputs, inputs))
+
+
+def store_in_place(
+    groups: Sequence[Group], writes: dict[Storage, Storage], lenders: Lenders
+) -> list[Storage]:
     """Has the group that computes the new contents of an input store them there, if it can.
 
     `writes` gives the temporary for each input. It returns the inputs that are left to copy to.
@@ -56,7 +71,8 @@ def store_in_place(groups: Sequence[Group], writes: dict[Storage, Storage]) -> l
     readers: dict[Storage, list[tuple[int, View]]] = {}
     for position, group in enumerate(groups):
         for view in (view for operation in group.operations for view in operation.reads):
-            readers.setdefault(view.storage, []).append((position, view))
+            for storage in lenders.get(view.storage, [view.storage]):
+                readers.setdefault(storage, []).append((position, view))
     left = []
     for target, contents in writes.items():
         position, maker = makers[contents]

@@ -6,7 +6,13 @@ from oarlock.graph import Block, Graph, Node, TensorType, Value
 from oarlock.native.planning.fusion import Group
 from oarlock.native.planning.operands import Packer
 from oarlock.native.planning.operations import Operations
-from oarlock.native.planning.overwriting import overwritten, put_off, store_in_place
+from oarlock.native.planning.overwriting import (
+    Lenders,
+    note_lenders,
+    overwritten,
+    put_off,
+    store_in_place,
+)
 from oarlock.native.planning.steps import Action, Schedule, Steps
 from oarlock.native.planning.views import Kind, Storage, View, dense_strides
 from oarlock.native.target import Target
@@ -49,6 +55,7 @@ def _shared(value: Value) -> Storage:
 class _Scheduler:
     def __init__(self, views: dict[Value, View], packer: Packer) -> None:
         self.views, self.packer = views, packer
+        self.lenders: Lenders = {}
 
     def steps_of(self, block: Block) -> Steps:
         views, steps = self.views, Steps()
@@ -79,7 +86,9 @@ class _Scheduler:
             if node.op is call:
                 storage.tensor_layout = (storage.shape, dense_strides(storage.shape))
         blocks = [self.nested(block, flags=int(node.op is p.loop)) for block in node.blocks]
-        return Action(node, operands, outputs, blocks)
+        action = Action(node, operands, outputs, blocks)
+        note_lenders(action, self.lenders)
+        return action
 
     def nested(self, block: Block, flags: int) -> Schedule:
         params = [_shared(value) for value in block.params]
@@ -94,6 +103,7 @@ class _Scheduler:
         steps = self.steps_of(block)
         contents = {target: steps.copy(self.views[x]) for target, x in writes.items()}
         groups = steps.fuser.finish()
-        for target in store_in_place(groups, {x: view.storage for x, view in contents.items()}):
+        temporaries = {target: view.storage for target, view in contents.items()}
+        for target in store_in_place(groups, temporaries, self.lenders):
             steps.write(contents[target], target.whole())
         return [*groups, *steps.finish()]
