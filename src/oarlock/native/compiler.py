@@ -57,6 +57,6 @@ def compile_native(graph: Graph, target: Target, seconds: dict[str, float]) -> C
         {name: storage.origin for storage, name in machine.constants.items()},
         machine.failures,
         driver.objects.host_calls,
-        machine.arena.size,
+        machine.arena.size if machine.uses_arena else 0,
         machine.cells.count,
     )

@@ -213,9 +213,10 @@ class Driver:
         head, again, after = function.label(), function.label(), function.label()
         function.jump(head)
         function.begin(head)
-        finished = self.block(plan)
-        goes_on = machine.scalar(flag).differs(0)
-        self.leave(plan, results, action.outputs, finished)
+        with machine.arena.repeating():
+            finished = self.block(plan)
+            goes_on = machine.scalar(flag).differs(0)
+            self.leave(plan, results, action.outputs, finished)
         function.branch(goes_on, again, after)
 
         function.begin(again)

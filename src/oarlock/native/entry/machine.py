@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
-from oarlock.graph import Condition, Location, Node, Polynomial, Size, Symbol, sizes
+from oarlock.graph import Condition, Location, Node, Polynomial, Size, Symbol, is_checked, sizes
 from oarlock.native.assembly import WORD, Flag, Function, Index, Int, greatest, least
-from oarlock.native.entry.workspace import Arena, Cells
+from oarlock.native.entry.workspace import Arena, Cells, CheckedArena
 from oarlock.native.planning.views import Kind, Storage, View
 from oarlock.native.support.buffers import CELL, TOO_LARGE, Status
 
@@ -28,14 +28,15 @@ class Machine:
         self.function = function
         self.failures: list[Failure] = []
         self.constants: dict[Storage, str] = {}
-        self.arena, self.cells = Arena(), Cells()
+        self.arena, self.cells = CheckedArena() if is_checked() else Arena(), Cells()
+        # With guard pages the arena is planned, and so checked, but holds nothing.
+        self.uses_arena = not function.module.target.is_guarded
         self.call_state = function.array([0, 0])
         self.status = function.reserve(1)
         self.workspace = function.integer(0)
         self.input_records: list[tuple[Int, int]] = []
         self.is_checking_inputs = True
         self._symbols: dict[Symbol, Int] = {}
-        self._offsets: dict[Storage, int] = {}
         self._cells: dict[Storage, int] = {}
         self._arrays: dict[int, Int] = {}
 
@@ -131,15 +132,17 @@ class Machine:
 
     def provide(self, storage: Storage) -> None:
         """Gives a storage its memory, unless it has some."""
-        if not storage.is_owned or storage in self._offsets or storage in self._cells:
+        if not storage.is_owned or self.arena.offset(storage) is not None or storage in self._cells:
             return
-        size, has_arena = self.bytes(storage), not self.function.module.target.is_guarded
+        size = self.bytes(storage)
         if storage.kind is Kind.SHARED:
             self.attempt("allocate", self.cell(storage), size)
-        elif has_arena and isinstance(size, int) and size <= LARGEST_IN_ARENA:
-            self._offsets[storage] = self.arena.take(size)
-        else:
-            self.attempt("reserve", self.cell(storage), size)
+            return
+        if isinstance(size, int) and size <= LARGEST_IN_ARENA:
+            self.arena.take(storage, size)
+            if self.uses_arena:
+                return
+        self.attempt("reserve", self.cell(storage), size)
 
     def clear(self, storage: Storage) -> None:
         if storage.kind is Kind.SHARED:
@@ -147,9 +150,9 @@ class Machine:
 
     def forget(self, storage: Storage) -> None:
         """Lets later storages have the place of one that is cleared."""
-        if storage in self._offsets:
-            self.arena.give_back(self._offsets.pop(storage))
-        elif storage in self._cells:
+        if self.arena.offset(storage) is not None:
+            self.arena.give_back(storage)
+        if storage in self._cells:
             self.cells.give_back(self._cells.pop(storage))
 
     def address(self, view: View) -> Index:
@@ -163,8 +166,8 @@ class Machine:
         elif storage.kind is Kind.CONSTANT:
             name = self.constants.setdefault(storage, f"constant.{len(self.constants)}")
             start = self.function.address_of(name)
-        elif storage in self._offsets:
-            start = self.workspace + self._offsets[storage]
+        elif (planned := self.arena.offset(storage)) is not None and self.uses_arena:
+            start = self.workspace + planned
         else:
             start = self.cell(storage)[1]
         return start + offset * storage.dtype.itemsize

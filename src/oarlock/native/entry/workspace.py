@@ -1,8 +1,12 @@
 """Lays out a program's workspace: a fixed arena, and cells for all that it cannot hold."""
 
 import bisect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
 
-_UNIT = 64
+from oarlock.native.planning.views import Storage
+from oarlock.native.target import CACHE_LINE
 
 
 class Arena:
@@ -10,13 +14,17 @@ class Arena:
 
     def __init__(self) -> None:
         self.size = 0
+        self._offsets: dict[Storage, int] = {}
         self._taken: list[tuple[int, int]] = []
         self._packed = 0  # So many of the first ranges have no gap before them.
 
-    def take(self, size: int) -> int:
-        size = -(-size // _UNIT) * _UNIT or _UNIT
+    def offset(self, storage: Storage) -> int | None:
+        return self._offsets.get(storage)
+
+    def take(self, storage: Storage, size: int) -> None:
+        size = -(-size // CACHE_LINE) * CACHE_LINE or CACHE_LINE
         if size % 4096 == 0:
-            size += 5 * _UNIT  # Streams that are whole pages apart contend for cache sets.
+            size += 5 * CACHE_LINE  # Streams that are whole pages apart contend for cache sets.
         taken, start = self._taken, self._taken[self._packed - 1][1] if self._packed else 0
         while self._packed < len(taken) and taken[self._packed][0] == start:
             start = taken[self._packed][1]
@@ -27,12 +35,54 @@ class Arena:
             position += 1
         taken.insert(position, (start, start + size))
         self.size = max(self.size, start + size)
-        return start
+        self._offsets[storage] = start
 
-    def give_back(self, start: int) -> None:
-        position = bisect.bisect_left(self._taken, (start, 0))
+    def give_back(self, storage: Storage) -> None:
+        position = bisect.bisect_left(self._taken, (self._offsets.pop(storage), 0))
         del self._taken[position]
         self._packed = min(self._packed, position)
+
+    @contextmanager
+    def repeating(self) -> Iterator[None]:
+        """Surrounds the body of a loop."""
+        yield
+
+
+class CheckedArena(Arena):
+    """Raises if the plan could let two live storages overlap.
+
+    A storage must lie apart from all that are held with it, and must be held at each of its uses.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._held: list[tuple[int, int]] = []  # Sorted, and kept apart from what is checked.
+        self._gone: set[Storage] = set()
+
+    def offset(self, storage: Storage) -> int | None:
+        if storage in self._gone:
+            raise AssertionError(f"the arena has given away {storage}, which is still in use")
+        return super().offset(storage)
+
+    def take(self, storage: Storage, size: int) -> None:
+        super().take(storage, size)
+        span = self._offsets[storage], self._offsets[storage] + size
+        self._held.insert(position := bisect.bisect(self._held, span), span)
+        around = self._held[max(position - 1, 0) : position + 2]
+        if span[1] > self.size or any(stop > start for (_, stop), (start, _) in pairwise(around)):
+            raise AssertionError(f"the arena has put {storage} over other memory")
+
+    def give_back(self, storage: Storage) -> None:
+        del self._held[bisect.bisect_left(self._held, (self._offsets[storage], 0))]
+        super().give_back(storage)
+        self._gone.add(storage)
+
+    @contextmanager
+    def repeating(self) -> Iterator[None]:
+        before = set(self._offsets)
+        yield
+        if not before <= self._offsets.keys():
+            raise AssertionError("the arena has given away what the next trip of a loop may use")
 
 
 class Cells:
