@@ -96,13 +96,13 @@ def _compile_frozen(graph: Graph, weights: Mapping[int, Any]) -> Program:
 
 def _compile_forward(graph: Graph, folds: bool = False) -> Program:
     seconds: dict[str, float] = {}
-    target = chosen_target()
+    target, folding = chosen_target(), [fold_constants] if folds else []
 
     def make() -> tuple[Graph, Compiled]:
         with timed(seconds, "lower"):
             lowered = _after(graph, lower, carry_layouts)
         with timed(seconds, "simplify"):
-            lowered = _after(lowered, simplify, *[fold_constants] * folds, in_blocks)
+            lowered = _after(lowered, simplify, *folding, in_blocks)
         return lowered, compile_native(lowered, target, seconds)
 
     # What is folded holds weights, which are not to be stored.
@@ -114,9 +114,10 @@ def _compile_forward(graph: Graph, folds: bool = False) -> Program:
 
 def _after(graph: Graph, *passes: Callable[[Graph], Graph]) -> Graph:
     """In the checked mode, the graph is checked as it comes and after each pass that changes it."""
-    checked = None
-    for run in (lambda given: given, *passes):
-        graph = run(graph)
-        if is_checked() and graph is not checked:
-            check_graph(checked := graph)
+    if is_checked():
+        check_graph(graph)
+    for run in passes:
+        before, graph = graph, run(graph)
+        if is_checked() and graph is not before:
+            check_graph(graph)
     return graph

@@ -27,6 +27,7 @@ from oarlock.ops.autograd import custom_gradient, gradient, leaf
 from oarlock.ops.calls import Slot, call, leaves, map_nest
 from oarlock.ops.execution import bind_call
 from oarlock.runtime.replay_autograd import custom_gradient_step, take_gradient
+from oarlock.transforms.differentiate.activity import reads
 
 # A value is held as a tensor, as an array if a primitive made it, or as a tuple if it is a list.
 Values: TypeAlias = dict[Value, Any]
@@ -134,7 +135,7 @@ def _block_runner(block: Block) -> Step:
     own.difference_update(block.results)
     steps = []
     for node in reversed(block.nodes):
-        last_uses = own.intersection([*node.outputs, *_reads(node)])
+        last_uses = own.intersection([*node.outputs, *reads(node)])
         own -= last_uses
         steps.append((node, step_of(node), tuple(last_uses)))
     steps.reverse()
@@ -157,11 +158,6 @@ def _block_runner(block: Block) -> Step:
         return [values[result] for result in block.results]
 
     return run
-
-
-def _reads(node: Node) -> list[Value]:
-    inner = [x for block in node.blocks for child in block.nodes for x in _reads(child)]
-    return [*node.inputs, *inner, *(x for block in node.blocks for x in block.results)]
 
 
 def step_of(node: Node) -> Step:

@@ -130,6 +130,7 @@ class _Pass:
 
     def pull_back_outputs(self, outputs: Sequence[int], grads: Sequence[Any]) -> list[Any]:
         found = self.pull_back(outputs, grads)
+        # By identity, since `None in found` would compare each tensor with it.
         if self.training.is_first_order and id(None) in map(id, found):
             pairs = zip(found, self.inputs, strict=True)
             if any(grad is None and tape.minds_zeros(x) for grad, x in pairs):
