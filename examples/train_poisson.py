@@ -5,13 +5,10 @@ a second derivative, so training takes a third.
 """
 
 import math
-import time
 
-import numpy as np
 import paddle
 from paddle import nn
-
-import oarlock
+from side_by_side import compare
 
 POINTS, STEPS = 256, 600
 
@@ -35,34 +32,17 @@ class Poisson(nn.Layer):
 
 
 def train(wrap):
-    """Yields the loss, the largest error of the solution and the seconds of each step."""
+    """`wrap` is `oarlock.to_static` for the compiled run, and does nothing for the eager one."""
     paddle.seed(0)
     model, x = wrap(Poisson()), paddle.uniform([POINTS, 1], min=-1, max=1)
     optimizer = paddle.optimizer.Adam(0.002, parameters=model.parameters())
     while True:
-        start = time.perf_counter()
         loss, error = model(x)
         loss.backward()
         optimizer.step()
         optimizer.clear_grad()
-        yield loss.item(), error.item(), time.perf_counter() - start
-
-
-def main(steps=STEPS):
-    """Gives the loss curves, eager's first."""
-    runs, history = [train(lambda model: model), train(oarlock.to_static)], []
-    print("step   eager loss   compiled loss   largest error")
-    for step in range(steps):
-        history.append([next(run) for run in runs])
-        if step % 60 == 0 or step == steps - 1:
-            eager, compiled = history[-1]
-            print(f"{step:4}   {eager[0]:10.5f}   {compiled[0]:13.5f}   {compiled[1]:13.5f}")
-    losses, _, seconds = np.transpose(history)
-    print(
-        "A step takes {:.2f} ms eagerly, {:.2f} ms compiled.".format(*np.median(seconds, 1) * 1e3)
-    )
-    return losses
+        yield loss, error
 
 
 if __name__ == "__main__":
-    main()
+    compare(train, STEPS, "largest error")
