@@ -1,6 +1,6 @@
 """Reads the table of a race, and draws oarlock's lead over the fastest peer on each workload.
 
-python race.py --engines ... | python chart.py lead.svg
+python benchmarks/race.py --engines ... | python benchmarks/chart.py lead.svg
 """
 
 import statistics

@@ -13,6 +13,7 @@ import sys
 import time
 
 from loopback import start_ranks
+from measuring import print_header, print_row
 
 WARM_UP = 5
 LINKS = {"10 Gb/s": 10e9 / 8, "100 Gb/s": 100e9 / 8}
@@ -74,30 +75,33 @@ def modelled_step(one, two, count, link):
     return one["step"] + copies + travel + waits
 
 
+def modelled_gain(one, two, count, link, calls):
+    """Of `calls` that accumulate, all but the last make only the small collectives."""
+    accumulating = one["step"] + 2 * (count - 1) * LATENCY * SMALL_COLLECTIVES
+    spent = modelled_step(one, two, count, link) + (calls - 1) * accumulating
+    return count * calls * one["step"] / spent
+
+
+def print_model(one, two):
+    print("\nA model, not a measurement. Samples a second against one rank:\n")
+    columns = [(name, calls) for name in LINKS for calls in (1, 8)]
+    print_header("Ranks", *(f"{name}, k_steps={calls}" for name, calls in columns))
+    for count in (2, 4, 8, 16, 32, 64):
+        gains = [modelled_gain(one, two, count, LINKS[name], calls) for name, calls in columns]
+        print_row(count, *(f"{gain:.1f}x" for gain in gains))
+
+
 def report(options):
     one, two = measure(1, options), measure(2, options)
     rows = [("1", 1, one), ("2", 2, two), ("2, sharded", 2, measure(2, options, shards=True))]
-    print("| Ranks | Step, ms | Least CPU time, ms | Samples a second | Against one rank |")
-    print("|---|---|---|---|---|")
+    print_header("Ranks", "Step, ms", "Least CPU time, ms", "Samples a second", "Against one rank")
     for name, count, own in rows:
-        times = f"{own['step'] * 1e3:.1f} | {own['cpu'] * 1e3:.1f}"
+        times = f"{own['step'] * 1e3:.1f}", f"{own['cpu'] * 1e3:.1f}"
         rate, gain = count * own["samples"] / own["step"], count * one["step"] / own["step"]
-        print(f"| {name} | {times} | {rate:.0f} | {gain:.2f}x |")
+        print_row(name, *times, f"{rate:.0f}", f"{gain:.2f}x")
     size, buckets = sum(two["buckets"]) / 1e6, len(two["buckets"])
     print(f"\n{size:.1f} MB in {buckets} buckets take {two['reduce'] * 1e3:.1f} ms to reduce.")
-    print("\nA model, not a measurement. Samples a second against one rank:\n")
-    columns = [(name, calls) for name in LINKS for calls in (1, 8)]
-    print(f"| Ranks | {' | '.join(f'{name}, k_steps={calls}' for name, calls in columns)} |")
-    print("|---" * (len(columns) + 1) + "|")
-    for count in (2, 4, 8, 16, 32, 64):
-        cells = []
-        for name, calls in columns:
-            small = 2 * (count - 1) * LATENCY * SMALL_COLLECTIVES
-            spent = modelled_step(one, two, count, LINKS[name]) + (calls - 1) * (
-                one["step"] + small
-            )
-            cells.append(f"{count * calls * one['step'] / spent:.1f}x")
-        print(f"| {count} | {' | '.join(cells)} |")
+    print_model(one, two)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import paddle
+from measuring import least_seconds, print_header, print_row
 from paddle import nn
 from paddle.static import InputSpec
 from workloads import FREE_AXES, WORKLOADS
@@ -30,23 +31,14 @@ def free_spec(name, arguments):
     ]
 
 
-def predictor_of(path):
+def default_predictor(path):
     config = paddle.inference.Config(f"{path}.json", f"{path}.pdiparams")
     config.disable_glog_info()
     return paddle.inference.create_predictor(config)
 
 
-def fastest(run):
-    best, end = float("inf"), time.perf_counter() + SECONDS_PER_ROUND
-    while (start := time.perf_counter()) < end or best == float("inf"):
-        run()
-        best = min(best, time.perf_counter() - start)
-    return best
-
-
 def inference(names, folder):
-    print("| Workload | `paddle.jit`'s file | Our file | Ratio | `oarlock.load` |")
-    print("|---|---|---|---|---|")
+    print_header("Workload", "`paddle.jit`'s file", "Our file", "Ratio", "`oarlock.load`")
     for name in names or FREE_AXES:
         paddle.seed(0)
         layer, arguments = WORKLOADS[name]()
@@ -56,13 +48,13 @@ def inference(names, folder):
         try:
             paddle.jit.save(layer, str(theirs), free_spec(name, arguments))
         except Exception as error:
-            print(f"| {name} | fails: {type(error).__name__} | | | |")
+            print_row(name, f"fails: {type(error).__name__}", "", "", "")
             continue
-        runs = [partial(predictor_of(path).run, list(arguments)) for path in (theirs, ours)]
+        runs = [partial(default_predictor(path).run, list(arguments)) for path in (theirs, ours)]
         runs.append(partial(oarlock.load(theirs), *arguments))
-        rounds = [[fastest(run) for run in runs] for _ in range(ROUNDS)]
+        rounds = [[least_seconds(run, SECONDS_PER_ROUND) for run in runs] for _ in range(ROUNDS)]
         a, b, c = (min(times) * 1e3 for times in zip(*rounds, strict=True))
-        print(f"| {name} | {a:.3f} ms | {b:.3f} ms | {b / a:.2f} | {c:.3f} ms |", flush=True)
+        print_row(name, f"{a:.3f} ms", f"{b:.3f} ms", f"{b / a:.2f}", f"{c:.3f} ms")
 
 
 def peak_megabytes():
@@ -81,7 +73,7 @@ def one_step(step, megabytes, path):
 
 
 def weights(sizes, folder):
-    print("| Weights | Save | Peak | Load | Peak |\n|---|---|---|---|---|")
+    print_header("Weights", "Save", "Peak", "Load", "Peak")
     for megabytes in sizes or ("96", "256", "512", "1024"):
         print(f"| {megabytes} MiB |", end=" ", flush=True)
         for step in ("save", "load"):

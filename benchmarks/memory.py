@@ -1,6 +1,6 @@
 """The memory that training takes, eagerly and compiled, one process for each.
 
-    python memory.py [--only train_encoder] [--steps 20]
+    python benchmarks/memory.py [--only train_encoder] [--steps 20]
 
 A row has resident megabytes beyond those of the model: the peak, compiling included, and what is
 held after a tenth of the steps and after all. The code that libraries page in is a column of its
@@ -12,6 +12,8 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+
+from measuring import print_header, print_row
 
 
 def megabytes(field):
@@ -36,11 +38,11 @@ def measure(name, engine, steps):
     code = megabytes("RssFile")
     cells = [f"{size - before:.1f}" for size in (megabytes("VmHWM") - code, held[0], held[-1])]
     cells.append(f"{code - code_before:.1f}")
-    print(f"| {name} | {engine} | {' | '.join(cells)} |")
+    print_row(name, engine, *cells)
 
 
 def main():
-    parser = argparse.ArgumentParser()
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="train_encoder")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--engines", default="eager,oarlock")
@@ -49,9 +51,7 @@ def main():
     if options.child:
         measure(options.only, options.engines, options.steps)
         return
-    print(
-        "| workload | engine | peak | early | last | code |\n|---|---|---|---|---|---|", flush=True
-    )
+    print_header("workload", "engine", "peak", "early", "last", "code")
     for name in options.only.split(","):
         for engine in options.engines.split(","):
             own = ["--child", f"--only={name}", f"--engines={engine}", f"--steps={options.steps}"]

@@ -11,6 +11,7 @@ import time
 import numpy as np
 import paddle
 import paddle.nn.functional as F
+from measuring import least_seconds
 
 import oarlock
 
@@ -103,12 +104,7 @@ def cases():
 
 def least_time(call):
     call()
-    times, end = [], time.thread_time() + 0.1
-    while len(times) < 3 or time.thread_time() < end:
-        start = time.thread_time()
-        call()
-        times.append(time.thread_time() - start)
-    return min(times) * 1e6
+    return least_seconds(call, 0.1, 3, time.thread_time) * 1e6
 
 
 def compared(function, arguments, with_gradient):

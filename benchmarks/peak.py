@@ -1,14 +1,14 @@
 """Measures the peak of one core, and the share of it that compiled matrix products reach.
 
-    python peak.py
+    python benchmarks/peak.py
 
 The peak is a loop of independent fused multiply-adds on registers. Each time is the least of many.
 """
 
 import ctypes
-import timeit
 
 import paddle
+from measuring import least_seconds, print_header, print_row
 
 import oarlock
 from oarlock.graph import DType
@@ -32,10 +32,9 @@ PRODUCTS = {
 }
 
 
-def least_seconds(run):
+def flops_of(run, operations):
     run()
-    count = max(3, int(0.5 / timeit.timeit(run, number=1)))
-    return min(timeit.repeat(run, number=1, repeat=count))
+    return operations / least_seconds(run, 0.5, 3)
 
 
 def spinner():
@@ -58,17 +57,16 @@ def product_flops(batch, rows, depth, columns, turned):
     a = paddle.randn([batch, depth, rows] if flags[0] else [batch, rows, depth])
     b = paddle.randn([batch, columns, depth] if flags[1] else [batch, depth, columns])
     compiled = oarlock.to_static(lambda a, b: paddle.matmul(a, b, *flags), full_graph=True)
-    return 2 * batch * rows * depth * columns / least_seconds(lambda: compiled(a, b))
+    return flops_of(lambda: compiled(a, b), 2 * batch * rows * depth * columns)
 
 
 def main():
-    spin, operations = spinner()
-    peak = operations / least_seconds(spin)
-    print(f"The peak is {peak / 1e9:.0f} GFLOP/s.\n\n| Product | Sizes | GFLOP/s | Of the peak |")
-    print("|---" * 4 + "|")
+    peak = flops_of(*spinner())
+    print(f"The peak is {peak / 1e9:.0f} GFLOP/s.\n")
+    print_header("Product", "Sizes", "GFLOP/s", "Of the peak")
     for name, (*shape, turned) in PRODUCTS.items():
         flops, text = product_flops(*shape, turned), " x ".join(map(str, shape[shape[0] == 1 :]))
-        print(f"| {name} | {text} | {flops / 1e9:.0f} | {flops / peak:.0%} |", flush=True)
+        print_row(name, text, f"{flops / 1e9:.0f}", f"{flops / peak:.0%}")
 
 
 if __name__ == "__main__":

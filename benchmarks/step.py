@@ -1,13 +1,13 @@
 """Races whole training steps: forward, backward, AdamW and clearing the gradients.
 
-    python step.py --engines eager,oarlock,inductor [--only train_mlp] [--threads 2]
+    python benchmarks/step.py --engines eager,oarlock,inductor [--only train_mlp] [--threads 2]
 
 Engines: eager; oarlock, which compiles the whole step; oarlock-layer, which compiles only the
 Layer; torch, with its fused AdamW; inductor, which compiles the model and the optimizer's step.
 The options and the cells are those of race.py.
 """
 
-import race
+import racing
 
 RATE, CHECKED_STEPS = 1e-4, 3
 
@@ -64,4 +64,7 @@ def peer_step(name, engine, threads, scratch):
 
 
 if __name__ == "__main__":
-    race.main("eager,oarlock-layer,oarlock", [name for name in race.NAMES if "train_" in name])
+    makers = dict.fromkeys(["eager", "oarlock-layer", "oarlock"], paddle_step)
+    makers |= dict.fromkeys(["torch", "inductor"], peer_step)
+    names = [name for name in racing.NAMES if name.startswith("train_")]
+    racing.main(__doc__, makers, "eager,oarlock-layer,oarlock", names)

@@ -1,6 +1,6 @@
 """Times workloads on one thread and on two by turns, in one process.
 
-    python threads.py [--only encoder,resnet] [--seconds 10]
+    python benchmarks/threads.py [--only encoder,resnet] [--seconds 10]
 
 A shared machine changes from second to second, so each round gives a gain of its own. It also
 runs a loop on registers alone on one core and on two, which shows what the machine has to give.
@@ -12,6 +12,7 @@ import time
 import timeit
 from concurrent.futures import ThreadPoolExecutor
 
+from measuring import print_header, print_row
 from peak import spinner
 from race import paddle_step
 
@@ -41,8 +42,9 @@ def main():
 
         return timeit.timeit(lambda: list(pool.map(long_spin, range(count))), number=1)
 
-    print("| Workload | One thread, ms | Two | Gain (quartiles) | Gain of a loop on registers |")
-    print("|---" * 5 + "|")
+    print_header(
+        "Workload", "One thread, ms", "Two", "Gain (quartiles)", "Gain of a loop on registers"
+    )
     for name in options.only.split(","):
         step, _ = paddle_step(name, "oarlock-frozen", 1, None)
         step()
@@ -51,8 +53,8 @@ def main():
             one, two = seconds_on(1, step), seconds_on(2, step)
             rounds.append((one, two, one / two, 2 * spinning(1) / spinning(2)))
         ones, twos, gains, bounds = zip(*rounds, strict=True)
-        times = " | ".join(f"{statistics.median(own) * 1e3:.3g}" for own in (ones, twos))
-        print(f"| `{name}` | {times} | {quartiles(gains)} | {quartiles(bounds)} |", flush=True)
+        times = [f"{statistics.median(own) * 1e3:.3g}" for own in (ones, twos)]
+        print_row(f"`{name}`", *times, quartiles(gains), quartiles(bounds))
 
 
 if __name__ == "__main__":

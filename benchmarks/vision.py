@@ -1,6 +1,6 @@
 """Times one network of each family in `paddle.vision.models`, at batch 1 and 16, on one thread.
 
-    python vision.py [--only resnet50,vgg11] [--batches 1,16]
+    python benchmarks/vision.py [--only resnet50,vgg11] [--batches 1,16]
 
 A time is the least of a second of calls. The other cells are speed-ups over eager, and say so if
 the result differs from eager's.
@@ -11,12 +11,12 @@ import multiprocessing
 import os
 import statistics
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import paddle
-from race import predictor_of
+from measuring import least_seconds, print_header, print_row
+from paddle_inference import predictor_of
 
 import oarlock
 
@@ -44,12 +44,14 @@ ENGINES = {
 
 def timed(run, x):
     """The least seconds, and the first result."""
-    times = []
-    while sum(times) < 1:
-        start = time.perf_counter()
+    result = None
+
+    def call():
+        nonlocal result
         result = run(x)
-        times.append(time.perf_counter() - start)
-    return min(times), np.array(result[0] if isinstance(result, list) else result)
+
+    seconds = least_seconds(call, 1)
+    return seconds, np.array(result[0] if isinstance(result, list) else result)
 
 
 def measure(name, batch):
@@ -82,16 +84,16 @@ def main():
     parser.add_argument("--only", default=",".join(NETWORKS))
     parser.add_argument("--batches", default="1,16")
     options, rows = parser.parse_args(), []
-    print("| Network | Batch | Eager |", " | ".join(ENGINES), "|\n" + "|---" * 6 + "|", flush=True)
+    print_header("Network", "Batch", "Eager", *ENGINES)
     for name in options.only.split(","):
         for batch in map(int, options.batches.split(",")):
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
                 eager, ratios, marks = process.submit(measure, name, batch).result()
             rows.append(ratios)
-            cells = " | ".join(f"{x:.1f}x{mark}" for x, mark in zip(ratios, marks, strict=True))
-            print(f"| {name} | {batch} | {eager * 1e3:.0f} ms | {cells} |", flush=True)
+            cells = [f"{x:.1f}x{mark}" for x, mark in zip(ratios, marks, strict=True)]
+            print_row(name, batch, f"{eager * 1e3:.0f} ms", *cells)
     means = (statistics.geometric_mean(column) for column in zip(*rows, strict=True))
-    print("| Geometric mean | | |", " | ".join(f"{mean:.1f}x" for mean in means), "|")
+    print_row("Geometric mean", "", "", *(f"{mean:.1f}x" for mean in means))
 
 
 if __name__ == "__main__":

@@ -69,30 +69,31 @@ def points(variant: int, rng: np.random.Generator) -> list[np.ndarray]:
 # ---- adapters: positional tensors in, tensors out, so that one signature serves every check
 
 
-class Keyed(nn.Layer):
-    def __init__(self, net: nn.Layer, key: str) -> None:
+class Adapter(nn.Layer):
+    def __init__(self, net: nn.Layer) -> None:
         super().__init__()
-        self.net, self.key = net, key
+        self.net = net
+
+
+class Keyed(Adapter):
+    def __init__(self, net: nn.Layer, key: str) -> None:
+        super().__init__(net)
+        self.key = key
 
     def forward(self, x: Tensor) -> Any:
         return self.net({self.key: x})
 
 
-class Listed(nn.Layer):
-    def __init__(self, net: nn.Layer) -> None:
-        super().__init__()
-        self.net = net
-
+class Listed(Adapter):
     def forward(self, x: Tensor) -> Any:
         return self.net([x])
 
 
-class Detector(nn.Layer):
+class Detector(Adapter):
     """Of ppdet: boxes after NMS in eval mode, and its real loss on fixed boxes in train mode."""
 
     def __init__(self, net: nn.Layer) -> None:
-        super().__init__()
-        self.net = net
+        super().__init__(net)
         self.truth = {
             "gt_bbox": paddle.to_tensor([[[9.0, 13, 71, 83], [51, 42, 119, 109]]] * 2),
             "gt_class": paddle.to_tensor([[[0], [2]]] * 2),
@@ -110,12 +111,12 @@ class Detector(nn.Layer):
         return found["bbox"], found["bbox_num"]
 
 
-class Logits(Listed):
+class Logits(Adapter):
     def forward(self, ids: Tensor) -> Tensor:
         return self.net(input_ids=ids, use_cache=False, return_dict=True).logits
 
 
-class CachedDecode(Listed):
+class CachedDecode(Adapter):
     """The greedy loop that people write: the prompt, then a token at a time on the KV cache."""
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -128,14 +129,14 @@ class CachedDecode(Listed):
         return paddle.stack(steps, 1)
 
 
-class Generate(Listed):
+class Generate(Adapter):
     def forward(self, ids: Tensor) -> Any:
         return self.net.generate(
             ids, max_new_tokens=4, decode_strategy="greedy_search", use_cache=True
         )
 
 
-class Laplace(Listed):
+class Laplace(Adapter):
     """A PINN residual, u_xx + u_yy. Each hessian is paddle.grad twice with create_graph=True."""
 
     def forward(self, x: Tensor, y: Tensor) -> Any:

@@ -14,11 +14,11 @@ from models import (
     CLAS,
     NO_DROPOUT,
     SERIES,
+    Adapter,
     Detector,
     Generate,
     Keyed,
     Laplace,
-    Listed,
     Logits,
     Model,
     find,
@@ -40,22 +40,22 @@ from paddle import Tensor, nn
 # ---- adapters
 
 
-class Translator(Listed):
+class Translator(Adapter):
     def forward(self, ids: Tensor) -> Tensor:
         return self.net(ids, decoder_input_ids=ids[:, :5], use_cache=False, return_dict=True).logits
 
 
-class BeamSearch(Listed):
+class BeamSearch(Adapter):
     def forward(self, ids: Tensor) -> Any:
         return self.net.generate(ids, max_new_tokens=3, decode_strategy="beam_search", num_beams=2)
 
 
-class Operator(Listed):
+class Operator(Adapter):
     def forward(self, u: Tensor, y: Tensor) -> Any:
         return self.net({"u": u, "y": y})
 
 
-class RealTimeDetector(Listed):
+class RealTimeDetector(Adapter):
     def forward(self, image: Tensor, im_shape: Tensor, scale_factor: Tensor) -> Any:
         return self.net([im_shape, image, scale_factor])
 

@@ -13,15 +13,18 @@ from __future__ import annotations
 import argparse
 import importlib
 import statistics
-import time
+import sys
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
 
 import paddle
 from models import Model
-from paddle import nn
 from processes import chosen_models, new_parser, rows, words
 from reference import arguments, build, compare, numbers
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+from measuring import least_seconds, print_header, print_row
+from paddle_inference import predictor_of
 
 COMPILERS = {
     "jit": ("paddle.jit", {"full_graph": True}),
@@ -33,17 +36,7 @@ ENGINES = ("eager", "inference", *COMPILERS)
 LEAST_CALLS = 5
 
 
-def predictor_of(layer: nn.Layer, inputs: list[paddle.Tensor], folder: str) -> Callable[..., Any]:
-    specs = [paddle.static.InputSpec.from_tensor(x, f"x{i}") for i, x in enumerate(inputs)]
-    paddle.jit.save(paddle.jit.to_static(layer, specs, full_graph=True), f"{folder}/m")
-    config = paddle.inference.Config(f"{folder}/m.json", f"{folder}/m.pdiparams")
-    config.enable_mkldnn()
-    config.set_cpu_math_library_num_threads(1)
-    predictor = paddle.inference.create_predictor(config)
-    return lambda *xs: predictor.run(list(xs))
-
-
-def least_seconds(
+def time_engine(
     model: Model, engine: str, args: argparse.Namespace, folder: str, eager_done: Callable[[], None]
 ) -> float:
     run = layer = build(model)
@@ -58,15 +51,7 @@ def least_seconds(
             run = importlib.import_module(module).to_static(layer, **options)
         run(*inputs)
         compare(want, numbers(run(*inputs)), engine)
-        times, end = [], time.perf_counter() + args.seconds
-        while (start := time.perf_counter()) < end or len(times) < LEAST_CALLS:
-            run(*inputs)
-            times.append(time.perf_counter() - start)
-    return min(times)
-
-
-def print_row(*cells: str) -> None:
-    print("|", " | ".join(cells), "|", flush=True)
+        return least_seconds(lambda: run(*inputs), args.seconds, LEAST_CALLS)
 
 
 def main() -> None:
@@ -78,9 +63,8 @@ def main() -> None:
         parser.error(f"--engines takes {', '.join(ENGINES)}")
     chosen = chosen_models(parser, args)
     ratios: dict[str, list[float]] = {engine: [] for engine in args.engines if engine != "eager"}
-    print_row("Model", "eager", *ratios)
-    print_row(*["---"] * (len(ratios) + 2))
-    for model, (eager, *others) in rows(least_seconds, chosen, ["eager", *ratios], args):
+    print_header("Model", "eager", *ratios)
+    for model, (eager, *others) in rows(time_engine, chosen, ["eager", *ratios], args):
         cells = [f"{eager.detail * 1e3:.3g} ms" if eager.kind == "pass" else "fails"]
         for own, verdict in zip(ratios.values(), others, strict=True):
             if eager.kind == verdict.kind == "pass":

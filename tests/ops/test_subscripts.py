@@ -5,6 +5,7 @@ import random
 import numpy as np
 import paddle
 import pytest
+from samples.subscripting import written
 from shadow import Shadow, assert_same, host_calls
 
 from oarlock.graph import GraphFailure
@@ -41,12 +42,6 @@ def random_subscript(seed):
 
 def numbered(shape):
     return paddle.to_tensor(np.arange(np.prod(shape), dtype="float32").reshape(shape))
-
-
-def written(x, subscript, value):
-    x = x.clone()
-    x[subscript] = value
-    return x
 
 
 @pytest.mark.parametrize("writes", [False, True], ids=["read", "write"])
