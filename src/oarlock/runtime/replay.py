@@ -27,7 +27,7 @@ from oarlock.ops.autograd import custom_gradient, gradient, leaf
 from oarlock.ops.calls import Slot, call, leaves, map_nest
 from oarlock.ops.execution import bind_call
 from oarlock.runtime.replay_autograd import custom_gradient_step, take_gradient
-from oarlock.transforms.differentiate.activity import reads
+from oarlock.transforms.queries import reads
 
 # A value is held as a tensor, as an array if a primitive made it, or as a tuple if it is a list.
 Values: TypeAlias = dict[Value, Any]
