@@ -3,6 +3,7 @@
 import numpy as np
 import paddle
 import pytest
+from native.graphs import branch, loop
 from shadow import assert_same
 
 from oarlock.graph import (
@@ -42,22 +43,6 @@ def given(builder, *shape, dtype=DType.FLOAT32, **passed):
 
 def flag_input(builder):
     return given(builder, dtype=DType.BOOL, is_number=True)
-
-
-def branch(builder, flag, *arms, types=None, binds=()):
-    blocks = []
-    for arm in arms:
-        with builder.inside(Block()) as block:
-            block.results = arm()
-        blocks.append(block)
-    types = types or [value.type for value in blocks[0].results]
-    return builder.add(p.branch, [flag], types, blocks=blocks, binds=binds).outputs
-
-
-def loop(builder, start, body):
-    with builder.inside(Block([Value(value.type) for value in start])) as block:
-        block.results = body(*block.params)
-    return builder.add(p.loop, start, [x.type for x in block.results[1:]], blocks=[block]).outputs
 
 
 def simplified(builder, results, *calls):
@@ -124,14 +109,14 @@ def test_branch_on_a_constant_is_its_arm(builder):
     x, rows = given(builder, 2, 3), Symbol(3)
     arms = (lambda: [p.concat([x, x], 0)], lambda: [x])
     types = [TensorType(x.dtype, (rows.size, 3))]
-    (y,) = branch(builder, p.constant(2) > 1, *arms, types=types, binds=[rows])
+    (y,) = branch(p.constant(2) > 1, *arms, types=types, binds=[rows])
     assert "if" not in names(simplified(builder, [y + rows.size], [X]).body)
 
 
 def test_branch_that_computes_nothing_is_a_select(builder):
     flag, x = flag_input(builder), given(builder, 2, 3)
     y = -x
-    results = branch(builder, flag, lambda: [p.constant(True), x], lambda: [p.constant(False), y])
+    results = branch(flag, lambda: [p.constant(True), x], lambda: [p.constant(False), y])
     graph = simplified(builder, results, [True, X], [False, X])
     assert "if" not in names(graph.body) and graph.body.results[0] is graph.body.params[0]
 
@@ -144,7 +129,7 @@ def test_branch_keeps_its_effects_and_loses_unused_results(builder):
         builder.add(call, [x], [], {"kernel": kernel, "args": (Slot(0),), "kwargs": {}})
         return [p.exp(x)]
 
-    branch(builder, flag, noisy, lambda: [p.log(x)])
+    branch(flag, noisy, lambda: [p.log(x)])
     graph = remove_dead_code(builder.graph)
     assert names(graph.body) == ["if", "call"]
     replay(graph)(False, X), replay(graph)(True, X)
@@ -158,7 +143,7 @@ def test_loop_loses_invariants_and_what_it_carries_in_vain(builder):
         step = p.floor_divide(divisor, divisor)
         return [count < 3, count + step, total + p.tanh(x), p.exp(unused), p.sin(total)]
 
-    outputs = loop(builder, [p.constant(0), x, x], body)
+    outputs = loop(body, [p.constant(0), x, x])
     graph = simplified(builder, [outputs[1]], [X, 2])
     (body,) = graph.body.nodes[-1].blocks
     assert names(body) == ["floor_divide", "less", "add", "add"] and len(body.params) == 2
