@@ -295,6 +295,9 @@ class Engine:
         if is_entry:
             self.calls.append(Call(values[1][self.spec.is_method :], values[2]))
         station.segments = [segment, *station.segments]  # The newest is the most general.
+        if traced.stop and traced.stop.name == "too-large" and not is_entry:
+            # After a break only the interpreter can go on, and CPython runs a long loop far faster.
+            self._entry.is_given_up, self._entry.segments = True, []
         logs.note_compilation(self.name, traced, compilation.cause)
 
     # `explain` and `verify` override these two and `_compile`, to watch a call.

@@ -1,15 +1,24 @@
-"""Ends a trace that is too large, or that a long loop is on course to make so."""
+"""Ends a trace that is too large, or that a long loop or a recursion is on course to make so."""
 
+import operator
+import sys
+from typing import Any
+
+from oarlock.capture.forecasts import Run, Runs
 from oarlock.capture.interpreter.frames import Frame
-from oarlock.capture.polyfills.iterators import RangeIterator
+from oarlock.capture.state import numbers
 from oarlock.capture.state.context import Context
+from oarlock.capture.state.values import Varying
 
 MOST_CALLS = 3_000_000
 MOST_OPS = 100_000
+MOST_BLIND_TRIPS = 10_000  # Of a loop with no end in sight.
+MOST_IDLE_RECURSIONS = 30_000  # Calls under a recursion that has made no tensor op.
 MOST_FRAMES = 10_000
 
 _CALLS_A_LOOK = 1024
 _EVIDENCE = 0.03  # Of a limit. A loop that has used less may well be about to break.
+_TESTS = {id(getattr(operator, name)) for name in ("lt", "le", "eq", "ne", "gt", "ge", "truth")}
 
 
 class TooLarge(Exception):
@@ -19,27 +28,70 @@ class TooLarge(Exception):
 class Limits:
     def __init__(self, ctx: Context) -> None:
         self.ctx, self.calls = ctx, 0
-        self._first_seen: dict[int, tuple[RangeIterator, int, int, int]] = {}
+        self._runs = Runs()
 
-    def count_call(self, frames: list[Frame]) -> None:
+    def count_call(self, frames: list[Frame], function: Any, args: tuple[Any, ...]) -> None:
         self.calls += 1
-        if self.calls > MOST_CALLS or self.ctx.work > MOST_OPS or len(frames) > MOST_FRAMES:
-            raise _too_large("the code takes")
         if self.calls % _CALLS_A_LOOK == 0:
-            for value in (value for frame in frames for value in frame.stack):
-                if type(value) is RangeIterator and type(value.left) is int:
-                    self._forecast(value)
+            self._check_depth(frames)
+        if self.calls > MOST_CALLS or self.ctx.work > MOST_OPS:
+            raise TooLarge(f"the code takes more than {_nearest_limit(self.calls, self.ctx.work)}")
+        if id(function) in _TESTS and (gap := self._gap(*args[:2])) is not None:
+            self._runs.note_gap(frames, gap)
 
-    def _forecast(self, loop: RangeIterator) -> None:
-        now = loop, loop.left, self.calls, self.ctx.work
-        _, left, calls, ops = self._first_seen.setdefault(id(loop), now)
-        used = max((self.calls - calls) / MOST_CALLS, (self.ctx.work - ops) / MOST_OPS)
-        trips = left - loop.left
-        # A few trips say little of the others.
-        if used > _EVIDENCE and trips >= 100 and left > 2 * trips / used:
-            raise _too_large(f"a loop with {loop.left} trips to go would take")
+    def count_jump_back(self, frames: list[Frame], source: int) -> None:
+        """The top frame has jumped back from the instruction `source`."""
+        loop = frames[-1].routine.flow.loops.get(frames[-1].pc)
+        if loop is not None and source in loop.body:
+            self._check_loop(self._runs.end_trip(frames, loop, self.calls, self.ctx.work))
+
+    def _gap(self, a: Any = None, b: Any = 0) -> float | None:
+        a, b = self._number(a), self._number(b)
+        return None if a is None or b is None else abs(a - b)
+
+    def _number(self, value: Any) -> float | None:
+        if type(value) is Varying and numbers.is_early(self.ctx, value):
+            value = value.hint
+        return value if type(value) in (int, float) and abs(value) < 2**63 else None
+
+    def _check_loop(self, run: Run) -> None:
+        calls, ops = self.calls - run.calls, self.ctx.work - run.ops
+        if run.trips < MOST_BLIND_TRIPS and not _is_telling(run, _share(calls, ops)):
+            return
+        if (left := run.trips_left()) is not None:
+            scale = left / run.trips
+            totals = self.calls + calls * scale, self.ctx.work + ops * scale
+            if _share(*totals) > 1:
+                limit = _nearest_limit(*totals)
+                raise TooLarge(f"a loop with {left:.0f} trips to go would take more than {limit}")
+        elif run.trips >= MOST_BLIND_TRIPS:
+            raise TooLarge(f"a loop has made {MOST_BLIND_TRIPS:,} trips, with no end in sight")
+
+    def _check_depth(self, frames: list[Frame]) -> None:
+        real = [frame for frame in frames if not frame.routine.is_polyfill]
+        for count, most in ((len(real), sys.getrecursionlimit()), (len(frames), MOST_FRAMES)):
+            if count > most:
+                raise TooLarge(f"calls are nested more than {most:,} deep")
+        outermost: dict[Any, Frame] = {}
+        for frame in real:
+            first = outermost.setdefault(frame.routine, frame)
+            if first is not frame and first.entry and not frame.routine.is_library:
+                calls, ops = first.entry
+                if ops == self.ctx.work and self.ctx.calls - calls > MOST_IDLE_RECURSIONS:
+                    count = f"{MOST_IDLE_RECURSIONS:,} calls"
+                    raise TooLarge(f"a recursion has made {count}, and no tensor op")
 
 
-def _too_large(subject: str) -> TooLarge:
-    limits = f"{MOST_OPS} tensor ops, {MOST_CALLS} Python operations or {MOST_FRAMES} frames"
-    return TooLarge(f"unrolling {subject} more than {limits}")
+def _is_telling(run: Run, share: float) -> bool:
+    """Whether the trips so far say enough. Of several ways out, some may not be foreseen."""
+    return share >= _EVIDENCE and run.trips >= (2 if len(run.exit_tests) == 1 else 100)
+
+
+def _share(calls: float, ops: float) -> float:
+    return max(calls / MOST_CALLS, ops / MOST_OPS)
+
+
+def _nearest_limit(calls: float, ops: float) -> str:
+    if ops / MOST_OPS > calls / MOST_CALLS:
+        return f"{MOST_OPS:,} tensor ops"
+    return f"{MOST_CALLS:,} Python operations"

@@ -43,7 +43,7 @@ class Tracer(Machine):
 
     def invoke(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         ctx = self.ctx
-        self.limits.count_call(self.frames)
+        self.limits.count_call(self.frames, function, args)
         while True:
             try:
                 result = call(ctx, function, args, kwargs)

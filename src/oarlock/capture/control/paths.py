@@ -184,6 +184,8 @@ class Exploration:
             while True:
                 frame, index = frames[-1], frames[-1].pc
                 machine.step()
+                if frame.pc <= index:
+                    machine.limits.count_jump_back(frames, index)
                 is_watched = self.ctx.heap.is_forked or self.ctx.lessons.loops or not frames
                 if is_watched and self._must_wait(path, frame, index):
                     return

@@ -84,6 +84,26 @@ class Flow:
         return {target for index in loop.body for target in self.successors[index]} - loop.body
 
     @cached_property
+    def exit_tests(self) -> dict[int, list[range]]:
+        """By a loop's header, the instructions that decide each way out of it but raising."""
+        return {
+            header: [
+                self._line_before(index) for index in loop.body if self._may_leave(loop, index)
+            ]
+            for header, loop in self.loops.items()
+        }
+
+    def _may_leave(self, loop: Loop, index: int) -> bool:
+        op, target, _, _ = self.instructions[index]
+        return op.startswith("jump_if") and bool({index + 1, target} - loop.body - self.doomed)
+
+    def _line_before(self, index: int) -> range:
+        start = index
+        while start and self.instructions[start - 1].line == self.instructions[index].line:
+            start -= 1
+        return range(start, index)
+
+    @cached_property
     def stops(self) -> frozenset[int]:
         """Where a path waits for the others: where paths meet, and just outside each loop."""
         predecessors = self._search.predecessors
