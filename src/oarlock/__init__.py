@@ -6,12 +6,12 @@ from oarlock import _versions  # noqa: F401 - First, since all that follows reli
 from oarlock import distributed, marker
 from oarlock.api.conversion import to_static
 from oarlock.api.engine import RecompileLimitWarning
+from oarlock.api.explaining.report import explain
 from oarlock.api.logs import set_code_level, set_verbosity
-from oarlock.api.report import explain
-from oarlock.api.saving import export_onnx, save
+from oarlock.api.saving.translated_layer import TranslatedLayer, load
+from oarlock.api.saving.writers import export_onnx, save
 from oarlock.api.static_function import StaticFunction, enable_to_static
 from oarlock.api.switch import install, uninstall
-from oarlock.api.translated_layer import TranslatedLayer, load
 from oarlock.api.verifying.verdict import verify
 from oarlock.capture.breaks import ConversionError
 from oarlock.marker import ignore_module, not_to_static

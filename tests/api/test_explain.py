@@ -16,7 +16,7 @@ import pytest
 
 import oarlock
 from oarlock import progress
-from oarlock.api import timing
+from oarlock.api.explaining import timing
 from oarlock.runtime import program
 
 X = paddle.to_tensor([[2.0, 1.0], [1.0, 3.0]])

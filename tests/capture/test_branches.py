@@ -15,7 +15,7 @@ from paddle.static import nn as static
 from twins import agrees, observed, ramp, tensor
 
 import oarlock
-from oarlock.api.report import report_of
+from oarlock.api.explaining.report import report_of
 
 SIGNS = [(ramp(2, 3) * 0 + k,) for k in (1.5, -2.0, 0.25, 9.0)]
 NATIVE = []

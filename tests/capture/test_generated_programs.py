@@ -12,7 +12,7 @@ import pytest
 from twins import observed, tensor
 
 import oarlock
-from oarlock.api.report import report_of
+from oarlock.api.explaining.report import report_of
 
 PROGRAMS = int(os.environ.get("OARLOCK_PROGRAMS", "60"))
 TENSORS = ["a", "b", "box.value", "pair[0]", "table['key']"]

@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 
 import oarlock
-from oarlock.api.report import report_of
+from oarlock.api.explaining.report import report_of
 
 
 def tensor(*values, dtype="float32"):

@@ -12,7 +12,7 @@ from pair import on_two_ranks
 from training.against_eager import data, same
 
 import oarlock
-from oarlock.api.report import report_of
+from oarlock.api.explaining.report import report_of
 from oarlock.distributed import ranks, to_static
 
 SHARDED = {"sharding": {"enable": True}}

@@ -1,5 +1,6 @@
 """The options of `save` and `export_onnx`, and the Layer that `load` gives."""
 
+import collections
 import copy
 
 import numpy as np
@@ -397,3 +398,26 @@ def test_onnx_weights_too_large_for_one_file_go_beside_it(path, monkeypatch):
     oarlock.export_onnx(net := mlp(), path, SPEC)
     assert path.with_suffix(".onnx.data").exists()
     assert_same(with_onnx_runtime(path)(X.numpy()), arrays(net(X)))
+
+
+Pair = collections.namedtuple("Pair", "a b")
+
+
+@pytest.mark.parametrize("source", ["specs", "examples", "a call"])
+@pytest.mark.parametrize("nest", [Pair, collections.OrderedDict])
+def test_inputs_in_a_named_tuple_or_an_ordered_dict(nest, source, path):
+    @oarlock.to_static(full_graph=True)
+    def difference(x):
+        return x.a - x.b if nest is Pair else x["a"] - x["b"]
+
+    argument = nest(b=X, a=X * 3)
+    difference(argument)
+    specs = nest(b=InputSpec([None, 3]), a=InputSpec([None, 3]))
+    oarlock.save(difference, path, {"specs": [specs], "examples": [argument]}.get(source))
+    same(oarlock.load(path)(X, X * 5), X * -4)
+
+
+@pytest.mark.parametrize("item", [X, SPEC[0]])
+def test_inputs_in_another_kind_of_dict_are_not_saved_as_weights(item, path):
+    with pytest.raises(TypeError, match="nested in a defaultdict"):
+        oarlock.save(lambda x: x["a"] * 2, path, [collections.defaultdict(None, a=item)])

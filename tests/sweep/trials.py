@@ -8,7 +8,7 @@ import paddle
 from staging import Staged, flat, seed
 
 import oarlock
-from oarlock.api.report import report_of
+from oarlock.api.explaining.report import report_of
 from oarlock.ops.primitives.randomness import scramble
 
 UNDEFINED = re.compile(

@@ -5,7 +5,7 @@ import paddle
 from paddle import nn
 
 import oarlock
-from oarlock.api.report import report_of
+from oarlock.api.explaining.report import report_of
 
 
 def data(*shape, seed=0, dtype="float32"):

@@ -1,1 +1,1 @@
-"""The public face: `to_static`, `StaticFunction`, its cache and `explain`."""
+"""The public functions and classes, and the engine that runs a compiled call."""

@@ -31,7 +31,7 @@ class Subject:
 
     def engine(self, cls: type[_E], backend: Backend | None = None) -> _E:
         options = self.compiled._options
-        engine = cls(self.compiled.function_spec, backend or options.backend, False, options.freeze)
+        engine = cls(self.compiled._engine.spec, backend or options.backend, False, options.freeze)
         engine.name = self.name
         return engine
 

@@ -1,10 +1,12 @@
-"""Matches arguments with an `input_spec`, and makes example arguments from one."""
+"""Describes arguments by `InputSpec`s, and matches them with an `input_spec`."""
 
 import functools
 import inspect
+import operator
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,14 +17,35 @@ from oarlock.capture.state import kinds
 from oarlock.host import eager
 from oarlock.ops.calls import map_nest
 
-# Sizes to try for a free first axis, and for other free axes. Images start large: a map that the
-# strides have shrunk to one pixel would have the trace assume that it always is.
-_EXAMPLE_SIZES = ((4, 4), (32, 32), (96, 96), (224, 224))
-_IMAGE_SIZES = ((4, 96), (4, 224), (32, 32), (4, 4))
 
-
-def _is_free(size: Any) -> bool:
+def is_free(size: Any) -> bool:
     return size is None or size == -1
+
+
+def _is_named_tuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and any("_fields" in kinds.class_dict(x) for x in kinds.mro(cls))
+
+
+def map_arguments(change: Callable[[Any], Any], nest: Any) -> Any:
+    """`map_nest`, also through named tuples and OrderedDicts. It runs none of the user's code."""
+
+    def enter(item: Any) -> Any:
+        cls = type(item)
+        if cls is OrderedDict:
+            return OrderedDict(map_nest(enter, dict(item)))
+        if _is_named_tuple(cls):
+            old = list(tuple.__iter__(item))
+            new = map_nest(enter, old)
+            return item if all(map(operator.is_, old, new)) else tuple.__new__(cls, new)
+        return change(item)
+
+    return map_nest(enter, nest)
+
+
+def argument_leaves(nest: Any) -> list[Any]:
+    found: list[Any] = []
+    map_arguments(found.append, nest)
+    return found
 
 
 def specs_in(nest: Any) -> Iterator[Any]:
@@ -41,7 +64,7 @@ def as_specs(nest: Any) -> Any:
             return InputSpec(list(leaf.shape), leaf.dtype, None, leaf.stop_gradient)
         return leaf
 
-    return map_nest(spec, nest)
+    return map_arguments(spec, nest)
 
 
 @dataclass(frozen=True)
@@ -67,10 +90,6 @@ class FunctionSpec:
     @property
     def args_name(self) -> list[str]:
         return list(self.positional_names[self.is_method :])
-
-    @property
-    def flat_input_spec(self) -> list[Any] | None:
-        return None if self.input_spec is None else list(specs_in(self.input_spec))
 
     def free_axes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int, frozenset[int]]:
         """The axes that the spec leaves open, by the `id` of each tensor that it describes."""
@@ -116,7 +135,7 @@ def _match(spec: Any, value: Any, name: str, free: dict[int, frozenset[int]]) ->
 def _match_tensor(spec: Any, value: Any, name: str, free: dict[int, frozenset[int]]) -> None:
     if not isinstance(value, paddle.Tensor):
         return
-    wanted, shape = [None if _is_free(size) else size for size in spec.shape], list(value.shape)
+    wanted, shape = [None if is_free(size) else size for size in spec.shape], list(value.shape)
     if len(wanted) != len(shape) or any(
         a not in (None, b) for a, b in zip(wanted, shape, strict=True)
     ):
@@ -128,39 +147,12 @@ def _match_tensor(spec: Any, value: Any, name: str, free: dict[int, frozenset[in
     free[id(value)] = free.get(id(value), axes) & axes
 
 
-def examples(nest: Any, for_saving: bool = False) -> Iterator[Any]:
-    """Arguments that fit the specs, for trying in turn. Only their types matter."""
-
-    def shape_of(spec: Any, sizes: tuple[int, int]) -> tuple[int, ...]:
-        return tuple(sizes[axis > 0] if _is_free(n) else n for axis, n in enumerate(spec.shape))
-
-    def example(leaf: Any, sizes: tuple[int, int], as_declared: bool) -> Any:
-        if not isinstance(leaf, InputSpec):
-            return leaf
-        tensor = paddle.zeros(shape_of(leaf, sizes), leaf.dtype)
-        tensor.stop_gradient = (
-            (leaf.stop_gradient and not for_saving)
-            or not as_declared
-            or not tensor.is_floating_point()
-        )
-        return tensor
-
-    specs = list(specs_in(nest))
-    options = _IMAGE_SIZES if any(len(spec.shape) == 4 for spec in specs) else _EXAMPLE_SIZES
-    distinct = {tuple(shape_of(spec, sizes) for spec in specs): sizes for sizes in options}
-    # A spec asks for gradients unless told otherwise, which few models mean.
-    # A saved model may be given an input that has them, and must then know where they stop.
-    for as_declared in (for_saving, not for_saving):
-        for sizes in distinct.values():
-            yield map_nest(functools.partial(example, sizes=sizes, as_declared=as_declared), nest)
-
-
 class Call:
     """The form of a call's arguments. It keeps none of the user's objects alive."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:
-            self._nest = map_nest(_held_loosely, as_specs((args, kwargs)))
+            self._nest = map_arguments(_held_loosely, as_specs((args, kwargs)))
         except RecursionError:  # A container that holds itself.
             self._nest = _Loose(args)
 
@@ -173,10 +165,10 @@ class Call:
                 (leaf.shape, leaf.dtype) if type(leaf) is InputSpec else getattr(leaf, "kind", leaf)
             )
 
-        return repr(map_nest(brief, self._nest))
+        return repr(map_arguments(brief, self._nest))
 
     def arguments(self) -> Any:
-        return map_nest(lambda x: x.get() if type(x) is _Loose else x, self._nest)
+        return map_arguments(lambda x: x.get() if type(x) is _Loose else x, self._nest)
 
 
 class _Loose:

@@ -15,7 +15,7 @@ from typing import Any
 from paddle.nn import Layer
 
 from oarlock.api.engine import Engine
-from oarlock.api.introspection import Introspection
+from oarlock.api.inspecting.introspection import Introspection
 from oarlock.api.specs import FunctionSpec
 from oarlock.capture.rules.table import add_rule, method, replace
 from oarlock.host import jit
@@ -60,13 +60,10 @@ class StaticFunction(Introspection):
         self._function, self._options = function, options
         self._instance = None if instance is None else weakref.ref(instance)
         self._per_instance: dict[int, StaticFunction] = {}
-        self.function_spec = FunctionSpec(
-            function, options.input_spec, instance is not None, options.enforces_spec
-        )
-        self._engine = Engine(
-            self.function_spec, options.backend, options.full_graph, options.freeze
-        )
-        if instance is not None:
+        is_method = instance is not None
+        spec = FunctionSpec(function, options.input_spec, is_method, options.enforces_spec)
+        self._engine = Engine(spec, options.backend, options.full_graph, options.freeze)
+        if is_method:
             self._look_like_a_method()
 
     def _look_like_a_method(self) -> None:
@@ -105,8 +102,7 @@ class StaticFunction(Introspection):
     def _method_of_objects(self) -> StaticFunction:
         """One for all instances of a class without weak references. Its guards tell them apart."""
         shared = StaticFunction(self._function, self._options)
-        shared.function_spec = dataclasses.replace(shared.function_spec, is_method=True)
-        shared._engine.spec = shared.function_spec
+        shared._engine.spec = dataclasses.replace(shared._engine.spec, is_method=True)
         return shared
 
     @property
@@ -149,6 +145,8 @@ class StaticFunction(Introspection):
         original, instance = self.dygraph_function, self.class_instance
         if instance is None:
             return original
+        if type(self._function) is Unbound:
+            original = self._function.function
         own, cls = vars(instance), type(instance)
         names = [name for name, value in own.items() if value is self]
         for base in cls.__mro__:
@@ -161,8 +159,8 @@ class StaticFunction(Introspection):
             if inspect.getattr_static(cls, name, None) is self._function:
                 own.pop(name, None)  # A bound method there would tie the Layer in a cycle.
             else:
-                own[name] = self._function.function if type(self._function) is Unbound else original
-        return self._function.function if type(self._function) is Unbound else original
+                own[name] = original
+        return original
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         instance = self.class_instance
@@ -190,6 +188,7 @@ class StaticFunction(Introspection):
 
 
 def is_traced() -> bool:
+    """True in code that is being captured."""
     return False
 
 

@@ -6,9 +6,9 @@ from typing import Any
 from oarlock import marker
 from oarlock.api.conversion import adopted, to_static
 from oarlock.api.logs import set_code_level, set_verbosity
-from oarlock.api.saving import save
+from oarlock.api.saving.translated_layer import TranslatedLayer, load
+from oarlock.api.saving.writers import save
 from oarlock.api.static_function import StaticFunction, enable_to_static
-from oarlock.api.translated_layer import TranslatedLayer, load
 from oarlock.capture.rules.table import replace
 from oarlock.host import jit
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import paddle
 
-from oarlock.api.translated_layer import TranslatedLayer, load
+from oarlock.api.saving.translated_layer import TranslatedLayer, load
 from oarlock.cli.samples import Shapes, arrays, largest_difference, sample
 from oarlock.formats.files import weights
 

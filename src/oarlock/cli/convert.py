@@ -7,8 +7,8 @@ from typing import Any
 
 import paddle
 
-from oarlock.api.saving import export_onnx, save
-from oarlock.api.translated_layer import TranslatedLayer, load
+from oarlock.api.saving.translated_layer import TranslatedLayer, load
+from oarlock.api.saving.writers import export_onnx, save
 from oarlock.cli.samples import Shapes, arrays, largest_difference, sample
 from oarlock.formats.files.locating import as_path
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 import oarlock
-from oarlock.api.saving import DEFAULT_OPSET
+from oarlock.api.saving.writers import DEFAULT_OPSET
 from oarlock.cli.bench import bench
 from oarlock.cli.convert import convert
 from oarlock.cli.inspect import inspect

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import paddle
 
-from oarlock.api.translated_layer import TranslatedLayer
+from oarlock.api.saving.translated_layer import TranslatedLayer
 from oarlock.formats.files.program import Var
 from oarlock.graph import DType
 

@@ -8,7 +8,8 @@ from paddle import Tensor
 from paddle.io.dataloader.collate import default_collate_fn
 from paddle.static import InputSpec
 
-from oarlock.api.specs import as_specs, examples
+from oarlock.api.spec_tracing import examples
+from oarlock.api.specs import as_specs
 from oarlock.distributed.steps import as_list
 from oarlock.ops.calls import leaves
 

@@ -72,6 +72,13 @@ def _refuse_what_cannot_be_averaged(layer: nn.Layer) -> None:
             raise NotImplementedError(f"`{name}` has sparse=True, which is not supported")
 
 
+def _set_training(layer: nn.Layer, is_training: bool) -> None:
+    if is_training:
+        layer.train()
+    else:
+        layer.eval()
+
+
 class _AttendingEngine(Engine):
     """The other ranks wait for as long as this one compiles."""
 
@@ -103,7 +110,7 @@ class DistModel:
     def _compiled(self, function: Any, specs: tuple[Any, ...] | None) -> StaticFunction:
         full_graph = self._steps.plan.full_graph
         compiled = StaticFunction(function, Options(specs, full_graph=full_graph), self._steps)
-        compiled._engine = engine = _AttendingEngine(compiled.function_spec, "native", full_graph)
+        compiled._engine = engine = _AttendingEngine(compiled._engine.spec, "native", full_graph)
         engine.ranks = self._steps.ranks
         return compiled
 
@@ -119,7 +126,7 @@ class DistModel:
     def _select(self, mode: str) -> None:
         self._check(mode)
         self._mode = mode
-        self._steps.layer.train() if mode == "train" else self._steps.layer.eval()
+        _set_training(self._steps.layer, mode == "train")
 
     def _check(self, mode: str) -> None:
         if mode not in _STEPS:
@@ -199,12 +206,12 @@ class Program:
         return state.state_of(self._steps, mode, state.own_tensors if is_training else lambda _: {})
 
     @cached_property
-    def graph(self) -> Graph:
+    def _graph(self) -> Graph:
         steps, is_training = self._steps, self._mode == "train"
         arguments = (steps, *self._splitter.example(self._mode))
         modes = [(x, x.training) for x in steps.layer.sublayers(include_self=True)]
         if steps.layer.training != is_training:
-            steps.layer.train() if is_training else steps.layer.eval()
+            _set_training(steps.layer, is_training)
         try:
             with paddle.set_grad_enabled(is_training):
                 values: Any = (_STEPS[self._mode], arguments, {}, None, None)
@@ -217,4 +224,4 @@ class Program:
         return traced.graph
 
     def __str__(self) -> str:
-        return format_graph(self.graph)
+        return format_graph(self._graph)

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Literal
 
 import paddle
 import paddle.distributed as dist
@@ -38,7 +38,7 @@ class Ranks:
             dist.init_parallel_env()
         self.own: int = dist.get_rank()
         self.count: int = dist.get_world_size()
-        self.stage = "reported"
+        self.stage: Literal["absent", "present", "reported", "sharing"] = "reported"
 
     def total(self, x: Tensor) -> Tensor:
         """The sum over the ranks, in the place of `x`."""

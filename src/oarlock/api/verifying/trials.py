@@ -79,7 +79,7 @@ class Trials:
         return args, {name: own.get(id(x), x) for name, x in self._kwargs.items()}
 
     def _roots(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        names = ["self"] * len(self.subject.bound) + self.subject.compiled.function_spec.args_name
+        names = ["self"] * len(self.subject.bound) + self.subject.compiled._engine.spec.args_name
         roots = {names[i] if i < len(names) else f"args[{i}]": x for i, x in enumerate(args)}
         return roots | kwargs | {f"{self.subject.name}()": self.subject.function}
 

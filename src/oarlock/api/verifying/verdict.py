@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from oarlock.api.afresh import Subject
-from oarlock.api.report import Report, quoted_line, report_of
+from oarlock.api.explaining.report import Report, quoted_line, report_of
 from oarlock.api.verifying.capture_faults import EagerLog, GraphLog, wrong_taping, wrong_value
 from oarlock.api.verifying.code_faults import ByHalves, Culprit, OpByOp
 from oarlock.api.verifying.comparing import mismatches, sensitivity

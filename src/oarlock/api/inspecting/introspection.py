@@ -8,16 +8,22 @@ import textwrap
 from typing import Any
 
 from oarlock.api.engine import Engine
-from oarlock.api.programs import ConcreteProgram, MainProgram, Variable, concrete_program
-from oarlock.api.rendering import render
-from oarlock.api.specs import Call, FunctionSpec, as_specs
+from oarlock.api.inspecting.programs import (
+    ConcreteProgram,
+    DeclaredSpec,
+    MainProgram,
+    Variable,
+    concrete_program,
+)
+from oarlock.api.inspecting.rendering import render
+from oarlock.api.spec_tracing import SpecTrace, trace_from_specs
+from oarlock.api.specs import Call, as_specs
 from oarlock.capture.breaks import ConversionError
 
 
 class Introspection:
     """The part of `StaticFunction` that compiles for reading rather than for running."""
 
-    function_spec: FunctionSpec
     _engine: Engine
     _function: Any
 
@@ -25,18 +31,26 @@ class Introspection:
     def class_instance(self) -> Any:
         raise NotImplementedError
 
-    def _program(
+    @property
+    def function_spec(self) -> DeclaredSpec:
+        spec = self._engine.spec
+        return DeclaredSpec(spec.dygraph_function, spec.args_name, spec.input_spec)
+
+    def _trace(
         self,
         input_spec: Any,
         keywords: Any = None,
         with_hook: bool = False,
         for_saving: bool = False,
-    ) -> ConcreteProgram:
+    ) -> SpecTrace:
         instance = self.class_instance
         function = type(instance).__call__ if with_hook and instance is not None else self._function
-        return concrete_program(
-            function, instance, self.function_spec, input_spec, keywords, for_saving
+        return trace_from_specs(
+            function, instance, self._engine.spec, input_spec, keywords, for_saving
         )
+
+    def _program(self, input_spec: Any, keywords: Any, with_hook: bool) -> ConcreteProgram:
+        return concrete_program(self._trace(input_spec, keywords, with_hook), self._function)
 
     def _counted_program(self, input_spec: Any, keywords: Any, with_hook: bool) -> ConcreteProgram:
         """As in Paddle, a program from specs counts as a compilation, once for each kind."""
@@ -49,8 +63,8 @@ class Introspection:
     def _calls(self) -> list[Call]:
         engine = self._engine
         forms = {call.form for call in engine.calls}
-        if engine.calls and self.function_spec.input_spec is not None:
-            forms.add(Call(self.function_spec.input_spec, {}).form)
+        if engine.calls and self._engine.spec.input_spec is not None:
+            forms.add(Call(self._engine.spec.input_spec, {}).form)
         return [call for form, call in engine.inspected.items() if form not in forms] + engine.calls
 
     def _program_of_call(self, call: Call, with_hook: bool = False) -> ConcreteProgram:
@@ -65,7 +79,7 @@ class Introspection:
             raise TypeError(
                 f"input_spec must be a list or a tuple, not {type(input_spec).__name__}"
             )
-        input_spec = self.function_spec.input_spec if input_spec is None else as_specs(input_spec)
+        input_spec = self._engine.spec.input_spec if input_spec is None else as_specs(input_spec)
         if input_spec is not None:
             return self._counted_program(input_spec, None, with_hook)
         if not self._calls:
@@ -75,10 +89,10 @@ class Introspection:
 
     def get_concrete_program(self, /, *args: Any, **kwargs: Any) -> tuple[ConcreteProgram, Any]:
         """The program for these arguments, tensors or specs, and what runs it."""
-        declared, given = self.function_spec.input_spec or (), as_specs(args)
+        declared, given = self._engine.spec.input_spec or (), as_specs(args)
         is_real = [a is not b for a, b in zip(args, given, strict=True)]
         if declared:
-            self.function_spec.free_axes((None,) * self.function_spec.is_method + args, kwargs)
+            self._engine.spec.free_axes((None,) * self._engine.spec.is_method + args, kwargs)
         specs = [
             declared[i] if i < len(declared) and is_real[i] else x for i, x in enumerate(given)
         ]
@@ -111,11 +125,11 @@ class Introspection:
     @property
     def code(self) -> str:
         """The graph as Python. Until a spec or a call says what the inputs are, the source."""
-        names, engine = self.function_spec.positional_names, self._engine
-        if self.function_spec.input_spec is None and not engine.calls:
+        names, engine = self._engine.spec.positional_names, self._engine
+        if self._engine.spec.input_spec is None and not engine.calls:
             return _source(self._function, engine.name, names)
         try:
-            return render(self.main_program.graph, engine.name, names)
+            return render(self.main_program._graph, engine.name, names)
         except ConversionError:
             if not engine.compilations:
                 raise

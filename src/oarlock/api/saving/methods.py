@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,17 +12,17 @@ from paddle.nn import Layer
 from paddle.static import InputSpec
 
 from oarlock.api.conversion import adopted, to_static
-from oarlock.api.programs import ConcreteProgram, Variable
-from oarlock.api.specs import as_specs, specs_in
+from oarlock.api.inspecting.programs import Variable
+from oarlock.api.saving.translated_layer import TranslatedLayer
+from oarlock.api.spec_tracing import NamedInput, SpecTrace
+from oarlock.api.specs import argument_leaves, as_specs, map_arguments, specs_in
 from oarlock.api.static_function import Options, StaticFunction, Unbound
-from oarlock.api.translated_layer import TranslatedLayer
 from oarlock.capture.whole import Output
 from oarlock.formats.errors import not_exportable
 from oarlock.formats.export.preparing import Traced, is_used
 from oarlock.formats.files.writing import file_safe
 from oarlock.graph import Graph, Value
 from oarlock.host import jit
-from oarlock.ops.calls import leaves, map_nest
 from oarlock.transforms.dead_code import remove_dead_code
 
 
@@ -47,7 +48,7 @@ def main_function(target: Any) -> StaticFunction:
     function = target.forward if isinstance(target, Layer) else target
     compiled = function if isinstance(function, StaticFunction) else to_static(function)
     if isinstance(target, Layer) and compiled.class_instance is not target:
-        options = Options(compiled.function_spec.input_spec)
+        options = Options(compiled._engine.spec.input_spec)
         return StaticFunction(Unbound(compiled.dygraph_function), options, target)
     return compiled
 
@@ -104,25 +105,18 @@ def trace_method(
     if isinstance(layer, TranslatedLayer) and function._engine.name in layer._saved:
         loaded = function._engine.name
         input_spec = layer._input_spec(loaded) if input_spec is None else input_spec
-    input_spec, pruned_to = _spec_to_trace(input_spec, function.function_spec.input_spec)
+    input_spec, pruned_to = _spec_to_trace(input_spec, function._engine.spec.input_spec)
     input_spec, keywords = _latest_call(function) if input_spec is None else (input_spec, {})
-    program = function._program(as_specs(input_spec), keywords, with_hook, for_saving=True)
+    program = function._trace(as_specs(input_spec), keywords, with_hook, for_saving=True)
     outputs = _chosen_outputs(program, output_spec)
-    body = program.main_program.graph.body
+    params = program.graph.body.params
     graph, states = _with_results(program, outputs, is_alone)
-    weights = {
-        names.of(tensor): (body.params.index(variable.value), tensor)
-        for tensor, variable in zip(*program.parameters, strict=True)
-    }
+    weights = {names.of(tensor): (params.index(value), tensor) for tensor, value in program.weights}
     taken, inputs = set(weights), {}
-    for variable in _in_paddles_order(program.inputs, [input_spec, keywords]):
-        inputs[_unused(variable.name, taken)] = body.params.index(variable.value)
+    for name, value in _in_paddles_order(program.inputs, [input_spec, keywords]):
+        inputs[_unused(name, taken)] = params.index(value)
     if (kept := pruned_to if kept_inputs is None else kept_inputs) is not None:
-        for name in set(kept) - inputs.keys():
-            raise ValueError(f"the model has no input {name!r}, only {', '.join(inputs)}")
-        for name in [name for name in inputs if name not in kept]:
-            if is_used(graph.body.params[inputs.pop(name)], graph):
-                raise ValueError(f"the input {name!r} cannot be left out: the outputs need it")
+        inputs = _pruned(inputs, kept, graph)
     labels = [f"fetch_name_{position}" for position in range(len(outputs))]
     if loaded is not None and not with_hook:
         labels = [layer._output_spec(loaded)[position].name for position in outputs]
@@ -130,12 +124,21 @@ def trace_method(
     return Traced(graph, inputs, weights, labels, [names.of(tensor) for tensor in states])
 
 
+def _pruned(inputs: dict[str, int], kept: Sequence[str], graph: Graph) -> dict[str, int]:
+    for name in set(kept) - inputs.keys():
+        raise ValueError(f"the model has no input {name!r}, only {', '.join(inputs)}")
+    for name, position in inputs.items():
+        if name not in kept and is_used(graph.body.params[position], graph):
+            raise ValueError(f"the input {name!r} cannot be left out: the outputs need it")
+    return {name: position for name, position in inputs.items() if name in kept}
+
+
 def _with_results(
-    program: ConcreteProgram, outputs: list[int], is_alone: bool
+    program: SpecTrace, outputs: list[int], is_alone: bool
 ) -> tuple[Graph, list[Any]]:
     """The graph of these outputs, and of the weights that it changes and a later call reads."""
-    source = program.main_program.graph
-    params = {id(x): own.value for x, own in zip(*program.parameters, strict=True)}
+    source = program.graph
+    params = {id(tensor): value for tensor, value in program.weights}
     changes = list(zip(program.changed, source.body.results[len(program.outputs) :], strict=True))
     changes = [(tensor, value) for tensor, value in changes if id(tensor) in params]
     states: list[tuple[Any, Value]] = [] if is_alone else changes
@@ -173,10 +176,12 @@ def _spec_to_trace(given: Any, declared: Any) -> tuple[Any, list[str] | None]:
     specs, every = list(specs_in(as_specs(given))), list(specs_in(declared))
     named = {spec.name: spec for spec in specs}
     if len(specs) < len(every) and None not in named and named.keys() <= {x.name for x in every}:
-        merged = map_nest(lambda x: named.get(x.name, x) if type(x) is InputSpec else x, declared)
+        merged = map_arguments(
+            lambda x: named.get(x.name, x) if type(x) is InputSpec else x, declared
+        )
         return merged, list(named)
     # Example tensors do not take back a size that the decorator left free.
-    are_examples = not any(isinstance(leaf, InputSpec) for leaf in leaves(given))
+    are_examples = not any(isinstance(leaf, InputSpec) for leaf in argument_leaves(given))
     return declared if specs and are_examples and len(specs) == len(every) else given, None
 
 
@@ -189,22 +194,24 @@ def _sorted_leaves(nest: Any) -> list[Any]:
     return [nest]
 
 
-def _in_paddles_order(inputs: list[Variable], input_spec: Any) -> list[Variable]:
-    rest = iter(inputs)
-    nest = map_nest(lambda x: next(rest) if isinstance(x, InputSpec) else x, as_specs(input_spec))
-    return [leaf for leaf in _sorted_leaves(nest) if isinstance(leaf, Variable)]
+def _in_paddles_order(inputs: list[NamedInput], input_spec: Any) -> list[NamedInput]:
+    count = itertools.count()
+    nest = map_arguments(
+        lambda x: next(count) if isinstance(x, InputSpec) else None, as_specs(input_spec)
+    )
+    return [inputs[position] for position in _sorted_leaves(nest) if position is not None]
 
 
-def _chosen_outputs(program: ConcreteProgram, output_spec: Any) -> list[int]:
+def _chosen_outputs(program: SpecTrace, output_spec: Any) -> list[int]:
     """Positions among the results of the graph."""
     every = [leaf.index for leaf in _sorted_leaves(program.structure) if isinstance(leaf, Output)]
     if not every:
-        raise ValueError(f"`{program.main_program.graph.name}` returns no tensor to save")
+        raise ValueError(f"`{program.graph.name}` returns no tensor to save")
     if output_spec is None:
         return every
     if not isinstance(output_spec, list | tuple) or not output_spec:
         raise TypeError("output_spec must be a list of positions, or of `forward.outputs`")
-    by_name = {variable.name: position for position, variable in enumerate(program.outputs)}
+    by_name = {name: position for position, name in enumerate(program.outputs)}
     chosen = []
     for wanted in output_spec:
         if isinstance(wanted, Variable) and wanted.name in by_name:

@@ -28,12 +28,12 @@ class HostCall:
     name: str
     location: Location | None
 
-    @classmethod
-    def of(cls, node: Node) -> "HostCall":
-        return cls(node.attrs["kernel"].name, node.location)
-
     def __str__(self) -> str:
         return self.name + (f" at {self.location}" if self.location else "")
+
+
+def host_call_of(node: Node) -> HostCall:
+    return HostCall(node.attrs["kernel"].name, node.location)
 
 
 class Clock:
@@ -94,7 +94,7 @@ class TimedEngine(Engine):
         is_pure = not (communicates(graph.body.nodes) or any(x.is_written for x in graph.inputs))
 
         def watch(node: Node, call: BoundCall) -> BoundCall:
-            return clock.charging(HostCall.of(node), call)
+            return clock.charging(host_call_of(node), call)
 
         with calls_watched(watch):
             program = super()._program(traced)

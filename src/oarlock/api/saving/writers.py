@@ -8,7 +8,7 @@ from typing import Any
 
 from paddle.nn import Layer
 
-from oarlock.api.exporting import (
+from oarlock.api.saving.methods import (
     WeightNames,
     as_deployed,
     compiled_methods,
@@ -17,7 +17,7 @@ from oarlock.api.exporting import (
     trace_method,
     unwrapped,
 )
-from oarlock.api.translated_layer import TranslatedLayer
+from oarlock.api.saving.translated_layer import TranslatedLayer
 from oarlock.formats.export.preparing import Traced
 from oarlock.formats.files.locating import as_path, prefix_to_save
 from oarlock.formats.files.writing import write_model

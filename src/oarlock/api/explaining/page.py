@@ -8,8 +8,8 @@ import linecache
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from oarlock.api.rendering import Renderer
-from oarlock.api.timing import HostCall
+from oarlock.api.explaining.timing import HostCall, host_call_of
+from oarlock.api.inspecting.rendering import Renderer
 from oarlock.graph import Block, Graph, Location, Node, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import call
@@ -91,7 +91,7 @@ class Page:
             if node.blocks:
                 self._nested(node, depth)
             elif text := next(self._renderer.statement(node), None):
-                is_host = node.op is call and HostCall.of(node) in self._host_calls
+                is_host = node.op is call and host_call_of(node) in self._host_calls
                 kind = "host" if is_host else "op"
                 self._row(kind, text, depth, node.location, node.inputs, node.outputs)
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from oarlock.api.afresh import Subject
 from oarlock.api.engine import Compilation, Engine
-from oarlock.api.page import Page
-from oarlock.api.timing import GRAPHS, GUARDS, Clock, HostCall, TimedEngine
+from oarlock.api.explaining.page import Page
+from oarlock.api.explaining.timing import GRAPHS, GUARDS, Clock, HostCall, TimedEngine, host_call_of
 from oarlock.capture.breaks import Break
 from oarlock.graph import Graph, Location, format_graph
 from oarlock.runtime import Program
@@ -108,7 +108,7 @@ class Report:
 
     @cached_property
     def costs(self) -> list[Cost]:
-        """The breaks and host calls, the dearest first."""
+        """The breaks and host calls, the costliest first."""
         seconds, counts = self._clock.seconds, self._clock.counts
         total = sum(seconds.values()) or 1.0
         causes: list[Break | HostCall] = [*self.breaks, *dict.fromkeys(self.host_calls)]
@@ -216,7 +216,7 @@ def _program_report(
         format_graph(program.lowered),
         program.llvm_ir,
         [*tests, *inputs, *map(str, program.lowered.conditions)],
-        list(map(HostCall.of, program.host_calls)),
+        list(map(host_call_of, program.host_calls)),
         sum(1 for _ in graph.body.walk()),
         seconds | program.seconds,
         program.replayed_because,

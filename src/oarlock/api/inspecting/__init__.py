@@ -1,0 +1,1 @@
+"""What a compiled function shows of its graph, under the names that Paddle uses."""

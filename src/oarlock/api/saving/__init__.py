@@ -1,0 +1,1 @@
+"""`save`, `export_onnx` and `load`. The files themselves are the job of `formats`."""
