@@ -13,8 +13,7 @@ from oarlock.native.planning.fusion import Group, Operation
 from oarlock.native.planning.steps import Action
 from oarlock.native.planning.views import Kind, Storage, View
 from oarlock.ops import primitives as p
-from oarlock.transforms.queries import reads
-from oarlock.transforms.rules import may_fail
+from oarlock.transforms.queries import may_fail, reads
 
 _VIEWS = (p.detach, p.reshape, p.broadcast, p.transpose)
 
