@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import types
 from typing import Any
 
 from paddle import distributed, pir
@@ -74,11 +75,21 @@ def schedulers_within(scheduler: Any) -> list[Any]:
     return [scheduler, *(x for own in inner for x in schedulers_within(own))]
 
 
+def _calls_back(scheduler: Any) -> bool:
+    """Whether a step calls a function of the user's that can reach more than its argument."""
+    own = vars(scheduler)
+    function = own.get("lr_lambda") or own.get("scale_fn")
+    if type(function) is types.FunctionType:
+        return bool(function.__code__.co_names or function.__closure__ or function.__defaults__)
+    return function is not None and getattr(function, "__self__", None) is not scheduler
+
+
 def is_pure(scheduler: Any) -> bool:
     """Whether a step only computes new numbers from those that the scheduler has."""
     return all(
         type(x).__module__ == lr.__name__
         and type(x) not in (lr.LambdaDecay, lr.ReduceOnPlateau)
+        and not _calls_back(x)
         and not x.verbose
         for x in schedulers_within(scheduler)
     )

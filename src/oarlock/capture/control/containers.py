@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, Protocol
 
 from oarlock.capture.breaks import Unsupported
@@ -17,6 +17,8 @@ from oarlock.capture.state.values import Spread, SymbolicTensor, Unread
 from oarlock.graph import ListType, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.operands import Operand
+
+_OTHER_ORDER = "is a dict with its keys in different orders"
 
 
 class Merger(Protocol):
@@ -32,11 +34,23 @@ class Merger(Protocol):
     def disagreement(self, how: str) -> Unsupported: ...
 
 
+def are_alike(a: Any, b: Any, left: Any, right: Any) -> bool:
+    """Whether one object can stand for two of a class, which have these items."""
+    cls = type(a)
+    if issubclass(cls, dict | set):
+        return kinds.same_atom(tuple(left), tuple(right))
+    if issubclass(cls, list) and len(left) != len(right):
+        return cls is list and _can_grow([left, right], 0)
+    if issubclass(cls, collections.deque) and a.maxlen != b.maxlen:
+        return False
+    return len(left or ()) == len(right or ())
+
+
 def merge_items(merger: Merger, cls: type, a: Any, b: Any) -> Any:
     if issubclass(cls, dict):
         keys = list({**(a or {}), **(b or {})})
-        if b and [key for key in keys if key in b] != list(b):
-            raise merger.disagreement("is a dict with its keys in different orders")
+        if b and not _is_in_order(b, keys):
+            raise merger.disagreement(_OTHER_ORDER)
         return {key: _merge_entry(merger, [a, b], key, lambda _: ABSENT) for key in keys}
     if issubclass(cls, set):
         if a is not None and b is not None and set(a) != set(b):
@@ -45,6 +59,10 @@ def merge_items(merger: Merger, cls: type, a: Any, b: Any) -> Any:
     if issubclass(cls, list | collections.deque):
         return _merge_sequences(merger, issubclass(cls, list), a, b)
     return None
+
+
+def _is_in_order(some: Collection[Any], keys: Iterable[Any]) -> bool:
+    return [key for key in keys if key in some] == list(some)
 
 
 def _merge_entry(merger: Merger, tables: list[Any], key: Any, default: Callable[[Any], Any]) -> Any:
@@ -58,7 +76,7 @@ def _merge_sequences(merger: Merger, may_grow: bool, a: Any, b: Any) -> list[Any
     start = len(given[0])
     if is_growing:
         starts = range(min(map(len, given)) + 1)
-        start = next((start for start in starts if can_grow(given, start)), -1)
+        start = next((start for start in starts if _can_grow(given, start)), -1)
         if not may_grow or start < 0:
             raise merger.disagreement("is a list of unlike items whose length differs")
     head = [merger.value(*(NOTHING if x is None else x[i] for x in (a, b))) for i in range(start)]
@@ -67,7 +85,7 @@ def _merge_sequences(merger: Merger, may_grow: bool, a: Any, b: Any) -> list[Any
     return [*head, _merge_tails(merger, [None if x is None else x[start:] for x in (a, b)])]
 
 
-def can_grow(sides: list[list[Any]], start: int) -> bool:
+def _can_grow(sides: list[list[Any]], start: int) -> bool:
     """Whether the items from `start` on, of all the lists, fit one list of the graph."""
     tails = [items[start:] for items in sides if items[start:]]
     forms = {growing.describe(tail[0]) for tail in tails}
@@ -159,7 +177,28 @@ def _merge_dict_writes(merger: Merger, entry: Outside) -> None:
         for gone, own in zip(removed, written, strict=True)
     ]
 
+    if id(entry.value) not in merger.ctx.heap.namespaces:
+        merged = {key: None for table in tables for key in table or ()}
+        for gone, own in zip(removed, written, strict=True):
+            if own and not _keeps_order(merger.ctx, entry, gone, own, everywhere, merged):
+                raise merger.disagreement(_OTHER_ORDER)
+
     def original(key: Any) -> Any:
         return ABSENT if key in everywhere else dicts.original_item(merger.ctx, entry, key)
 
     _merge_writes(merger, entry, entry.written, tables, original)
+
+
+def _keeps_order(
+    ctx: Context, entry: Outside, removed: Any, written: Any, all_removed: Any, all_written: Any
+) -> bool:
+    """Whether the merged journal leaves the keys of one side where its own journal does."""
+
+    def is_appended(key: Any) -> bool:
+        return key in all_removed or not dicts.original_has(ctx, entry, key)
+
+    if not all(is_appended(key) for key in removed if key in written):
+        return False
+    return _is_in_order(written, all_written) or _is_in_order(
+        dict.fromkeys(filter(is_appended, written)), all_written
+    )

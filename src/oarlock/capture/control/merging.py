@@ -178,12 +178,7 @@ class _Merger:
             return False
         if type(a) is types.FunctionType:
             return a.__code__ is b.__code__
-        left, right = self.state(0, a).items, self.state(1, b).items
-        if issubclass(type(a), list) and len(left) != len(right):
-            return type(a) is list and containers.can_grow([left, right], 0)
-        if issubclass(type(a), dict):
-            return list(left) == list(right)
-        return left == right if issubclass(type(a), set) else len(left or ()) == len(right or ())
+        return containers.are_alike(a, b, self.state(0, a).items, self.state(1, b).items)
 
     # Numbers and tensors
 

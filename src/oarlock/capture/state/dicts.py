@@ -40,7 +40,9 @@ def _item_form(guards: Guards, entry: Outside, key: str) -> forms.Form:
     return guards.call(dict.get, entry.origin.code, key, guards.constant(ABSENT))
 
 
-def _original_has(ctx: Context, entry: Outside, key: Any) -> bool:
+def original_has(ctx: Context, entry: Outside, key: Any) -> bool:
+    if is_new(ctx, key):
+        return False
     guards, table = ctx.guards, entry.origin.code
     code, real = key_code(ctx, key)
     found = dict.__contains__(entry.value, real)
@@ -59,7 +61,7 @@ def original_item(ctx: Context, entry: Outside, key: Any) -> Any:
         return ABSENT
     code, real = key_code(ctx, key)
     if not dict.__contains__(entry.value, real):
-        _original_has(ctx, entry, key)
+        original_has(ctx, entry, key)
         return ABSENT
     origin = ctx.guards.read(_item_form(ctx.guards, entry, code), item_path(entry.origin, real))
     return lift(ctx, origin, dict.__getitem__(entry.value, real))
@@ -83,12 +85,22 @@ def get_item(ctx: Context, table: Any, key: Any) -> Any:
 def has_item(ctx: Context, table: Any, key: Any) -> bool:
     entry = ctx.heap.outside.get(id(table))
     if entry and not ctx.open_backwards and _journalled_item(ctx, entry, key) is entry:
-        return _original_has(ctx, entry, key)
+        return original_has(ctx, entry, key)
     return get_item(ctx, table, key) is not ABSENT
+
+
+def _is_placeholder(ctx: Context, table: Any, key: Any) -> bool:
+    """Whether the key holds a place in the dict only for other paths. It may fork."""
+    entry = ctx.heap.outside.get(id(table))
+    stored = (entry.written or {}) if entry else table
+    is_ordered = id(table) not in ctx.heap.namespaces
+    return is_ordered and ctx.present(dict.get(stored, key)) is ABSENT
 
 
 def set_item(ctx: Context, table: Any, key: Any, value: Any) -> None:
     late_reads.before_write(ctx, table, key, value)
+    if _is_placeholder(ctx, table, key):  # On this path the key is new, and so goes last.
+        delete_item(ctx, table, key)
     if entry := ctx.heap.outside.get(id(table)):
         if not is_new(ctx, key):
             key_code(ctx, key)

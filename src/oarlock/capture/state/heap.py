@@ -58,6 +58,7 @@ class Heap:
         self.journalled: dict[int, Outside] = {}
         self.anchors: list[Any] = []  # What outlives the frames, the journal aside.
         self.identified: set[int] = set()  # Objects whose identity has mattered.
+        self.namespaces: set[int] = set()  # Dicts of attributes, whose order is not kept.
         self.is_forked = False
         self._kept: list[Any] = []
         self._paths: dict[str, int] = {}

@@ -34,6 +34,11 @@ _PINNED = (
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
     *(types.GetSetDescriptorType, types.MemberDescriptorType, tensors.InstanceMethod),
 )
+_TOLD_BY_REPR = {
+    *(range, np.datetime64, np.timedelta64, operator.itemgetter, operator.attrgetter),
+    *tensors.PLACE_TYPES,
+}
+"""Their `==` goes by identity, or holds for values that a program can tell apart."""
 CONTAINERS = (list, dict, set, collections.deque)
 _BOUND_TYPES: dict[type, type] = {
     types.MethodDescriptorType: types.BuiltinMethodType,
@@ -148,11 +153,11 @@ def same_atom(a: Any, b: Any) -> bool:
         return False
     if type(a) is tuple:  # Guards compare the strides and paddings of every layer at every call.
         return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(same_atom, a, b)))
+    if type(a) is frozenset:
+        return same_atom(tuple(a), tuple(b))
     if is_a(a, float | np.floating):
         return bool(math.copysign(1, a) == math.copysign(1, b) and (a == b or (a != a and b != b)))
-    if is_a(a, complex | np.complexfloating | decimal.Decimal | frozenset):
-        return repr(a) == repr(b)
-    if type(a) in tensors.PLACE_TYPES or type(a) in (operator.itemgetter, operator.attrgetter):
+    if type(a) in _TOLD_BY_REPR or is_a(a, complex | np.complexfloating | decimal.Decimal):
         return repr(a) == repr(b)
     return a is b or (is_atom(a) and bool(a == b))
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from oarlock.capture.breaks import Unsupported
-from oarlock.capture.state import forms
+from oarlock.capture.state import forms, overflow
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.lifting import early_symbol, require_equal
+from oarlock.capture.state.lifting import early_symbol, lift, require_equal
 from oarlock.capture.state.values import Origin, Varying
 from oarlock.graph import (
     Condition,
@@ -278,7 +278,7 @@ def _hint(name: str, operands: tuple[Any, ...]) -> Any:
 
 def _on_integers(ctx: Context, name: str, operands: tuple[Any, ...]) -> Any:
     if name == "pow" and type(operands[1]) is int and 0 <= operands[1] <= 8:
-        return integer(sizes.product([size_of(ctx, operands[0])] * operands[1]))
+        return _exact(ctx, integer(sizes.product([size_of(ctx, operands[0])] * operands[1])))
     if name in ("lshift", "rshift") and type(operands[1]) is int and 0 <= operands[1] < 63:
         name, operands = "mul" if name == "lshift" else "floordiv", (operands[0], 1 << operands[1])
     if name not in _ON_SIZES and name not in _COMPARISONS:
@@ -287,12 +287,23 @@ def _on_integers(ctx: Context, name: str, operands: tuple[Any, ...]) -> Any:
         return NotImplemented
     terms = [size_of(ctx, operand) for operand in operands]
     if name in _COMPARISONS:
-        return flag(_COMPARISONS[name](*terms))
+        return _exact(ctx, flag(_COMPARISONS[name](*terms)))
     if name in ("floordiv", "mod"):
         is_zero = flag(sizes.equal(terms[1], 0))
         if specialize(ctx, is_zero) or sizes.hint(terms[1]) == 0:
             raise Unsupported("raises", "an int is divided by zero")
-    return integer(_ON_SIZES[name](*terms))
+    return _exact(ctx, integer(_ON_SIZES[name](*terms)))
+
+
+def _exact(ctx: Context, number: Any) -> Any:
+    """Leaves to Python what it can compute, and what might wrap in the graph."""
+    if type(number) is not Varying or not is_early(ctx, number):
+        return number
+    size = number.condition.size if number.condition else number.size
+    assert size is not None
+    if overflow.stays_small(ctx, size):
+        return number
+    return lift(ctx, origin_of(ctx, number), number.hint, varies=True)
 
 
 def truncate(ctx: Context, number: Varying, rounding: Any = None) -> Any:
