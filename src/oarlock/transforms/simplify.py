@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from oarlock.graph import Block, Builder, Graph, Node, Symbol, TensorType, Value
+from oarlock.graph import Block, Builder, Graph, Node, Symbol, TensorType, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import call, frozen
 from oarlock.ops.primitives.elementwise import COMPUTABLE
@@ -13,13 +13,20 @@ from oarlock.transforms.queries import may_fail, uniform_value
 from oarlock.transforms.rewriting import Rewriter, respelled
 from oarlock.transforms.rules import simpler
 
-_FREE = (p.constant, p.reshape, p.broadcast, p.size_value)
-"""Ops that cost nothing, so they may leave the arm of a branch too."""
-
 
 def simplify(graph: Graph, keeps_gradients: bool = False) -> Graph:
     """`keeps_gradients` is for a graph that is yet to be differentiated."""
     return remove_dead_code(_Simplification(graph, keeps_gradients).run())
+
+
+def _may_leave_arm(node: Node) -> bool:
+    """Whether it costs nothing, and takes no two sizes for equal that only the arm knows to be."""
+    if node.op is p.reshape:
+        return sizes.product(node.inputs[0].shape) == sizes.product(node.output.shape)
+    if node.op is p.broadcast:
+        pairs = zip(node.inputs[0].shape, node.output.shape, strict=True)
+        return all(size in (1, wanted) for size, wanted in pairs)
+    return node.op in (p.constant, p.size_value)
 
 
 @dataclass
@@ -76,7 +83,8 @@ class _SimplifyingBuilder(Builder):
             symbols = node.used_symbols()
             while depth:
                 scope = self.scopes[depth]
-                if not (scope.is_loop or node.op in _FREE) or (symbols and scope.has_requirement):
+                may_leave = scope.is_loop or _may_leave_arm(node)
+                if not may_leave or (symbols and scope.has_requirement):
                     break
                 if not scope.defined.isdisjoint([*node.inputs, *symbols]):
                     break
