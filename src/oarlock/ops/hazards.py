@@ -36,6 +36,13 @@ def _check_index_put(*args: Any, **kwargs: Any) -> None:
             _check_range(item, x.shape[axis])
 
 
+def _check_places(x: Any, indices: Any, axis: int, **_: Any) -> None:
+    """Only the Python function checks this, and made-up sizes do not go through it."""
+    for own, (size, count) in enumerate(zip(x.shape, indices.shape, strict=False)):
+        if count > size and own != axis % len(x.shape):
+            raise IndexError(f"indices of shape {indices.shape} do not fit a tensor of {x.shape}")
+
+
 def _check_pivots(lu: Any, pivots: Any, *_: Any) -> None:
     *batch, rows, columns = lu.shape
     if list(pivots.shape) != [*batch, min(rows, columns)]:
@@ -48,6 +55,8 @@ _CHECKS: dict[str, Callable[..., None]] = {
     GETITEM: _check_subscript,
     SETITEM: _check_subscript,
     "index_put": _check_index_put,
+    "take_along_axis": _check_places,
+    "put_along_axis": lambda x, indices, values, axis, *_: _check_places(x, indices, axis),
     "lu_unpack": _check_pivots,
     "lu_solve": lambda b, lu, pivots, trans: _check_pivots(lu, pivots),
 }
