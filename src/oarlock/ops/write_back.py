@@ -8,11 +8,18 @@ from oarlock.host.eager import PADDLE_DTYPES, place_of
 from oarlock.host.kernels import Kernel, kernel_named
 from oarlock.ops import traits
 from oarlock.ops.calls import leaves, map_nest
-from oarlock.ops.operands import Operand, Recording, Result, View
+from oarlock.ops.operands import Operand, Recording, Result, Scalar, View
 
 Recorder = Callable[[Kernel, tuple[Any, ...], dict[str, Any]], Recording]
 
 _INVERSES = {"as_real": "as_complex", "as_complex": "as_real"}
+
+
+def _has_varying_bounds(subscript: Any) -> bool:
+    """Then the size of the part is made up, and need not fit the bounds that a probe makes up."""
+    items = subscript if type(subscript) is tuple else (subscript,)
+    bounds = leaves([item for item in items if type(item) is slice])
+    return any(type(bound) in (Operand, Scalar) for bound in bounds)
 
 
 def written_back(view: View, base: Operand, part: Operand, record: Recorder) -> Operand:
@@ -25,7 +32,7 @@ def written_back(view: View, base: Operand, part: Operand, record: Recorder) -> 
         return base
     if name in traits.RESHAPES:
         return run("reshape", part, shape)
-    if name == traits.GETITEM:
+    if name == traits.GETITEM and not _has_varying_bounds(view.args[1]):
         return run(
             traits.SETITEM, Operand(base.value, None, base.stop_gradient), view.args[1], part
         )
