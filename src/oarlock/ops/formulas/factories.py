@@ -19,7 +19,7 @@ from oarlock.ops.formulas.arguments import (
     as_sizes,
     at_least,
 )
-from oarlock.ops.formulas.idioms import positions
+from oarlock.ops.formulas.idioms import instead_of, positions
 
 
 def _on_cpu(place: Any) -> None:
@@ -44,7 +44,7 @@ formula("zeros", "empty")(lambda shape, *options: full(shape, 0, *options))
 formula("ones")(lambda shape, *options: full(shape, 1, *options))
 formula("zeros_like", "empty_like")(lambda x, *options: full_like(x, 0, *options))
 formula("ones_like")(lambda x, *options: full_like(x, 1, *options))
-formula("fill")(lambda x, value: full_like(x, value))
+formula("fill")(lambda x, value: instead_of(x, full_like(x, value)))
 
 formula("assign", "Tensor.clone", "Tensor.contiguous")(lambda x: x)
 formula("assign_out_")(lambda x, output: x)
