@@ -17,12 +17,13 @@ def _scan(w: NodeWriter, node: Node, *operands: str) -> str:
     state, *elements = params = [next(w.names) for _ in range(1 + len(operands))]
     for step, element in zip(op.steps, elements, strict=True):
         state = w.elementwise(step, TensorType(dtype, ()), state, element)
+    shape = [size for own, size in enumerate(node.output.shape) if own != axis]
+    unknown = [None] * len(shape)  # ONNX Runtime needs the rank, and cannot always infer it.
     ends = [
-        [helper.make_tensor_value_info(name, ELEMENT_TYPES[dtype], None) for name in names]
+        [helper.make_tensor_value_info(name, ELEMENT_TYPES[dtype], unknown) for name in names]
         for names in (params, [state, w.op("Identity", state)])
     ]
     body, w.nodes = helper.make_graph(w.nodes, next(w.names), *ends), outer
-    shape = [size for own, size in enumerate(node.output.shape) if own != axis]
     start = w.op("Expand", w.number(op.start(dtype), dtype), w.integers(shape))
     axes = {"scan_input_axes": [axis] * len(operands), "scan_output_axes": [axis]}
     count = len(operands)
