@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import operator
 import os
 import tempfile
@@ -10,12 +11,13 @@ from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
+import onnx  # noqa: F401  Each new child would import it again.
 import onnxruntime
 import paddle
 from paddle.static import InputSpec
 
 import oarlock
-from fuzz.program import Subject
+from fuzz.program import EXPORTS, Subject
 from fuzz.rounding import Judge
 from oarlock.native import jit, target
 from oarlock.native.planning import blocking, launches, operations
@@ -28,7 +30,6 @@ _WORK_A_PART = 16
 
 class Outcome(NamedTuple):
     fault: str | None = None
-    engine: str = ""
     counts: tuple = ()  # Words for what happened, to be counted.
 
 
@@ -43,6 +44,7 @@ def prepare():
     threads.WORK_A_PART = _WORK_A_PART
     for dtype in ("float32", "float64", "int32", "int64", "bool"):
         guarded(paddle.zeros([2], dtype))
+    gc.freeze()
 
 
 @cache
@@ -141,18 +143,18 @@ ENGINES = {
 
 
 def _by_eager(program):
-    """What each call gives. None if eager raises, or its numbers are not finite."""
+    """What each call gives. None if eager raises, or makes up numbers that are not finite."""
     try:
         subject = Subject(program)
         expected = [subject.observe(subject.layer, call) for call in program.calls]
     except Exception:
         return None
     is_finite = all(np.isfinite(x).all() for seen in expected for x in seen.values())
-    return expected if is_finite else None
+    return expected if is_finite or program.is_wild else None
 
 
-def _fault_of(name, program, judge, counts):
-    subject = Subject(program, guarded)
+def _fault_of(program, judge, counts):
+    name, subject = program.engine, Subject(program, guarded)
     function = ENGINES[name](subject)
     for position, call in enumerate(program.calls):
         count = 1 if name in ("paddle", "onnx") else (2, 3, 7)[(program.seed + call) % 3]
@@ -170,7 +172,7 @@ def _fault_of(name, program, judge, counts):
             if other and all(map(operator.is_, newest, engine.compilations[-1:])):
                 return f"threads: in call {call}, {other[0]} differs between 1 and {count}"
     counts.append(name)
-    if name == "native":
+    if name in ("native", "frozen", "paddle"):
         engine = function._engine
         failed = [cause for cause in engine.fallbacks if cause.name == "graph-failed"]
         if failed:
@@ -181,23 +183,20 @@ def _fault_of(name, program, judge, counts):
     return None
 
 
-def examine(program, note=lambda engine: None):
-    """`note` is told which engine is about to run, in case that kills the process."""
-    note("eager")
+def examine(program, note=lambda: None):
+    """`note` is called once eager has run, so that a later death can be laid to the engine."""
     if (expected := _by_eager(program)) is None:
         return Outcome(counts=("invalid",))
+    note()
     judge, counts = Judge(program, expected), []
-    for name in program.engines:
-        note(name)
-        try:
-            with _settings(program):
-                fault = _fault_of(name, program, judge, counts)
-        except Refused:
-            fault, counts = None, [*counts, f"{name} refused"]
-        except Exception as error:
-            fault = f"{type(error).__name__}: {str(error).strip()[:600]}"
-            if name in ("loaded", "onnx") and "the model needs" in fault:  # Of its sizes.
-                fault, counts = None, [*counts, f"{name} refused"]
-        if fault:
-            return Outcome(fault, name)
-    return Outcome(counts=(*counts, *["unstable"] * (None in judge.allowed)))
+    refused = Outcome(counts=(f"{program.engine} refused",))
+    try:
+        with _settings(program):
+            fault = _fault_of(program, judge, counts)
+    except Refused:
+        return refused
+    except Exception as error:
+        fault = f"{type(error).__name__}: {str(error).strip()[:600]}"
+        if program.engine in EXPORTS and "the model needs" in fault:  # Of its sizes.
+            return refused
+    return Outcome(fault, (*counts, *["unstable"] * (None in judge.allowed)))

@@ -130,12 +130,12 @@ def gathering(w, x):
         f"paddle.gather({x}, {picks}, {axis})",
         f"paddle.index_select({x}, {picks}, {axis})",
         f"paddle.take_along_axis({x}, {w.indices(along, x.dims[axis])}, {axis})",
-        f"{x}.contiguous()[{':, ' * axis}{picks}]",
-        f"{x}.contiguous()[{pair}]",
+        f"{x}.clone()[{':, ' * axis}{picks}]",
+        f"{x}.clone()[{pair}]",
         f"paddle.gather_nd({x}, paddle.stack([{pair}], -1))",
         f"F.embedding({w.indices([w.dim(), w.dim()], x.dims[0])}, {x})",
         f"paddle.masked_select({x}, {w.new(x.dims, 'bool')})",
-        f"{x}.contiguous()[{w.new(x.dims[:1], 'bool')}]",
+        f"{x}.clone()[{w.new(x.dims[:1], 'bool')}]",
     )
 
 
@@ -149,7 +149,7 @@ def scattering(w, x):
         f"paddle.index_add({x}, {w.indices([count], x.dims[axis])}, {axis}, {parts})",
         f"paddle.put_along_axis({x}, {places}, {parts}, {axis}, 'add', broadcast=False)",
         f"paddle.scatter({x}, {firsts}, {rows}, overwrite=False)",
-        f"paddle.index_put({x}.contiguous(), ({firsts},), {rows}.contiguous(), accumulate=True)",
+        f"paddle.index_put({x}.clone(), ({firsts},), {rows}.clone(), accumulate=True)",
         f"paddle.scatter_nd_add({x}, {firsts}[:, None], {rows})",
     )
 
@@ -159,9 +159,10 @@ def ordering(w, x):
     axis = w.axis(x)
     k = w.between(1, min(x.dims[axis]))
     forms = [f"{x}.sort({axis}, {w.flag()})", f"{x}.topk({k}, {axis}, {w.flag()})[0]"]
-    if "onnx" not in w.engines:  # An ONNX engine has its own order among equals.
-        forms += [f"{x}.argsort({axis}, {w.flag()}, stable={w.flag()})"]
-        forms += [f"{x}.topk({k}, {axis}, {w.flag()})[1]", f"{x}.kthvalue({k}, {axis})[0]"]
+    if w.engine != "onnx":  # An ONNX engine has its own order among equals.
+        forms += [f"{x}.detach().argsort({axis}, {w.flag()}, stable={w.flag()})"]
+        forms += [f"{x}.detach().topk({k}, {axis}, {w.flag()})[1]"]
+        forms += [f"{x}.kthvalue({k}, {axis})[0]"]
     return w.pick(*forms)
 
 
@@ -296,4 +297,85 @@ def by_size(w, x):
         f"{x} + {size} % 3",
         f"{x} * paddle.arange({x}.shape[-1]).astype({x}.dtype)",
         f"{x}[: {x}.shape[0] // 2 + 1]",
+        f"paddle.{w.pick('ones', 'zeros')}({x}.shape, {x}.dtype)",
+        f"paddle.full_like({x}, {size})",
     )
+
+
+@maker(3, EXACT)
+def logic(w, x):
+    y, mask = w.like(x), w.like(x, "bool")
+    divisor = f"({y}.detach().astype('int32') * 2 + 1).astype({x}.dtype)"
+    return w.pick(
+        f"paddle.logical_{w.pick('and', 'or', 'xor')}({x} > 0, {mask})",
+        f"{x} {w.pick('&', '|', '^')} {y}",
+        f"~{x}",
+        f"{x} {w.pick('<<', '>>')} {w.between(0, 3)}",
+        f"{x}.detach() {w.pick('%', '//')} {divisor}",
+        f"{x}.{w.pick('isnan', 'isinf', 'isfinite', 'trunc')}()",
+        f"paddle.{w.pick('fmax', 'fmin')}({x}, {y})",
+        f"{x}.detach().astype('int32').astype('{w.pick('uint8', 'int8', 'int16')}')",
+    )
+
+
+@maker(4, ROUGH, needs_float=True)
+def rare_function(w, x):
+    y = w.like(x)
+    name = w.pick(
+        *("relu6", "selu", "celu", "softsign", "hardsigmoid", "hardtanh", "hardshrink"),
+        *("softshrink", "tanhshrink", "log_sigmoid", "thresholded_relu", "swish"),
+    )
+    return w.pick(
+        f"F.{name}({x})",
+        f"F.{name}({x})",
+        f"F.gelu({x}, approximate=True)",
+        f"{x}.{w.pick('sinh', 'cosh', 'atan', 'square')}()",
+        f"{x}.abs().log1p()",
+        f"{x} ** {w.pick(2, 2, 4, 0, 1)}",
+        f"({x}.abs() + 1) ** {w.pick(y, 0.5, -1.5)}",
+        f"paddle.lerp({x}, {y}, {w.pick(0.25, w.like(x))})",
+        f"paddle.logaddexp({x}, {y})",
+    )
+
+
+@maker(3, ROUGH, needs_float=True, rank=1)
+def distance(w, x):
+    y, axis = w.operand(x.dims, x.dtype), w.axis(x)
+    reduction = f"reduction='{w.pick('mean', 'sum', 'none')}'"
+    return w.pick(
+        f"F.{w.pick('mse_loss', 'l1_loss', 'smooth_l1_loss')}({x}, {y}.detach(), {reduction})",
+        f"F.binary_cross_entropy_with_logits({x}, F.sigmoid({y}.detach()), {reduction})",
+        f"F.kl_div({x}, F.softmax({y}.detach()), {reduction})",
+        f"F.cross_entropy({x}, F.softmax({y}.detach()), soft_label=True, {reduction})",
+        f"F.normalize({x}.abs() + 1, axis={axis})",
+        f"F.cosine_similarity({x}.abs() + 1, {y}.abs() + 1, {axis})",
+        f"({x}.abs() + 1).norm({w.pick(1, 2)}, {axis}, keepdim={w.flag()})",
+        f"({x}.tanh() / 4 + 1).prod({axis})",
+    )
+
+
+@maker(4, EXACT, rank=1)
+def rearranging(w, x):
+    axis = w.axis(x)
+    return w.pick(
+        f"{x}.unbind({axis})[{w.pick(0, -1)}]",
+        f"{x}.squeeze({axis})",
+        f"{x}.moveaxis({axis}, {w.axis(x)})",
+        f"paddle.slice({x}, [{axis}], [{w.between(-3, 2)}], [{w.pick(-1, 3, 100)}])",
+        f"paddle.broadcast_to({x}[:1], [{w.between(1, 3)}, *{x}.shape[1:]])",
+        f"paddle.diag_embed({x})",
+        f"F.pixel_{w.pick('shuffle', 'unshuffle')}({x}, 2)",
+        f"F.unfold({x}, {w.between(1, min(2, *map(min, x.dims)) or 1)}, {w.between(1, 2)})",
+        f"F.one_hot({w.indices(x.dims[:-1], x.dims[-1])}, {x}.shape[-1]).astype({x}.dtype) * {x}",
+        f"paddle.nonzero({x} > 0)",
+    )
+
+
+@maker(3, SUMS)
+def through_python(w, x):
+    count, other = w.new((), "int64", 4), w.pick(*w.variables)
+    forms = [f"{x} * int({count})", f"{x}[: int({count}) + 1]", f"{x}[..., {count} :]"]
+    forms += [f"{x} + {other}.flatten()[-1].item()", f"{x} * max({count}.item() - 1, 1)"]
+    if not w.is_exported:
+        forms += [f"{x} + self.count", f"{x} - paddle.to_tensor({w.like(x)}.numpy().copy() * 2)"]
+    return w.pick(*forms)

@@ -26,7 +26,7 @@ NOISY_LINES = (
 
 def program(mode="infer", lines=LINES, outputs=("v2",)):
     given = dict.fromkeys(["x0", "x1", "v0", "v1", "v2"], Given("float32", ((6, 19),) * CALLS))
-    return Program(1, ("native",), mode, given, lines, outputs, calls=(0,))
+    return Program(1, "native", mode, given, lines, outputs, calls=(0,))
 
 
 def changed(owner, name, change):

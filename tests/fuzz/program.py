@@ -11,6 +11,7 @@ import paddle
 
 CALLS = 3
 """A program is called so many times, with other numbers and free sizes at each."""
+EXPORTS = ("loaded", "onnx")
 
 
 class Given(NamedTuple):
@@ -20,12 +21,21 @@ class Given(NamedTuple):
     shapes: tuple  # One for each call.
     below: int = 0  # For indices, what they stay below.
     view: str = ""  # How the caller makes it of `x0`, whose memory it then shares.
+    is_wild: bool = False  # It has NaN and infinities.
+    is_turned: bool = False  # At the last call, its memory is in the order of its transpose.
+
+    def __repr__(self):
+        options = {name: getattr(self, name) for name in self._field_defaults}
+        listed = "".join(f", {name}={value!r}" for name, value in options.items() if value)
+        is_fixed = len(set(self.shapes)) == 1
+        shapes = f"({self.shapes[0]},) * {CALLS}" if is_fixed else self.shapes
+        return f"Given({self.dtype!r}, {shapes}{listed})"
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
     seed: int
-    engines: tuple  # Names in `engines.ENGINES`.
+    engine: str  # A name in `engines.ENGINES`.
     mode: str  # "infer", "backward" after the call, or a "step" of the optimizer within it.
     given: dict
     lines: tuple  # One that ends in a mark, such as `# sums`, gets noise in `rounding.py`.
@@ -35,6 +45,16 @@ class Program:
     cpu: str = ""
     is_optimised: bool = False  # By LLVM, which then takes four times as long.
     calls: tuple = tuple(range(CALLS))
+
+    @property
+    def is_wild(self):
+        return any(self.given[name].is_wild for name in self.names("x"))
+
+    def widened(self):
+        """The same program in float64."""
+        wide = lambda text: text.replace("float32", "float64")  # noqa: E731
+        given = {name: own._replace(dtype=wide(own.dtype)) for name, own in self.given.items()}
+        return dataclasses.replace(self, given=given, lines=tuple(map(wide, self.lines)))
 
     def names(self, initial):
         used = set(re.findall(r"\w+", " ".join((*self.lines, *self.outputs))))
@@ -66,7 +86,7 @@ class Program:
                 parts += ["    lines=(", *(f"        {line!r}," for line in value), "    ),"]
             elif value != getattr(Program, field, None):
                 parts.append(f"    {field}={value!r},")
-        return "\n".join([*parts, ")", "replay(program)"])
+        return "\n".join([*parts, ")", 'if __name__ == "__main__":', "    replay(program)"])
 
 
 def tensor_for(name, given, call, seed, needs_gradient):
@@ -75,7 +95,11 @@ def tensor_for(name, given, call, seed, needs_gradient):
     low, high = (0, given.below) if given.below else (0, 2) if given.dtype == "bool" else (-6, 7)
     numbers = draw.integers(low, high, given.shapes[call])
     is_float = given.dtype.startswith("float")
-    tensor = paddle.to_tensor(np.asarray(numbers / 4 if is_float else numbers, given.dtype))
+    numbers = np.asarray(numbers / 4 if is_float else numbers, given.dtype)
+    if given.is_wild:
+        wild = draw.choice([np.nan, np.inf, -np.inf], numbers.shape).astype(given.dtype)
+        numbers = np.where(draw.random(numbers.shape) < 0.1, wild, numbers)
+    tensor = paddle.to_tensor(numbers)
     tensor.stop_gradient = not (is_float and needs_gradient)
     return tensor
 
@@ -120,7 +144,9 @@ class Subject:
             given = program.given[name]
             if given.view:
                 return eval(given.view, {"x0": argument("x0")})
-            tensor = self.place(tensor_for(name, given, call, program.seed, False))
+            tensor = tensor_for(name, given, call, program.seed, False)
+            is_turned = given.is_turned and call == CALLS - 1
+            tensor = self.place(tensor.T.clone()).T if is_turned else self.place(tensor)
             tensor.stop_gradient = program.mode != "backward" or not tensor.is_floating_point()
             return tensor
 
@@ -135,7 +161,11 @@ class Subject:
         seen = dict(zip([f"result {name}" for name in program.outputs], outputs, strict=True))
         held = dict(zip(program.names("x"), arguments, strict=True), **layer.state_dict())
         if program.mode == "backward":
-            total(outputs).backward()
+            seen["results on the tape"] = [
+                y.is_floating_point() and not y.stop_gradient for y in outputs
+            ]
+            if any(seen["results on the tape"]):
+                total(outputs).backward()
             for name, x in held.items():
                 seen[f"gradient of {name}"] = paddle.zeros_like(x) if x.grad is None else x.grad
         seen |= held | {f"log {i}": x for i, x in enumerate(layer.log)} | {"count": layer.count}

@@ -3,6 +3,7 @@
 Eager runs the program again and again, with noise a little above rounding on each value that is
 not exact. An element may be off by a few times what the noise did to it. So a comparison that
 hangs on the last bit excuses only what follows from it, and exact programs must agree exactly.
+It may also be off by a few times eager's own error, which a run in float64 shows.
 """
 
 import re
@@ -15,10 +16,24 @@ from fuzz.program import Subject
 
 NOISE, MARGIN, RUNS = 4, 6, 24
 """The noise in ulp, how many of its effects an answer may be off by, and the most noisy runs."""
+# No wider type shows eager's error in a long sum of float64, so that gets more noise.
+_EPSILONS = {"float32": 2.0**-23, "float64": 2.0**-44}
+
+
+def _largest(array):
+    return np.abs(array[np.isfinite(array)]).max(initial=0)
+
+
+def _distance(have, want):
+    """Between equal infinities, or two NaNs, there is none."""
+    have, want = have.astype(float), want.astype(float)
+    is_same = (have == want) | (np.isnan(have) & np.isnan(want))
+    return np.where(is_same, 0, np.nan_to_num(np.abs(have - want), nan=np.inf, posinf=np.inf))
 
 
 def _is_exact(array):
     """Whether the numbers are so short that a sum of them has hardly been rounded."""
+    array = array[np.isfinite(array)]
     return not (np.ldexp(np.frexp(array)[0], 16) % 1).any() and not (array * 2.0**16 % 1).any()
 
 
@@ -38,21 +53,25 @@ class _Noise:
         return tensor
 
     def backward(self, gradient, mark):
-        self.gradient = max(self.gradient, np.abs(gradient.numpy()).max(initial=0))
+        self.gradient = max(self.gradient, _largest(gradient.numpy()))
         return self.shaken(gradient, mark)
+
+    def shake_weights(self, layer):
+        for weight in layer.parameters():
+            weight.set_value(self.shaken(weight.detach(), SUMS))
 
     def shaken(self, tensor, mark):
         array, always = tensor.numpy(), mark != SUMS
         if not always and _is_exact(array):
             return tensor
-        epsilon = float(np.finfo("float32" if mark == ROUGH else array.dtype).eps)
+        epsilon = _EPSILONS["float32" if mark == ROUGH else array.dtype.name]
         self.epsilon = max(self.epsilon, epsilon)
         # Terms may have cancelled within the op, so its error is relative to its largest result.
-        size = NOISE * epsilon * max(np.abs(array).max(initial=0), always)
+        size = NOISE * epsilon * max(_largest(array), always)
         noise = self.random.normal(0, size, array.shape)
         if self.snaps:
             grid = 2 ** np.ceil(np.log2(4 * size))
-            noise = np.round(array / grid) * grid - array
+            noise = np.nan_to_num(np.round(array / grid) * grid - array)
         return tensor + paddle.to_tensor(np.asarray(noise, array.dtype))
 
 
@@ -84,7 +103,7 @@ class Judge:
             have = seen[name]
             if (have.dtype, have.shape) != (want.dtype, want.shape):
                 return f"{name} is {have.dtype}{have.shape}, not {want.dtype}{want.shape}"
-            is_wrong = ~(np.abs(have.astype(float) - want) <= allowed[name])
+            is_wrong = _distance(have, want) > allowed[name]
             if is_wrong.any():
                 at = tuple(np.argwhere(is_wrong)[0].tolist())
                 share = f"{is_wrong.sum()} of {want.size} differ"
@@ -94,19 +113,27 @@ class Judge:
     def _widen(self):
         self.runs += 1
         program, noise = self.program, _Noise(self.runs)
-        subject = Subject(program, lines=[*map(_with_noise, program.lines)], noise=noise)
+        is_wide = self.runs == 2
+        if is_wide:
+            subject = Subject(program.widened())
+        else:
+            subject = Subject(program, lines=[*map(_with_noise, program.lines)], noise=noise)
         for position, call in enumerate(program.calls):
             expected, allowed = self.expected[position], self.allowed[position]
             try:
                 seen = subject.observe(subject.layer, call)
             except Exception:
+                if is_wide:  # A kernel may be missing in float64.
+                    return
                 seen = {}
+            if program.mode == "step":
+                noise.shake_weights(subject.layer)
             shapes = [{name: x.shape for name, x in own.items()} for own in (seen, expected)]
             if allowed is None or shapes[0] != shapes[1]:  # Even the sizes hang on rounding.
                 self.allowed[position] = None
                 continue
             for name, want in expected.items():
-                room = np.abs(seen[name].astype(float) - want)
+                room = _distance(seen[name], want)
                 if want.dtype.kind == "f":
                     room = room + self._last_bits(name, want, noise)
                 allowed[name] = np.fmax(allowed[name], MARGIN * room)
@@ -114,7 +141,7 @@ class Judge:
     def _last_bits(self, name, want, noise):
         """For what rounds after the last noise: a backward pass, an update or a write in place."""
         is_late = self.program.mode == "step" or name.startswith("gradient")
-        own = np.finfo(want.dtype).eps * (self.program.mode == "step" or not _is_exact(want))
-        largest = np.abs(want).max(initial=0)
-        scale = NOISE * max(largest, noise.gradient, 1) if is_late else np.abs(want)
+        own = _EPSILONS[want.dtype.name] * (self.program.mode == "step" or not _is_exact(want))
+        sizes = np.abs(np.nan_to_num(want, posinf=0, neginf=0))
+        scale = NOISE * max(_largest(want), noise.gradient, 1) if is_late else sizes
         return max(own, noise.epsilon * is_late) * scale

@@ -1,6 +1,5 @@
 """Examines programs in a forked child, so that a dead or stuck process is a finding too."""
 
-import dataclasses
 import mmap
 import multiprocessing
 import os
@@ -13,8 +12,8 @@ from fuzz.program import Program
 from fuzz.shrinking import shrunk
 from fuzz.writing import program_of
 
-MOST_SECONDS = 60
-"""Of CPU time, for one program."""
+MOST_SECONDS, MOST_EAGER_SECONDS = 60, 3
+"""Of CPU time, for one program. Eager never ends on some."""
 
 
 class Finding(NamedTuple):
@@ -22,7 +21,7 @@ class Finding(NamedTuple):
     fault: str
 
     def __str__(self):
-        comment = f"{self.program.engines[0]}: {self.fault}".replace("\n", "\n# ")
+        comment = f"{self.program.engine}: {self.fault}".replace("\n", "\n# ")
         return f"# {comment}\n{self.program.script()}"
 
 
@@ -30,10 +29,11 @@ class Child:
     """Forks again only after a death. It is given a seed or a program."""
 
     def __init__(self):
-        self.process, self.stage = None, mmap.mmap(-1, 16)
+        self.process, self.is_past_eager = None, mmap.mmap(-1, 1)
 
-    def _note(self, engine):
-        self.stage[:] = engine.encode().ljust(16)
+    def _note(self):
+        self.is_past_eager[0] = True
+        signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
 
     def _serve(self, pipe):
         self.pipe.close()
@@ -44,8 +44,8 @@ class Child:
             signal.signal(number, signal.SIG_DFL)
         while True:
             work = pipe.recv()
-            signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
-            self._note("eager")
+            signal.setitimer(signal.ITIMER_PROF, MOST_EAGER_SECONDS)
+            self.is_past_eager[0] = False
             pipe.send(program_of(work) if isinstance(work, int) else examine(work, self._note))
 
     def ask(self, work):
@@ -60,10 +60,10 @@ class Child:
             return self.pipe.recv()
         except EOFError:
             self.process.join()
-            code, engine, self.process = self.process.exitcode, self.stage[:].decode().strip(), None
-        if engine == "eager":
+            code, self.process = self.process.exitcode, None
+        if not self.is_past_eager[0]:
             return Outcome(counts=("eager died",))
-        return Outcome(f"died: {signal.strsignal(-code) if code < 0 else code}", engine)
+        return Outcome(f"died: {signal.strsignal(-code) if code < 0 else code}")
 
 
 def try_seed(child, seed):
@@ -84,7 +84,7 @@ def try_program(child, program):
         faults.extend([fault] * is_alike)
         return is_alike
 
-    small = shrunk(dataclasses.replace(program, engines=(outcome.engine,)), goes_wrong)
+    small = shrunk(program, goes_wrong)
     return ("findings",), Finding(small, faults[-1])
 
 

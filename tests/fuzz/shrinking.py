@@ -29,10 +29,11 @@ def _needed(program):
 
 def _as_argument(program, name):
     """With an argument of the same type in the place of a variable."""
-    argument = f"x{name}"
+    argument, own = f"x{name}", program.given[name]
+    own = own._replace(is_wild=program.is_wild and own.dtype.startswith("float"))
     defines = [i for i, line in enumerate(program.lines) if line.startswith(f"{name} = ")]
     lines = [f"{name} = {argument}" if i in defines else x for i, x in enumerate(program.lines)]
-    given = program.given | {argument: program.given[name]}
+    given = program.given | {argument: own}
     return replace(program, lines=tuple(lines), given=given)
 
 
@@ -58,6 +59,10 @@ def _smaller(program):
         yield replace(program, mode="infer", optimizer="")
     yield replace(program, has_small_limits=False)
     yield replace(program, cpu="")
+    tame = {
+        name: own._replace(is_wild=False, is_turned=False) for name, own in program.given.items()
+    }
+    yield replace(program, given=tame)
 
 
 def shrunk(program, goes_wrong):

@@ -3,6 +3,7 @@
 Guard pages are a setting of the whole process, so each test starts one.
 """
 
+import json
 import os
 import re
 import subprocess
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-PROGRAMS = 60
+PROGRAMS = 120
 TESTS = Path(__file__).parent.parent
 
 
@@ -26,8 +27,23 @@ def test_seeded_programs_agree_with_eager_and_are_compiled_whole():
     assert run.returncode == 0, run.stdout + run.stderr
     listed = run.stderr.rpartition("last finding: ")[2]
     counts = {word: int(count) for count, word in re.findall(r"(\d+) ([a-z ]+)", listed)}
-    assert counts["whole"] >= 0.8 * PROGRAMS
-    assert min(counts[engine] for engine in ("paddle", "frozen", "loaded", "onnx")) >= 3
+    assert counts["whole"] >= 0.8 * (counts["native"] + counts["frozen"] + counts["paddle"])
+    assert min(counts[engine] for engine in ("native", "paddle", "frozen", "loaded", "onnx")) >= 3
+
+
+@pytest.fixture(scope="module")
+def replayed():
+    run = python("-m", "fuzz.found")
+    assert run.returncode == 0, run.stderr
+    return json.loads(run.stdout)
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in TESTS.glob("fuzz/found/[!_]*.py")))
+def test_what_was_found_stays_mended(replayed, name):
+    outcome = replayed[name]
+    assert outcome["fault"] is None
+    assert outcome["engine"] in outcome["counts"]
+    assert ("whole" in outcome["counts"]) == outcome["is_whole"]
 
 
 @pytest.fixture(scope="module")
@@ -50,8 +66,8 @@ def planted():
 def test_a_planted_fault_is_found_and_shrunk(planted, fault, symptom, culprit):
     comment, _, script = planted[fault].partition("from fuzz")
     assert symptom in comment
-    namespace = {}
-    exec(f"from fuzz{script}".replace("replay(program)", ""), namespace)
+    namespace = {"__name__": fault}
+    exec(f"from fuzz{script}", namespace)
     program = namespace["program"]
     assert culprit in program.source()
     assert len(program.lines) <= 2

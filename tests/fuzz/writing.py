@@ -3,26 +3,29 @@
 import math
 import random
 import re
+import types
 from typing import NamedTuple
 
 import numpy as np
 import paddle
 
 from fuzz.expressions import MAKERS, view
-from fuzz.program import CALLS, Given, Program, scope, tensor_for
+from fuzz.program import CALLS, EXPORTS, Given, Program, scope, tensor_for
 
 MOST_ELEMENTS, LARGEST = 40_000, 1e4
 _SMALL = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 12, 16, 17)
 _LARGE = (13, 15, 24, 31, 32, 33, 47, 64, 65, 97, 130)
-_KINDS = [
-    ("infer", ("native", "frozen")),
-    ("infer", ("native", "loaded")),
-    ("infer", ("native", "onnx")),
-    ("infer", ("native", "paddle")),
-    ("backward", ("native", "paddle")),
-    ("backward", ("native",)),
-    ("step", ("native",)),
-]
+_SHARES = {
+    ("infer", "native"): 28,
+    ("infer", "frozen"): 10,
+    ("infer", "loaded"): 12,
+    ("infer", "onnx"): 12,
+    ("infer", "paddle"): 6,
+    ("backward", "native"): 22,
+    ("backward", "paddle"): 6,
+    ("step", "native"): 4,
+}
+_NESTED = ["if", "if", "for", "while", "def"]
 _OPTIMIZERS = [
     "SGD(0.125",
     "Momentum(0.125, 0.5",
@@ -50,18 +53,15 @@ class Variable(NamedTuple):
         return self.name
 
 
-def _is_tame(tensor):
-    size_fits = 0 < math.prod(tensor.shape) <= MOST_ELEMENTS and tensor.ndim <= 5
-    return size_fits and np.abs(tensor.numpy().astype(float)).max() <= LARGEST
-
-
 class Writer:
     def __init__(self, seed):
         self.seed, self.random = seed, random.Random(seed)
-        self.mode, self.engines = self.pick(*_KINDS)
-        self.is_exported = not {"loaded", "onnx"}.isdisjoint(self.engines)
-        self.real = "float64" if "onnx" not in self.engines and self.chance(0.3) else "float32"
+        ((self.mode, self.engine),) = self.random.choices([*_SHARES], [*_SHARES.values()])
+        self.is_exported, is_ours = self.engine in EXPORTS, self.engine != "onnx"
+        self.real = "float64" if is_ours and self.chance(0.3) else "float32"
         self.freedom = self.pick(0, 0, 0.3, 0.6)
+        self.is_wild = is_ours and self.mode == "infer" and self.chance(0.08)
+        self.has_empty_tensors = is_ours and self.chance(0.1)
         # A few makers are favoured, so that they meet each other.
         self.weights = [weight * self.pick(0.3, 1, 1, 6) for _, weight, *_ in MAKERS]
         self.given, self.lines, self.variables, self.made = {}, [], [], []
@@ -109,22 +109,41 @@ class Writer:
             return self.fixed(self.pick(*sizes))
         # The first call is what is traced, and a size of 1 there would be taken for a broadcast.
         dim = (self.pick(*sizes[1:]), *(self.pick(*sizes) for _ in range(CALLS - 1)))
+        if self.has_empty_tensors and self.chance(0.3):
+            dim = (*dim[:-1], 0)
         self.independent.add(dim)
         return dim
+
+    def is_tame(self, tensor):
+        fewest = 0 if self.has_empty_tensors else 1
+        if not (fewest <= math.prod(tensor.shape) <= MOST_ELEMENTS and tensor.ndim <= 5):
+            return False
+        sizes = np.abs(tensor.numpy().astype(float))
+        return ((sizes <= LARGEST) | (self.is_wild & ~np.isfinite(sizes))).all()
 
     def can_be_given(self, given):
         """Saving makes up the free sizes, so it fails where one has to follow from another."""
         free = {dim for dim in zip(*given.shapes, strict=True) if len(set(dim)) > 1}
         is_small = max(map(math.prod, given.shapes)) <= MOST_ELEMENTS
-        return is_small and (not self.is_exported or free <= self.independent)
+        is_possible = given.below >= 0  # Nothing is an index into an empty axis.
+        return is_small and is_possible and (not self.is_exported or free <= self.independent)
 
     def new(self, dims, dtype, below=0, weight_share=0.7):
         dims = tuple(dims)
         is_fixed = all(len(set(dim)) == 1 for dim in dims)
-        is_weight = is_fixed and dtype.startswith("float") and self.chance(weight_share)
+        is_weight = (
+            is_fixed
+            and all(map(min, dims))
+            and dtype.startswith("float")
+            and self.chance(weight_share)
+        )
         name = f"{'w' if is_weight else 'x'}{len(self.given)}"
         variable = Variable(name, dtype, dims)
-        self.given[name] = variable.as_given(below)
+        is_argument = not is_weight and dtype.startswith("float")
+        self.given[name] = variable.as_given(below)._replace(
+            is_wild=is_argument and self.is_wild,
+            is_turned=is_argument and len(dims) > 1 and self.chance(0.04),
+        )
         return variable
 
     def operand(self, dims, dtype):
@@ -139,7 +158,7 @@ class Writer:
         return self.operand(dims, dtype or x.dtype)
 
     def indices(self, dims, limit):
-        return self.new(dims, "int64", min(limit))
+        return self.new(dims, "int64", min(limit) or -1)
 
     def attempt(self, lines, name=None):
         """Runs the lines, and gives the variable that they define, if eager agrees to them."""
@@ -148,6 +167,7 @@ class Writer:
         if not all(self.can_be_given(self.given[own]) for own in wanted):
             return None
         for call, names in enumerate(self.scopes):
+            names["self"] = types.SimpleNamespace(count=0)
             for own in wanted:
                 is_taped = self.mode == "backward" or (self.mode == "step" and own[0] == "w")
                 names[own] = tensor_for(own, self.given[own], call, self.seed, is_taped)
@@ -155,7 +175,7 @@ class Writer:
             code = compile(text, "<generated>", "exec")
             for names in self.scopes:
                 exec(code, names)
-                if not _is_tame(names[name]):
+                if not self.is_tame(names[name]):
                     return None
             dims = tuple(zip(*(names[name].shape for names in self.scopes), strict=True))
         except Exception:
@@ -183,8 +203,10 @@ class Writer:
         """A line that changes a tensor in place."""
         part = f"{x}[{self.subscript(x)}]" if x.rank else f"{x}[...]"
         found = self.attempt([f"trial = {part}"], "trial")
+        if found is None:  # Eager is erratic about an empty part.
+            return f"{x}.zero_()"
         # Eager's answer is an accident where the source overlaps the target.
-        source = f"{self.like(found or x)}.clone()"
+        source = f"{self.like(found)}.clone()"
         return self.pick(
             f"{part} = {source}",
             f"{part} = {self.between(-2, 2)}",
@@ -195,7 +217,11 @@ class Writer:
         )
 
     def test(self, x):
+        if self.chance(0.1):
+            return f"{self.test(x)} {self.pick('and', 'or', 'and not')} {self.test(x)}"
         other = self.pick(*self.variables)
+        if x.rank and self.chance(0.1):
+            return f"{x}.shape[{self.axis(x)}] {self.pick('> 4', '% 2 == 0', '== 1')}"
         return self.pick(
             f"{x}.astype('float32').sum() > {self.between(-2, 2)}",
             f"{other}.flatten()[0] <= {other}.flatten()[-1]",
@@ -208,7 +234,7 @@ class Writer:
         inner = lambda: [f"    {line}" for line in self.block(x, depth - 1)]  # noqa: E731
         lines = []
         for _ in range(self.between(1, 2)):
-            kind = self.pick("update", "update", "write", *["if", "for", "while"] * (depth > 0))
+            kind = self.pick("update", "update", "write", *_NESTED * (depth > 0))
             trips, count = self.new((), "int64", 4), f"n{len(self.given)}"
             if kind == "update":
                 lines += [self.update(x)]
@@ -217,8 +243,13 @@ class Writer:
             elif kind == "if":
                 lines += [f"if {self.test(x)}:", *inner(), *(["else:", *inner()] * self.flag())]
             elif kind == "for":
-                lines += [f"for _ in range({self.pick(trips, trips, 2)}):", *inner()]
+                lines += [f"for _ in range({self.pick(trips, trips, 2)}):"]
+                lines += [f"    if {self.test(x)}:", "        continue"] * self.chance(0.1)
+                lines += inner()
                 lines += [f"    if {self.test(x)}:", "        break"] * self.chance(0.3)
+            elif kind == "def":
+                lines += [f"def inner({x}):", f"    if {self.test(x)}:", f"        return {x}"]
+                lines += [*inner(), f"    return {x}", f"{x} = inner({x})"]
             else:
                 lines += [f"{count} = 0", f"while {count} < 3 and {self.test(x)}:", *inner()]
                 lines += [f"    {count} += 1"]
@@ -238,6 +269,8 @@ class Writer:
             x = self.pick(x, *self.variables[:2])
             line = self.write(x)
             return [line] if self.chance(0.8) else [f"if {self.test(x)}:", f"    {line}"], x.name
+        if share > 0.99 and self.mode != "infer":
+            return ["with paddle.no_grad():", f"    {self.assignment(name, x)}"], name
         if share < 0.15 and self.attempt([start := f"{name} = {x}.clone()"], name):
             return [start, self.write(own)], name
         return [self.assignment(name, x)], name
@@ -298,7 +331,7 @@ class Writer:
         given = self.given | {x.name: x.as_given() for x in self.made}
         return Program(
             self.seed,
-            self.engines,
+            self.engine,
             self.mode,
             given,
             tuple(self.lines),
@@ -306,7 +339,7 @@ class Writer:
             optimizer * (self.mode == "step"),
             has_small_limits=self.chance(0.75),
             cpu=self.pick("", "", "", "avx2", "sse2"),
-            is_optimised=self.chance(0.1),
+            is_optimised=self.chance(0.05),
         )
 
 
