@@ -36,20 +36,28 @@ def through_a_host_call(a, count):
     return paddle.as_real(paddle.as_complex(a)).clone()
 
 
+def by_a_later_kernel(a, b, old):
+    a.add_(paddle.ones_like(a))
+    b.add_(old)
+
+
+def at_another_point(a, b, old):
+    a.add_(old.reshape([2, 200]).T)
+
+
 @pytest.mark.parametrize(
     ("keep", "host_calls"),
     [(through_a_branch, 0), (through_a_loop, 0), (through_a_list, 0), (through_a_host_call, 2)],
 )
-def test_a_copy_of_an_input_keeps_its_contents_when_the_input_is_written(keep, host_calls):
+@pytest.mark.parametrize("write", [by_a_later_kernel, at_another_point])
+def test_a_copy_of_an_input_keeps_its_contents_when_the_input_is_written(keep, host_calls, write):
     def update(a, b, count):
-        old = keep(a, count)
-        a.add_(paddle.ones_like(a))
-        b.add_(old)
+        write(a, b, keep(a, count))
 
     function, found = oarlock.to_static(update, full_graph=True), []
     for run in (update, function):
-        a, b = (paddle.to_tensor(sample((20, 2), seed=seed)) for seed in (0, 1))
-        run(a, b, paddle.to_tensor(1))
+        a, b = (paddle.to_tensor(sample((200, 2), seed=seed)) for seed in (0, 1))
+        run(a, b, paddle.to_tensor(3))
         found.append([a.numpy(), b.numpy()])
     np.testing.assert_array_equal(*found)
     (compilation,) = function._engine.compilations

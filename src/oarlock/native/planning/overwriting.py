@@ -4,21 +4,19 @@ A graph that fails must have changed nothing. So the elementwise work that leads
 is put off until all else is done, and its kernels store them as the last thing at each point.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from itertools import product
 
-from oarlock.graph import Block, Graph, Value
+from oarlock.graph import Block, Graph, Value, sizes
 from oarlock.native.planning.fusion import Group, Operation
 from oarlock.native.planning.steps import Action
-from oarlock.native.planning.views import Kind, Storage, View
+from oarlock.native.planning.views import Storage, View
 from oarlock.ops import primitives as p
+from oarlock.ops.calls import call
 from oarlock.transforms.queries import may_fail, reads
 
 _VIEWS = (p.detach, p.reshape, p.broadcast, p.transpose)
-
-Lenders: TypeAlias = dict[Storage, set[Storage]]
-"""For the output of an action, the inputs whose very memory it may be."""
 
 
 def overwritten(graph: Graph) -> dict[int, Value]:
@@ -51,33 +49,64 @@ def put_off(body: Block, positions: Collection[int]) -> tuple[Block, Block]:
     return early, late
 
 
-def note_lenders(action: Action, lenders: Lenders) -> None:
-    """A branch, a loop or a list passes on an input uncopied, and a host call may give a view."""
-    passed = [*action.inputs, *(view for block in action.blocks for view in block.results)]
-    inputs = {view.storage for view in passed if view.storage.kind is Kind.INPUT}
-    inputs.update(*(lenders.get(view.storage, ()) for view in passed))
-    lenders.update(dict.fromkeys(action.outputs, inputs))
-
-
 def store_in_place(
-    groups: Sequence[Group], writes: dict[Storage, Storage], lenders: Lenders
+    groups: Sequence[Group], writes: dict[Storage, Storage], earlier: Sequence[Group | Action]
 ) -> list[Storage]:
     """Has the group that computes the new contents of an input store them there, if it can.
 
-    `writes` gives the temporary for each input. It returns the inputs that are left to copy to.
+    `writes` gives the temporary for each input, and the `earlier` steps run before the groups.
+    It returns the inputs that are left to copy to.
     """
     makers = {op.write.storage: (i, op) for i, own in enumerate(groups) for op in own.operations}
     readers: dict[Storage, list[tuple[int, View]]] = {}
     for position, group in enumerate(groups):
         for view in (view for operation in group.operations for view in operation.reads):
-            for storage in lenders.get(view.storage, [view.storage]):
-                readers.setdefault(storage, []).append((position, view))
+            readers.setdefault(view.storage, []).append((position, view))
+    borrowers: dict[Storage, list[Storage]] = {}
+    for lender, borrower in _loans(earlier):
+        borrowers.setdefault(lender.storage, []).append(borrower)
     left = []
     for target, contents in writes.items():
         position, maker = makers[contents]
         place = replace(maker.write, storage=target)
-        if all(own[0] < position or own == (position, place) for own in readers.get(target, ())):
+        old = (read for own in _aliases(target, borrowers) for read in readers.get(own, ()))
+        if all(at < position or (at == position and _coincide(view, place)) for at, view in old):
             groups[position].operations.append(Operation(p.detach, None, [maker.write], place))
         else:
             left.append(target)
     return left
+
+
+def _loans(steps: Sequence[Group | Action]) -> Iterator[tuple[View, Storage]]:
+    """Each view that an action may hand on without a copy, and the storage that then has it."""
+    for action in steps:
+        if isinstance(action, Group) or (node := action.node) is None:
+            continue
+        for block in action.blocks:
+            results = block.results[1:] if node.op is p.loop else block.results
+            yield from _loans(block.steps)
+            yield from zip(results, action.outputs, strict=True)
+            if node.op is p.loop:
+                yield from zip(action.inputs, block.params, strict=True)
+                yield from zip(results, block.params, strict=False)
+        if node.op is call:  # A result may be a view. What the kernel writes to is a copy.
+            yield from product(action.inputs, action.outputs[: len(node.attrs.get("results", ()))])
+        elif node.op in (p.list_append, p.list_item):
+            yield from product(action.inputs, action.outputs)
+
+
+def _aliases(storage: Storage, borrowers: dict[Storage, list[Storage]]) -> set[Storage]:
+    """The storage, and all that may lie in its memory."""
+    found, pending = set(), [storage]
+    while pending:
+        if (own := pending.pop()) not in found:
+            found.add(own)
+            pending += borrowers.get(own, ())
+    return found
+
+
+def _coincide(alias: View, place: View) -> bool:
+    """Whether they have the same element at each point, if they share any memory."""
+    ours, theirs = alias.storage, place.storage
+    is_all = ours.dtype is theirs.dtype and sizes.product(ours.shape) == sizes.product(theirs.shape)
+    return is_all and replace(alias, storage=theirs) == place

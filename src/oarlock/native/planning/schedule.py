@@ -6,13 +6,7 @@ from oarlock.graph import Block, Graph, Node, TensorType, Value
 from oarlock.native.planning.fusion import Group
 from oarlock.native.planning.operands import Packer
 from oarlock.native.planning.operations import Operations
-from oarlock.native.planning.overwriting import (
-    Lenders,
-    note_lenders,
-    overwritten,
-    put_off,
-    store_in_place,
-)
+from oarlock.native.planning.overwriting import overwritten, put_off, store_in_place
 from oarlock.native.planning.steps import Action, Schedule, Steps
 from oarlock.native.planning.views import Kind, Storage, View, dense_strides
 from oarlock.native.target import Target
@@ -34,7 +28,7 @@ def schedule(graph: Graph, target: Target) -> Schedule:
     ]
     writes = {views[param].storage: ends[i] for i, param in targets.items()}
     first = steps.finish()
-    return Schedule(graph.body, params, first + scheduler.overwrite(late, writes), results)
+    return Schedule(graph.body, params, first + scheduler.overwrite(late, writes, first), results)
 
 
 def _input_views(graph: Graph) -> dict[Value, View]:
@@ -55,7 +49,6 @@ def _shared(value: Value) -> Storage:
 class _Scheduler:
     def __init__(self, views: dict[Value, View], packer: Packer) -> None:
         self.views, self.packer = views, packer
-        self.lenders: Lenders = {}
 
     def steps_of(self, block: Block) -> Steps:
         views, steps = self.views, Steps()
@@ -86,9 +79,7 @@ class _Scheduler:
             if node.op is call:
                 storage.tensor_layout = (storage.shape, dense_strides(storage.shape))
         blocks = [self.nested(block, flags=int(node.op is p.loop)) for block in node.blocks]
-        action = Action(node, operands, outputs, blocks)
-        note_lenders(action, self.lenders)
-        return action
+        return Action(node, operands, outputs, blocks)
 
     def nested(self, block: Block, flags: int) -> Schedule:
         params = [_shared(value) for value in block.params]
@@ -98,12 +89,14 @@ class _Scheduler:
         results[flags:] = map(steps.whole, results[flags:])
         return Schedule(block, params, steps.finish(), results)
 
-    def overwrite(self, block: Block, writes: dict[Storage, Value]) -> list[Group | Action]:
+    def overwrite(
+        self, block: Block, writes: dict[Storage, Value], earlier: list[Group | Action]
+    ) -> list[Group | Action]:
         """The steps of a block that has only maps, and gives new contents to these inputs."""
         steps = self.steps_of(block)
         contents = {target: steps.copy(self.views[x]) for target, x in writes.items()}
         groups = steps.fuser.finish()
         temporaries = {target: view.storage for target, view in contents.items()}
-        for target in store_in_place(groups, temporaries, self.lenders):
+        for target in store_in_place(groups, temporaries, earlier):
             steps.write(contents[target], target.whole())
         return [*groups, *steps.finish()]
