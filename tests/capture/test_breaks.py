@@ -1,9 +1,12 @@
 """A break costs only itself, says what it is, and changes no result."""
 
 import contextlib
+import dataclasses
 import logging
+import operator
 import random
 import traceback
+import types
 
 import numpy as np
 import paddle
@@ -200,3 +203,45 @@ def test_a_loop_of_a_million_trips_is_refused_near_its_start():
 
     with pytest.raises(oarlock.ConversionError, match=r"a loop with 9\d{5} trips to go"):
         oarlock.to_static(f, full_graph=True)(ramp(2))
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    name: str
+
+
+def test_a_break_within_a_view_or_a_range_goes_on_with_the_real_one():
+    def f(x, table):
+        for _, scale in table.items():
+            x = x * scale
+        found = Key("a") in table.keys(), Key("a") in types.MappingProxyType(table)  # noqa: SIM118
+        return x, found, {1: [2]}.items() == {1: [2]}.items(), Key("a") in range(len(x))
+
+    calls = [(ramp(rows), {Key("a"): 2.0}) for rows in (2, 3)]
+    agrees(f, *calls, graphs=None, breaks=["unknown-function", "outside-state"])
+
+
+def test_a_view_of_tensors_as_text():
+    agrees(lambda x: repr({1: x + 1}.values()), (ramp(2),), breaks=["tensor-to-python"])
+
+
+def test_a_function_that_changes_its_list_is_not_folded():
+    def f(x):
+        items = [1]
+        operator.iconcat(items, [2])
+        return x + 1, items
+
+    agrees(f, (ramp(2),), breaks=["unknown-function"])
+
+
+@pytest.mark.parametrize("test", [np.isfinite, lambda number: np.sqrt(2.0) > number])
+def test_a_flag_of_numpy_is_inverted_as_numpy_does(test):
+    def f(x):
+        return -x if ~test(x.sum().item()) else x + 1
+
+    calls = (ramp(2),), (ramp(2) + np.inf,)
+    agrees(f, *calls, graphs=None, breaks=["varying-value"])
+
+
+def test_a_builtin_that_lacks_an_argument_raises():
+    agrees(lambda x: (x + 1, bool({}.setdefault())), (ramp(2),), breaks=["raises"])

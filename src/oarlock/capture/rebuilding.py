@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.capture.interpreter.eager import LiveGenerator
-from oarlock.capture.polyfills import containers, protocols
+from oarlock.capture.polyfills import protocols, views
 from oarlock.capture.polyfills.builtins import Range
 from oarlock.capture.polyfills.generators import Generator
 from oarlock.capture.polyfills.markers import ABSENT
@@ -344,8 +344,8 @@ class Rebuilder:
 
 _STAND_INS: dict[type, tuple[Any, ...]] = {
     Range: (range, "start", "stop", "step"),
-    containers.TableView: (containers.real_view, "table", "kind"),
-    containers.TableProxy: (types.MappingProxyType, "table"),
+    views.TableView: (views.real_view, "table", "kind"),
+    views.TableProxy: (types.MappingProxyType, "table"),
     protocols.Super: (super, "__thisclass__", "__self__"),
 }
 _BUILT_WHOLE = {*_STAND_INS, SymbolicTensor, Storage}

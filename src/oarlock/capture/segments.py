@@ -23,7 +23,7 @@ from oarlock.capture.limits import TooLarge
 from oarlock.capture.polyfills.opcodes import enter
 from oarlock.capture.rebuilding import Rebuilder
 from oarlock.capture.rules.autograd_functions import leave_autograd_code
-from oarlock.capture.rules.calls import checked_call
+from oarlock.capture.rules.kernels import checked_call
 from oarlock.capture.state import forms
 from oarlock.capture.state.context import Context, Lessons, Request, Restart, Tail
 from oarlock.capture.state.guards import VARIABLE, Guards

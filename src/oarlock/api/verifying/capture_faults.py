@@ -1,6 +1,7 @@
 """Finds the op that capture got wrong: the first whose eager result the graphs never computed."""
 
 import collections
+import functools
 import inspect
 import types
 from collections.abc import Callable, Iterable, Sequence
@@ -11,11 +12,11 @@ from oarlock.api.verifying.code_faults import Culprit, op_name
 from oarlock.api.verifying.comparing import Elements, mismatch
 from oarlock.api.verifying.engines import Observer
 from oarlock.api.verifying.snapshots import is_tensor
+from oarlock.capture.interpreter.arguments import bind_arguments, default_of
 from oarlock.capture.interpreter.bytecode import UnknownOpcode
 from oarlock.capture.interpreter.eager import EagerMachine
-from oarlock.capture.interpreter.frames import Frame, Scope, bind_arguments, routine_of
+from oarlock.capture.interpreter.frames import Frame, Scope, routine_of
 from oarlock.capture.polyfills import opcodes
-from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.segments import ENTRY
 from oarlock.graph import Graph, Location, Node
 from oarlock.host import eager
@@ -146,13 +147,7 @@ def _frame_for(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         return None
     if routine.is_polyfill or routine.needs_real_frame or routine.code.co_flags & _SUSPENDS:
         return None
-
-    def default(key: int | str) -> Any:
-        if isinstance(key, str):
-            return (function.__kwdefaults__ or {}).get(key, ABSENT)
-        values = function.__defaults__ or ()
-        return values[key] if -key <= len(values) else ABSENT
-
+    default = functools.partial(default_of, function)
     if (slots := bind_arguments(routine, args, kwargs, default)) is None:
         return None
     cells = function.__closure__ or ()

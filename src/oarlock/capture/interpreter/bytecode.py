@@ -31,7 +31,7 @@ from oarlock.capture.interpreter.instructions import (
     rotate,
     swap,
 )
-from oarlock.capture.polyfills import opcodes as meanings
+from oarlock.capture.polyfills import exceptions, opcodes, patterns
 from oarlock.capture.polyfills.markers import ABSENT, DONE, NULL
 
 _VERSION = sys.version_info[:2]
@@ -85,9 +85,9 @@ _FIXED: dict[str, list[Step]] = {
     "GET_YIELD_FROM_ITER": [apply(iter, 1)],
     "GET_LEN": [copy(1), apply(len, 1)],
     "LIST_TO_TUPLE": [apply(tuple, 1)],
-    "MATCH_MAPPING": [copy(1), apply(meanings.is_mapping, 1)],
-    "MATCH_SEQUENCE": [copy(1), apply(meanings.is_sequence, 1)],
-    "MATCH_KEYS": [copy(2), copy(2), apply(meanings.match_keys, 2)],
+    "MATCH_MAPPING": [copy(1), apply(patterns.is_mapping, 1)],
+    "MATCH_SEQUENCE": [copy(1), apply(patterns.is_sequence, 1)],
+    "MATCH_KEYS": [copy(2), copy(2), apply(patterns.match_keys, 2)],
     "FORMAT_SIMPLE": [apply(format, 1)],
     "FORMAT_WITH_SPEC": [apply(format, 2)],
     "LOAD_ASSERTION_ERROR": [const(AssertionError)],
@@ -95,17 +95,17 @@ _FIXED: dict[str, list[Step]] = {
     "PUSH_EXC_INFO": [("enter_handler", None)],
     "POP_EXCEPT": [("set_exception", None)],
     "RERAISE": [("reraise", None)],
-    "CLEANUP_THROW": [("reraise", None)],  # Never reached: see `meanings.Thrown`.
-    "CHECK_EXC_MATCH": [copy(2), swap(2), apply(meanings.exception_matches, 2)],
-    "CHECK_EG_MATCH": [apply(meanings.split_group, 2), EXPLODE, swap(2), ("note_match", None)],
-    "PREP_RERAISE_STAR": [apply(meanings.regroup, 2)],
-    "TYPEALIAS": [apply(meanings.make_type_alias, 1)],
+    "CLEANUP_THROW": [("reraise", None)],  # Never reached: see `opcodes.Thrown`.
+    "CHECK_EXC_MATCH": [copy(2), swap(2), apply(exceptions.exception_matches, 2)],
+    "CHECK_EG_MATCH": [apply(exceptions.split_group, 2), EXPLODE, swap(2), ("note_match", None)],
+    "PREP_RERAISE_STAR": [apply(exceptions.regroup, 2)],
+    "TYPEALIAS": [apply(opcodes.make_type_alias, 1)],
     "STOPITERATION_ERROR": [],  # Unwinding does this for every version.
     "BEFORE_WITH": [
-        *(copy(1), const("__exit__"), apply(meanings.context_method, 2), swap(2)),
-        *(const("__enter__"), apply(meanings.context_method, 2), const(NULL), ("call", (0, ()))),
+        *(copy(1), const("__exit__"), apply(opcodes.context_method, 2), swap(2)),
+        *(const("__enter__"), apply(opcodes.context_method, 2), const(NULL), ("call", (0, ()))),
     ],
-    "WITH_EXCEPT_START": [copy(4), copy(2), apply(meanings.exit_with_error, 2)],
+    "WITH_EXCEPT_START": [copy(4), copy(2), apply(exceptions.exit_with_error, 2)],
     "RETURN_GENERATOR": [("make_generator", None)],
     "RETURN_VALUE": [RETURN],
 }
@@ -180,10 +180,10 @@ class _Translator:
 
     def load_deref(self, slot: int, name: str) -> list[Step]:
         is_free = slot >= len(self.names) - len(self.code.co_freevars)
-        return [("load", slot), apply(meanings.read_cell, 1), ("check_bound", (name, is_free))]
+        return [("load", slot), apply(opcodes.read_cell, 1), ("check_bound", (name, is_free))]
 
     def store_deref(self, slot: int, _: Any) -> list[Step]:
-        return [("load", slot), swap(2), apply(meanings.write_cell, 2), POP]
+        return [("load", slot), swap(2), apply(opcodes.write_cell, 2), POP]
 
     def delete_deref(self, slot: int, name: str) -> list[Step]:
         return [*self.load_deref(slot, name), POP, const(ABSENT), *self.store_deref(slot, name)]
@@ -196,7 +196,7 @@ class _Translator:
         return [GLOBALS, const(name), rotate(3), apply(dict.__setitem__, 3), POP]
 
     def delete_global(self, _: int, name: str) -> list[Step]:
-        return [GLOBALS, const(name), apply(meanings.delete_global, 2), POP]
+        return [GLOBALS, const(name), apply(opcodes.delete_global, 2), POP]
 
     def load_attr(self, arg: int, name: str) -> list[Step]:
         is_method = _VERSION >= (3, 12) and arg & 1
@@ -221,7 +221,7 @@ class _Translator:
         return [*arguments, apply(builtins.__import__, 5)]
 
     def import_from(self, _: int, name: str) -> list[Step]:
-        return [copy(1), const(name), apply(meanings.import_from, 2)]
+        return [copy(1), const(name), apply(opcodes.import_from, 2)]
 
     def binary_op(self, *_: Any) -> list[Step]:
         return [apply(_OPERATORS[self.source[self.position].argrepr], 2)]
@@ -265,7 +265,7 @@ class _Translator:
 
     def send(self, _: int, offset: int) -> list[Step]:
         leave = jump_if(True, offset, *_FIXED["END_SEND"] * (_VERSION == (3, 11)))
-        return [copy(2), swap(2), apply(meanings.delegate, 2), EXPLODE, TRUTH, leave]
+        return [copy(2), swap(2), apply(opcodes.delegate, 2), EXPLODE, TRUTH, leave]
 
     def yield_value(self, *_: Any) -> list[Step]:
         return [("yield", self.neighbour(-1).opname == "SEND")]
@@ -290,7 +290,7 @@ class _Translator:
     def raise_varargs(self, count: int, _: Any) -> list[Step]:
         if count == 0:
             return [("raise_current", None)]
-        return [apply(meanings.make_exception, count), ("raise", None)]
+        return [apply(exceptions.make_exception, count), ("raise", None)]
 
     def build_tuple(self, count: int, _: Any) -> list[Step]:
         return [build(tuple, count)]
@@ -302,16 +302,16 @@ class _Translator:
         return [build(_slice, count)]
 
     def build_set(self, count: int, _: Any) -> list[Step]:
-        return [apply(meanings.build_set, count)]
+        return [apply(opcodes.build_set, count)]
 
     def build_map(self, count: int, _: Any) -> list[Step]:
-        return [apply(meanings.build_dict, 2 * count)]
+        return [apply(opcodes.build_dict, 2 * count)]
 
     def build_const_key_map(self, count: int, _: Any) -> list[Step]:
-        return [apply(meanings.build_keyed_dict, count + 1)]
+        return [apply(opcodes.build_keyed_dict, count + 1)]
 
     def build_string(self, count: int, _: Any) -> list[Step]:
-        return [apply(meanings.build_string, count)]
+        return [apply(opcodes.build_string, count)]
 
     def list_append(self, depth: int, _: Any) -> list[Step]:
         return _into(depth, list.append)
@@ -326,22 +326,22 @@ class _Translator:
         return _into(depth, set.update)
 
     def dict_update(self, depth: int, _: Any) -> list[Step]:
-        return _into(depth, meanings.update_dict)
+        return _into(depth, opcodes.update_dict)
 
     def dict_merge(self, depth: int, _: Any) -> list[Step]:
-        return _into(depth, meanings.merge_keywords)
+        return _into(depth, opcodes.merge_keywords)
 
     def map_add(self, depth: int, _: Any) -> list[Step]:
         return [copy(depth + 2), rotate(3), rotate(3), apply(dict.__setitem__, 3), POP]
 
     def unpack_sequence(self, count: int, _: Any) -> list[Step]:
-        return [const(count), const(None), apply(meanings.unpack, 3), EXPLODE]
+        return [const(count), const(None), apply(opcodes.unpack, 3), EXPLODE]
 
     def unpack_ex(self, counts: int, _: Any) -> list[Step]:
-        return [const(counts & 255), const(counts >> 8), apply(meanings.unpack, 3), EXPLODE]
+        return [const(counts & 255), const(counts >> 8), apply(opcodes.unpack, 3), EXPLODE]
 
     def match_class(self, count: int, _: Any) -> list[Step]:
-        return [const(count), apply(meanings.match_class, 4)]
+        return [const(count), apply(patterns.match_class, 4)]
 
     def convert_value(self, conversion: int, _: Any) -> list[Step]:
         return [apply(_CONVERSIONS[conversion], 1)]

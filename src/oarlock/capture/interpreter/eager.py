@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from oarlock.capture.interpreter.frames import Frame, Position, Routine, Scope
 from oarlock.capture.interpreter.machine import Machine
-from oarlock.capture.polyfills import opcodes as meanings
+from oarlock.capture.polyfills import opcodes
 from oarlock.capture.polyfills.generators import Generator
 from oarlock.capture.polyfills.markers import ABSENT
 
@@ -124,16 +124,16 @@ class EagerMachine(Machine):
 
     def invoke(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         frame = self.frames[-1]
-        if function is meanings.spread_call and type(args[1]) is tuple:
+        if function is opcodes.spread_call and type(args[1]) is tuple:
             function, args, kwargs = args[0], args[1], args[2] if len(args) > 2 else {}
         if not args and function is super:
-            args = super_arguments(frame, meanings.read_cell) or ()
+            args = super_arguments(frame, opcodes.read_cell) or ()
         elif not args and (function is locals or function is vars):
-            function, args = local_variables, (frame, meanings.read_cell)
+            function, args = local_variables, (frame, opcodes.read_cell)
         elif not args and function is dir:
-            function, args = sorted, (local_variables(frame, meanings.read_cell),)
+            function, args = sorted, (local_variables(frame, opcodes.read_cell),)
         elif len(args) == 1 and (function is eval or function is exec):
-            args = (*args, frame.scope.globals, local_variables(frame, meanings.read_cell))
+            args = (*args, frame.scope.globals, local_variables(frame, opcodes.read_cell))
         caller, handled = caller_at(frame.routine, frame.scope, frame.pc), self.current_exception()
         try:
             if handled is None:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import itertools
 import os
 import sysconfig
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import CodeType
@@ -194,43 +192,3 @@ class Frame:
         frame = cls(position.routine, position.scope, [], pc=position.pc)
         frame.load(values)
         return frame
-
-
-def bind_arguments(
-    routine: Routine,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    default: Callable[[int | str], Any],
-) -> list[Any] | None:
-    """The slots of a new frame, or None if the call is an error.
-
-    `default` takes a keyword, or a position counted from the end, and may answer ABSENT.
-    """
-    code, names = routine.code, routine.names
-    positional, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
-    slots: list[Any] = [*args[:positional], *[ABSENT] * (len(names) - min(len(args), positional))]
-    given = set(range(min(len(args), positional)))
-    extra: dict[str, Any] = {}
-    for name, value in kwargs.items():
-        if name not in names[code.co_posonlyargcount : named]:
-            extra[name] = value
-        elif (slot := names.index(name)) in given:
-            return None
-        else:
-            slots[slot] = value
-            given.add(slot)
-    has_rest = bool(code.co_flags & inspect.CO_VARARGS)
-    if has_rest:
-        slots[named] = args[positional:]
-    elif len(args) > positional:
-        return None
-    if code.co_flags & inspect.CO_VARKEYWORDS:
-        slots[named + has_rest] = extra
-    elif extra:
-        return None
-    for slot in range(len(given) == named and named, named):
-        if slot not in given:
-            slots[slot] = default(slot - positional if slot < positional else names[slot])
-            if slots[slot] is ABSENT and not routine.is_polyfill:
-                return None
-    return slots

@@ -11,7 +11,7 @@ from types import CellType, FunctionType
 from typing import Any
 
 from oarlock.capture.interpreter.frames import Frame, Position
-from oarlock.capture.polyfills import opcodes as meanings
+from oarlock.capture.polyfills import opcodes
 from oarlock.capture.polyfills.markers import ABSENT, DONE, NULL
 
 _DEFAULTS, _KEYWORD_DEFAULTS, _ANNOTATIONS, _CLOSURE = 1, 2, 4, 8
@@ -133,7 +133,7 @@ class Machine:
         if not is_error:
             frame.stack.append(value)
         elif op == "yield" and delegates:
-            frame.stack.append(self.created(meanings.Thrown(value)))
+            frame.stack.append(self.created(opcodes.Thrown(value)))
         else:
             self.unwind(value)
 
@@ -219,7 +219,7 @@ def _store(machine: Machine, frame: Frame, slot: int) -> None:
 def _check_bound(machine: Machine, frame: Frame, variable: tuple[str, bool]) -> None:
     # Polyfills pass ABSENT around as an ordinary value.
     if not frame.routine.is_polyfill and not machine.check_bound(frame.stack[-1]):
-        machine.invoke(meanings.bound, (frame.stack.pop(), *variable), NO_KEYWORDS)
+        machine.invoke(opcodes.bound, (frame.stack.pop(), *variable), NO_KEYWORDS)
 
 
 @_handles("make_cell")
@@ -236,7 +236,7 @@ def _globals(machine: Machine, frame: Frame, _: None) -> None:
 @_handles("load_global")
 def _load_global(machine: Machine, frame: Frame, name: str) -> None:
     scope = frame.scope
-    machine.invoke(meanings.load_global, (scope.globals, scope.builtins, name), NO_KEYWORDS)
+    machine.invoke(opcodes.load_global, (scope.globals, scope.builtins, name), NO_KEYWORDS)
 
 
 @_handles("apply")
@@ -262,7 +262,7 @@ def _call(machine: Machine, frame: Frame, arg: tuple[int, tuple[str, ...]]) -> N
 def _call_spread(machine: Machine, frame: Frame, has_keywords: bool) -> None:
     first, second, *arguments = _pop_many(frame, 3 + has_keywords)
     function = second if first is NULL else first
-    machine.invoke(meanings.spread_call, (function, *arguments), NO_KEYWORDS)
+    machine.invoke(opcodes.spread_call, (function, *arguments), NO_KEYWORDS)
 
 
 @_handles("truth")
@@ -299,7 +299,7 @@ def _make_function(machine: Machine, frame: Frame, flags: int) -> None:
     closure = frame.stack.pop() if flags & _CLOSURE else None
     function = FunctionType(code, frame.scope.globals, closure=closure)
     if flags & _ANNOTATIONS:
-        function.__annotations__ = meanings.build_dict(*frame.stack.pop())
+        function.__annotations__ = opcodes.build_dict(*frame.stack.pop())
     if flags & _KEYWORD_DEFAULTS:
         function.__kwdefaults__ = frame.stack.pop()
     if flags & _DEFAULTS:

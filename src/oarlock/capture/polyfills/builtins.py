@@ -97,17 +97,31 @@ def divide_with_remainder(a: Any, b: Any) -> tuple[Any, Any]:
     return a // b, a % b
 
 
+def make_range(first: Any, stop: Any = ABSENT, step: Any = 1, /) -> Any:
+    start = 0 if stop is ABSENT else operator.index(first)
+    stop, step = operator.index(first if stop is ABSENT else stop), operator.index(step)
+    if step == 0:
+        raise ValueError("range() arg 3 must not be zero")
+    return varying_range(start, stop, step)
+
+
+def varying_range(start: int, stop: int, step: int) -> Any:
+    """While tracing, a `Range`."""
+    return range(start, stop, step)
+
+
+def fixed_range(span: Any) -> range:
+    """While tracing, the real range that a `Range` is in this call."""
+    return span
+
+
 class Range:
-    """A `range` whose bounds vary."""
+    """A `range` whose bounds vary. After a break, `self` is a real one."""
 
     __slots__ = ("start", "step", "stop")
 
-    def __init__(self, first: Any, stop: Any = ABSENT, step: Any = 1, /) -> None:
-        self.start = 0 if stop is ABSENT else operator.index(first)
-        self.stop = operator.index(first if stop is ABSENT else stop)
-        self.step = operator.index(step)
-        if self.step == 0:
-            raise ValueError("range() arg 3 must not be zero")
+    def __init__(self, start: Any, stop: Any, step: Any) -> None:
+        self.start, self.stop, self.step = start, stop, step
 
     def __len__(self) -> int:
         return max(-((self.start - self.stop) // self.step), 0)
@@ -122,23 +136,16 @@ class Range:
     def __getitem__(self, index: Any) -> Any:
         if type(index) is int and 0 <= index < self.__len__():
             return self.start + index * self.step
-        return self.rebuild()[index]
+        return fixed_range(self)[index]
 
     def __contains__(self, item: Any) -> bool:
         if type(item) is not int:
-            return item in self.rebuild()
+            return item in fixed_range(self)
         steps, off = divmod(item - self.start, self.step)
         return off == 0 and 0 <= steps < self.__len__()
 
     def __eq__(self, other: object) -> bool:
-        return self.rebuild() == other
+        return fixed_range(self) == other
 
     def __repr__(self) -> str:
-        return repr(self.rebuild())
-
-    def rebuild(self) -> range:
-        return fixed_range(self.start, self.stop, self.step)
-
-
-def fixed_range(start: int, stop: int, step: int) -> range:
-    return range(start, stop, step)
+        return repr(fixed_range(self))

@@ -6,8 +6,6 @@ from typing import Any
 
 from oarlock.capture.polyfills.markers import ABSENT
 
-_SEQUENCE_FLAG, _MAPPING_FLAG, _MATCH_SELF_FLAG = 1 << 5, 1 << 6, 1 << 22
-
 
 def enter(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The bottom frame of every compiled call."""
@@ -16,10 +14,10 @@ def enter(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def spread_call(function: Any, args: Any, kwargs: Any = ABSENT) -> Any:
     args = tuple(args)
-    return spread_call_of_tuple(function, args, {} if kwargs is ABSENT else kwargs)
+    return _call_with(function, args, {} if kwargs is ABSENT else kwargs)
 
 
-def spread_call_of_tuple(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_with(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return function(*args, **kwargs)
 
 
@@ -81,10 +79,6 @@ def context_method(manager: Any, name: str) -> Any:
 def bind(attribute: Any, instance: Any, cls: type) -> Any:
     get = class_attribute(type(attribute), "__get__")
     return attribute if get is ABSENT else get(attribute, instance, cls)
-
-
-def exit_with_error(leave: Any, error: BaseException) -> Any:
-    return leave(type(error), error, error.__traceback__)
 
 
 def unpack(iterable: Any, before: int, after: int | None) -> tuple[Any, ...]:
@@ -168,77 +162,6 @@ def make_type_alias(parts: tuple[str, Any, Any]) -> Any:
     return namespace[name]
 
 
-def _instantiate(error: Any, problem: str) -> BaseException:
-    if isinstance(error, type) and issubclass(error, BaseException):
-        cls, error = error, error()
-        if not isinstance(error, BaseException):
-            problem = f"calling {cls!r} should have returned an instance of BaseException"
-            problem += f", not {type(error).__name__}"
-    if not isinstance(error, BaseException):
-        raise TypeError(problem)
-    return error
-
-
-def make_exception(error: Any, cause: Any = ABSENT) -> BaseException:
-    made = _instantiate(error, "exceptions must derive from BaseException")
-    if cause is not ABSENT:
-        problem = "exception causes must derive from BaseException"
-        made.__cause__ = None if cause is None else _instantiate(cause, problem)
-        made.__suppress_context__ = True
-    return made
-
-
-def exception_matches(error: BaseException, classes: Any) -> bool:
-    matches = False
-    for cls in classes if isinstance(classes, tuple) else (classes,):
-        if not (isinstance(cls, type) and issubclass(cls, BaseException)):
-            raise TypeError(
-                "catching classes that do not inherit from BaseException is not allowed"
-            )
-        matches = matches or type.__subclasscheck__(cls, type(error))
-    return matches
-
-
-def split_group(error: Any, classes: Any) -> tuple[Any, Any]:
-    """What `except*` leaves of an exception, and what it takes."""
-    for cls in classes if isinstance(classes, tuple) else (classes,):
-        if isinstance(cls, type) and issubclass(cls, BaseExceptionGroup):
-            raise TypeError(
-                "catching ExceptionGroups with except* is not allowed. Use except instead."
-            )
-    is_group = isinstance(error, BaseExceptionGroup)
-    if exception_matches(error, classes):
-        return None, (error if is_group else BaseExceptionGroup("", (error,)))
-    if not is_group:
-        return error, None
-    taken, rest = error.split(classes)
-    return (error if taken is None else rest), taken
-
-
-def _leaves(error: BaseException) -> list[BaseException]:
-    if isinstance(error, BaseExceptionGroup):
-        return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
-    return [error]
-
-
-def regroup(original: Any, left: list[Any]) -> Any:
-    """The exception that leaves a `try` with `except*`, from those that its clauses left."""
-    if not isinstance(original, BaseExceptionGroup):
-        return left[0] if left else None
-    own, raised, kept = _leaves(original), [], []
-    for error in [error for error in left if error is not None]:
-        is_part = isinstance(error, BaseExceptionGroup) and error.message == original.message
-        if is_part and all(any(leaf is other for other in own) for leaf in _leaves(error)):
-            kept += _leaves(error)
-        else:
-            raised.append(error)
-    if kept:
-        raised.append(original.subgroup(lambda error: any(error is leaf for leaf in kept)))
-    if len(raised) > 1:
-        return BaseExceptionGroup("", raised)
-    return raised[0] if raised else None
-
-
 class Thrown:
     """Sent to a `yield from`, for it to throw into the iterator that it delegates to."""
 
@@ -263,53 +186,3 @@ def delegate(iterator: Any, value: Any) -> tuple[bool, Any]:
         return False, (next(iterator) if value is None else iterator.send(value))
     except StopIteration as stop:
         return True, stop.value
-
-
-def is_sequence(subject: Any) -> bool:
-    return bool(type(subject).__flags__ & _SEQUENCE_FLAG)
-
-
-def is_mapping(subject: Any) -> bool:
-    return bool(type(subject).__flags__ & _MAPPING_FLAG)
-
-
-def match_keys(subject: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    values = []
-    for position, key in enumerate(keys):
-        if key in keys[:position]:
-            raise ValueError(f"mapping pattern checks duplicate key ({key!r})")
-        value = subject.get(key, ABSENT)
-        if value is ABSENT:
-            return None
-        values.append(value)
-    return tuple(values)
-
-
-def match_class(
-    subject: Any, cls: Any, keywords: tuple[str, ...], count: int
-) -> tuple[Any, ...] | None:
-    if not isinstance(cls, type):
-        raise TypeError("called match pattern must be a class")
-    if not isinstance(subject, cls):
-        return None
-    names: Any = getattr(cls, "__match_args__", ABSENT) if count else ()
-    is_whole = names is ABSENT and bool(cls.__flags__ & _MATCH_SELF_FLAG)
-    names = () if names is ABSENT else names
-    if type(names) is not tuple:
-        raise TypeError(f"{cls.__name__}.__match_args__ must be a tuple")
-    allowed = 1 if is_whole else len(names)
-    if count > allowed:
-        raise TypeError(
-            f"{cls.__name__}() accepts {allowed} positional sub-patterns ({count} given)"
-        )
-    values, names = [subject] if is_whole else [], names[:count] + keywords
-    for position, name in enumerate(names):
-        if type(name) is not str:
-            raise TypeError(f"__match_args__ elements must be strings (got {type(name).__name__})")
-        if name in names[:position]:
-            raise TypeError(f"{cls.__name__}() got multiple sub-patterns for attribute {name!r}")
-        value = getattr(subject, name, ABSENT)
-        if value is ABSENT:
-            return None
-        values.append(value)
-    return tuple(values)

@@ -1,131 +1,29 @@
 """Attribute access, as `object`, `type`, modules and `super` do it."""
 
-import collections
 import threading
 import types
 import weakref
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported, will_raise
-from oarlock.capture.interpreter.eager import LiveGenerator, super_arguments
 from oarlock.capture.interpreter.frames import Frame
 from oarlock.capture.interpreter.machine import Raised
-from oarlock.capture.polyfills import iterators, opcodes, protocols
-from oarlock.capture.polyfills.builtins import Range
-from oarlock.capture.polyfills.containers import TableProxy, TableView, real_view
-from oarlock.capture.polyfills.generators import Generator
+from oarlock.capture.polyfills import protocols
 from oarlock.capture.polyfills.markers import ABSENT
-from oarlock.capture.rules import metadata
+from oarlock.capture.rules import descriptors, metadata
+from oarlock.capture.rules.descriptors import FIELDS, METHODS, bind, is_data_descriptor
 from oarlock.capture.rules.folding import fold
-from oarlock.capture.rules.table import FOLLOW, add_rule, method, rule
-from oarlock.capture.state import dicts, kinds, layout, numbers, objects
+from oarlock.capture.rules.stand_ins import STOOD_FOR, public_type
+from oarlock.capture.rules.table import FOLLOW, rule
+from oarlock.capture.state import dicts, kinds, numbers, objects
 from oarlock.capture.state.context import Context, Tail, tail
 from oarlock.capture.state.kinds import is_data, type_of
-from oarlock.capture.state.lifting import read, trust
+from oarlock.capture.state.lifting import trust
 from oarlock.capture.state.objects import lookup
-from oarlock.capture.state.values import GLOBALS, SymbolicTensor, TensorName, Varying
-from oarlock.host import tensors
+from oarlock.capture.state.values import SymbolicTensor, TensorName, Varying
 
-_METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
-_FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
-_TupleField = type(vars(collections.namedtuple("Single", "item"))["item"])
-_CELL_CONTENTS = method(types.CellType, "cell_contents")
-_FIXED_FOR_CLASSES = {"__mro__", "__name__", "__qualname__", "__flags__", "__bases__", "__dict__"}
-_STOOD_FOR: dict[type, type] = {
-    **dict.fromkeys((Generator, LiveGenerator), types.GeneratorType),
-    TableProxy: types.MappingProxyType,
-    **{Range: range, protocols.Super: super, iterators.Zip: zip, iterators.Map: map},
-    **{iterators.Enumerate: enumerate, iterators.Filter: filter, iterators.Reversed: reversed},
-}
 _PLAIN_LOOKUP = {object, tuple, BaseException, threading.local, types.SimpleNamespace}
 _PLAIN_LOOKUP.update(kinds.CONTAINERS)
-_FIELD_TYPES: dict[str, Any] = {
-    **dict.fromkeys(("__cause__", "__context__"), BaseException | None),
-    **dict.fromkeys(("__name__", "__qualname__"), str),
-    **dict.fromkeys(("args", "__type_params__"), tuple),
-    **dict.fromkeys(("__doc__", "__module__", "default_factory", "value", "name"), object),
-    "__traceback__": types.TracebackType | None,
-    "__suppress_context__": bool,
-    "__defaults__": tuple | None,
-    "__kwdefaults__": dict | None,
-    "__annotations__": dict,
-}
-
-
-def _part(ctx: Context, whole: Any, part: Any) -> Any:
-    """A part of a descriptor, which is as fixed as the descriptor is."""
-    entry = ctx.heap.entry(whole)
-    return trust(ctx, part) if entry and entry.is_constant else part
-
-
-def bind(ctx: Context, attribute: Any, owner: Any, cls: type) -> Any:
-    """What a class attribute gives for an instance, or for the class if `owner` is ABSENT."""
-    attribute = ctx.resolve(attribute)
-    kind = type(attribute)
-    if kind is staticmethod:
-        return _part(ctx, attribute, attribute.__func__)
-    if kind is classmethod:
-        if not callable(attribute.__func__):
-            raise will_raise("a class method cannot be called")
-        return types.MethodType(_part(ctx, attribute, attribute.__func__), cls)
-    if kind is types.ClassMethodDescriptorType:
-        return types.MethodType(attribute, cls)
-    if kind in _METHODS or kind is tensors.InstanceMethod:
-        function = attribute if kind in _METHODS else attribute.__func__
-        return function if owner is ABSENT or owner is None else types.MethodType(function, owner)
-    if kind in _FIELDS or kind is property or kind is _TupleField:
-        return attribute if owner is ABSENT else _read_descriptor(ctx, attribute, owner)
-    get = lookup(ctx, type_of(attribute), "__get__")
-    if get is ABSENT:
-        return attribute
-    return tail(get, attribute, None if owner is ABSENT else owner, cls)
-
-
-def _read_descriptor(ctx: Context, field: Any, owner: Any) -> Any:
-    if type(field) is _TupleField:
-        return tuple.__getitem__(owner, field.__reduce__()[1][0])
-    if issubclass(type(field), property):
-        if field.fget is None:
-            raise will_raise("a property has no getter")
-        if type(field.fget) not in (tensors.InstanceMethod, types.BuiltinFunctionType):
-            return tail(trust(ctx, field.fget), owner)
-        if is_data(owner):
-            return fold(ctx, field.__get__, (owner,), {})
-        if id(owner) not in ctx.heap.outside:
-            return tail(field.fget, owner)
-        return objects.get_field(ctx, owner, field)
-    name = field.__name__
-    if name == "__class__":
-        return public_type(owner)
-    if type(owner) is SymbolicTensor:
-        return metadata.read(ctx, owner, name)
-    if issubclass(type(owner), type) and name in _FIXED_FOR_CLASSES:
-        return trust(ctx, field.__get__(owner))
-    if is_data(owner):
-        return fold(ctx, getattr, (owner, name), {})
-    if name == "__dict__":
-        return objects.instance_dict(ctx, owner)
-    if not kinds.is_a(owner, field.__objclass__):
-        raise will_raise(f"`{name}` belongs to another class")
-    return objects.get_field(ctx, owner, field)
-
-
-def public_type(value: Any) -> type:
-    """The type that the program should see, also of an object that stands in for a builtin one."""
-    cls = type_of(value)
-    if cls is TableView:
-        return type(real_view(layout.container_base(type(value.table))(), value.kind))
-    return _STOOD_FOR.get(cls, cls)
-
-
-def _is_data_descriptor(ctx: Context, attribute: Any) -> bool:
-    kind = type_of(attribute)
-    if kind in _METHODS or attribute is ABSENT:
-        return False
-    if kind in _FIELDS or kind is property:
-        return True
-    sets = any(lookup(ctx, kind, name) is not ABSENT for name in ("__set__", "__delete__"))
-    return sets and lookup(ctx, kind, "__get__") is not ABSENT
 
 
 def _own_dict(ctx: Context, owner: Any) -> dict[str, Any] | None:
@@ -138,8 +36,8 @@ def _find_on_instance(ctx: Context, owner: Any, name: str) -> Any:
     cls = type_of(owner)
     attribute = lookup(ctx, cls, name)
     # Guarding against it for every method of every tensor would cost more than all other guards.
-    may_be_shadowed = type(owner) is not SymbolicTensor or type(attribute) not in _METHODS
-    if may_be_shadowed and not _is_data_descriptor(ctx, attribute):
+    may_be_shadowed = type(owner) is not SymbolicTensor or type(attribute) not in METHODS
+    if may_be_shadowed and not is_data_descriptor(ctx, attribute):
         if name == "__dict__" and issubclass(cls, threading.local):
             return objects.instance_dict(ctx, owner)
         table = _own_dict(ctx, owner)
@@ -150,7 +48,7 @@ def _find_on_instance(ctx: Context, owner: Any, name: str) -> Any:
 
 def _find_on_class(ctx: Context, cls: type, name: str) -> Any:
     on_meta = lookup(ctx, type(cls), name)
-    if not _is_data_descriptor(ctx, on_meta) and (own := lookup(ctx, cls, name)) is not ABSENT:
+    if not is_data_descriptor(ctx, on_meta) and (own := lookup(ctx, cls, name)) is not ABSENT:
         return bind(ctx, own, ABSENT, cls)
     return on_meta if on_meta is ABSENT else bind(ctx, on_meta, cls, type(cls))
 
@@ -164,7 +62,10 @@ def _find_on_super(ctx: Context, proxy: Any, name: str) -> Any:
 
 
 def _is_import_of_polyfill(frame: Frame, module: types.ModuleType) -> bool:
-    name = module.__name__.rpartition(".")[2] if frame.routine.is_polyfill else "sys"
+    """Whether a polyfill reads a module that it imports, and in which nothing changes."""
+    if not frame.routine.is_polyfill:
+        return False
+    name = module.__name__.rpartition(".")[2]
     return name != "sys" and frame.scope.globals.get(name) is module
 
 
@@ -221,8 +122,8 @@ def _attribute(ctx: Context, owner: Any, name: str) -> Any:
     if found is not ABSENT and type(found) is not Tail:
         return found
     fallback = lookup(ctx, cls, "__getattr__")
-    if found is ABSENT and cls in _STOOD_FOR and name in {*dir(_STOOD_FOR[cls])}:
-        raise Unsupported("unknown-function", f"`{name}` of a {_STOOD_FOR[cls].__name__} is read")
+    if found is ABSENT and cls in STOOD_FOR and name in {*dir(STOOD_FOR[cls])}:
+        raise Unsupported("unknown-function", f"`{name}` of a {STOOD_FOR[cls].__name__} is read")
     if fallback is ABSENT:
         return found
     if type(found) is not Tail:
@@ -244,9 +145,9 @@ def _getattr(ctx: Context, owner: Any, name: Any, /, *default: Any) -> Any:
 @rule(hasattr)
 def _hasattr(ctx: Context, owner: Any, name: Any, /) -> Any:
     found = _attribute(ctx, owner, _name(ctx, name))
-    return (
-        tail(protocols.has_attribute, owner, name) if type(found) is Tail else found is not ABSENT
-    )
+    if type(found) is Tail:
+        return tail(protocols.has_attribute, owner, name)
+    return found is not ABSENT
 
 
 def special(ctx: Context, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Tail:
@@ -254,7 +155,7 @@ def special(ctx: Context, owner: Any, name: str, /, *args: Any, **kwargs: Any) -
     found = lookup(ctx, type_of(owner), name)
     if found is ABSENT or found is None:
         raise will_raise(f"a {type_of(owner).__name__} has no `{name}`")
-    if type(found) in _METHODS:
+    if type(found) in METHODS:
         return Tail(found, (owner, *args), kwargs)
     return Tail(protocols.call_special, (owner, name, *args), kwargs)
 
@@ -266,7 +167,7 @@ def _call_special(ctx: Context, owner: Any, name: str, /, *args: Any, **kwargs: 
 
 
 def call_slot(ctx: Context, slot: Any, args: tuple[Any, ...]) -> Any:
-    """A C implementation of `__getattribute__`, `__setattr__`, `__delattr__` or `__get__`."""
+    """A C implementation of `__getattribute__`, `__setattr__`, `__get__` or their kin."""
     match slot.__name__, args:
         case "__getattribute__", (owner, name):
             if (found := _find(ctx, slot, owner, _name(ctx, name))) is ABSENT:
@@ -276,43 +177,7 @@ def call_slot(ctx: Context, slot: Any, args: tuple[Any, ...]) -> Any:
             return _store(ctx, slot, owner, _name(ctx, name), value)
         case "__delattr__", (owner, name):
             return _store(ctx, slot, owner, _name(ctx, name), ABSENT)
-        case "__get__", (attribute, owner, *given) if type(attribute) is slot.__objclass__:
-            if type(attribute) in (*_METHODS, *_FIELDS, property, staticmethod, classmethod):
-                cls = given[0] if given and given[0] is not None else type_of(owner)
-                return bind(ctx, attribute, ABSENT if owner is None else owner, cls)
-        case "__get__", (attribute, owner, *_) if slot.__objclass__ is property:
-            return attribute if owner is None else _read_descriptor(ctx, attribute, owner)
-        case "__set__", (attribute, owner, value) if slot.__objclass__ in (*_FIELDS, property):
-            return _write_descriptor(ctx, attribute, owner, value)
-    return FOLLOW
-
-
-def _write_descriptor(ctx: Context, field: Any, owner: Any, value: Any) -> Any:
-    if issubclass(type(field), property):
-        setter = field.fdel if value is ABSENT else field.fset
-        if setter is None:
-            raise will_raise("a property cannot be changed")
-        if type(owner) not in tensors.SETTINGS_TYPES or value is ABSENT:
-            arguments = (owner,) if value is ABSENT else (owner, value)
-            return tail(protocols.discarding, trust(ctx, setter), *arguments)
-    elif type(owner) is SymbolicTensor:
-        return metadata.write(ctx, owner, field.__name__, value)
-    elif field not in layout.fields_of(type(owner)) or not _accepts(ctx, field, owner, value):
-        raise Unsupported("outside-state", f"C code has to set `{field.__name__}`")
-    objects.set_field(ctx, owner, field, value)
-    if field is method(BaseException, "__cause__"):
-        objects.set_field(ctx, owner, method(BaseException, "__suppress_context__"), True)
-    return None
-
-
-def _accepts(ctx: Context, field: Any, owner: Any, value: Any) -> bool:
-    """Whether the field would surely take the value just as it is."""
-    if value is ABSENT and objects.get_field(ctx, owner, field) is ABSENT:
-        return False
-    if layout.holds_anything(field):
-        return True
-    wanted = _FIELD_TYPES.get(field.__name__)
-    return value is not ABSENT and wanted is not None and kinds.is_a(value, wanted)
+    return descriptors.call_slot(ctx, slot, args)
 
 
 def _store(ctx: Context, slot: Any, owner: Any, name: str, value: Any) -> Any:
@@ -322,8 +187,8 @@ def _store(ctx: Context, slot: Any, owner: Any, name: str, value: Any) -> Any:
     if base not in (*_PLAIN_LOOKUP, type, types.ModuleType) or is_class != (base is type):
         raise Unsupported("outside-state", f"C code has to set `{name}` of a {cls.__name__}")
     attribute = lookup(ctx, cls, name)
-    if type(attribute) in (*_FIELDS, property):
-        return _write_descriptor(ctx, attribute, owner, value)
+    if type(attribute) in (*FIELDS, property):
+        return descriptors.write(ctx, attribute, owner, value)
     if attribute is not ABSENT and any(
         lookup(ctx, type_of(attribute), hook) is not ABSENT for hook in ("__set__", "__delete__")
     ):
@@ -355,49 +220,3 @@ def _setattr(ctx: Context, owner: Any, name: Any, value: Any, /) -> Any:
 @rule(delattr)
 def _delattr(ctx: Context, owner: Any, name: Any, /) -> Any:
     return special(ctx, owner, "__delattr__", _name(ctx, name))
-
-
-@rule(super)
-def _super(ctx: Context, /, *args: Any) -> Any:
-    args = args or super_arguments(ctx.frames[-1], lambda c: read_cell(ctx, read(ctx, c))) or ()
-    if len(args) != 2 or not issubclass(type(args[0]), type):
-        raise will_raise("`super` has no class or no instance")
-    start, owner = args[0], ctx.resolve(read(ctx, args[1]))
-    is_on_class = issubclass(type(owner), type) and start in kinds.mro(owner)
-    cls = owner if is_on_class else type_of(owner)
-    if start not in kinds.mro(cls):
-        raise will_raise("the instance given to `super` is of another class")
-    proxy = ctx.heap.own(protocols.Super())
-    proxy.__thisclass__, proxy.__self__, proxy.__self_class__ = start, owner, cls
-    return proxy
-
-
-@rule(opcodes.read_cell)
-def read_cell(ctx: Context, cell: types.CellType) -> Any:
-    entry = ctx.heap.outside.get(id(cell))
-    if entry and entry.is_constant and not entry.fields and ctx.frames[-1].routine.is_library:
-        # What a library's decorator closes over: the function that it wraps, and its options.
-        value = layout.get_field(cell, _CELL_CONTENTS)
-        if type(value) in (types.FunctionType, str):
-            return trust(ctx, value)
-    return objects.get_field(ctx, cell, _CELL_CONTENTS)
-
-
-def _write_cell(ctx: Context, cell: types.CellType, value: Any) -> None:
-    objects.set_field(ctx, cell, _CELL_CONTENTS, value)
-
-
-add_rule(opcodes.write_cell, _write_cell)
-add_rule(opcodes.class_attribute, lookup)
-add_rule(opcodes.bind, lambda ctx, attribute, owner, cls: bind(ctx, attribute, owner, cls))
-
-
-@rule(opcodes.load_global)
-def _load_global(ctx: Context, namespace: Any, builtins: Any, name: str) -> Any:
-    if ctx.frames[-1].routine.is_polyfill:
-        return trust(ctx, opcodes.load_global(namespace, builtins, name))
-    for table in (namespace, builtins):
-        ctx.heap.adopt(table, path=GLOBALS)
-        if (found := dicts.get_item(ctx, table, name)) is not ABSENT:
-            return found
-    raise Raised(NameError(f"name {name!r} is not defined", name=name))

@@ -9,32 +9,38 @@ from typing import Any
 import numpy as np
 
 from oarlock.capture.breaks import Unsupported, will_raise
+from oarlock.capture.interpreter.arguments import bind_arguments, default_of
 from oarlock.capture.interpreter.bytecode import UnknownOpcode
 from oarlock.capture.interpreter.eager import LiveGenerator
 from oarlock.capture.interpreter.frames import (
     Frame,
     Routine,
     Scope,
-    bind_arguments,
     ignore_code,
     is_library,
     routine_of,
 )
 from oarlock.capture.polyfills import generators, opcodes
-from oarlock.capture.polyfills import tensors as tensor_polyfills
-from oarlock.capture.polyfills.markers import ABSENT
-from oarlock.capture.rules import attributes, elements, metadata
+from oarlock.capture.polyfills.markers import ABSENT, NULL
+from oarlock.capture.rules import attributes, kernels, metadata
 from oarlock.capture.rules.folding import fold, natively
-from oarlock.capture.rules.table import FOLLOW, RULES, add_rule, method, rule
-from oarlock.capture.state import dicts, forms, kinds, lists, objects, tensors
+from oarlock.capture.rules.table import (
+    FOLLOW,
+    RULES,
+    add_rule,
+    is_refusal_of_arguments,
+    method,
+    rule,
+)
+from oarlock.capture.state import dicts, forms, kinds, objects
 from oarlock.capture.state.context import NO_RESULT, Context, Refused, Tail
 from oarlock.capture.state.guards import brief
+from oarlock.capture.state.heap import Outside
 from oarlock.capture.state.lifting import pin, read, trust
 from oarlock.capture.state.values import Choice, SymbolicTensor, Varying
 from oarlock.host import jit
 from oarlock.host import tensors as host
 from oarlock.host.kernels import is_op, kernel_of
-from oarlock.ops.hazards import hazard_check
 
 FORCE_DYNAMIC = "_oarlock_force_dynamic"
 """The attribute that `force_dynamic` leaves on a function."""
@@ -43,7 +49,7 @@ _PURE_MODULES = re.compile(
     r"c?math|_operator|unicodedata|re|textwrap|numpy(\.(?!random|testing).*)?"
 )
 _IMPURE_NAMES = re.compile(
-    r"(load|save|set|get|genfrom|from(?=file)|to(?=file)|dump|memmap|errstate|printoptions).*"
+    r"(load|save|set|get|genfrom|from(?=file)|to(?=file)|dump|memmap|errstate|printoptions|iconcat).*"
 )
 _PURE_BUILTINS = {id(f) for f in (ord, chr, bin, hex, oct, ascii, str.maketrans, bytes.fromhex)}
 _OPAQUE_MODULES = re.compile(
@@ -53,11 +59,13 @@ _OPAQUE_MODULES = re.compile(
 )
 """Following these would only end in a break a little later."""
 _ENVIRONMENT = ("_Environ.", "_createenviron.", "getenv")
+_READING = ("__repr__", "__hash__", "__sizeof__")
 _C_METHODS = (
     types.MethodDescriptorType,
     types.WrapperDescriptorType,
     types.ClassMethodDescriptorType,
 )
+_ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 _CachedFunction = type(functools.cache(len))
 _DISPATCH = functools.singledispatch(len).dispatch.__code__
 
@@ -80,7 +88,7 @@ def call(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
         try:
             result = body(ctx, *args, **kwargs)
         except TypeError as error:
-            if _is_raised_by_binding(error):
+            if is_refusal_of_arguments(error):
                 raise will_raise(f"`{brief(function)}` does not take these arguments") from None
             raise
         if result is not FOLLOW:
@@ -88,13 +96,7 @@ def call(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
     if cls is types.FunctionType:
         return _call_python(ctx, function, args, kwargs)
     if kernel := kernel_of(function):
-        if kernel.name in ("stack", "concat") and args and lists.is_growing(ctx, args[0]):
-            return elements.join_growing(ctx, kernel.name == "stack", *args)
-        if kernel.name == "unbind" and (axis := elements.free_axis(ctx, *args)) is not None:
-            return Tail(tensor_polyfills.unbind, (args[0], axis), {})
-        if ctx.request.checks_indices and (check := hazard_check(kernel.name)):
-            return Tail(checked_call, (check, function, *args), kwargs)
-        return tensors.call_kernel(ctx, kernel, *args, **kwargs)
+        return kernels.call(ctx, kernel, function, args, kwargs)
     is_slot = cls is types.WrapperDescriptorType
     if is_slot and (result := attributes.call_slot(ctx, function, args)) is not FOLLOW:
         return result
@@ -107,24 +109,6 @@ def call(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
     if issubclass(cls, type) and kinds.makes_data(function):
         return fold(ctx, function, args, kwargs)
     return attributes.special(ctx, function, "__call__", *args, **kwargs)
-
-
-def checked_call(check: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    check(*args, **kwargs)
-    return function(*args, **kwargs)
-
-
-@rule(checked_call)
-def _check_for_real(ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
-    raise Unsupported("graph-failed", "an index may be out of range")
-
-
-def _is_raised_by_binding(error: TypeError) -> bool:
-    """Whether a rule was refused its arguments, rather than failing in its body."""
-    entry = error.__traceback__ and error.__traceback__.tb_next
-    if entry and entry.tb_frame.f_code.co_name == "<lambda>":
-        entry = entry.tb_next
-    return entry is None
 
 
 def _is_pure(function: Any) -> bool:
@@ -153,15 +137,10 @@ def _call_c(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str
     raise Unsupported("unknown-function", f"`{name}` is a C function that is not traced")
 
 
-_READING = ("__repr__", "__hash__", "__sizeof__")
-
-
 def _call_cached(ctx: Context, function: Any, args: Any, kwargs: Any) -> Any:
     """Asking a cache again changes nothing, so the guards can do it, if nothing came before."""
-    entry, code = (
-        ctx.heap.outside.get(id(function)),
-        getattr(function.__wrapped__, "__code__", None),
-    )
+    entry = ctx.heap.outside.get(id(function))
+    code = getattr(function.__wrapped__, "__code__", None)
     has_effects = ctx.heap.journalled or ctx.events or ctx.written_inputs or ctx.heap.is_forked
     if entry is None or code is None or (has_effects and not is_library(code)):
         raise Unsupported("outside-state", "a cached function is called after other effects")
@@ -194,37 +173,39 @@ def _call_python(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dic
     if cause := ctx.lessons.real_calls.get((routine, ctx.calls)):
         raise Refused(cause)
 
-    def field(name: str) -> Any:
-        if is_fixed:
-            return trust(ctx, getattr(function, name))
-        return objects.get_field(ctx, function, method(types.FunctionType, name))
-
-    def default(key: int | str) -> Any:
-        if isinstance(key, int):
-            values = field("__defaults__") or ()
-            return values[key] if -key <= len(values) else ABSENT
-        if is_fixed:
-            return trust(ctx, (function.__kwdefaults__ or {}).get(key, ABSENT))
-        table = field("__kwdefaults__")
-        return ABSENT if table is None else dicts.get_item(ctx, table, key)
-
-    slots = bind_arguments(routine, args, kwargs, default)
-    if slots is None:
+    default = functools.partial(_default, ctx, function, is_fixed)
+    if (slots := bind_arguments(routine, args, kwargs, default)) is None:
         raise will_raise(f"`{code.co_name}` does not take these arguments")
     if entry and not entry.is_constant:
         pin(ctx, ctx.guards.attribute(entry.origin, "__globals__"), function.__globals__)
-    cells = function.__closure__ or ()
-    for index, cell in enumerate(cells):
-        name = code.co_freevars[index]
+    if function.__closure__:
+        _adopt_cells(ctx, function, entry)
+        slots[-len(function.__closure__) :] = function.__closure__
+    ctx.frames.append(Frame(routine, Scope.of(function), slots, entry=(ctx.calls, ctx.work)))
+    ctx.calls += 1
+    return NO_RESULT
+
+
+def _default(ctx: Context, function: Any, is_fixed: bool, key: int | str) -> Any:
+    """See `bind_arguments`. Nothing guards the defaults of a function that `is_fixed`."""
+    if is_fixed:
+        return trust(ctx, default_of(function, key))
+    if isinstance(key, int):
+        values = objects.get_field(ctx, function, method(types.FunctionType, "__defaults__")) or ()
+        return values[key] if -key <= len(values) else NULL
+    table = objects.get_field(ctx, function, method(types.FunctionType, "__kwdefaults__"))
+    value = ABSENT if table is None else dicts.get_item(ctx, table, key)
+    return NULL if value is ABSENT else value
+
+
+def _adopt_cells(ctx: Context, function: Any, entry: Outside | None) -> None:
+    for index, cell in enumerate(function.__closure__):
+        name = function.__code__.co_freevars[index]
         if entry and not entry.is_constant:
             found = ctx.guards.item(forms.Attribute(entry.origin.code, "__closure__"), index)
             ctx.heap.adopt(cell, ctx.guards.read(found, name))
         elif id(function) not in ctx.heap.made:
             ctx.heap.adopt(cell, path=name)
-        slots[index - len(cells)] = cell
-    ctx.frames.append(Frame(routine, Scope.of(function), slots, entry=(ctx.calls, ctx.work)))
-    ctx.calls += 1
-    return NO_RESULT
 
 
 def _is_forced_dynamic(function: Any, args: tuple[Any, ...]) -> bool:
@@ -234,9 +215,7 @@ def _is_forced_dynamic(function: Any, args: tuple[Any, ...]) -> bool:
 
 def _check_followable(routine: Routine, function: Any) -> None:
     code = routine.code
-    if code.co_flags & (
-        inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
-    ):
+    if code.co_flags & _ASYNCHRONOUS:
         raise Unsupported("unsupported-code", f"`{code.co_name}` is asynchronous")
     if not code.co_flags & inspect.CO_OPTIMIZED:
         raise Unsupported("unsupported-code", f"`{code.co_name}` is not the code of a function")
@@ -251,13 +230,12 @@ def _check_followable(routine: Routine, function: Any) -> None:
         raise Unsupported("unknown-function", f"`{module}.{code.co_qualname}` is not traced")
 
 
+@rule(generators.Generator._resume, LiveGenerator._resume)
 def _resume(ctx: Context, generator: Any, value: Any, is_error: bool) -> Any:
     ctx.machine.resume(generator, value, is_error)
     return NO_RESULT
 
 
-add_rule(generators.Generator._resume, _resume)
-add_rule(LiveGenerator._resume, _resume)
 add_rule(generators.is_unstarted, lambda ctx, position: generators.is_unstarted(position))
 
 

@@ -11,9 +11,10 @@ from typing import Any
 from oarlock.capture.breaks import Unsupported, will_raise
 from oarlock.capture.polyfills import copying, protocols
 from oarlock.capture.polyfills.markers import ABSENT
-from oarlock.capture.rules.attributes import public_type, special
+from oarlock.capture.rules.attributes import special
 from oarlock.capture.rules.containers import drained, members
 from oarlock.capture.rules.folding import fold, natively
+from oarlock.capture.rules.stand_ins import public_type
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, method, replace, rule
 from oarlock.capture.state import dicts, kinds, layout, objects
 from oarlock.capture.state.context import Context, Tail, tail

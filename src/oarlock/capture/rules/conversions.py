@@ -15,7 +15,6 @@ from oarlock.capture.rules.table import (
     FOLLOW,
     add_rule,
     add_rule_with,
-    is_called_by,
     method,
     replace,
     rule,
@@ -113,19 +112,9 @@ def _hash(ctx: Context, value: Any, /) -> Any:
     return special(ctx, value, "__hash__")
 
 
-_MEMO_KEEPERS: tuple[str, ...] = ("deepcopy", "_keep_alive", "_reconstruct")
-_MEMO_KEEPERS += ("_deepcopy_list", "_deepcopy_tuple", "_deepcopy_dict")
-
-
 @rule(id)
 def _id(ctx: Context, value: Any, /) -> Any:
     entry = ctx.heap.entry(value) if kinds.parts_of(value) is None else None
-    is_private = is_called_by(ctx, *_MEMO_KEEPERS) and not ctx.lessons.ids_escape
-    is_merged = type(value) is SymbolicTensor and bool(value.storage.links)
-    if is_private and not is_merged:  # A key of the memo of `deepcopy`.
-        ctx.heap.identify(value)
-        ctx.own_ids.add(id(ctx.heap.keep(value)))
-        return id(value)
     if type(value) is SymbolicTensor and value.origin:
         origin, real = value.origin, tensors.real_tensor(ctx, value)
     elif entry:

@@ -1,4 +1,4 @@
-"""What code can ask of the interpreter itself: its frame, its exception and its modules."""
+"""What code can ask of the interpreter itself: a call, a class, its exception or a module."""
 
 import builtins as python
 import importlib.util
@@ -9,16 +9,14 @@ import weakref
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported, will_raise
-from oarlock.capture.interpreter.eager import local_variables
 from oarlock.capture.polyfills import opcodes
 from oarlock.capture.polyfills.markers import ABSENT
-from oarlock.capture.rules.attributes import read_cell
 from oarlock.capture.rules.containers import members
-from oarlock.capture.rules.folding import fold
+from oarlock.capture.rules.folding import fold, queried
 from oarlock.capture.rules.table import FOLLOW, add_rule, add_rule_with, method, rule
-from oarlock.capture.state import dicts, forms, kinds
-from oarlock.capture.state.context import Context, Tail, tail
-from oarlock.capture.state.lifting import lift, read
+from oarlock.capture.state import dicts, forms
+from oarlock.capture.state.context import Context, Tail
+from oarlock.capture.state.lifting import lift
 
 
 @rule(opcodes.spread_call)
@@ -32,39 +30,6 @@ def _spread_call(ctx: Context, function: Any, args: Any, kwargs: Any = ABSENT) -
     return Tail(function, tuple(items), keywords)
 
 
-@rule(locals)
-def _locals(ctx: Context, /) -> Any:
-    frame = ctx.frames[-1]
-    frame.locals[:] = [read(ctx, value) for value in frame.locals]
-    return local_variables(frame, lambda cell: read_cell(ctx, cell))
-
-
-@rule(vars)
-def _vars(ctx: Context, /, *owner: Any) -> Any:
-    if not owner:
-        return _locals(ctx)
-    if not kinds.type_of(owner[0]).__dictoffset__:
-        return FOLLOW
-    return tail(getattr, owner[0], "__dict__")
-
-
-@rule(dir)
-def _dir(ctx: Context, /, *owner: Any) -> Any:
-    return FOLLOW if owner else sorted(_locals(ctx))
-
-
-def _evaluate(ctx: Context, function: Any, source: Any, /, *namespaces: Any, **options: Any) -> Any:
-    """The real call cannot see the frame, so it is given the frame's namespaces."""
-    if options or any(namespace is not None for namespace in namespaces[:1]):
-        return FOLLOW
-    own = namespaces[1] if namespaces[1:] and namespaces[1] is not None else _locals(ctx)
-    return tail(function, source, _globals(ctx), own)
-
-
-add_rule_with(eval, _evaluate, eval)
-add_rule_with(exec, _evaluate, exec)
-
-
 @rule(python.__build_class__)
 def _build_class(ctx: Context, body: Any, name: Any, /, *bases: Any, **options: Any) -> Any:
     """A library's plain local class is the same every time, so one serves all calls."""
@@ -72,11 +37,6 @@ def _build_class(ctx: Context, body: Any, name: Any, /, *bases: Any, **options: 
     if not (is_plain and ctx.frames[-1].routine.is_library):
         raise Unsupported("unknown-function", f"the class `{name}` is defined")
     return python.__build_class__(body, name)
-
-
-@rule(globals)
-def _globals(ctx: Context, /) -> Any:
-    return ctx.machine.namespace(ctx.frames[-1])
 
 
 @rule(sys.exc_info)
@@ -88,7 +48,7 @@ def _exception_info(ctx: Context, /) -> Any:
 
 add_rule(sys.exception, lambda ctx: _exception_info(ctx)[1])
 for _query in (threading.get_ident, sys.getrecursionlimit):
-    add_rule_with(_query, lambda ctx, query: fold(ctx, query, (), {}, query=True), _query)
+    add_rule_with(_query, queried, _query)
 
 
 @rule(python.__import__)

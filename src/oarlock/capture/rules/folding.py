@@ -4,13 +4,14 @@ On constants the call is made once, now. On what varies it is made again by ever
 guards, and its result is one more value from outside.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from oarlock.capture.breaks import Unsupported, will_raise
 from oarlock.capture.interpreter.machine import Raised
-from oarlock.capture.polyfills import containers
+from oarlock.capture.polyfills import views
 from oarlock.capture.polyfills.builtins import Range
 from oarlock.capture.rules.late_calls import late_call
 from oarlock.capture.state import dicts, kinds, lists, numbers
@@ -61,10 +62,8 @@ class Reader:
     def _array(self, array: Any) -> Any:
         is_outside = id(array) in self.ctx.heap.outside
         self.has_arrays, self.has_outside = True, self.has_outside or is_outside
-        if is_outside or self.ctx.heap.is_forked:  # A write fails, and so becomes a break.
-            array = array.view()
-            array.flags.writeable = False
-        return array
+        # A write fails, and so becomes a break.
+        return _read_only(array) if is_outside or self.ctx.heap.is_forked else array
 
     def _parts(self, value: Any) -> Any:
         cls = type(value)
@@ -72,7 +71,7 @@ class Reader:
             return list(dicts.entries_of(self.ctx, value).items())
         if cls is Range:
             return value.start, value.stop, value.step
-        if cls is containers.TableView:
+        if cls is views.TableView:
             return dicts.entries_of(self.ctx, value.table), value.kind
         if cls in (list, set, tensors.Size):
             return list(lists.contents(self.ctx, value))
@@ -105,7 +104,7 @@ _MAKERS: dict[type, Any] = {
     **{cls: cls for cls in (tuple, list, set, dict, tensors.Size)},
     slice: lambda parts: slice(*parts),
     Range: lambda parts: range(*parts),
-    containers.TableView: lambda parts: containers.real_view(*parts),
+    views.TableView: lambda parts: views.real_view(*parts),
 }
 
 
@@ -132,7 +131,7 @@ def fold(
     varies = query or reader.has_varying or reader.has_outside
     code = reader.call_code(function, args, kwargs) if varies else ""
     if varies and reader.has_arrays:  # The call that every run repeats must write to no array.
-        real_args, real_kwargs = _frozen(real_args), _frozen(real_kwargs)
+        real_args, real_kwargs = _map_arrays(_read_only, (real_args, real_kwargs))
     try:
         if reader.has_arrays or type(function) is np.ufunc:
             with np.errstate(all="raise", under="ignore"):  # Eager warns, so the call must be real.
@@ -141,7 +140,7 @@ def fold(
             result = function(*real_args, **real_kwargs)
     except Exception as error:
         if varies or reader.has_arrays or isinstance(error, FloatingPointError | Warning):
-            if "read-only" in str(error):
+            if reader.has_arrays and _works_on_copies(function, real_args, real_kwargs):
                 raise Unsupported("outside-state", f"`{reader.name}` writes to an array") from None
             raise will_raise(f"`{reader.name}` raises or warns") from None
         raise Raised(without_history(error)) from None
@@ -153,6 +152,16 @@ def fold(
     if not _is_plain_result(result):
         raise Unsupported("unknown-function", f"`{reader.name}` gives a {type(result).__name__}")
     return result
+
+
+def folded(ctx: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The rule of a pure function."""
+    return fold(ctx, function, args, kwargs)
+
+
+def queried(ctx: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The rule of a function that reads state of its own, and changes none."""
+    return fold(ctx, function, args, kwargs, query=True)
 
 
 def fold_constants(ctx: Context, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -180,12 +189,26 @@ def without_history(error: BaseException) -> BaseException:
     return error.with_traceback(None)
 
 
-def _frozen(nest: Any) -> Any:
+def _works_on_copies(function: Any, args: Any, kwargs: Any) -> bool:
+    """Whether a call failed only because it may not write to its arrays."""
+    args, kwargs = _map_arrays(np.copy, (args, kwargs))
+    try:
+        with np.errstate(all="raise", under="ignore"):
+            function(*args, **kwargs)
+    except Exception:
+        return False
+    return True
+
+
+def _read_only(array: Any) -> Any:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def _map_arrays(change: Callable[[Any], Any], nest: Any) -> Any:
     if type(nest) in (list, tuple):
-        return type(nest)(map(_frozen, nest))
+        return type(nest)(_map_arrays(change, item) for item in nest)
     if type(nest) is dict:
-        return {key: _frozen(item) for key, item in nest.items()}
-    if type(nest) is np.ndarray:
-        nest = nest.view()
-        nest.flags.writeable = False
-    return nest
+        return {key: _map_arrays(change, item) for key, item in nest.items()}
+    return change(nest) if type(nest) is np.ndarray else nest

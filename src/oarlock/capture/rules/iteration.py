@@ -1,8 +1,5 @@
 """Iterators, and the builtins that consume them."""
 
-import collections
-import functools
-import itertools
 import operator
 import types
 from typing import Any
@@ -10,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from oarlock.capture.breaks import Unsupported, will_raise
-from oarlock.capture.polyfills import builtins, iterators, library, protocols
+from oarlock.capture.polyfills import builtins, iterators, protocols
 from oarlock.capture.polyfills import tensors as tensor_polyfills
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules.attributes import special
 from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.folding import fold, fold_constants, natively
-from oarlock.capture.rules.table import FOLLOW, add_rule, add_rule_with, method, replace, rule
+from oarlock.capture.rules.table import FOLLOW, add_rule_with, replace, rule
 from oarlock.capture.state import kinds, numbers
 from oarlock.capture.state.context import Context, Tail, tail
 from oarlock.capture.state.kinds import is_data, type_of
@@ -38,12 +35,18 @@ def _len(ctx: Context, value: Any, /) -> Any:
 def _range(ctx: Context, /, *args: Any) -> Any:
     if all(kinds.is_constant(bound) for bound in args):
         return natively(range, *args)
-    return tail(builtins.Range, *args)
+    return tail(builtins.make_range, *args)
 
 
-add_rule(
-    builtins.fixed_range, lambda ctx, *bounds: range(*(numbers.specialize(ctx, b) for b in bounds))
-)
+@rule(builtins.varying_range)
+def _varying_range(ctx: Context, start: Any, stop: Any, step: Any) -> builtins.Range:
+    return ctx.heap.own(builtins.Range(start, stop, step))
+
+
+@rule(builtins.fixed_range)
+def _fixed_range(ctx: Context, span: Any) -> range:
+    bounds = span.start, span.stop, span.step
+    return range(*(numbers.specialize(ctx, ctx.resolve(bound)) for bound in bounds))
 
 
 @rule(iter)
@@ -130,37 +133,7 @@ def _sorting_order(ctx: Context, keys: Any, reverse: Any) -> Any:
     return FOLLOW if result is NotImplemented else result
 
 
-_POLYFILLS: dict[Any, Any] = {
-    zip: iterators.Zip,
-    enumerate: iterators.Enumerate,
-    map: iterators.Map,
-    filter: iterators.Filter,
-    itertools.count: library.Count,
-    itertools.repeat: library.Repeat,
-    method(itertools.chain, "from_iterable"): library.chain_from,
-    method(functools.partial, "__call__"): library.call_partial,
-    method(types.SimpleNamespace, "__init__"): library.start_namespace,
-    functools.cached_property.__get__: library.get_cached,
-    functools.reduce: library.reduce,
-    operator.methodcaller: library.method_caller,
-    collections._count_elements: library.count_elements,  # type: ignore[attr-defined]
-}
-for _function, _polyfill in _POLYFILLS.items():
-    replace(_function, _polyfill)
-for _name in vars(itertools).keys() & vars(library).keys():
-    if not _name.startswith("_"):
-        replace(getattr(itertools, _name), getattr(library, _name))
-for _name in ("permutations", "combinations", "combinations_with_replacement"):
-    replace(getattr(itertools, _name), library.arrangements, getattr(itertools, _name))
-add_rule(
-    library.index_tuples, lambda ctx, *args, **kwargs: fold(ctx, library.index_tuples, args, kwargs)
-)
-add_rule(operator.call, lambda ctx, function, /, *args, **kwargs: Tail(function, args, kwargs))
-
-
-def _call_getter(ctx: Context, polyfill: Any, getter: Any, owner: Any, /) -> Any:
-    return tail(polyfill, getter.__reduce__()[1], owner)
-
-
-add_rule_with(method(operator.itemgetter, "__call__"), _call_getter, library.get_items)
-add_rule_with(method(operator.attrgetter, "__call__"), _call_getter, library.get_attributes)
+replace(zip, iterators.Zip)
+replace(enumerate, iterators.Enumerate)
+replace(map, iterators.Map)
+replace(filter, iterators.Filter)

@@ -17,7 +17,7 @@ from oarlock.capture.rules.attributes import special
 from oarlock.capture.rules.folding import fold
 from oarlock.capture.rules.table import add_rule_with, method, replace, rule
 from oarlock.capture.state import dicts, kinds, numbers
-from oarlock.capture.state.context import Context, Tail, tail
+from oarlock.capture.state.context import Context, Restart, Tail, tail
 from oarlock.capture.state.kinds import is_data, type_of
 from oarlock.capture.state.lifting import fixed_array
 from oarlock.capture.state.objects import lookup
@@ -34,14 +34,14 @@ _SEQUENCES = (list, tuple, collections.deque, str, bytes)
 
 def _as_number(ctx: Context, value: Any, other: Any) -> Any:
     """Next to a number that only the graph knows, a NumPy scalar counts as Python's."""
-    if type(other) is not Varying or numbers.is_early(ctx, other):
+    if not numbers.is_late(ctx, other) or ctx.lessons.inverts_flags:
         return value
     if type(value) is Varying:
         return numbers.as_builtin(ctx, value)
     return value.item() if isinstance(value, np.float64 | np.int64) else value
 
 
-def on_data(ctx: Context, function: Any, name: str, *operands: Any) -> Any:
+def _on_data(ctx: Context, function: Any, name: str, *operands: Any) -> Any:
     if Varying in map(type, operands):
         first, last = operands[0], operands[-1]
         plain = [_as_number(ctx, x, last if x is first else first) for x in operands]
@@ -110,7 +110,7 @@ def _binary(ctx: Context, function: Any, name: str, in_place: bool, a: Any, b: A
     if is_data(a) and is_data(b):
         if in_place and type(a) is type(b) is np.ndarray and id(a) not in ctx.heap.outside:
             b = fixed_array(ctx, b)
-        return on_data(ctx, function, name, a, b)
+        return _on_data(ctx, function, name, a, b)
     calls = [
         (_unbound(found, own), is_reflected)
         for found, own, is_reflected in _attempts(ctx, name, in_place, a, b)
@@ -153,8 +153,12 @@ def _equal_by_default(ctx: Context, a: Any, b: Any, /) -> Any:
 
 
 def _unary(ctx: Context, function: Any, name: str, operand: Any, /) -> Any:
+    is_flag = type_of(operand) is bool and numbers.is_late(ctx, operand)
+    if name == "invert" and is_flag and not ctx.lessons.inverts_flags:
+        ctx.lessons.inverts_flags = True
+        raise Restart
     if is_data(operand):
-        return on_data(ctx, function, name, operand)
+        return _on_data(ctx, function, name, operand)
     return special(ctx, operand, f"__{name}__")
 
 
@@ -171,11 +175,9 @@ def _math(ctx: Context, name: str, /, *args: Any) -> Any:
         return tail(protocols.float_power, *args)
     if len(args) == 1 and type(args[0]) is SymbolicTensor:
         return tail(protocols.then, function, float, *args)
-    return (
-        on_data(ctx, function, name, *args)
-        if all(map(is_data, args)) and len(args) == 1 + (name == "pow")
-        else fold(ctx, function, args, {})
-    )
+    if all(map(is_data, args)) and len(args) == (2 if name == "pow" else 1):
+        return _on_data(ctx, function, name, *args)
+    return fold(ctx, function, args, {})
 
 
 for _name in numbers.MATH_FUNCTIONS:
@@ -184,9 +186,9 @@ for _name in numbers.MATH_FUNCTIONS:
 
 @rule(pow)
 def _pow(ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
-    return (
-        tail(operator.pow, *args) if len(args) == 2 and not kwargs else fold(ctx, pow, args, kwargs)
-    )
+    if len(args) == 2 and not kwargs:
+        return tail(operator.pow, *args)
+    return fold(ctx, pow, args, kwargs)
 
 
 @rule(divmod)
@@ -224,9 +226,8 @@ def _truth(ctx: Context, value: Any, /) -> Any:
     flag = _bool(ctx, value)
     if type(flag) is Tail:
         return tail(protocols.then, operator.truth, flag.function, *flag.args)
-    if (
-        flag is not value and type(flag) is Varying
-    ):  # A fork repeats the call, so on this very flag.
+    # A fork repeats the call, so the call has to be on this very flag.
+    if flag is not value and type(flag) is Varying:
         return tail(operator.truth, flag)
     return numbers.specialize(ctx, flag)
 

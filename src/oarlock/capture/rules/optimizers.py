@@ -1,30 +1,20 @@
 """The few places where the Python of an optimizer or a scheduler is not followed."""
 
-import contextlib
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.rules.backward import refuse_if_left_to_paddle
 from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.folding import Reader
-from oarlock.capture.rules.table import FOLLOW, add_rule, is_called_by, rule
+from oarlock.capture.rules.table import FOLLOW, add_rule, rule
 from oarlock.capture.state import dicts, kinds, objects, tensors
-from oarlock.capture.state.context import Context, tail
+from oarlock.capture.state.context import Context
 from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import SymbolicTensor
 from oarlock.host import optimizers as host
 from oarlock.ops.primitives.elementwise import FLOATS
 
 add_rule(host.end_warm_up, lambda ctx, flag: None)  # `make_state` has done it, once and for all.
-
-
-@rule(host.program_guard)
-def _program_guard(ctx: Context, /, *programs: Any) -> Any:
-    """An optimizer switches to the programs of static mode that are the default already."""
-    if not is_called_by(ctx, "_apply_optimize"):
-        return FOLLOW
-    host.load_lazy_parts()
-    return tail(contextlib.nullcontext)
 
 
 @rule(host.optimization_pass)

@@ -4,7 +4,8 @@ It returns the result, or a `Tail` to continue with, or FOLLOW to leave the call
 means. Before it raises `Unsupported` or `Fork` it has changed nothing.
 """
 
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from oarlock.capture.state.context import Context, Tail
@@ -43,13 +44,38 @@ def replace(function: Any, polyfill: Any, *first: Any) -> None:
     add_rule(function, redirect)
 
 
-def is_called_by(ctx: Context, *names: str) -> bool:
-    """Whether the call at hand is made by a library's function whose name ends in one of these."""
-    routines = (frame.routine for frame in reversed(ctx.frames))
-    caller = next((own for own in routines if not own.is_polyfill), ctx.frames[-1].routine)
-    return caller.is_library and f".{caller.code.co_qualname}".endswith(
-        tuple(f".{n}" for n in names)
-    )
+def rule_within(callers: Collection[str], *functions: Any) -> Callable[[_R], _R]:
+    """A rule for the calls that these functions of a library make, each named in full.
+
+    It comes before a general rule, which has to be in the table already.
+    """
+
+    def add(function: Any, body: Rule, general: Rule | None) -> None:
+        def by_caller(ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
+            result = body(ctx, *args, **kwargs) if _caller(ctx) in callers else FOLLOW
+            return general(ctx, *args, **kwargs) if general and result is FOLLOW else result
+
+        add_rule(function, by_caller)
+
+    def register(body: _R) -> _R:
+        for function in functions:
+            add(function, body, RULES.pop(id(function), None))
+        return body
+
+    return register
+
+
+def _caller(ctx: Context) -> str | None:
+    frame = next((own for own in reversed(ctx.frames) if not own.routine.is_polyfill), None)
+    if frame is None or not frame.routine.is_library:
+        return None
+    return f"{frame.scope.globals.get('__name__')}.{frame.routine.code.co_qualname}"
+
+
+def is_refusal_of_arguments(error: TypeError) -> bool:
+    """Whether a rule that was just called did not take its arguments, rather than failed."""
+    entries = list(traceback.walk_tb(error.__traceback__))[1:]
+    return all(frame.f_globals is globals() for frame, _ in entries)
 
 
 def method(cls: type, name: str) -> Any:

@@ -30,6 +30,7 @@ class Lessons:
     restarts: int = 0
     ids_escape: bool = False
     inputs_overlap: bool = False
+    inverts_flags: bool = False  # `~` tells a bool of NumPy's from the one that a graph gives.
     enables_gradients: bool = False  # The code turns on the grad mode that its caller had off.
 
     def avoid(self, site: Site, cause: Break) -> None:
@@ -64,7 +65,7 @@ class Fork(Exception):
         self.flag, self.subject, self.answers = flag, subject, answers
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Not frozen, which would take three times as long to make.
 class Tail:
     """The result of a rule is that of this call."""
 

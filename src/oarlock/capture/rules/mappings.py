@@ -1,4 +1,4 @@
-"""The C methods of dicts."""
+"""The C methods of dicts, and of what shows a dict."""
 
 import collections
 import types
@@ -6,10 +6,10 @@ from typing import Any
 
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.interpreter.machine import Raised
-from oarlock.capture.polyfills import containers, iterators, opcodes
+from oarlock.capture.polyfills import iterators, mappings, opcodes, views
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules.attributes import special
-from oarlock.capture.rules.containers import expect
+from oarlock.capture.rules.containers import expect, stored
 from oarlock.capture.rules.table import FOLLOW, add_rule, add_rule_with, method, replace, rule
 from oarlock.capture.state import dicts, kinds
 from oarlock.capture.state.context import Context, Tail, tail
@@ -19,6 +19,9 @@ from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.objects import lookup
 
 OrderedDict = collections.OrderedDict
+
+
+add_rule(mappings.stored_keys, lambda ctx, table: tuple(stored(ctx, table)))
 
 
 @rule(method(dict, "__getitem__"))
@@ -69,22 +72,22 @@ def _iterate_table(ctx: Context, step: int, table: Any, /) -> Any:
 
 
 def _update(ctx: Context, table: Any, /, *args: Any, **named: Any) -> Any:
-    """The usual case of `containers.update`, without a frame."""
+    """The usual case of `mappings.update`, without a frame."""
     source = args[0] if args else {}
     is_simple = len(args) <= 1 and type(table) is dict and type(source) is dict
     if not is_simple or id(table) in ctx.heap.outside or ctx.late_reads:
-        return Tail(containers.update, (table, *args), named)
+        return Tail(mappings.update, (table, *args), named)
     ctx.heap.touch(table).update(dicts.entries_of(ctx, source), **named)
     return None
 
 
 _TABLE_POLYFILLS = {
-    **{"setdefault": containers.set_default, "pop": containers.pop, "clear": containers.clear},
-    **{"popitem": containers.pop_item, "copy": containers.copy, "__copy__": containers.copy},
-    **{"__or__": containers.union, "__ror__": containers.reflected_union},
-    **{"__ior__": containers.update_in_place, "fromkeys": containers.from_keys},
-    **{"__eq__": containers.tables_equal, "__ne__": containers.tables_differ},
-    **{"move_to_end": containers.move_to_end, "__missing__": containers.make_default},
+    **{"setdefault": mappings.set_default, "pop": mappings.pop, "clear": mappings.clear},
+    **{"popitem": mappings.pop_item, "copy": mappings.copy, "__copy__": mappings.copy},
+    **{"__or__": mappings.union, "__ror__": mappings.reflected_union},
+    **{"__ior__": mappings.update_in_place, "fromkeys": mappings.from_keys},
+    **{"__eq__": mappings.tables_equal, "__ne__": mappings.tables_differ},
+    **{"move_to_end": mappings.move_to_end, "__missing__": mappings.make_default},
 }
 for _base in (dict, OrderedDict, collections.defaultdict):
     for _name, _polyfill in _TABLE_POLYFILLS.items():
@@ -96,8 +99,8 @@ for _base in (dict, OrderedDict):
     add_rule_with(method(_base, "__iter__"), _iterate_table, 1)
     add_rule_with(method(_base, "__reversed__"), _iterate_table, -1)
     for _name in ("keys", "values", "items"):
-        replace(method(_base, _name), containers.TableView, _name)
-replace(method(collections.defaultdict, "__init__"), containers.start_default_dict)
+        replace(method(_base, _name), views.TableView, _name)
+replace(method(collections.defaultdict, "__init__"), mappings.start_default_dict)
 
 
 @rule(opcodes.merge_keywords)
@@ -116,9 +119,19 @@ add_rule(opcodes.build_keyed_dict, lambda ctx, *items: opcodes.build_keyed_dict(
 add_rule(opcodes.build_set, lambda ctx, *items: {as_key(ctx, item) for item in items})
 
 
+@rule(views.table_of)
+def _table_of(ctx: Context, view: Any) -> Any:
+    return view.table if type(view) in (views.TableView, views.TableProxy) else FOLLOW
+
+
+@rule(views.kind_of)
+def _kind_of(ctx: Context, view: Any) -> Any:
+    return view.kind if type(view) is views.TableView else FOLLOW
+
+
 @rule(types.MappingProxyType)
 def _make_proxy(ctx: Context, mapping: Any) -> Any:
-    return tail(containers.TableProxy, mapping) if is_a(mapping, dict) else FOLLOW
+    return tail(views.TableProxy, mapping) if is_a(mapping, dict) else FOLLOW
 
 
 def _on_proxy(ctx: Context, name: str, proxy: Any, /, *args: Any) -> Any:

@@ -1,0 +1,97 @@
+"""Rules that are right only within one function of a library, given what it does with the result.
+
+Under a version of the library that has no such function, the general rule applies.
+"""
+
+import contextlib
+import warnings
+from typing import Any
+
+import numpy as np
+import paddle
+
+from oarlock.capture.rules import conversions, shapes  # noqa: F401 - General rules come first.
+from oarlock.capture.rules.containers import stored
+from oarlock.capture.rules.elements import to_list
+from oarlock.capture.rules.table import FOLLOW, method, rule_within
+from oarlock.capture.rules.to_tensor import needs_graph, to_tensor
+from oarlock.capture.state import lists, numbers
+from oarlock.capture.state.context import Context, Tail, tail
+from oarlock.capture.state.values import SymbolicTensor, Varying
+from oarlock.host import eager, optimizers
+from oarlock.host import tensors as host
+
+_TENSOR_METHODS = "paddle.base.dygraph.tensor_patch_methods.monkey_patch_tensor.<locals>"
+_LISTERS = ["paddle.nn.functional.common._interpolate_wrapper", "paddle.tensor.manipulation.slice"]
+_MEMO_KEEPERS = ["copy.deepcopy", "copy._keep_alive", "copy._reconstruct"]
+_MEMO_KEEPERS += ["copy._deepcopy_list", "copy._deepcopy_tuple", "copy._deepcopy_dict"]
+
+
+@rule_within(["paddle.tensor.manipulation.reshape"], method(host.Size, "__eq__"))
+def _same_shape(ctx: Context, a: Any, b: Any, /) -> Any:
+    """Where the shapes turn out equal, Paddle hands back the tensor, and a view does as well."""
+    if not issubclass(type(b), list | tuple):
+        return FOLLOW
+    pair = stored(ctx, a), stored(ctx, b)
+    if not any(numbers.is_late(ctx, size) for shape in pair for size in shape):
+        return FOLLOW
+    left, right = ([x.size if type(x) is Varying else x for x in shape] for shape in pair)
+    return left == right
+
+
+@rule_within(_LISTERS, method(host.Tensor, "numpy"))
+def _sizes_as_list(ctx: Context, tensor: Any, /, *_: Any) -> Any:
+    """They make an array of a tensor of sizes only to list its elements."""
+    is_vector = type(tensor) is SymbolicTensor and tensor.operand.value.rank == 1
+    return to_list(ctx, tensor) if is_vector else FOLLOW
+
+
+@rule_within([f"{_TENSOR_METHODS}.pre_deal_index"], np.array)
+def _index_array(ctx: Context, items: Any, /, *_: Any, **__: Any) -> Any:
+    """A list in a subscript becomes an array. If its items vary, a tensor does as well."""
+    if lists.is_growing(ctx, items) or needs_graph(ctx, items):
+        return to_tensor(ctx, items, None, eager.place_of("cpu"))
+    return FOLLOW
+
+
+@rule_within(["paddle.nn.decode._dynamic_decode_imperative"], np.array)
+def _flag_array(ctx: Context, flag: Any, /) -> Any:
+    """The beam search makes an array of its flag only to take the item."""
+    return flag
+
+
+@rule_within(["paddle.base.layer_helper.LayerHelper.__init__"], paddle.utils.unique_name.generate)
+def _unread_name(ctx: Context, key: Any) -> Any:
+    """Many ops make a helper for static mode before they look at the mode. Its name is unread."""
+    return key
+
+
+@rule_within([f"{_TENSOR_METHODS}._to"], warnings.catch_warnings, warnings.filterwarnings)
+def _no_filter(ctx: Context, /, *_: Any, **__: Any) -> Tail:
+    """`Tensor.to` hides warnings that the ops it is traced to do not give."""
+    return tail(contextlib.nullcontext)
+
+
+@rule_within(
+    ["paddle.distribution.distribution.Distribution._to_tensor"], paddle.tensor.create_tensor
+)
+def _tensor_to_fill(ctx: Context, /, *_: Any, **kwargs: Any) -> Tail:
+    """A distribution makes its parameters of numbers by assigning to tensors with no elements."""
+    return tail(paddle.empty, [0], **kwargs)
+
+
+@rule_within(["paddle.optimizer.optimizer.Optimizer._apply_optimize"], optimizers.program_guard)
+def _same_programs(ctx: Context, /, *_: Any) -> Tail:
+    """An optimizer switches to the programs of static mode that are the default already."""
+    optimizers.load_lazy_parts()
+    return tail(contextlib.nullcontext)
+
+
+@rule_within(_MEMO_KEEPERS, id)
+def _memo_key(ctx: Context, value: Any, /) -> Any:
+    """The memo of `deepcopy` only tells objects apart, and nobody else sees it."""
+    if ctx.lessons.ids_escape or (type(value) is SymbolicTensor and value.storage.links):
+        return FOLLOW
+    ctx.heap.identify(value)
+    ctx.own_ids.add(id(ctx.heap.keep(value)))
+    return id(value)

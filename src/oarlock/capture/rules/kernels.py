@@ -1,0 +1,59 @@
+"""The call of one of Paddle's kernels, which is a node unless its arguments ask for more."""
+
+from typing import Any
+
+from oarlock.capture.breaks import Unsupported, will_raise
+from oarlock.capture.polyfills import tensors as tensor_polyfills
+from oarlock.capture.rules.table import rule
+from oarlock.capture.state import growing, lists, numbers, tensors
+from oarlock.capture.state.context import Context, Tail
+from oarlock.capture.state.values import Spread, SymbolicTensor
+from oarlock.graph import Polynomial
+from oarlock.host import tensors as host
+from oarlock.host.kernels import Kernel
+from oarlock.ops import primitives as p
+from oarlock.ops.hazards import hazard_check
+from oarlock.ops.operands import Operand
+
+
+def call(ctx: Context, kernel: Kernel, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if kernel.name in ("stack", "concat") and args and lists.is_growing(ctx, args[0]):
+        return _join_growing(ctx, kernel.name == "stack", *args)
+    if kernel.name == "unbind" and (axis := _free_axis(ctx, *args)) is not None:
+        return Tail(tensor_polyfills.unbind, (args[0], axis), {})
+    if ctx.request.checks_indices and (check := hazard_check(kernel.name)):
+        return Tail(checked_call, (check, function, *args), kwargs)
+    return tensors.call_kernel(ctx, kernel, *args, **kwargs)
+
+
+def checked_call(check: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    check(*args, **kwargs)
+    return function(*args, **kwargs)
+
+
+@rule(checked_call)
+def _check_for_real(ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
+    raise Unsupported("graph-failed", "an index may be out of range")
+
+
+def _free_axis(ctx: Context, tensor: Any = None, axis: Any = 0, *_: Any) -> int | None:
+    """The axis, counted from the front, if the tensor's size on it is symbolic."""
+    if type(tensor) is not SymbolicTensor or type(axis) is not int:
+        return None
+    shape = tensors.operand_of(tensor).value.shape
+    is_free = -len(shape) <= axis < len(shape) and isinstance(shape[axis], Polynomial)
+    return axis % len(shape) if is_free else None
+
+
+def _join_growing(ctx: Context, stack: bool, items: Any, axis: Any = 0) -> Any:
+    """`stack` or `concat` of a list whose length only the graph knows."""
+    packed: Spread = growing.pack(ctx, list(lists.contents(ctx, items, growing=True)))
+    axis, rank = numbers.specialize(ctx, axis), packed.items.rank + stack
+    if packed.kind is not host.Tensor or type(axis) is not int or not -rank <= axis < rank:
+        raise will_raise("a list cannot be joined along this axis")
+    ctx.builder.location = ctx.user_location()
+    ctx.work += 1
+    value = p.list_join(packed.items, axis % rank, stack)
+    is_taped = not packed.stop_gradient and tensors.is_grad_enabled(ctx)
+    value = value if is_taped or packed.stop_gradient else p.detach(value)
+    return tensors.new_tensor(Operand(value, None, not is_taped, packed.device))

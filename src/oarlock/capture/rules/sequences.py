@@ -1,0 +1,195 @@
+"""The C methods of lists, tuples and deques that compare items, or that need not read them all.
+
+A list may be one from outside that is only appended to, or one whose length only the graph knows.
+"""
+
+import collections
+import operator
+from typing import Any
+
+from oarlock.capture.polyfills import iterators, sequences
+from oarlock.capture.polyfills.markers import ABSENT
+from oarlock.capture.rules.container_methods import (
+    INDEX,
+    VALUE,
+    VALUES,
+    changing,
+    reading,
+    run_method,
+)
+from oarlock.capture.rules.containers import (
+    SEQUENCES,
+    drained,
+    expect,
+    members,
+    stored,
+)
+from oarlock.capture.rules.folding import fold, fold_constants, natively
+from oarlock.capture.rules.table import (
+    add_rule,
+    add_rule_with,
+    method,
+    replace,
+    rule,
+)
+from oarlock.capture.state import growing, kinds, lists, numbers
+from oarlock.capture.state.context import Context, tail
+from oarlock.capture.state.heap import Outside
+from oarlock.capture.state.lifting import lift
+from oarlock.capture.state.values import Varying
+
+add_rule(sequences.items_of, lambda ctx, sequence: tuple(stored(ctx, sequence)))
+
+
+@rule(method(list, "append"))
+def _append(ctx: Context, items: Any, value: Any, /) -> None:
+    expect(list, items)
+    list.append(lists.appendable(ctx, items), value)
+
+
+@rule(method(list, "__init__"))
+def _start(ctx: Context, items: Any, source: Any = (), /) -> Any:
+    expect(list, items)
+    if (found := members(ctx, source, may_grow=True)) is None:
+        return drained(list.__init__, 1, (items, source))
+    list.clear(lists.contents(ctx, items, changing=True))
+    list.extend(lists.appendable(ctx, items), found)
+    return None
+
+
+def _extend(ctx: Context, function: Any, items: Any, more: Any, /) -> Any:
+    expect(list, items)
+    if (found := members(ctx, more, may_grow=True)) is None:
+        return tail(sequences.one_by_one, function, items, more)
+    if lists.is_growing(ctx, found) and _has_items(ctx, items):
+        return tail(sequences.one_by_one, function, items, found)
+    list.extend(lists.appendable(ctx, items), found)
+    return items if function is list.__iadd__ else None
+
+
+add_rule_with(list.extend, _extend, list.extend)
+add_rule_with(list.__iadd__, _extend, list.__iadd__)
+
+
+def _has_items(ctx: Context, items: Any) -> bool:
+    return id(items) in ctx.heap.outside or list.__len__(items) > 0
+
+
+@rule(sequences.refill)
+def _refill(ctx: Context, items: Any, source: Any) -> None:
+    target = lists.contents(ctx, items, changing=True, growing=True)
+    list.__setitem__(target, slice(None), source)
+
+
+@rule(method(list, "pop"))
+def _pop(ctx: Context, items: Any, /, *index: Any) -> Any:
+    if lists.is_growing(ctx, items):
+        return tail(sequences.pop_at, items, *index)
+    return run_method(ctx, method(list, "pop"), changing(INDEX), items, *index)
+
+
+@rule(method(list, "copy"))
+def _copy_list(ctx: Context, items: Any, /) -> Any:
+    expect(list, items)
+    return stored(ctx, items, may_grow=True)
+
+
+@rule(method(list, "__len__"))
+def _list_length(ctx: Context, items: Any, /) -> Any:
+    expect(list, items)
+    if lists.is_growing(ctx, items):
+        return growing.length(ctx, stored(ctx, items, may_grow=True))
+    if entry := lists.unread_part(ctx, items):
+        origin = ctx.guards.read(f"list.__len__({entry.origin.code})", f"len({entry.origin.path})")
+        count = numbers.size_of(ctx, lift(ctx, origin, list.__len__(items)))
+        return numbers.integer(count + (len(entry.mirror) - 1 if entry.mirror else 0))
+    return list.__len__(lists.contents(ctx, items))
+
+
+def item(ctx: Context, function: Any, items: Any, index: Any, /) -> Any:
+    expect(function.__objclass__, items)
+    is_int, is_growing = kinds.type_of(index) is int, lists.is_growing(ctx, items)
+    if is_int and (is_growing or numbers.is_late(ctx, index)):
+        return growing.item(ctx, stored(ctx, items, may_grow=True), index)
+    if is_growing and type(index) is slice:
+        if index == slice(None):
+            return stored(ctx, items, may_grow=True)
+        return tail(sequences.part_of, items, index)
+    entry = lists.unread_part(ctx, items) if is_int else None
+    if entry and (found := _unread_item(ctx, entry, index)) is not ABSENT:
+        return found
+    if type(index) is Varying and type(items) is tuple and all(map(kinds.is_scalar, items)):
+        return fold(ctx, operator.getitem, (items, index), {})
+    return run_method(ctx, function, reading(INDEX), items, index)
+
+
+def _unread_item(ctx: Context, entry: Outside, index: Any) -> Any:
+    """One item of a list from outside, if that needs no guard on the others; or else ABSENT."""
+    appended, hint = entry.mirror[1:] if entry.mirror else [], getattr(index, "hint", index)
+    if type(index) is int and -len(appended) <= index < 0:
+        return appended[index]
+    count = list.__len__(entry.value)
+    if appended or not -count <= hint < count:
+        return ABSENT
+    code, path = numbers.origin_of(ctx, index) if type(index) is Varying else (hint, hint)
+    read = f"list.__getitem__({entry.origin.code}, {code})"
+    origin = ctx.guards.read(read, f"{entry.origin.path}[{path}]")
+    return lift(ctx, origin, list.__getitem__(entry.value, hint))
+
+
+@rule(method(list, "__setitem__"))
+def _set_list_item(ctx: Context, items: Any, index: Any, value: Any, /) -> Any:
+    is_late = numbers.is_late(ctx, index)
+    if kinds.type_of(index) is int and (is_late or lists.is_growing(ctx, items)):
+        return tail(sequences.set_at, items, index, value)
+    signature = changing(INDEX, VALUES if type(index) is slice else VALUE)
+    return run_method(ctx, method(list, "__setitem__"), signature, items, index, value)
+
+
+def _concatenate(ctx: Context, base: Any, items: Any, more: Any, /) -> Any:
+    if not issubclass(type(more), base):
+        return NotImplemented
+    if lists.is_growing(ctx, more):
+        return tail(sequences.one_by_one, list.__iadd__, stored(ctx, items, may_grow=True), more)
+    return base(stored(ctx, items, base is list) + stored(ctx, more, base is list))
+
+
+def compare(ctx: Context, bases: Any, test: Any, a: Any, b: Any, /) -> Any:
+    if not issubclass(type(b), bases):
+        return NotImplemented
+    left, right = tuple(stored(ctx, a)), tuple(stored(ctx, b))
+    if kinds.is_constant(left) and kinds.is_constant(right):
+        return natively(test, left, right)
+    return tail(sequences.compare_sequences, test, left, right)
+
+
+def _search(ctx: Context, name: str, polyfill: Any, items: Any, /, *args: Any) -> Any:
+    if name != "remove":
+        result = fold_constants(ctx, getattr(list, name), stored(ctx, items), *args)
+        if result is not NotImplemented:
+            return result
+    return tail(polyfill, items, *args)
+
+
+def _iterate(ctx: Context, base: Any, items: Any, /) -> Any:
+    expect(base, items)
+    length, item_at = method(base, "__len__"), method(base, "__getitem__")
+    return ctx.heap.own(iterators.SequenceIterator(items, length, item_at))
+
+
+for _base in SEQUENCES:
+    add_rule_with(method(_base, "__iter__"), _iterate, _base)
+    add_rule_with(
+        method(_base, "__contains__"), _search, "__contains__", sequences.sequence_contains
+    )
+    for _name in ("index", "count", "remove"):
+        if _name in vars(_base):
+            add_rule_with(method(_base, _name), _search, _name, getattr(sequences, _name))
+    for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+        add_rule_with(method(_base, f"__{_name}__"), compare, _base, getattr(operator, _name))
+for _base in (list, tuple):
+    add_rule_with(method(_base, "__getitem__"), item, method(_base, "__getitem__"))
+    add_rule_with(method(_base, "__add__"), _concatenate, _base)
+for _base in (list, collections.deque):
+    replace(method(_base, "__reversed__"), iterators.Reversed)
+replace(method(list, "sort"), sequences.sort)

@@ -1,0 +1,33 @@
+"""The builtin types that objects of the polyfills pass for."""
+
+import types
+from typing import Any
+
+from oarlock.capture.interpreter.eager import LiveGenerator
+from oarlock.capture.polyfills import iterators, protocols
+from oarlock.capture.polyfills.builtins import Range
+from oarlock.capture.polyfills.generators import Generator
+from oarlock.capture.polyfills.views import TableProxy, TableView, real_view
+from oarlock.capture.state import layout
+from oarlock.capture.state.kinds import type_of
+
+STOOD_FOR: dict[type, type] = {
+    Generator: types.GeneratorType,
+    LiveGenerator: types.GeneratorType,
+    TableProxy: types.MappingProxyType,
+    Range: range,
+    protocols.Super: super,
+    iterators.Zip: zip,
+    iterators.Map: map,
+    iterators.Enumerate: enumerate,
+    iterators.Filter: filter,
+    iterators.Reversed: reversed,
+}
+
+
+def public_type(value: Any) -> type:
+    """The type that the program should see, also of an object that stands in for a builtin one."""
+    cls = type_of(value)
+    if cls is TableView:
+        return type(real_view(layout.container_base(type(value.table))(), value.kind))
+    return STOOD_FOR.get(cls, cls)
