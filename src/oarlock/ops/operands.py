@@ -54,3 +54,7 @@ class View:
 
 class Unrecordable(Exception):
     """The call cannot be a node, and must run for real. The message says why, to the user."""
+
+
+class KernelRaises(Unrecordable):
+    """The call would raise in eager too."""

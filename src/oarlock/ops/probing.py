@@ -1,5 +1,6 @@
 """Learns what a kernel returns and writes, by running it on made-up operands."""
 
+import copy
 import math
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
@@ -21,7 +22,7 @@ from oarlock.ops.hazards import (
     only_safe_element,
     why_unsafe_to_probe,
 )
-from oarlock.ops.operands import Operand, Scalar, Unrecordable
+from oarlock.ops.operands import KernelRaises, Operand, Scalar, Unrecordable
 from oarlock.ops.primitives.lists import UNKNOWN_SIZE_HINT
 
 MOST_CACHED = 20_000
@@ -44,7 +45,7 @@ class Outcome(NamedTuple):
     writes: dict[int, Found]
 
 
-outcomes: dict[Hashable, Outcome | str] = {}
+outcomes: dict[Hashable, Outcome | Unrecordable] = {}
 
 
 @dataclass(frozen=True)
@@ -84,17 +85,17 @@ class Probe:
             try:
                 outcome = self._run()
             except Unrecordable as refusal:
-                outcome = str(refusal)
+                outcome = copy.copy(refusal)  # Without its traceback.
             if len(outcomes) >= MOST_CACHED:
                 outcomes.clear()
             outcomes[key] = outcome
-        if not isinstance(outcome, str):
+        if not isinstance(outcome, Unrecordable):
             return outcome
         if self.symbols is None and not self.nudge:
             real = {x: current_builder().real_tensor(x.value) for x in self.operands}
             if all(tensor is not None for tensor in real.values()):
                 return self._attempt(lambda operand: real[operand].detach().clone())
-        raise Unrecordable(outcome)
+        raise copy.copy(outcome)
 
     def _may_trust_its_sizes(self) -> bool:
         """Many kernels with labels, lengths or pivots never check that those fit the rest."""
@@ -158,7 +159,7 @@ class Probe:
                 result = self.kernel.function(*args, **kwargs)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
-            raise Unrecordable(f"`{name}` raises {type(error).__name__}: {reason}") from None
+            raise KernelRaises(f"`{name}` raises {type(error).__name__}: {reason}") from None
         tensors = list(dummies.values())
         if before != [_layout(dummy) for dummy in tensors]:
             raise Unrecordable(f"`{name}` changes the shape, dtype or memory of its argument")

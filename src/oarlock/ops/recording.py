@@ -10,7 +10,15 @@ from oarlock.ops import primitives as p
 from oarlock.ops import traits
 from oarlock.ops.calls import Slot, call, leaves, map_nest
 from oarlock.ops.contents import known_elements
-from oarlock.ops.operands import Operand, Recording, Result, Scalar, Unrecordable, View
+from oarlock.ops.operands import (
+    KernelRaises,
+    Operand,
+    Recording,
+    Result,
+    Scalar,
+    Unrecordable,
+    View,
+)
 from oarlock.ops.probing import Found, Outcome, Probe
 from oarlock.ops.result_shapes import result_shapes
 from oarlock.ops.write_back import written_back
@@ -81,7 +89,7 @@ def _record_collective(
     if Scalar in map(type, leaves((args, kwargs))) or not set(filled) <= set(operands):
         raise Unrecordable(f"`{kernel.name}` is given something else than a tensor with elements")
     if any(x.strides is not None for x in operands):
-        raise Unrecordable(f"`{kernel.name}` raises for a tensor that is not contiguous")
+        raise KernelRaises(f"`{kernel.name}` raises for a tensor that is not contiguous")
 
     def slot(leaf: Any) -> Any:
         return Slot(operands.index(leaf)) if type(leaf) is Operand else leaf

@@ -22,7 +22,7 @@ from oarlock.ops import traits
 from oarlock.ops.calls import fill_slots, frozen, leaves
 from oarlock.ops.formula_table import Declined
 from oarlock.ops.formulas import expand
-from oarlock.ops.operands import Scalar, Unrecordable
+from oarlock.ops.operands import KernelRaises, Scalar, Unrecordable
 from oarlock.ops.primitives.lists import UNKNOWN_SIZE_HINT
 from oarlock.ops.probing import MOST_CACHED, Found, Probe
 from oarlock.ops.shape_rules import SHAPE_RULES
@@ -101,7 +101,7 @@ def _derive(attrs: dict[str, Any], inputs: Sequence[Value], seen: Shapes) -> _De
         nodes, shapes = scratch.block.nodes, _by_rule(attrs, inputs)
         if any(sizes.hint(size) < 1 for size in leaves(shapes)) and not _agree(shapes, seen):
             # Eager rounds toward zero here, and probes would take the result for a constant.
-            raise Unrecordable(f"`{attrs['kernel'].name}` raises or has a window beyond its input")
+            raise KernelRaises(f"`{attrs['kernel'].name}` raises or has a window beyond its input")
         if not shapes and (expansion := expand(attrs, inputs)) is not None:
             nodes, shapes = expansion[0], [value.shape for value in expansion[1][: len(seen)]]
     inner = {symbol for node in nodes for symbol in node.binds}

@@ -31,6 +31,8 @@ def probes_remembered(subject: str) -> Iterator[None]:
     count = len(probing.outcomes)
     yield
     # A refusal may have been for want of memory.
-    new = [item for item in list(probing.outcomes.items())[count:] if type(item[1]) is not str]
+    new = [
+        (key, x) for key, x in list(probing.outcomes.items())[count:] if type(x) is probing.Outcome
+    ]
     if new:
         remembering.store(description, dict([*known.items(), *new][-_MOST_STORED:]))

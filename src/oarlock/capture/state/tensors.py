@@ -18,7 +18,15 @@ from oarlock.host.kernels import Kernel, kernel_named
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import call, leaves, map_nest
 from oarlock.ops.formula_table import expand
-from oarlock.ops.operands import Operand, Recording, Result, Scalar, Unrecordable, View
+from oarlock.ops.operands import (
+    KernelRaises,
+    Operand,
+    Recording,
+    Result,
+    Scalar,
+    Unrecordable,
+    View,
+)
 from oarlock.ops.recording import record, write_through
 from oarlock.ops.traits import GETITEM, SETITEM, UNVERSIONED
 
@@ -140,11 +148,7 @@ def call_kernel(ctx: Context, kernel: Kernel | str, /, *args: Any, **kwargs: Any
         except Unrecordable as refusal:
             if arguments.may_retry and not fix_ints:
                 continue
-            name = "raises" if "` raises " in str(refusal) else "unsupported-op"
-            shaping = sizes.symbols_in([operand.value.shape for operand in arguments.tensors])
-            real = set() if ctx.request.sizes_are_free else {*ctx.graph.body.binds}
-            kind = Unsupported if shaping <= real else GuessRefused
-            raise kind(name, str(refusal)) from None
+            raise _as_break(arguments, refusal) from None
         # An int that says how to compute, such as an axis, is better guarded than left unknown.
         if not (arguments.has_outside_ints and any(node.binds for node in nodes[start:])):
             break
@@ -163,6 +167,14 @@ def call_kernel(ctx: Context, kernel: Kernel | str, /, *args: Any, **kwargs: Any
             ctx.versioned_inputs.add(arguments.tensors[old].storage)
     ctx.work += 1
     return _results(recording, arguments, real_args, real_kwargs)
+
+
+def _as_break(arguments: _Arguments, refusal: Unrecordable) -> Unsupported:
+    ctx = arguments.ctx
+    name = "raises" if isinstance(refusal, KernelRaises) else "unsupported-op"
+    shaping = sizes.symbols_in([operand.value.shape for operand in arguments.tensors])
+    real = set() if ctx.request.sizes_are_free else {*ctx.graph.body.binds}
+    return (Unsupported if shaping <= real else GuessRefused)(name, str(refusal))
 
 
 def _keep_checked(nodes: list[Node]) -> None:
