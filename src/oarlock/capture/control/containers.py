@@ -4,34 +4,20 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, Protocol
+from typing import Any
 
-from oarlock.capture.breaks import Unsupported
-from oarlock.capture.control.seam import NOTHING, Seam
+from oarlock.capture.control.merger import Merger
+from oarlock.capture.control.seam import NOTHING
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.state import dicts, growing, kinds, lists, objects
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.heap import Outside
 from oarlock.capture.state.layout import Snapshot
-from oarlock.capture.state.values import Spread, SymbolicTensor, Unread
+from oarlock.capture.state.values import Spread, Unread
 from oarlock.graph import ListType, Value
 from oarlock.ops import primitives as p
-from oarlock.ops.operands import Operand
 
 _OTHER_ORDER = "is a dict with its keys in different orders"
-
-
-class Merger(Protocol):
-    ctx: Context
-    seam: Seam
-    states: Any
-    variable: str
-
-    def value(self, a: Any, b: Any) -> Any: ...
-    def state(self, side: int, value: Any) -> Snapshot: ...
-    def operand(self, side: int, tensor: SymbolicTensor) -> Operand: ...
-    def keep(self, value: Any, state: Snapshot) -> None: ...
-    def disagreement(self, how: str) -> Unsupported: ...
 
 
 def are_alike(a: Any, b: Any, left: Any, right: Any) -> bool:

@@ -7,9 +7,12 @@ parameter in the next template, until a trip changes nothing but parameters.
 from typing import Any
 
 from oarlock.capture.breaks import Break, Unsupported
-from oarlock.capture.control.merging import State, merge
-from oarlock.capture.control.paths import Body, Exploration, Outcome, Path, add_node, as_value
-from oarlock.capture.control.seam import Seam, Side
+from oarlock.capture.control.branches import flag_value
+from oarlock.capture.control.merger import State
+from oarlock.capture.control.merging import merge
+from oarlock.capture.control.paths import Body, Exploration
+from oarlock.capture.control.seam import Seam, Side, add_node
+from oarlock.capture.control.tree import Flag, Outcome, Path
 from oarlock.capture.state.context import Context, Restart
 from oarlock.graph import (
     Block,
@@ -43,7 +46,7 @@ class _LoopTrace:
     def __init__(self, ctx: Context, entry: Path, body: Body, location: Location | None) -> None:
         self.ctx, self.entry, self.body, self.location = ctx, entry, body, location
         self.template = entry.state
-        self.carried = Seam(ctx, self.body.site, Side(ctx, Block()), Side(ctx, Block()))
+        self.carried = self._seam(Block(), Block())
         self.carried.finish()
 
     def run(self) -> list[Outcome]:
@@ -58,8 +61,8 @@ class _LoopTrace:
             ctx.open_loops -= 1
             ctx.builder.location = self.location
             trip = next((outcome for outcome in outcomes if self._goes_on(outcome[0])), None)
-            seam = Seam(ctx, self.body.site, Side(ctx, block), Side(ctx, block))
-            merged, undecided = merge(ctx, seam, self.template, trip and trip[0].state)
+            seam = self._seam(block, block)
+            merged, undecided = merge(seam, self.template, trip and trip[0].state)
             if trip is None or self._fits(seam):
                 exits = [outcome for outcome in outcomes if outcome is not trip]
                 return self._finish(block, seam, trip, exits)
@@ -73,6 +76,10 @@ class _LoopTrace:
         raise Unsupported(
             "paths-disagree", f"{changing[0]} takes a new form on every trip of a loop"
         )
+
+    def _seam(self, first: Block, second: Block, is_open: bool = False) -> Seam:
+        ctx = self.ctx
+        return Seam(ctx, self.body.site, Side(ctx, first), Side(ctx, second, is_open))
 
     def _goes_on(self, path: Path) -> bool:
         return self.body.holds(path.state.frames)
@@ -96,9 +103,8 @@ class _LoopTrace:
         symbols = [a.symbol if isinstance(a, Polynomial) else None for a, _ in seam.symbols]
         if seam.is_widened or len(set(values)) < len(values) or len(set(symbols)) < len(symbols):
             return False
-        if not {*values} <= {*self.carried.merged} or not {*symbols} <= {
-            *self.carried.symbols.values()
-        }:
+        parameters = {*self.carried.merged, *self.carried.symbols.values()}
+        if not parameters.issuperset([*values, *symbols]):
             return False
         lists = [c for c in seam.crossings.values() if isinstance(c.merged.type, ListType)]
         pairs = zip(symbols, seam.symbols.values(), strict=True)
@@ -116,46 +122,40 @@ class _LoopTrace:
     def _finish(
         self, block: Block, seam: Seam, trip: Outcome | None, exits: list[Outcome]
     ) -> list[Outcome]:
-        ctx, outer = self.ctx, self.entry.block
+        ctx = self.ctx
         if not exits:
             if trip is None:
                 return []
             raise Unsupported("varying-value", "no path leaves this loop but by raising")
         next_values = self._arguments(seam, block)
         with ctx.builder.inside(block):
-            again = as_value(trip[1] if trip else False)
-
-        start = Seam(
-            ctx, self.body.site, Side(ctx, self._new_block()), Side(ctx, outer, is_open=True)
-        )
-        merge(ctx, start, self.template, self.entry.state)
-        if not self._fits(start):
-            raise Unsupported("paths-disagree", "a loop starts from a state unlike its later ones")
-        first_values = self._arguments(start, outer)
-
-        leaving = Seam(ctx, self.body.site, Side(ctx, block), Side(ctx, Block()))
-        outcomes: list[Outcome] = []
-        for path, flag in exits:
-            state, _ = merge(ctx, leaving, path.state, None)
-            taken = True if len(exits) == 1 or isinstance(flag, bool) else leaving.value(flag, None)
-            outcomes.append(
-                (
-                    Path(state, outer, self.entry.facts, ends_trip=_ends_trip(state, self.body)),
-                    taken,
-                )
-            )
+            again = flag_value(trip[1] if trip else False)
+        first_values = self._first_values()
+        leaving = self._seam(block, Block())
+        outcomes = [self._leave(leaving, *outcome, len(exits) == 1) for outcome in exits]
         leaving.finish()
         block.results = [again, *next_values, *leaving.sources(0)]
         renamed = {symbol: Symbol(symbol.hint, symbol.low) for symbol in self.carried.shape_symbols}
-        last_values = [_retyped(value, renamed) for value in block.params]
-        with ctx.builder.inside(outer):
-            outputs, binds = (
-                [*last_values, *leaving.outputs],
-                (*renamed.values(), *leaving.shape_symbols),
-            )
+        outputs = [*(_retyped(value, renamed) for value in block.params), *leaving.outputs]
+        binds = (*renamed.values(), *leaving.shape_symbols)
+        with ctx.builder.inside(self.entry.block):
             add_node(ctx, p.loop, first_values, outputs, [block], binds)
             leaving.bind_carriers()
         return outcomes
+
+    def _first_values(self) -> list[Value]:
+        start = self._seam(self._new_block(), self.entry.block, is_open=True)
+        merge(start, self.template, self.entry.state)
+        if not self._fits(start):
+            raise Unsupported("paths-disagree", "a loop starts from a state unlike its later ones")
+        return self._arguments(start, self.entry.block)
+
+    def _leave(self, leaving: Seam, path: Path, flag: Flag, is_only: bool) -> Outcome:
+        """Brings a path from the block of the loop into the one around it."""
+        state, _ = merge(leaving, path.state, None)
+        taken = True if is_only or isinstance(flag, bool) else leaving.value(flag, None)
+        ends_trip = _ends_trip(state, self.body)
+        return Path(state, self.entry.block, self.entry.facts, ends_trip=ends_trip), taken
 
 
 def _ends_trip(state: State, body: Body) -> bool:

@@ -1,7 +1,7 @@
 """The edge of an `if` or a `loop` node: which values of two sides become which value beyond it."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -24,7 +24,7 @@ from oarlock.ops import primitives as p
 _T = TypeVar("_T")
 NOTHING: Any = object()
 """What a side has in a place that it never reads."""
-INT = TensorType(DType.INT64, ())
+_INT = TensorType(DType.INT64, ())
 
 
 class Side:
@@ -64,6 +64,19 @@ class Seam:
         self.symbols: dict[tuple[Size | None, Size | None], Symbol] = {}
         self.likely: int | None = None  # The side that the hints of the sizes take, if they tell.
         self.is_widened = False  # The second side has a form that the first has not.
+
+    def on_each_side(
+        self, make: Callable[[Any], _T], a: Any, b: Any
+    ) -> tuple[_T | None, _T | None]:
+        """Makes something of each value in the block of its side, and None of NOTHING."""
+        first, second = self.sides
+        return (
+            None if a is NOTHING else first.emit(make, a),
+            None if b is NOTHING else second.emit(make, b),
+        )
+
+    def defines(self, items: Collection[Any]) -> bool:
+        return any(side.defines(items) for side in self.sides)
 
     def _is_shared(self, pair: tuple[Any, Any], parts: Callable[[Any], Iterable[Any]]) -> bool:
         given = [
@@ -111,8 +124,7 @@ class Seam:
         for axis in range(len(pairs)):
             own = {value.type.shape[axis] for value in filled}
             size = own.pop()
-            is_inner = any(side.defines(sizes.symbols_in(size)) for side in self.sides)
-            shape.append(None if own or is_inner else size)
+            shape.append(None if own or self.defines(sizes.symbols_in(size)) else size)
         return ListType(given[0].dtype, tuple(shape))
 
     def mark(self) -> tuple[int, int]:
@@ -129,7 +141,7 @@ class Seam:
         self.merged = [crossing.merged for crossing in self.crossings.values()]
         in_shapes = sizes.symbols_in([value.type.shape for value in self.merged])
         self.shape_symbols = tuple(s for s in self.symbols.values() if s in in_shapes)
-        self.carriers = {s: Value(INT) for s in self.symbols.values() if s not in in_shapes}
+        self.carriers = {s: Value(_INT) for s in self.symbols.values() if s not in in_shapes}
         self.outputs = [*self.merged, *self.carriers.values()]
 
     def sources(self, side: int) -> list[Value]:
@@ -159,3 +171,13 @@ class Seam:
     def bind_carriers(self) -> None:
         for symbol, value in self.carriers.items():
             p.bind_size(value, symbol)
+
+
+def add_node(
+    ctx: Context, op: Any, inputs: Any, outputs: list[Value], blocks: Any, binds: Any
+) -> None:
+    """Adds a node whose outputs were made before it."""
+    node = ctx.builder.add(op, inputs, [], blocks=blocks, binds=binds)
+    node.outputs = outputs
+    for value in outputs:
+        value.node = node
