@@ -43,6 +43,7 @@ CASES = [
     (p.gather, lambda x: p.gather(x, rows(1, 1, 0)), [M]),
     (p.scatter, lambda x, y: p.scatter(x, y, rows(2, 0)), [(4, 3), M]),
     (p.scatter, lambda x, y: p.scatter(x, y, rows(2, 2), accumulate=True), [(4, 3), M]),
+    (p.scatter, lambda x, y: p.scatter(x, y, rows(2, 2), credits_all=False), [(4, 3), M]),
     (p.running_sum, lambda x: p.running_sum(x, axis=1), [CUBE]),
     (p.running_prod, lambda x: p.running_prod(x, axis=1), [M]),
     (p.recurrence, lambda x, y: p.recurrence(x, y, axis=1), [M, M]),
@@ -118,3 +119,10 @@ def test_an_operand_that_the_result_does_not_show_gets_zeros_rather_than_none():
         )
 
     agree(lambda: f, [data(3, seed=seed) for seed in range(8)])
+
+
+def test_put_along_axis_gives_an_overwritten_value_no_gradient():
+    def f(x, y):
+        return x.put_along_axis(paddle.to_tensor([[0, 2, 0], [1, 1, 1]]), y, 1)
+
+    agree(lambda: f, [data(2, 3), data(2, 3, seed=1)])

@@ -9,6 +9,7 @@ SAMPLES = [
     *each(named(F, "log_sigmoid softsign tanhshrink hardtanh hardsigmoid hardswish")),
     *each(named(F, "hardshrink softshrink thresholded_relu")),
     sample(lambda x: [F.gelu(x, True), F.softplus(x, 2, 3), F.elu(x, 0.3), F.celu(x, 0.3)]),
+    sample(lambda x: F.hardtanh(x, 2.0, -1.0), **PLAIN),
     sample(lambda x: [F.rrelu(x, training=False), F.dropout(x, 0.3, training=False)]),
     sample(lambda x: F.dropout(x, 0.3, training=False, mode="downscale_in_infer")),
     sample(lambda x, a: [F.prelu(x, a), F.prelu(x, a[:1])], IMAGE, (4,)),

@@ -78,6 +78,8 @@ SAMPLES = [
     sample(lambda x: [x**n for n in (0.5, -0.5, -1, -2, 1.5)] + [2**x]),
     sample(lambda x, y: x.abs() ** y, *PAIR),
     sample(lambda x: [1 / -x, 1 / (x * 2), 1 / (x / 2), 1 / (x + 0), 1 / (0 - x)]),
+    sample(lambda x: [x * 1e-15 == 0, x * 1e-15 != x * 2e-15, (x * 99).exp() == 0]),
+    sample(lambda x, y: 1 / (x // y), *PAIR, gradient=False),
     sample(lambda x: x + np.arange(3, dtype="float32"), (N, 3)),
     sample(lambda x, n: [x + n, x * n, x / n, x > n], (N,), VaryingInt(3), dtypes=NUMBERS),
     sample(lambda x, n: [x - n, x * n, x / n, x < n], (N,), VaryingFloat(0.1), dtypes=NUMBERS),

@@ -12,6 +12,12 @@ SAMPLES = [
     ),
     sample(lambda x, y: F.cross_entropy(x * 99, y), (N, 5), Index((N,), 5), **PLAIN, **FIXED),
     sample(
+        lambda x, y: F.softmax_with_cross_entropy(x, y, return_softmax=True),
+        *((N, 5), Index((N, 1), 5)),
+        **PLAIN,
+        **FIXED,
+    ),
+    sample(
         lambda x, y: F.cross_entropy(x, y, axis=1),
         (2, 5, N),
         Index((2, N), 5),
@@ -28,7 +34,10 @@ SAMPLES = [
         **FIXED,
     ),
     sample(
-        lambda x, y: F.cross_entropy(x, F.softmax(y.detach()), soft_label=True),
+        lambda x, y: [
+            F.cross_entropy(x, label(y.detach()), soft_label=True)
+            for label in (F.softmax, F.sigmoid)
+        ],
         (N, 5),
         (N, 5),
         **PLAIN,

@@ -127,7 +127,8 @@ def tanh_shrink(x: Value) -> Value:
 
 @formula("hardtanh")
 def hardtanh(x: Value, t_min: Any, t_max: Any) -> Value:
-    return clamp(x, as_setting(t_min, x.dtype), as_setting(t_max, x.dtype))
+    low, high = as_setting(t_min, x.dtype), as_setting(t_max, x.dtype)
+    return clamp(x, p.minimum(low, high), high)
 
 
 @formula("hardsigmoid")

@@ -19,6 +19,7 @@ Binary: TypeAlias = Callable[[Value, Value], Value]
 
 _BY_WIDTH = [DType.BOOL, DType.INT32, DType.INT64, DType.FLOAT32, DType.FLOAT64]
 _LARGEST_UNROLLED_POWER = 8
+_EQUAL_WITHIN = 1e-15  # To eager, floats that are closer than this are equal.
 
 
 def promoted(x: Value, y: Value, by_rank: bool = True) -> tuple[Value, Value]:
@@ -66,11 +67,13 @@ def _floor_divide(x: Value, y: Value) -> Value:
     rest = p.remainder(x, y)
     # The remainder is infinite when the divisor is, and the signs differ.
     quotient = p.select(p.equal(p.absolute(rest), math.inf), -1, p.rint((x - rest) / y))
+    quotient = p.select(p.equal(quotient, 0), x / y * 0, quotient)  # For the sign of zero.
     return p.select(p.equal(y, 0), x / y, quotient)
 
 
-def _not_equal(x: Value, y: Value) -> Value:
-    return ~p.equal(x, y)
+def _equal(x: Value, y: Value) -> Value:
+    is_same = p.equal(x, y)
+    return is_same | (p.absolute(x - y) < _EQUAL_WITHIN) if x.dtype.is_float else is_same
 
 
 def _logical(combine: Binary) -> Binary:
@@ -98,8 +101,8 @@ _define("divide", _divide, "div", "truediv")
 _define("floor_divide", _floor_divide, "floordiv")
 _define("remainder", p.remainder, "mod")
 _define("elementwise_pow", p.power, "pow")
-_define("equal", p.equal, "eq")
-_define("not_equal", _not_equal, "ne")
+_define("equal", _equal, "eq")
+_define("not_equal", lambda x, y: ~_equal(x, y), "ne")
 _define("less_than", operator.lt, "lt")
 _define("less_equal", operator.le, "le")
 _define("greater_than", operator.gt, "gt")

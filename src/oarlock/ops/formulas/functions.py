@@ -92,7 +92,8 @@ def stanh(x: Value, scale_a: Any, scale_b: Any) -> Value:
 
 @formula("logit")
 def logit(x: Value, eps: Any) -> Value:
-    if as_constant(eps):
+    if eps := as_constant(eps):
+        only_if(eps <= 0.5)
         low, high = as_number(eps, x.dtype), as_number(1 - eps, x.dtype)
         x = p.select(x < low, low, p.select(x > high, high, x))
     return p.log(x / (1 - x))

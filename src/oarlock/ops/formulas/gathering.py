@@ -81,7 +81,7 @@ def put_along_axis(
     only_if(reduce == "assign" or (reduce == "add" and include_self))
     only_if(values.rank == indices.rank and all(map(same, values.shape, indices.shape)))
     places = _along_axis(x.shape, indices, as_axis(axis, x.rank))
-    return p.scatter(x, values, places, accumulate=reduce == "add")
+    return p.scatter(x, values, places, accumulate=reduce == "add", credits_all=False)
 
 
 @formula("scatter")

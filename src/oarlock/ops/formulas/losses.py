@@ -45,15 +45,18 @@ def cross_entropy_with_softmax(
     weights = p.exp(clipped_logits(shifted))
     total = p.reduce_sum(weights, [axis])
 
-    def surprise(logits: Value) -> Value:
+    def clipped(logits: Value) -> Value:
         # Eager's gradient takes no notice of the clipping.
-        return p.log(total) - with_gradient_of(clipped_logits(logits), logits)
+        return with_gradient_of(clipped_logits(logits), logits)
 
-    if soft_label:
-        return weights / total, p.reduce_sum(p.detach(label) * surprise(shifted), [axis])
+    softmax, log_total = p.detach(weights / total), p.log(total)
+    if soft_label:  # Eager's gradient is `softmax - label`, even if the labels do not add up to 1.
+        fixed = p.detach(log_total)
+        loss = p.reduce_sum(p.detach(label) * (fixed - clipped(shifted)), [axis])
+        return softmax, loss + (log_total - fixed)
     picked, is_ignored = _at_labels(x, label, axis, ignore_index)
-    loss = surprise(picked - p.detach(p.reduce_max(x, [axis])))
-    return weights / total, p.select(is_ignored, 0, loss)
+    loss = log_total - clipped(picked - p.detach(p.reduce_max(x, [axis])))
+    return softmax, p.select(is_ignored, 0, loss)
 
 
 @formula("nll_loss")

@@ -31,8 +31,9 @@ def linear(x: Value, weight: Value, bias: Value | None, transpose_weight: Any = 
 
 @formula("addmm", "baddbmm")
 def addmm(addend: Value, x: Value, y: Value, beta: Any, alpha: Any) -> Value:
+    # BLAS ignores a term whose factor is zero, NaN and all.
+    only_if(alpha != 0 and as_constant(beta) != 0)
     product = matmul(x, y) * as_setting(alpha, x.dtype)
-    only_if(as_constant(beta) != 0)  # BLAS then ignores the addend, NaN and all.
     return product + addend * as_setting(beta, x.dtype)
 
 

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from oarlock.graph import DType, Node, Shape, TensorType, Value
+from oarlock.graph import DType, Node, Shape, TensorType, Value, sizes
 from oarlock.ops.primitives.base import Array, Primitive
-from oarlock.ops.primitives.elementwise import COMPUTABLE, cast
-from oarlock.ops.primitives.movement import broadcast, broadcast_shapes, zeros
+from oarlock.ops.primitives.elementwise import COMPUTABLE, cast, equal, select
+from oarlock.ops.primitives.movement import broadcast, broadcast_shapes, reshape, zeros
+from oarlock.ops.primitives.sources import iota
 
 
 class _Indexed(Primitive):
@@ -49,7 +50,10 @@ class Gather(_Indexed):
 
 
 class Scatter(_Indexed):
-    """`x` with `updates` written, or added, where `gather` would read. The last write wins."""
+    """`x` with `updates` written, or added, where `gather` would read. The last write wins.
+
+    If it `credits_all`, as most of eager's ops do, an overwritten update gets a gradient too.
+    """
 
     def __call__(
         self,
@@ -58,10 +62,12 @@ class Scatter(_Indexed):
         indices: Sequence[Value],
         accumulate: bool = False,
         fatal: bool = False,
+        credits_all: bool = True,
     ) -> Value:
         indices = self.aligned(indices)
         updates = broadcast(updates, indices[0].shape + x.shape[len(indices) :])
-        return self.emit(x, updates, *indices, accumulate=accumulate, fatal=fatal)
+        attrs = {"accumulate": accumulate, "fatal": fatal, "credits_all": credits_all or accumulate}
+        return self.emit(x, updates, *indices, **attrs)
 
     def infer(
         self, x: TensorType, updates: TensorType, *indices: TensorType, **_: bool
@@ -70,7 +76,7 @@ class Scatter(_Indexed):
         return x
 
     def evaluate(
-        self, x: Array, updates: Array, *indices: Array, accumulate: bool, fatal: bool
+        self, x: Array, updates: Array, *indices: Array, accumulate: bool, **_: bool
     ) -> Array:
         self.check_range(x, indices)
         result = np.array(x)
@@ -83,9 +89,13 @@ class Scatter(_Indexed):
 
     def pull_back(self, node: Node, grad: Value, position: int) -> Value:
         _, updates, *indices = node.inputs
-        if position == 1:  # As in eager, also for an update that a later one overwrote.
+        if position == 0:
+            return grad if node.attrs["accumulate"] else self(grad, zeros(updates.type), indices)
+        if node.attrs["credits_all"]:
             return gather(grad, indices)
-        return grad if node.attrs["accumulate"] else self(grad, zeros(updates.type), indices)
+        serials = reshape(iota(sizes.product(updates.shape)), updates.shape)
+        winners = self(zeros(TensorType(DType.INT64, grad.shape)), serials, indices)
+        return select(equal(gather(winners, indices), serials), gather(grad, indices), 0)
 
 
 gather = Gather("gather")
