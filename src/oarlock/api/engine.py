@@ -212,6 +212,8 @@ class Engine:
                 result = exit.caller(function, args, kwargs)
         except BaseException as caught:
             result = drop_own_frames(caught)
+            if isinstance(caught, MemoryError):
+                self._forget_shortage()
             station = self._station(Point(exit.positions, is_raising=True))
             station.is_given_up |= not exit.has_handler
         else:
@@ -222,6 +224,12 @@ class Engine:
             return station, (*values[:-2], result, *values[-2:])
         finally:
             del result
+
+    def _forget_shortage(self) -> None:
+        """A kernel that was tried while memory was short has left a break that need not be."""
+        with self._lock:
+            if any(x.trace.stop and x.trace.stop.name == "raises" for x in self.compilations):
+                self.clear()
 
     def _run_eagerly(
         self, point: Point, values: tuple[Any, ...], only_callee: bool
@@ -240,7 +248,7 @@ class Engine:
                 try:
                     if tried == len(station.segments):
                         self._compile(station, values, miss)
-                except RecursionError:  # The caller has left too little stack for a compiler.
+                except (RecursionError, MemoryError):  # There may be more room the next time.
                     break
                 fresh = station.segments[: len(station.segments) - tried]
             tried += len(fresh)
@@ -279,7 +287,7 @@ class Engine:
                     check_graph(traced.graph)
                 program = self._program(traced)
                 segment = self._segment(traced, program)
-        except (ConversionError, RecursionError):
+        except (ConversionError, RecursionError, MemoryError):
             raise
         except Exception as error:
             cause = Break("internal-error", f"compiling raised {error!r}", None)

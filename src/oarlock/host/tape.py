@@ -9,7 +9,8 @@ Paddle's one such node is that of `PyLayer`, and it has five faults that are men
   add to nothing, and which a node of this kind behind a `reshape` takes for no gradient again.
 - It refuses a gradient for an argument that `paddle.grad` has no use for, and does not say which
   those are. It judges a list by its first item, so all inputs are in one, behind a blank.
-- Every error becomes an OSError. So a stale tensor is reported by an ordinary op upstream.
+- Every error becomes an OSError. So a stale tensor is reported by an ordinary op upstream, and
+  a MemoryError is put back by `errors.py`.
 """
 
 import ctypes
@@ -27,6 +28,7 @@ from paddle.base import core
 
 from oarlock.graph import DType
 from oarlock.host import eager
+from oarlock.host.errors import restore_in_caller
 
 PullBack: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 """From the gradients of the outputs to those of the inputs. None stands for no gradient."""
@@ -93,6 +95,9 @@ class Compiled(paddle.autograd.PyLayer):
             grads = tuple(map(_unless_negative_zeros, grads))
         try:
             found = entry.pull_back(grads)
+        except MemoryError as error:
+            restore_in_caller(error)
+            raise
         except StaleTensor:
             if is_within_paddle_grad():  # It would not run the witness's op.
                 raise

@@ -2,8 +2,9 @@
 
 import ctypes
 import itertools
+import mmap
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -14,6 +15,7 @@ from oarlock.native.disk_cache import cached
 from oarlock.native.target import Target, host_target
 
 _LIBRARIES_A_LINKER = 64
+_LEAST_ROOM, _ROOM_A_CHARACTER = 2**24, 32  # In bytes; the second is by the length of the IR.
 _serials = itertools.count()
 _METH_FASTCALL = 0x80
 
@@ -79,6 +81,7 @@ def object_code(text: str, target: Target, optimise: bool) -> bytes:
 
 def _emit(text: str, target: Target, optimise: bool) -> bytes:
     """Kernels are generated in their final form, so LLVM's middle end has nothing to add."""
+    _require_room(len(text) * _ROOM_A_CHARACTER)
     machine = _machine(target, optimise)
     header = f'target triple = "{target.triple}"\ntarget datalayout = "{machine.target_data}"\n'
     # A context keeps every constant that it has seen, so each module gets its own.
@@ -87,7 +90,16 @@ def _emit(text: str, target: Target, optimise: bool) -> bytes:
         return machine.emit_object(module)
 
 
-def link(objects: Iterable[bytes], imports: Mapping[str, int], exports: Iterable[str]) -> Library:
+def _require_room(size: int) -> None:
+    """LLVM ends the process if an allocation fails, so it is not started without room."""
+    try:
+        mmap.mmap(-1, _LEAST_ROOM + size).close()
+    except OSError:
+        raise MemoryError("there is too little memory left to compile") from None
+
+
+def link(objects: Sequence[bytes], imports: Mapping[str, int], exports: Iterable[str]) -> Library:
+    _require_room(sum(map(len, objects)))
     builder = llvm.JITLibraryBuilder().add_current_process()
     for code in objects:
         builder.add_object_img(code)
