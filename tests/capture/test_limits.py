@@ -12,6 +12,7 @@ import pytest
 from twins import agrees, ramp
 
 import oarlock
+from oarlock.api import engine
 from oarlock.capture import limits
 from oarlock.capture.interpreter.eager import EagerMachine
 
@@ -228,3 +229,23 @@ def test_a_long_loop_after_a_break_is_interpreted_only_once(monkeypatch):
     monkeypatch.setattr(EagerMachine, "run", lambda *args: runs.append(run(*args)))
     agrees(f, *[(ramp(2),)] * 3, breaks=["unknown-function", "too-large"])
     assert len(runs) == 1
+
+
+def endless_with_a_break(x):
+    time.time()
+    return endless_with_a_break(x + 1)
+
+
+def tree_with_a_break(x, depth=8):
+    if not depth:
+        time.time()
+        return x + 1
+    return tree_with_a_break(tree_with_a_break(x, depth - 1), depth - 1)
+
+
+@pytest.mark.parametrize("function", [endless_with_a_break, tree_with_a_break])
+def test_a_recursion_with_a_break_is_not_compiled_for_ever(monkeypatch, function):
+    monkeypatch.setattr(engine, "MOST_PAUSED_FRAMES", 50)
+    calls = [(ramp(2),)] * 2
+    report = agrees(function, *calls, graphs=None, breaks=["unknown-function", "too-large"])
+    assert 0 < len(report.graphs) < 10

@@ -36,6 +36,8 @@ from oarlock.runtime.rehearsal import Rehearsal
 MOST_COMPILATIONS = 32
 """Of one segment. Calls that would need more run eagerly."""
 MOST_SPARES = 3
+MOST_PAUSED_FRAMES = 10_000
+"""At all the points of a function. Each path of calls to a break is a point, with its segments."""
 
 
 class RecompileLimitWarning(UserWarning):
@@ -266,6 +268,11 @@ class Engine:
         if len(station.segments) >= MOST_COMPILATIONS:
             self._give_up_recompiling(station, f"{miss and miss.guard} ({change})")
             return
+        if sum(len(point.positions) for point in list(self._stations)) > MOST_PAUSED_FRAMES:
+            reason = f"the paths of calls to its breaks have over {MOST_PAUSED_FRAMES:,} frames"
+            self._note(Break("too-large", reason, station.location))
+            self._give_up_for_size(station)
+            return
         is_entry = station.point is ENTRY
         free_axes = self.spec.free_axes(*values[1:3]) if is_entry else {}
         request = Request(
@@ -304,8 +311,7 @@ class Engine:
             self.calls.append(Call(values[1][self.spec.is_method :], values[2]))
         station.segments = [segment, *station.segments]  # The newest is the most general.
         if traced.stop and traced.stop.name == "too-large" and not is_entry:
-            # After a break only the interpreter can go on, and CPython runs a long loop far faster.
-            self._entry.is_given_up, self._entry.segments = True, []
+            self._give_up_for_size(station)
         logs.note_compilation(self.name, traced, compilation.cause)
 
     # `explain` and `verify` override these two and `_compile`, to watch a call.
@@ -316,6 +322,11 @@ class Engine:
     def _segment(self, traced: Trace, program: Program) -> Callable[..., Any]:
         exit = traced.resumes_at and Exit(traced.resumes_at)
         return traced.link(program.run, exit, is_native=self.backend == "native")
+
+    def _give_up_for_size(self, station: Station) -> None:
+        """Later calls are CPython's from their start, since the interpreter is far slower."""
+        station.is_given_up = self._entry.is_given_up = True
+        self._entry.segments = []
 
     def _give_up_recompiling(self, station: Station, guard: str) -> None:
         station.is_given_up = True

@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 _Taped: TypeAlias = tuple[tuple[bool, bool], ...]
 """For each input of a backward graph, whether it needs a gradient in turn, and minds zeros."""
 
+MOST_PULLBACKS = 256
+"""Of one graph. Each set of results that get a gradient has its own."""
+
 _MODIFIED = "a tensor used in gradient computation has been modified by an inplace operation"
 _NO_HIGHER_ORDER = (
     '`{}` has no gradient of its own, because {}. Pass backend="paddle" to `to_static`'
@@ -93,7 +96,7 @@ class Training:
     ) -> tuple[Program, list[int]]:
         """The program, and the places of the inputs whose gradients it gives."""
         key = stage, seeds, taped
-        if key not in self._pullbacks:
+        if (found := self._pullbacks.get(key)) is None:
             with self._lock, progress.compiling("a backward pass"), collecting_rarely():
                 progress.reach("differentiate")
                 which = f"pullback {self.name} {self.derivative.stages.index(stage)} {seeds}"
@@ -104,10 +107,12 @@ class Training:
                         graph.inputs[i], requires_grad=needs, minds_zeros=minds
                     )
                 try:
-                    self._pullbacks[key] = self.compile(graph), yields
+                    found = self._pullbacks[key] = self.compile(graph), yields
                 except NotDifferentiable as reason:
                     raise RuntimeError(_NO_HIGHER_ORDER.format(graph.name, reason)) from None
-        return self._pullbacks[key]
+                if len(self._pullbacks) > MOST_PULLBACKS:
+                    del self._pullbacks[next(iter(self._pullbacks))]
+        return found
 
     def backward_programs(self) -> list[Program]:
         return [self.pullback(stage, tuple(stage.outputs))[0] for stage in self.derivative.stages]
