@@ -8,7 +8,9 @@ from samples import SAMPLES, M, N
 from shadow import Shadow, assert_same, host_calls
 
 from oarlock.graph import check_graph
+from oarlock.host.kernels import kernel_named
 from oarlock.ops.calls import leaves
+from oarlock.ops.formula_table import FORMULAS, SHAPE_RULES
 from oarlock.runtime import compile_graph
 from oarlock.runtime.replay import replay
 from oarlock.transforms.lower import lower
@@ -35,6 +37,11 @@ def agrees(sample, arguments, has_host_calls=False):
 
 def transposed(x):
     return x.T.contiguous().T if isinstance(x, paddle.Tensor) and x.ndim > 1 else x
+
+
+def test_formulas_and_shape_rules_name_real_kernels():
+    for name in [*FORMULAS, *SHAPE_RULES]:
+        assert kernel_named(name).name == name
 
 
 @every_sample

@@ -9,6 +9,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+UNKNOWN_SIZE_HINT = 3
+"""What a size that depends on data is taken to be while compiling."""
+
 _serials = itertools.count()
 
 

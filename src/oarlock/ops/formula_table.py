@@ -1,4 +1,4 @@
-"""The table of formulas, and how the call of a kernel finds and uses its own."""
+"""The tables of formulas and shape rules, and how the call of a kernel uses its own."""
 
 import inspect
 import sys
@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
-from oarlock.graph import Block, Node, Value, current_builder
+from oarlock.graph import Block, Node, Shape, Value, current_builder
 from oarlock.ops.calls import fill_slots, leaves
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 FORMULAS: dict[str, Callable[..., Any]] = {}
+SHAPE_RULES: dict[str, Callable[..., list[Shape]]] = {}
 
 # The other spellings that Paddle's C functions accept for their keywords.
 ALIASES = {
@@ -43,9 +44,22 @@ def formula(*kernels: str) -> Callable[[Function], Function]:
     It also serves the kernel's in-place twin and its `out=` form. Whatever it returns beyond the
     kernel's results is the new contents of the arguments that the kernel writes to.
     """
+    return _registering(FORMULAS, kernels)
 
+
+def shape_rule(*kernels: str) -> Callable[[Function], Function]:
+    """Registers a function of a kernel's own arguments that gives the shapes of its results.
+
+    It is for sizes that are symbols, where there is no formula or that assumes too much of them.
+    """
+    return _registering(SHAPE_RULES, kernels)
+
+
+def _registering(table: dict[str, Any], kernels: Sequence[str]) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        FORMULAS.update(dict.fromkeys(kernels, function))
+        if taken := table.keys() & kernels:
+            raise ValueError(f"{taken} are registered already")
+        table.update(dict.fromkeys(kernels, function))
         return function
 
     return register

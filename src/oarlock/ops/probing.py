@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.graph import DType, Polynomial, Size, Symbol, current_builder, sizes
+from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
 from oarlock.host import eager
 from oarlock.host.kernels import Kernel
 from oarlock.ops import traits
@@ -23,7 +24,6 @@ from oarlock.ops.hazards import (
     why_unsafe_to_probe,
 )
 from oarlock.ops.operands import KernelRaises, Operand, Scalar, Unrecordable
-from oarlock.ops.primitives.lists import UNKNOWN_SIZE_HINT
 
 MOST_CACHED = 20_000
 

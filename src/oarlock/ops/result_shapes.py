@@ -17,15 +17,14 @@ from oarlock.graph import (
     current_builder,
     sizes,
 )
+from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
 from oarlock.ops import primitives as p
 from oarlock.ops import traits
 from oarlock.ops.calls import fill_slots, frozen, leaves
-from oarlock.ops.formula_table import Declined
+from oarlock.ops.formula_table import SHAPE_RULES, Declined
 from oarlock.ops.formulas import expand
 from oarlock.ops.operands import KernelRaises, Scalar, Unrecordable
-from oarlock.ops.primitives.lists import UNKNOWN_SIZE_HINT
 from oarlock.ops.probing import MOST_CACHED, Found, Probe
-from oarlock.ops.shape_rules import SHAPE_RULES
 
 Shapes: TypeAlias = list[tuple[int, ...]]
 

@@ -8,11 +8,10 @@ import numpy as np
 from oarlock.formats.export.calls import add_call, as_dtype, call_like, unless_declined
 from oarlock.formats.files.program import ENDLESS
 from oarlock.graph import DType, Node, Polynomial, Symbol, TensorType, Value, current_builder
-from oarlock.graph.sizes import at_least, bounds
+from oarlock.graph.sizes import UNKNOWN_SIZE_HINT, at_least, bounds
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import Declined, only_if
 from oarlock.ops.operands import Scalar
-from oarlock.ops.primitives.lists import UNKNOWN_SIZE_HINT
 from oarlock.ops.subscripts import addressed_axes, is_mask
 
 

@@ -5,6 +5,7 @@ from oarlock.ops.formulas import (  # noqa: F401  (Importing a family registers 
     activations,
     arithmetic,
     convolution,
+    detection,
     factories,
     functions,
     gathering,

@@ -6,7 +6,7 @@ from typing import Any
 from oarlock.graph import DType, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import Declined, formula, only_if
-from oarlock.ops.formulas.arguments import as_axis, as_constant, as_number, as_setting
+from oarlock.ops.formulas.arguments import as_axis, as_constant, as_number, as_setting, channel_axis
 from oarlock.ops.formulas.idioms import (
     along,
     clamp,
@@ -41,7 +41,7 @@ def leaky_relu(x: Value, negative_slope: Any) -> Value:
 @formula("prelu")
 def prelu(x: Value, alpha: Value, data_format: str, mode: str) -> Value:
     only_if(mode in ("all", "channel"))
-    axis = x.rank - 1 if data_format.endswith("C") else 1
+    axis = channel_axis(x, data_format)
     slope = p.reshape(alpha, ()) if mode == "all" else along(alpha, axis, x.rank)
     return p.select(x > 0, x, x * slope)
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph import DType, Polynomial, Size, Symbol, Value, current_builder, sizes
+from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
 from oarlock.host.eager import dtype_of
 from oarlock.ops import primitives as p
 from oarlock.ops.contents import known_elements
 from oarlock.ops.formula_table import Declined, only_if
 from oarlock.ops.operands import Scalar
 from oarlock.ops.primitives.elementwise import COMPUTABLE
-from oarlock.ops.primitives.lists import UNKNOWN_SIZE_HINT
 
 
 def same(a: Size, b: Size) -> bool:
@@ -117,6 +117,14 @@ def as_axes(given: Any, rank: int) -> list[int]:
     """The axes of a reduction, where none means all."""
     axes = sorted({as_axis(item, rank) for item in as_items(given)})
     return axes if axes and rank else list(range(rank))
+
+
+def channel_axis(x: Value, layout: str) -> int:
+    return x.rank - 1 if layout.endswith("C") else 1
+
+
+def spatial_axes(x: Value, layout: str) -> range:
+    return range(1, x.rank - 1) if layout.endswith("C") else range(2, x.rank)
 
 
 def static(size: Size) -> int:

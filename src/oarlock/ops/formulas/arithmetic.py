@@ -12,7 +12,14 @@ from oarlock.graph import DType, Polynomial, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import as_constant, as_dtype, as_number
-from oarlock.ops.formulas.idioms import as_float, filled, instead_of, is_nan, with_gradient_of
+from oarlock.ops.formulas.idioms import (
+    as_float,
+    clipped,
+    filled,
+    instead_of,
+    is_nan,
+    with_gradient_of,
+)
 from oarlock.ops.operands import Scalar
 
 Binary: TypeAlias = Callable[[Value, Value], Value]
@@ -84,29 +91,30 @@ def _ignoring_nan(pick: Binary) -> Binary:
     return lambda x, y: p.select(is_nan(x), y, p.select(is_nan(y), x, pick(x, y)))
 
 
-def _define(kernel: str, combine: Binary, *methods: str) -> None:
+def _define(kernel: str, combine: Binary, method: str = "", reflected: str = "") -> None:
     def on_tensors(x: Value, y: Value) -> Value:
         return combine(*promoted(x, y, by_rank=combine is not _floor_divide))
 
     formula(kernel)(on_tensors)
-    for method in methods:
-        formula(f"Tensor.__{method}__")(lambda x, y: on_tensors(*_operands(x, y)))
-        formula(f"Tensor.__r{method}__")(lambda x, y: on_tensors(*_operands(x, y)[::-1]))
+    if method:
+        formula(f"Tensor.{method}")(lambda x, y: on_tensors(*_operands(x, y)))
+    if reflected:
+        formula(f"Tensor.{reflected}")(lambda x, y: on_tensors(*_operands(x, y)[::-1]))
 
 
-_define("add", p.add, "add")
-_define("subtract", p.subtract, "sub")
-_define("multiply", p.multiply, "mul")
-_define("divide", _divide, "div", "truediv")
-_define("floor_divide", _floor_divide, "floordiv")
-_define("remainder", p.remainder, "mod")
-_define("elementwise_pow", p.power, "pow")
-_define("equal", _equal, "eq")
-_define("not_equal", lambda x, y: ~_equal(x, y), "ne")
-_define("less_than", operator.lt, "lt")
-_define("less_equal", operator.le, "le")
-_define("greater_than", operator.gt, "gt")
-_define("greater_equal", operator.ge, "ge")
+_define("add", p.add, "__add__", "__radd__")
+_define("subtract", p.subtract, "__sub__", "__rsub__")
+_define("multiply", p.multiply)
+_define("divide", _divide)
+_define("floor_divide", _floor_divide, "__floordiv__", "__rfloordiv__")
+_define("remainder", p.remainder, "__mod__", "__rmod__")
+_define("elementwise_pow", p.power, reflected="__rpow__")
+_define("equal", _equal, "__eq__")
+_define("not_equal", lambda x, y: ~_equal(x, y), "__ne__")
+_define("less_than", operator.lt, "__lt__")
+_define("less_equal", operator.le, "__le__")
+_define("greater_than", operator.gt, "__gt__")
+_define("greater_equal", operator.ge, "__ge__")
 _define("maximum", p.maximum)
 _define("minimum", p.minimum)
 _define("fmax", _ignoring_nan(lambda x, y: p.select(x >= y, x, y)))
@@ -200,7 +208,7 @@ def masked_fill(x: Value, mask: Value, value: Value) -> Value:
 def clip(x: Value, min: Any, max: Any) -> Value:
     low, high = as_number(min, x.dtype), as_number(max, x.dtype)
     p.check(~(high < low), "the bounds of `clip` are out of order")
-    return p.select(x < low, low, p.select(x > high, high, x))
+    return clipped(x, low, high)
 
 
 @formula("lerp")

@@ -1,10 +1,11 @@
 """Convolution, as products with the windows of an image. Its gradients follow from theirs."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from oarlock.graph import Value, sizes
+from oarlock.graph import Shape, Size, Value, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if
+from oarlock.ops.formula_table import formula, only_if, shape_rule
 from oarlock.ops.formulas.arguments import as_constant, as_sizes, at_least, same, static
 from oarlock.ops.formulas.idioms import move_axis, swap_last_axes
 from oarlock.ops.formulas.sliding import (
@@ -13,11 +14,16 @@ from oarlock.ops.formulas.sliding import (
     as_ints,
     crop_image,
     from_image,
+    laid_out,
+    spatial_shape,
     tap_axes,
+    total_paddings,
+    window_counts,
 )
 from oarlock.ops.formulas.winograd import best_tile, convolve_in_tiles
 
 _NARROW = 8
+_TRANSPOSED = ("conv2d_transpose", "conv3d_transpose", "depthwise_conv2d_transpose")
 
 
 def _is_fixed(weight: Value) -> bool:
@@ -65,6 +71,18 @@ def _by_products(patches: Value, weight: Value, taps: range, groups: int) -> Val
     return move_axis(p.matmul(rows, swap_last_axes(filters)), 0, 1)
 
 
+def _spans(weight: Value, dilations: Sequence[int]) -> list[Size]:
+    return [gap * (size - 1) + 1 for size, gap in zip(weight.shape[2:], dilations, strict=True)]
+
+
+@shape_rule("conv2d")
+def convolved_shape(x: Value, weight: Value, *options: Any) -> list[Shape]:
+    strides, paddings, algorithm, dilations, _, layout = options
+    spans = _spans(weight, dilations)
+    spatial = window_counts(spatial_shape(x, layout), spans, strides, paddings, algorithm)
+    return [laid_out(x, layout, spatial, weight.shape[0])]
+
+
 @formula("conv2d")
 def convolution(
     x: Value,
@@ -92,20 +110,67 @@ def convolution(
     return from_image(p.reshape(result, shape), layout)
 
 
+def _as_for_conv2d(options: Sequence[Any]) -> tuple[Any, ...]:
+    """The other kernels take the groups before the dilations."""
+    strides, paddings, algorithm, groups, dilations, layout = options[:6]
+    return strides, paddings, algorithm, dilations, groups, layout
+
+
+@shape_rule("depthwise_conv2d", "conv3d")
+def shape_with_groups_first(x: Value, weight: Value, *options: Any) -> list[Shape]:
+    return convolved_shape(x, weight, *_as_for_conv2d(options))
+
+
 @formula("depthwise_conv2d", "conv3d")
 def convolution_with_groups_first(x: Value, weight: Value, *options: Any) -> Value:
-    strides, paddings, algorithm, groups, dilations, layout = options[:6]
-    return convolution(x, weight, strides, paddings, algorithm, dilations, groups, layout)
+    return convolution(x, weight, *_as_for_conv2d(options))
 
 
-@formula("conv2d_transpose", "conv3d_transpose", "depthwise_conv2d_transpose")
+@shape_rule("depthwise_conv2d_bias", "depthwise_conv3d_bias")
+def shape_with_bias(x: Value, weight: Value, bias: Any, *options: Any) -> list[Shape]:
+    return shape_with_groups_first(x, weight, *options)
+
+
+@shape_rule("deformable_conv")
+def deformed_shape(x: Value, offsets: Value, weight: Value, *_: Any) -> list[Shape]:
+    return [(x.shape[0], weight.shape[0], *offsets.shape[2:])]
+
+
+@shape_rule(*_TRANSPOSED)
+def transposed_shape(x: Value, weight: Value, *options: Any) -> list[Shape]:
+    strides, paddings, extra, wanted, algorithm, groups, dilations, layout = options
+    only_if(algorithm != "SAME" and not isinstance(wanted, Value))
+    given, spans = spatial_shape(x, layout), _spans(weight, dilations)
+    totals = total_paddings(paddings, len(given), algorithm)
+    spatial = [
+        (size - 1) * strides[axis] - totals[axis] + spans[axis] + (extra[axis] if extra else 0)
+        for axis, size in enumerate(given)
+    ]
+    return [laid_out(x, layout, wanted or spatial, weight.shape[1] * groups)]
+
+
+def _contributions(image: Value, weight: Value, groups: int) -> Value:
+    """`[batch, *places, *taps, channels]`: what each pixel adds to its window of the result."""
+    lead, (inputs, outputs, *taps) = image.shape[:-1], weight.shape
+    filters = p.reshape(weight, (groups, inputs // groups, outputs, *taps))
+    if inputs == groups > 1 and outputs == 1:
+        filters = p.reshape(p.contiguous(move_axis(filters, 0, filters.rank - 1)), (*taps, inputs))
+        return p.reshape(image, (*lead, *[1] * len(taps), inputs)) * filters
+    filters = move_axis(filters, 2, filters.rank - 1)
+    filters = p.reshape(filters, (*filters.shape[:2], sizes.product(filters.shape[2:])))
+    rows = p.reshape(image, (sizes.product(lead), groups, inputs // groups))
+    patches = p.reshape(p.matmul(move_axis(rows, 1, 0), filters), (groups, *lead, *taps, outputs))
+    return p.reshape(move_axis(patches, 0, patches.rank - 2), (*lead, *taps, groups * outputs))
+
+
+@formula(*_TRANSPOSED)
 def transposed_convolution(x: Value, weight: Value, *options: Any) -> Value:
     strides, paddings, extra, wanted, algorithm, groups, dilations, layout = options
     groups = as_constant(groups)
     inputs, outputs, *taps = map(static, weight.shape)
     only_if(0 not in weight.shape and groups > 0 and inputs % groups == 0)
     image = _with_channels(as_image(x, layout), inputs)
-    lead, spatial = image.shape[:-1], image.shape[1:-1]
+    spatial = image.shape[1:-1]
     sliding = Sliding.over(spatial, tuple(taps), strides, dilations, paddings, algorithm)
     axes = zip(spatial, sliding.steps, sliding.spans, strict=True)
     reached = [(size - 1) * step + span for size, step, span in axes]
@@ -116,22 +181,8 @@ def transposed_convolution(x: Value, weight: Value, *options: Any) -> Value:
     only_if(
         all(at_least(n, 0) and at_least(s - 1, n) for n, s in zip(more, sliding.steps, strict=True))
     )
-
-    filters = p.reshape(weight, (groups, inputs // groups, outputs, *taps))
-    if inputs == groups > 1 and outputs == 1:
-        filters = p.reshape(p.contiguous(move_axis(filters, 0, filters.rank - 1)), (*taps, inputs))
-        patches = p.reshape(image, (*lead, *[1] * len(taps), inputs)) * filters
-    else:
-        filters = move_axis(filters, 2, filters.rank - 1)
-        filters = p.reshape(filters, (*filters.shape[:2], sizes.product(filters.shape[2:])))
-        rows = p.reshape(image, (sizes.product(lead), groups, inputs // groups))
-        patches = p.reshape(
-            p.matmul(move_axis(rows, 1, 0), filters), (groups, *lead, *taps, outputs)
-        )
-        patches = p.reshape(
-            move_axis(patches, 0, patches.rank - 2), (*lead, *taps, groups * outputs)
-        )
-    whole = (lead[0], *(n + m for n, m in zip(reached, more, strict=True)), groups * outputs)
+    patches = _contributions(image, weight, groups)
+    whole = (image.shape[0], *(n + m for n, m in zip(reached, more, strict=True)), groups * outputs)
     result = p.overlap_add(patches, whole, sliding.steps, sliding.gaps)
     kept = as_sizes(wanted) or [n + m for n, m in zip(least, more, strict=True)]
     return from_image(crop_image(result, sliding.before, kept), layout)

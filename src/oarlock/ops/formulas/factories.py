@@ -3,11 +3,7 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from oarlock.graph import DType, Polynomial, Size, Value, sizes
-from oarlock.host import eager
-from oarlock.host.kernels import kernel_named
 from oarlock.ops import primitives as p
 from oarlock.ops.contents import known_elements
 from oarlock.ops.formula_table import formula, only_if
@@ -19,7 +15,7 @@ from oarlock.ops.formulas.arguments import (
     as_sizes,
     at_least,
 )
-from oarlock.ops.formulas.idioms import instead_of, positions
+from oarlock.ops.formulas.idioms import check_all, instead_of, positions
 
 
 def _on_cpu(place: Any) -> None:
@@ -130,25 +126,9 @@ def triu(x: Value, diagonal: Any = 0) -> Value:
     return p.select(_above_diagonal(x.shape) >= as_number(diagonal, DType.INT64), x, 0)
 
 
-@formula("legacy.anchor_generator")
-def anchor_generator(x: Value, *options: Any) -> tuple[Value, Value]:
-    """Every cell has the first one's anchors, moved by the strides."""
-    stride = dict(zip(options[::2], options[1::2], strict=True)).get("stride", ())
-    only_if(len(stride) == 2)
-    cell = eager.filled([1] * 4, 0, x.dtype)
-    anchors, variances = kernel_named("legacy.anchor_generator").function(cell, *options)
-    shape = (*x.shape[2:], *anchors.shape[2:])
-    boxes = p.constant(anchors.numpy(), x.dtype)
-    for axis, step in enumerate(([0, 1, 0, 1], [1, 0, 1, 0])):
-        steps = p.constant(np.reshape(step, (1, 1, 1, 4)) * np.tile(stride, 2), x.dtype)
-        boxes = boxes + p.cast(positions(shape, axis), x.dtype) * steps
-    return p.broadcast(boxes, shape), p.broadcast(p.constant(variances.numpy(), x.dtype), shape)
-
-
 @formula("one_hot")
 def one_hot(x: Value, num_classes: Any) -> Value:
     shape = (*x.shape, as_size(num_classes))
     labels = p.reshape(p.cast(x, DType.INT64), (*x.shape, 1))
-    is_valid = p.reduce_min((labels >= 0) & (labels < shape[-1]), range(len(shape)))
-    p.check(p.reshape(is_valid, ()), "a label of `one_hot` is out of range")
+    check_all((labels >= 0) & (labels < shape[-1]), "a label of `one_hot` is out of range")
     return p.cast(p.equal(labels, positions(shape, x.rank)), DType.FLOAT32)

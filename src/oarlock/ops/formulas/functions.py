@@ -8,7 +8,7 @@ from oarlock.graph import DType, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import as_constant, as_number, as_setting
-from oarlock.ops.formulas.idioms import as_float, expm1, filled, is_finite, is_nan, log1p
+from oarlock.ops.formulas.idioms import as_float, clipped, expm1, filled, is_finite, is_nan, log1p
 
 Unary: TypeAlias = Callable[[Value], Value]
 
@@ -95,5 +95,5 @@ def logit(x: Value, eps: Any) -> Value:
     if eps := as_constant(eps):
         only_if(eps <= 0.5)
         low, high = as_number(eps, x.dtype), as_number(1 - eps, x.dtype)
-        x = p.select(x < low, low, p.select(x > high, high, x))
+        x = clipped(x, low, high)
     return p.log(x / (1 - x))

@@ -31,6 +31,16 @@ def clamp(x: Value, low: Value | float, high: Value | float) -> Value:
     return p.select(x <= low, low, p.select(x >= high, high, x))
 
 
+def clipped(x: Value, low: Value | float, high: Value | float) -> Value:
+    """Like `clamp`, but the gradient passes at the bounds."""
+    return p.select(x < low, low, p.select(x > high, high, x))
+
+
+def check_all(flags: Value, message: str) -> None:
+    """Fails the graph unless every flag is true."""
+    p.check(p.reshape(p.reduce_min(flags, range(flags.rank)), ()), message)
+
+
 def log1p(x: Value) -> Value:
     """log(1 + x), with the error of rounding 1 + x taken out again."""
     rounded = 1 + x
@@ -78,6 +88,11 @@ def move_axis(x: Value, source: int, target: int) -> Value:
     order = [axis for axis in range(x.rank) if axis != source]
     order.insert(target, source)
     return p.transpose(x, order)
+
+
+def untransposed(x: Value, order: Sequence[int]) -> Value:
+    """Undoes a transposition in that order."""
+    return p.transpose(x, [order.index(axis) for axis in range(x.rank)])
 
 
 def swap_last_axes(x: Value) -> Value:

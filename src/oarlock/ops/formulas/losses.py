@@ -8,6 +8,7 @@ from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.activations import clipped_logits, logsigmoid, shifted_logits
 from oarlock.ops.formulas.arguments import as_axis, as_number, as_setting
 from oarlock.ops.formulas.idioms import (
+    check_all,
     drop_axes,
     insert_axis,
     positions,
@@ -78,8 +79,7 @@ def nll_loss(
 
 @formula("bce_loss")
 def bce_loss(x: Value, label: Value) -> Value:
-    is_probability = p.reduce_min((x >= 0) & (x <= 1), range(x.rank))
-    p.check(p.reshape(is_probability, ()), "an input of `bce_loss` is not between 0 and 1")
+    check_all((x >= 0) & (x <= 1), "an input of `bce_loss` is not between 0 and 1")
     label, fixed = p.detach(label), p.detach(x)
     loss = (label - 1) * p.maximum(p.log(1 - fixed), -100) - label * p.maximum(p.log(fixed), -100)
     # Eager bounds the logarithms in the loss, and the denominator in the gradient.

@@ -3,6 +3,7 @@
 from typing import Any
 
 from oarlock.graph import DType, Value, sizes
+from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import (
@@ -14,8 +15,7 @@ from oarlock.ops.formulas.arguments import (
     computed_size,
     same,
 )
-from oarlock.ops.formulas.idioms import filled, flat, insert_axis, take
-from oarlock.ops.primitives.lists import UNKNOWN_SIZE_HINT
+from oarlock.ops.formulas.idioms import check_all, filled, flat, insert_axis, take
 
 
 def _total(counts: Value) -> Value:
@@ -63,7 +63,7 @@ def repeat_each(x: Value, repeats: Value, axis: Any, output_size: Any = -1) -> V
     only_if(x.rank > 0 and repeats.rank == 1 and as_constant(output_size) == -1)
     axis, repeats = as_axis(axis, x.rank), p.cast(repeats, DType.INT64)
     only_if(same(repeats.shape[0], x.shape[axis]))
-    p.check(p.reshape(p.reduce_min(repeats >= 0, [0]), ()), "a count of repeats is negative")
+    check_all(repeats >= 0, "a count of repeats is negative")
     count, ends = as_size(_total(repeats)), p.running_sum(repeats, axis=0)
     marks = p.scatter(filled([count + 1], 0, DType.INT64), p.constant(1, DType.INT64), [ends], True)
     return take(x, p.running_sum(p.strided_slice(marks, [0], [1], [count]), axis=0), axis)

@@ -6,7 +6,7 @@ from oarlock.graph import Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import as_axis, as_constant, as_setting, same
-from oarlock.ops.formulas.idioms import drop_axes, insert_axis, move_axis, narrow
+from oarlock.ops.formulas.idioms import drop_axes, insert_axis, move_axis, narrow, untransposed
 
 _ANY_AXIS = 9  # Asks `cross` for the first axis of size 3.
 
@@ -38,7 +38,7 @@ def diag_embed(x: Value, offset: Any, axis1: Any, axis2: Any, padding: Any = 0) 
     places = [index + max(-offset, 0), index + max(offset, 0)]
     squares = p.scatter(empty, move_axis(x, x.rank - 1, 0), places)
     order = [*axes, *(axis for axis in range(rank) if axis not in axes)]
-    return p.transpose(squares, [order.index(axis) for axis in range(rank)])
+    return untransposed(squares, order)
 
 
 @formula("diag")

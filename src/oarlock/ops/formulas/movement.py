@@ -29,6 +29,7 @@ from oarlock.ops.formulas.idioms import (
     narrow,
     replaced,
 )
+from oarlock.ops.primitives.sequences import backwards
 
 
 def _with_rest(parts: Sequence[Size], rest: Size) -> list[Size]:
@@ -159,7 +160,7 @@ def unbind(x: Value, axis: Any, num: Any = None) -> list[Value]:
 @formula("flip", "reverse")
 def flip(x: Value, axis: Any) -> Value:
     for each in {as_axis(item, x.rank) for item in as_items(axis) if x.rank}:
-        x = narrow(x, each, x.shape[each] - 1, x.shape[each], -1)
+        x = backwards(x, each)
     return x
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from oarlock.graph import Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import formula, only_if
-from oarlock.ops.formulas.arguments import as_constant, as_setting, at_least, static
+from oarlock.ops.formulas.arguments import as_constant, as_setting, at_least, channel_axis, static
 from oarlock.ops.formulas.idioms import along, average, flat, replaced
 
 
@@ -46,7 +46,7 @@ def instance_norm(x: Value, scale: Value | None, bias: Value | None, epsilon: An
 def group_norm(
     x: Value, scale: Value | None, bias: Value | None, epsilon: Any, groups: int, layout: str
 ) -> Value:
-    axis = x.rank - 1 if layout.endswith("C") else 1
+    axis = channel_axis(x, layout)
     grouped = p.reshape(x, replaced(x.shape, axis, static(groups), x.shape[axis] // groups))
     y, _, _ = _standardised(grouped, [i for i in range(1, grouped.rank) if i != axis], epsilon)
     return _per_channel(p.reshape(y, x.shape), axis, scale, bias)
@@ -66,7 +66,7 @@ def batch_norm(
     use_global_stats: bool,
     trainable_statistics: bool,
 ) -> Value | tuple[Value, Value, Value]:
-    axis = x.rank - 1 if layout.endswith("C") else 1
+    axis = channel_axis(x, layout)
     if use_global_stats or (is_test and not trainable_statistics):
         factor = _inverse_deviation(p.detach(variance), epsilon)
         factor = factor if scale is None else factor * scale

@@ -6,6 +6,7 @@ from oarlock.graph import Value
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import as_constant, as_number, as_setting
+from oarlock.ops.formulas.idioms import flat
 
 
 def _alike(param: Value, *others: Value | None) -> bool:
@@ -100,25 +101,15 @@ def merged_adam(*arguments: Any) -> list[Any]:
     *lists, masters, beta1, beta2, epsilon, multi_precision, shares_powers, amsgrad = arguments
     lists = [own or [None] * len(lists[0]) for own in lists]
     only_if(not masters and len({*map(len, lists)}) == 1)
-    settings: Any = (
-        None,
-        None,
-        beta1,
-        beta2,
-        epsilon,
-        False,
-        0,
-        multi_precision,
-        shares_powers,
-        amsgrad,
-    )
-    updates = [adam(*own, *settings) for own in zip(*lists, strict=True)]
+    settings: Any = (beta1, beta2, epsilon, False, 0, multi_precision, shares_powers, amsgrad)
+    absent: Any = (None, None)  # The master weights, and the flag that skips a step.
+    updates = [adam(*own, *absent, *settings) for own in zip(*lists, strict=True)]
     return list(zip(*updates, strict=True))
 
 
 @formula("clip_by_norm")
 def clip_by_norm(x: Value, most: Any) -> Value:
     only_if(x.dtype.is_float)
-    most, flat = as_setting(most, x.dtype), p.reshape(x, [x.type.size])  # type: ignore[union-attr]
-    norm = p.reshape(p.sqrt(p.reduce_sum(flat * flat, [0])), ())
+    most, line = as_setting(most, x.dtype), flat(x)
+    norm = p.reshape(p.sqrt(p.reduce_sum(line * line, [0])), ())
     return x * p.select(norm <= most, 1, most / norm)

@@ -7,11 +7,19 @@ import numpy as np
 
 from oarlock.graph import DType, Shape, Size, Value, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if
-from oarlock.ops.formulas.arguments import as_sizes, same
+from oarlock.ops.formula_table import formula, only_if, shape_rule
+from oarlock.ops.formulas.arguments import as_sizes, same, spatial_axes
 from oarlock.ops.formulas.idioms import along, average, drop_axes, insert_axis, replaced, take
-from oarlock.ops.formulas.resampling import spatial_axes
-from oarlock.ops.formulas.sliding import Sliding, as_image, as_ints, from_image, tap_axes
+from oarlock.ops.formulas.sliding import (
+    Sliding,
+    as_image,
+    as_ints,
+    from_image,
+    laid_out,
+    spatial_shape,
+    tap_axes,
+    window_counts,
+)
 
 _LOWEST = float(np.finfo("float32").min)
 """What eager's maximum starts from, in float64 too."""
@@ -106,6 +114,17 @@ def _divisors(image: Value, sliding: Sliding, exclusive: bool) -> Value:
     return total
 
 
+@shape_rule("pool2d", "pool3d", "lp_pool2d")
+def pooled_shape(x: Value, window: Any, strides: Any, paddings: Any, *options: Any) -> list[Shape]:
+    ceil_mode, _, layout, _, is_global, is_adaptive, algorithm = options[:7]
+    only_if(not isinstance(window, Value))
+    given = spatial_shape(x, layout)
+    if is_global or is_adaptive:
+        return [laid_out(x, layout, [1] * len(given) if is_global else window)]
+    spatial = window_counts(given, window, strides, paddings, algorithm, ceil_mode)
+    return [laid_out(x, layout, spatial)]
+
+
 @formula("pool2d", "pool3d")
 def pool(x: Value, window: Any, strides: Any, paddings: Any, *options: Any) -> Value:
     ceil_mode, exclusive, layout, kind, is_global, is_adaptive, algorithm = options
@@ -126,6 +145,12 @@ def pool(x: Value, window: Any, strides: Any, paddings: Any, *options: Any) -> V
 def _without_nan(x: Value) -> Value:
     """The kernel that gives places too skips NaN."""
     return p.select(x > _LOWEST, x, _LOWEST)
+
+
+@shape_rule("max_pool2d_with_index", "max_pool3d_with_index")
+def shapes_with_places(x: Value, *options: Any) -> list[Shape]:
+    *window, is_global, is_adaptive, ceil_mode = options
+    return 2 * pooled_shape(x, *window, ceil_mode, True, "NCHW", "max", is_global, is_adaptive, "")
 
 
 @formula("max_pool2d_with_index", "max_pool3d_with_index")
@@ -153,3 +178,8 @@ def maximum_and_place(
     if is_adaptive:
         return [_adaptive(x, "max", counts), places]
     return [from_image(y, "NCHW") for y in (drop_axes(largest, within), places)]
+
+
+@shape_rule("unpool", "unpool3d")
+def unpooled_shape(x: Value, places: Value, *options: Any) -> list[Shape]:
+    return [(*x.shape[:2], *options[3])]

@@ -6,7 +6,7 @@ from typing import Any
 
 from oarlock.graph import DType, Shape, Size, Value, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if
+from oarlock.ops.formula_table import formula, only_if, shape_rule
 from oarlock.ops.formulas.arguments import (
     as_constant,
     as_items,
@@ -14,16 +14,14 @@ from oarlock.ops.formulas.arguments import (
     as_sizes,
     at_least,
     computed_size,
+    spatial_axes,
 )
-from oarlock.ops.formulas.idioms import along, take
+from oarlock.ops.formulas.idioms import along, take, untransposed
 from oarlock.ops.formulas.movement import repeated
 
+_BLENDINGS = ("linear", "bilinear", "trilinear", "bicubic")
 _SHARPNESS = -0.75  # Of the cubic kernel.
 _PRECISIONS = (DType.FLOAT32, DType.FLOAT64)
-
-
-def spatial_axes(x: Value, layout: str) -> range:
-    return range(1, x.rank - 1) if layout.endswith("C") else range(2, x.rank)
 
 
 def _factors(count: int, options: Sequence[Any]) -> list[float]:
@@ -50,7 +48,7 @@ def _scaled(size: Size, factor: float) -> Size:
     return computed_size(product, int(sizes.hint(size) * factor), low=1)
 
 
-def interpolated_shape(x: Value, *options: Any) -> Shape:
+def _new_shape(x: Value, *options: Any) -> Shape:
     size_tensor, size_list, scale_tensor, layout, depth, height, width = options[:7]
     axes = spatial_axes(x, layout)
     wanted: list[Size]
@@ -64,11 +62,16 @@ def interpolated_shape(x: Value, *options: Any) -> Shape:
     return (*x.shape[: axes.start], *wanted, *x.shape[axes.stop :])
 
 
+@shape_rule(*(f"{method}_interp" for method in ("nearest", *_BLENDINGS)))
+def interpolated_shape(x: Value, *options: Any) -> list[Shape]:
+    return [_new_shape(x, *options)]
+
+
 class _Resizing:
     """Where each element of the result lies in the image, rounded just as in eager."""
 
     def __init__(self, x: Value, options: Sequence[Any]) -> None:
-        self.old, self.new = x.shape, interpolated_shape(x, *options)
+        self.old, self.new = x.shape, _new_shape(x, *options)
         self.axes, self.aligns = spatial_axes(x, options[3]), options[9]
         only_if(all(at_least(own[axis], 1) for own in (self.old, self.new) for axis in self.axes))
         self.factors = dict(zip(self.axes, _factors(len(self.axes), options), strict=False))
@@ -119,7 +122,7 @@ def nearest_interp(x: Value, *options: Any) -> Value:
     order = [*picked, *(axis for axis in range(x.rank) if axis not in picked)]
     indices = [along(index, own, len(picked)) for own, index in enumerate(picked.values())]
     taken = p.gather(p.transpose(x, order), indices)
-    return p.transpose(taken, [order.index(axis) for axis in range(x.rank)])
+    return untransposed(taken, order)
 
 
 def _cubic_weights(t: Value) -> dict[int, Value]:
@@ -166,5 +169,5 @@ def _blended(method: str, x: Value, *options: Any) -> Value:
     return x
 
 
-for _method in ("linear", "bilinear", "trilinear", "bicubic"):
+for _method in _BLENDINGS:
     formula(f"{_method}_interp")(partial(_blended, _method))

@@ -6,7 +6,13 @@ from typing import Any, NamedTuple
 from oarlock.graph import Shape, Size, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import only_if
-from oarlock.ops.formulas.arguments import as_constant, as_items, at_least
+from oarlock.ops.formulas.arguments import (
+    as_constant,
+    as_items,
+    at_least,
+    channel_axis,
+    spatial_axes,
+)
 from oarlock.ops.formulas.idioms import move_axis
 from oarlock.ops.primitives.images import Ints
 
@@ -20,6 +26,43 @@ def from_image(image: Value, layout: str) -> Value:
     """`transforms.layouts` carries the last transposition past the ops that follow."""
     image = p.contiguous(image)
     return image if layout.endswith("C") else move_axis(image, image.rank - 1, 1)
+
+
+def spatial_shape(x: Value, layout: str) -> Shape:
+    return tuple(x.shape[axis] for axis in spatial_axes(x, layout))
+
+
+def laid_out(x: Value, layout: str, spatial: Sequence[Size], channels: Size | None = None) -> Shape:
+    """The shape of `x` with other spatial sizes, and other channels if they are given."""
+    channels = x.shape[channel_axis(x, layout)] if channels is None else channels
+    rest = (*spatial, channels) if layout.endswith("C") else (channels, *spatial)
+    return (x.shape[0], *rest)
+
+
+def total_paddings(paddings: Sequence[int], count: int, algorithm: str) -> list[int]:
+    if algorithm == "VALID":
+        return [0] * count
+    if len(paddings) == count:
+        return [2 * padding for padding in paddings]
+    return [paddings[2 * axis] + paddings[2 * axis + 1] for axis in range(count)]
+
+
+def window_counts(
+    spatial: Shape,
+    spans: Sequence[Size],
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    algorithm: str,
+    ceil_mode: bool = False,
+) -> list[Size]:
+    """For shape rules: unlike `Sliding.counts`, it assumes nothing of the sizes."""
+    if algorithm == "SAME":
+        return [(size + step - 1) // step for size, step in zip(spatial, strides, strict=True)]
+    totals = total_paddings(paddings, len(spatial), algorithm)
+    return [
+        (size + padding - span + (step - 1) * ceil_mode) // step + 1
+        for size, span, step, padding in zip(spatial, spans, strides, totals, strict=True)
+    ]
 
 
 def as_ints(given: Any, low: int) -> Ints:

@@ -19,7 +19,14 @@ from oarlock.ops.formulas.arguments import (
     at_least,
     same,
 )
-from oarlock.ops.formulas.idioms import drop_axes, insert_axis, instead_of, replaced, wrapped
+from oarlock.ops.formulas.idioms import (
+    drop_axes,
+    insert_axis,
+    instead_of,
+    replaced,
+    untransposed,
+    wrapped,
+)
 from oarlock.ops.formulas.masks import true_places
 from oarlock.ops.operands import Scalar
 from oarlock.ops.subscripts import addressed_axes, is_mask, picks_after_new_axis
@@ -120,17 +127,13 @@ class _Selection:
     def write(self, x: Value, value: Value, accumulate: bool = False) -> Value:
         value = p.broadcast(_without_leading_ones(value, len(self.shape)), self.shape)
         if self.indices:
-            updates = p.transpose(value, _inverse(self.order))
+            updates = untransposed(value, self.order)
             table = p.scatter(self._table(x), updates, self.indices, accumulate, self.is_fatal)
-            value = p.transpose(table, _inverse(self.picked_first))
+            value = untransposed(table, self.picked_first)
         window = p.reshape(value, self.window_shape)
         return (
             p.update_slice(x, window, self.starts, self.steps) if x.rank else instead_of(x, window)
         )
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def _without_leading_ones(value: Value, rank: int) -> Value:

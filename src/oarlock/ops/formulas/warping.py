@@ -9,7 +9,7 @@ from oarlock.graph import DType, Size, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import as_constant, as_sizes, at_least, same
-from oarlock.ops.formulas.idioms import along, drop_axes, narrow, positions
+from oarlock.ops.formulas.idioms import along, clipped, drop_axes, narrow, positions
 from oarlock.ops.formulas.sliding import as_image, from_image
 
 
@@ -36,10 +36,6 @@ def _between_pixels(image: Value, batch: Value, places: Sequence[Value]) -> Valu
     return reduce(p.add, terms)
 
 
-def _within(at: Value, last: Value) -> Value:
-    return p.select(at < 0, 0, p.select(at > last, last, at))
-
-
 def _in_pixels(at: Value, size: Size, padding: str, aligns: bool) -> Value:
     """From -1 to 1 spans the image: the centres of its outer pixels if it `aligns`."""
     last = p.as_value(size - 1, at.dtype)
@@ -51,8 +47,8 @@ def _in_pixels(at: Value, size: Size, padding: str, aligns: bool) -> Value:
         distance = p.select(shifted < 0, -shifted, shifted)
         rest = distance - p.detach(p.floor(distance / period)) * period
         at = p.select(rest > period - rest, period - rest, rest)
-        return at if aligns else _within(at - 0.5, last)
-    return _within(at, last) if padding == "border" else at
+        return at if aligns else clipped(at - 0.5, 0, last)
+    return clipped(at, 0, last) if padding == "border" else at
 
 
 @formula("grid_sample")
