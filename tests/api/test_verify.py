@@ -9,7 +9,7 @@ import pytest
 from paddle import nn
 
 import oarlock
-from oarlock.capture import rebuilding
+from oarlock.capture.rebuilding import effects
 from oarlock.capture.rules import table
 from oarlock.capture.state.tensors import call_kernel
 from oarlock.ops import primitives as p
@@ -225,7 +225,7 @@ def test_lost_write_in_place_is_named(monkeypatch):
         x[1] = 5.0
         return x.sum()
 
-    monkeypatch.setattr(rebuilding.host, "write_back", lambda target, contents: None)
+    monkeypatch.setattr(effects.host, "write_back", lambda target, contents: None)
     verdict = oarlock.verify(oarlock.to_static(f, backend="paddle"), sample(4))
     assert blamed(verdict) == ("capture", "setitem", "x[1] = 5.0")
     assert list(verdict.differences) == ["`x`"]
@@ -237,7 +237,7 @@ def test_lost_python_effect_is_named(monkeypatch):
         return x + 1
 
     log = {"calls": 0}
-    monkeypatch.setattr(rebuilding.Rebuilder, "_effects", lambda self, entry: ())
+    monkeypatch.setattr(effects, "journal_lines", lambda script, entry: ())
     verdict = oarlock.verify(f, sample(4))
     assert verdict.stage == "capture"
     assert verdict.differences == {"`log['calls']`": "eager gives 1, and compiled 0"}

@@ -84,6 +84,43 @@ def test_keys_that_a_dict_has_may_be_set_in_any_order():
     agrees(keys_added, *[(x, {"c": 0, "d": 0}) for x in (UP, DOWN)])
 
 
+def reshaped(tensor):
+    tensor.reshape_([2, 1])
+
+
+def stopped(tensor):
+    tensor.stop_gradient = True
+
+
+def started(tensor):
+    tensor.stop_gradient = False
+
+
+@pytest.mark.parametrize("change", [reshaped, stopped, started])
+def test_a_change_to_a_tensor_that_may_be_another_one(change):
+    def both(x):
+        weight = paddle.ones([2])
+        weight.stop_gradient = change is started
+        first = x * weight
+        either = first if x.sum() > 0 else x + weight
+        return first, either
+
+    def first_is_seen(x):
+        first, either = both(x)
+        change(either)
+        return first * 2, first.stop_gradient
+
+    def first_is_dropped(x):
+        either = both(x)[1]
+        change(either)
+        return either * 2, either.stop_gradient
+
+    # Behind the break the tensor is an input, which only real code can take off the tape.
+    breaks = ["aliased-write", "autograd-state"] if change is stopped else ["aliased-write"]
+    agrees(first_is_seen, (UP,), (DOWN,), graphs=None, breaks=breaks)
+    agrees(first_is_dropped, (UP,), (DOWN,))
+
+
 @pytest.mark.parametrize(
     "make",
     [

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -14,26 +13,25 @@ import numpy as np
 from oarlock.capture import checking
 from oarlock.capture.breaks import Break, Unsupported
 from oarlock.capture.control.loops import trace_loop
-from oarlock.capture.control.merging import State
-from oarlock.capture.control.paths import Exploration, Path, Stop, describe
+from oarlock.capture.control.merger import State
+from oarlock.capture.control.paths import Exploration, Stop, describe
+from oarlock.capture.control.tree import Path
 from oarlock.capture.freezing import frozen_weights
 from oarlock.capture.interpreter.eager import needs_closing
 from oarlock.capture.interpreter.frames import Frame, Position, Scope, routine_of
 from oarlock.capture.limits import TooLarge
 from oarlock.capture.polyfills.opcodes import enter
-from oarlock.capture.rebuilding import Rebuilder
+from oarlock.capture.rebuilding.objects import Rebuilder
 from oarlock.capture.rules.autograd_functions import leave_autograd_code
 from oarlock.capture.rules.kernels import checked_call
-from oarlock.capture.state import forms
+from oarlock.capture.state import aliasing
 from oarlock.capture.state.context import Context, Lessons, Request, Restart, Tail
 from oarlock.capture.state.guards import VARIABLE, Guards
 from oarlock.capture.state.late_reads import Vigil
-from oarlock.capture.state.tensors import refuse_copies
-from oarlock.capture.state.values import Origin, SymbolicTensor, Unread, Varying
+from oarlock.capture.state.values import Origin, Unread, Varying
 from oarlock.capture.tracer import Tracer
-from oarlock.graph import Graph, Symbol, Value, sizes
+from oarlock.graph import Graph, Symbol, Value
 from oarlock.graph.builder import Witness
-from oarlock.host import tensors as host
 from oarlock.ops.autograd import gradient
 from oarlock.transforms.dead_code import remove_dead_code
 
@@ -224,7 +222,7 @@ class Segment:
             raise Restart
         values = ctx.frame_roots()
         rebuilder = self._rebuilder([*values, call.function, call.args, call.kwargs], call.args)
-        refuse_copies(ctx, rebuilder.reached, cause)
+        aliasing.refuse_copies(ctx, rebuilder.reached, cause)
         parts = [f"({rebuilder.names(values)})", rebuilder.name(call.function)]
         parts += [f"({rebuilder.names(call.args)})", rebuilder.name(dict(call.kwargs))]
         positions = tuple(frame.position for frame in frames)
@@ -258,8 +256,8 @@ class Segment:
     ) -> Trace:
         ctx = self.ctx
         rebuilder.finish()
-        self._guard_writes()
-        self._guard_identities()
+        aliasing.guard_written_inputs(ctx)
+        aliasing.guard_identities(ctx)
         self._settle_gradients(rebuilder.needs_gradient)
         frozen = frozen_weights(ctx)
         ctx.graph.body.results = rebuilder.results
@@ -285,35 +283,6 @@ class Segment:
             for param, x in zip(ctx.graph.body.params, ctx.graph.inputs, strict=True)
         ]
 
-    def _guard_writes(self) -> None:
-        ctx = self.ctx
-        if not ctx.written_inputs:
-            return
-        inputs = [x for _, x in ctx.input_tensors.values()]
-        facts = [(_fixed_bytes(x), x.storage in ctx.written_inputs) for x in inputs]
-        if host.overlap([real for real, _ in ctx.input_tensors.values()], facts):
-            ctx.lessons.inputs_overlap = True
-            raise Restart
-        codes, constant = ", ".join(x.origin.code for x in inputs if x.origin), ctx.guards.constant
-        test = f"not {constant(host.overlap)}([{codes}], {constant(facts)})"
-        ctx.guards.require(test, "no input that is written shares memory with another")
-
-    def _guard_identities(self) -> None:
-        """Objects that were written, or told apart, must not turn out to be one in a later call."""
-        ctx = self.ctx
-        groups: dict[type, list[Origin]] = collections.defaultdict(list)
-        identified = set()
-        inputs = [(tensor, tensor.origin) for _, tensor in ctx.input_tensors.values()]
-        for value, origin in [*inputs, *((e.value, e.origin) for e in ctx.heap.outside.values())]:
-            groups[type(value)] += [origin] if origin else []
-            if id(value) in ctx.heap.identified:
-                identified.add(type(value))
-        for cls in identified:
-            codes = tuple(origin.code for origin in groups[cls])
-            if len(codes) > 1:
-                words = f"no two of the {len(codes)} {cls.__name__} objects are one"
-                ctx.guards.require(forms.Distinct(codes), words)
-
     def _lines(
         self, lines: list[str], count: int, result: str, has_vigil: bool = False
     ) -> list[str]:
@@ -328,12 +297,3 @@ class Segment:
         if count:
             rest.append("".join(f"r{index}, " for index in range(count)) + "= results")
         return [*rest, *lines, f"return {result}"]
-
-
-def _fixed_bytes(tensor: SymbolicTensor) -> int | None:
-    """Those of a contiguous input, where the graph accepts no other number."""
-    value = tensor.first_value
-    count = sizes.product(value.shape)
-    if tensor.operand.strides is None and isinstance(count, int):
-        return count * value.dtype.itemsize
-    return None

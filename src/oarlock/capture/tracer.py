@@ -25,15 +25,11 @@ class Tracer(Machine):
         self.ctx = ctx
         self.limits = Limits(ctx)
         self._conditions_seen = 0
-        self.generators: list[
-            tuple[Generator, Any]
-        ] = []  # Each with the key of the call that made it.
+        self.generators: list[tuple[Generator, Any]] = []  # With the call that made each.
         ctx.machine = self
         for frame in frames:
-            frame.exception, frame.generator = (
-                read(ctx, frame.exception),
-                read(ctx, frame.generator),
-            )
+            frame.exception = read(ctx, frame.exception)
+            frame.generator = read(ctx, frame.generator)
         self._read_stack()
 
     def _read_stack(self) -> None:

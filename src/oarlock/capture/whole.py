@@ -37,11 +37,13 @@ class WholeTrace:
 
 def trace_whole(function: Any, args: tuple[Any, ...], kwargs: Any, request: Request) -> WholeTrace:
     """Raises ConversionError at a break. Effects on all but its tensors are left out."""
+    raising_kernels: set[str] = set()
 
     def attempt(ctx: Context, witness: Witness | None = None) -> WholeTrace:
         ctx.builder.witness = witness
         ending = Segment(ctx, ENTRY, (function, args, kwargs, None, None)).explore()
         if ending.stop:
+            raising_kernels.update(ctx.lessons.raising_kernels)
             raise ConversionError(ending.stop)
         results: list[Value] = []
         structure = _structure(ctx, ending.result, results)
@@ -56,7 +58,7 @@ def trace_whole(function: Any, args: tuple[Any, ...], kwargs: Any, request: Requ
     try:
         return attempts(request, attempt)
     except ConversionError as error:
-        if error.cause.name == "raises" and "reshape" in error.cause.reason:
+        if error.cause.name == "raises" and "reshape" in raising_kernels:
             with contextlib.suppress(ConversionError):
                 return attempts(request, lambda ctx: attempt(ctx, _Divisible()))
         raise

@@ -4,7 +4,7 @@ from typing import Any
 
 from oarlock.capture.control.merger import Merger
 from oarlock.capture.control.seam import NOTHING, Seam
-from oarlock.capture.state import tensors
+from oarlock.capture.state import aliasing
 from oarlock.capture.state.layout import Snapshot
 from oarlock.capture.state.values import (
     Storage,
@@ -22,6 +22,7 @@ _SEEN = vars(SymbolicTensor)["seen"]
 
 def merge_tensors(merger: Merger, a: Any, b: Any) -> SymbolicTensor:
     """The tensor itself if it is the same on both sides; else a new one, linked to both."""
+    ctx = merger.ctx
     given = {side: x for side, x in enumerate((a, b)) if x is not NOTHING}
     one, *others = given.values()
     if all(other is one for other in others) and _outlives(merger, one, list(given)):
@@ -29,16 +30,18 @@ def merge_tensors(merger: Merger, a: Any, b: Any) -> SymbolicTensor:
         _settle_view(merger, one, list(given))
         return one
     operands = [merger.operand(side, given[side]) if side in given else None for side in (0, 1)]
-    storages = (merger.slot(side, x, "storage") for side, x in given.items())
-    links = frozenset().union(*map(tensors.aliases, storages))
-    merger.ctx.has_links = True
+    links = aliasing.link(ctx, *(merger.slot(side, x, "storage") for side, x in given.items()))
     older = [_number_of(merger, side, given[side]) if side in given else None for side in (0, 1)]
     which = _merge_which(merger.seam, *older)
     storage = Storage(_merge_operands(merger.seam, *operands), links=links, which=which)
-    merger.ctx.link_sites[storage] = merger.seam.site
-    return SymbolicTensor(
+    ctx.link_sites[storage] = merger.seam.site
+    merged = SymbolicTensor(
         one.cls if all(x.cls is one.cls for x in others) else host.Tensor, storage
     )
+    ctx.merged_from[merged] = frozenset().union(
+        *(aliasing.identities(ctx, x) for x in given.values())
+    )
+    return merged
 
 
 def merge_storages(seam: Seam, a: Snapshot | None, b: Snapshot | None) -> Snapshot:
@@ -100,7 +103,7 @@ def _number_of(merger: Merger, side: int, tensor: SymbolicTensor) -> Value | int
     # One object of the trace stands for the tensors of all trips of a loop.
     if is_new or (ctx.open_loops and not tensor.origin):
         if tensor.views:
-            ctx.copied |= tensors.aliases(tensor.storage)
+            ctx.copied |= tensor.storage.aliases
         return 0
     return ctx.numbered.setdefault(tensor, len(ctx.numbered) + 1)
 

@@ -18,7 +18,7 @@ from oarlock.capture.rules.autograd import filled_like, fitted_gradient
 from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, rule
 from oarlock.capture.rules.table import replace as replace_by
-from oarlock.capture.state import layout, taping, tensors
+from oarlock.capture.state import aliasing, layout, taping, tensors
 from oarlock.capture.state.context import Context, Refused, Restart, Tail
 from oarlock.capture.state.values import Storage, SymbolicTensor
 from oarlock.graph import Block, Value
@@ -184,7 +184,7 @@ def _open_application(
         operand = tensors.operand_of(output)
         if output in not_in_place:
             output = SymbolicTensor(
-                host.Tensor, Storage(operand, links=tensors.aliases(output.storage))
+                host.Tensor, Storage(operand, links=aliasing.link(ctx, output.storage))
             )
             outputs[position] = output
         if output.origin or output in application.taped:

@@ -19,7 +19,7 @@ from oarlock.capture.rules.table import (
     replace,
     rule,
 )
-from oarlock.capture.state import kinds, numbers, tensors
+from oarlock.capture.state import arithmetic, kinds, numbers, tensors
 from oarlock.capture.state.context import Context, tail
 from oarlock.capture.state.kinds import is_data, type_of
 from oarlock.capture.state.lifting import lift
@@ -42,7 +42,7 @@ def _convert(ctx: Context, cls: Any, hooks: tuple[str, ...], /, *args: Any, **kw
         if cls is float:
             return numbers.late(numbers.as_value(ctx, value, float), float(value.hint))
         rounding = {math.floor: p.floor, math.ceil: lambda x: -p.floor(-x), round: p.rint}
-        return numbers.truncate(ctx, value, rounding.get(cls))
+        return arithmetic.truncate(ctx, value, rounding.get(cls))
     if is_data(value) or kinds.is_constant(value):
         return fold(ctx, cls, args, {})
     for hook in hooks:
@@ -119,7 +119,7 @@ def _id(ctx: Context, value: Any, /) -> Any:
         origin, real = value.origin, tensors.real_tensor(ctx, value)
     elif entry:
         origin, real = entry.origin, value
-    elif ctx.lessons.ids_escape or ctx.heap.is_forked or ctx.has_links or type(value) is Varying:
+    elif ctx.lessons.ids_escape or ctx.heap.is_forked or ctx.linked or type(value) is Varying:
         raise Unsupported("unknown-function", "`id` is asked of an object made in this call")
     else:  # It tells objects apart as well as the real one would, for as long as it stays inside.
         ctx.own_ids.add(id(ctx.heap.keep(value)))

@@ -9,7 +9,7 @@ import paddle
 from oarlock.capture.breaks import Unsupported, will_raise
 from oarlock.capture.rules.folding import fold
 from oarlock.capture.rules.table import rule
-from oarlock.capture.state import kinds, numbers, tensors
+from oarlock.capture.state import arithmetic, kinds, numbers, tensors
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import SymbolicTensor, Varying
@@ -105,7 +105,7 @@ def _as_int(ctx: Context, tensor: Any) -> Any:
     if type(number) is not Varying:
         return fold(ctx, int, (number,), {})
     if number.kind is float:
-        return numbers.truncate(ctx, number)
+        return arithmetic.truncate(ctx, number)
     return numbers.integer(numbers.size_of(ctx, number))
 
 

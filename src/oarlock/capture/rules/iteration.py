@@ -14,7 +14,7 @@ from oarlock.capture.rules.attributes import special
 from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.folding import fold, fold_constants, natively
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, replace, rule
-from oarlock.capture.state import kinds, numbers
+from oarlock.capture.state import arithmetic, kinds, numbers
 from oarlock.capture.state.context import Context, Tail, tail
 from oarlock.capture.state.kinds import is_data, type_of
 from oarlock.capture.state.objects import lookup
@@ -111,7 +111,7 @@ def _aggregate(ctx: Context, function: Any, polyfill: Any, /, *args: Any, **kwar
 def _pick_number(ctx: Context, pick: Any, a: Any, b: Any) -> Any:
     if not (is_data(a) and is_data(b)) or Varying not in (type(a), type(b)):
         return NotImplemented
-    result = numbers.compute(ctx, pick.__name__, a, b)
+    result = arithmetic.compute(ctx, pick.__name__, a, b)
     is_early = all(type(x) is not Varying or numbers.is_early(ctx, x) for x in (a, b))
     return fold(ctx, pick, (a, b), {}) if result is NotImplemented and is_early else result
 

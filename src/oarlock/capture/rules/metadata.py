@@ -130,7 +130,7 @@ def write(ctx: Context, tensor: SymbolicTensor, name: str, value: Any) -> None:
             taping.start_gradient(ctx, tensor)
             return
         if not tensor.origin:
-            ctx.heap.touch(tensor).is_cut = True
+            taping.stop_gradient(ctx, tensor)
             return
     raise Unsupported("autograd-state", f"`{name}` of a tensor is set")
 
@@ -144,7 +144,7 @@ def own_dict(ctx: Context, tensor: SymbolicTensor) -> dict[str, Any] | None:
 
 
 def refuse_if_linked(a: SymbolicTensor, b: SymbolicTensor) -> None:
-    if a.storage is not b.storage and tensors.aliases(a.storage) & tensors.aliases(b.storage):
+    if a.storage is not b.storage and a.storage.aliases & b.storage.aliases:
         raise Unsupported("aliased-write", "whether two tensors are one depends on the path")
 
 

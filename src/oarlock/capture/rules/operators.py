@@ -16,7 +16,7 @@ from oarlock.capture.rules import metadata
 from oarlock.capture.rules.attributes import special
 from oarlock.capture.rules.folding import fold
 from oarlock.capture.rules.table import add_rule_with, method, replace, rule
-from oarlock.capture.state import dicts, kinds, numbers
+from oarlock.capture.state import arithmetic, dicts, kinds, numbers
 from oarlock.capture.state.context import Context, Restart, Tail, tail
 from oarlock.capture.state.kinds import is_data, type_of
 from oarlock.capture.state.lifting import fixed_array
@@ -45,7 +45,7 @@ def _on_data(ctx: Context, function: Any, name: str, *operands: Any) -> Any:
     if Varying in map(type, operands):
         first, last = operands[0], operands[-1]
         plain = [_as_number(ctx, x, last if x is first else first) for x in operands]
-        if (result := numbers.compute(ctx, name, *plain)) is not NotImplemented:
+        if (result := arithmetic.compute(ctx, name, *plain)) is not NotImplemented:
             return result
         kinds_ = {type_of(operand) for operand in operands}
         if name in ("eq", "ne") and kinds_ & numbers.DTYPES.keys() and kinds_ & {str, type(None)}:
@@ -180,7 +180,7 @@ def _math(ctx: Context, name: str, /, *args: Any) -> Any:
     return fold(ctx, function, args, {})
 
 
-for _name in numbers.MATH_FUNCTIONS:
+for _name in arithmetic.MATH_FUNCTIONS:
     add_rule_with(getattr(math, _name), _math, _name)
 
 
@@ -207,7 +207,7 @@ def _bool(ctx: Context, value: Any = False, /) -> Any:
     if type(value) is TensorName:
         return True
     if type(value) is Varying and (cls is int or value.value is not None):
-        return numbers.compute(ctx, "ne", value, 0)
+        return arithmetic.compute(ctx, "ne", value, 0)
     if is_data(value):
         return fold(ctx, bool, (value,), {})
     if lookup(ctx, cls, "__bool__") is not ABSENT:

@@ -14,6 +14,7 @@ from oarlock.capture.state.heap import Heap
 from oarlock.capture.state.values import Choice, Origin, Storage, SymbolicTensor, may_be_absent
 from oarlock.graph import Builder, Graph, Location, Symbol, Value
 from oarlock.ops import primitives as p
+from oarlock.ops.operands import Operand
 
 Site = tuple[tuple[Routine, int], ...]
 """An instruction, with the calls that lead to it."""
@@ -27,6 +28,7 @@ class Lessons:
     loops: dict[Site, int | None] = field(default_factory=dict)  # Trips to peel; None unrolls.
     loop_failures: dict[Site, Break] = field(default_factory=dict)
     real_calls: dict[Hashable, Break] = field(default_factory=dict)  # Callees to run as a whole.
+    raising_kernels: set[str] = field(default_factory=set)  # Those that refused their arguments.
     restarts: int = 0
     ids_escape: bool = False
     inputs_overlap: bool = False
@@ -91,40 +93,49 @@ class Context:
         self.graph = Graph(request.name)
         self.builder = Builder(self.graph)
         self.machine: Any = None
+        self.facts: dict[Hashable, Any] = {}  # What the forks of this path have settled.
+        self.calls = 0  # Frames so far.
+        self.work = 0  # Kernel calls so far.
+        self.open_loops = self.forks = 0
+
+        # What has been read from outside
         self.lifted: dict[str, Any] = {}  # By the code of an origin.
         self.input_codes: list[str] = []  # An expression for each input of the graph.
         self.input_tensors: dict[int, tuple[Any, SymbolicTensor]] = {}  # By `id` of the real one.
         self.number_inputs: dict[Hashable, Value] = {}
         self.symbol_origins: dict[Symbol, Callable[[], Origin]] = {}
-        self.written_inputs: dict[Storage, Any] = {}
+        self.lookups: dict[tuple[int, str], Any] = {}  # Attributes of classes, by `id` and name.
+        self.folds: collections.Counter[str] = collections.Counter()  # Calls that guards repeat.
+        self.is_outdated = False  # It has read what has since been changed for real.
+
+        # Effects, besides the journal
+        self.written_inputs: dict[Storage, Operand] = {}  # With their first contents.
         self.versioned_inputs: set[Storage] = set()  # Written in a way that the tape notices.
-        self.facts: dict[Hashable, Any] = {}  # What the forks of this path have settled.
-        self.lookups: dict[tuple[int, str], Any] = {}
         self.modes: dict[str, Any] = {"grad": UNCHANGED}  # Global settings.
-        self.events: list[Any] = []  # Calls to make once the graph has run: prints and warnings.
         self.heap.anchors.append(self.modes)
+        self.events: list[Any] = []  # Calls to make once the graph has run: prints and warnings.
         self.logs_in_graph = False
+
+        # Gradients
         self.started_inputs: list[Storage] = []  # Those given `stop_gradient = False`.
         self.leaves: list[SymbolicTensor] = []  # Other tensors that were given it.
         self.gradients: dict[SymbolicTensor, list[Any]] = {}  # See `state.gradients`.
         self.original_gradients: dict[SymbolicTensor, SymbolicTensor] = {}
         self.gradient_values: set[Value] = set()  # What has been the `grad` of a leaf.
         self.freed_values: set[Value] = set()  # What `backward` has gone through, on any path.
-        self.is_outdated = False  # It has read what has since been changed for real.
         self.handles: list[Any] = []  # What rules hand to polyfills, which know it by position.
         self.partial_backward: Hashable = None  # A backward being traced without some gradients.
         self.open_backwards: list[tuple[int, Hashable]] = []  # The depth and the call of each.
         self.late_reads: dict[tuple[int, Any], Any] = {}  # See `state.late_reads`.
-        self.has_links = False
+
+        # Which tensor is which. See `state.aliasing`.
+        self.linked: set[Storage] = set()  # Those that something has among its links.
         self.link_sites: dict[Storage, Site] = {}  # The fork or loop that each linked one is from.
+        self.merged_from: dict[SymbolicTensor, frozenset[SymbolicTensor]] = {}
         self.numbered: dict[SymbolicTensor, int] = {}  # See `Storage.which`.
         self.copied: set[Storage] = set()  # A merged value may be a view of these, unknown to it.
-        self.open_loops = self.forks = 0
         self.own_ids: set[int] = set()  # What `id` gave for the trace's own objects.
         self.has_spreads = False
-        self.folds: collections.Counter[str] = collections.Counter()
-        self.calls = 0  # Frames so far.
-        self.work = 0  # Kernel calls so far.
 
     @property
     def frames(self) -> list[Frame]:

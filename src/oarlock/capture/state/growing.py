@@ -5,7 +5,7 @@ from typing import Any
 
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.polyfills import iterators
-from oarlock.capture.state import kinds, numbers, tensors
+from oarlock.capture.state import aliasing, kinds, numbers, tensors
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.values import Choice, Spread, Storage, SymbolicTensor
 from oarlock.graph import ListType, Size, Value, sizes
@@ -99,7 +99,7 @@ def pack(
     for own in items[packed is not None :]:
         if type(own) is SymbolicTensor:
             operand, kind = operand_of(own), host.Tensor
-            links = tensors.aliases(own.storage)
+            links = aliasing.link(ctx, own.storage)
         else:
             operand, kind = Operand(numbers.as_value(ctx, own)), kinds.type_of(own)
             links = frozenset()
@@ -110,5 +110,4 @@ def pack(
         grown = p.list_append(packed.items, value)
         packed = Spread(grown, kind, stops, operand.device, packed.links | links)
     assert packed is not None
-    ctx.has_links = True
     return packed

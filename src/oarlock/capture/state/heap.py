@@ -58,7 +58,7 @@ class Heap:
         self.journalled: dict[int, Outside] = {}
         self.anchors: list[Any] = []  # What outlives the frames, the journal aside.
         self.identified: set[int] = set()  # Objects whose identity has mattered.
-        self.namespaces: set[int] = set()  # Dicts of attributes, whose order is not kept.
+        self.namespaces: dict[int, Any] = {}  # Dicts of attributes, whose order is not kept.
         self.is_forked = False
         self._kept: list[Any] = []
         self._paths: dict[str, int] = {}
@@ -184,6 +184,7 @@ class Heap:
             elif own := layout.own_dict(value):
                 own.clear()
         self._kept.clear()
+        self.namespaces.clear()
         for table in (self.outside, self.made, self.journalled, self.anchors, self._before):
             table.clear()
 

@@ -69,7 +69,7 @@ def instance_dict(ctx: Context, owner: Any) -> dict[str, Any] | None:
     get = threading.local.__getattribute__ if is_local else object.__getattribute__
     descriptor = layout.dict_descriptor(cls)
     table = get(owner, "__dict__") if descriptor is None or is_local else descriptor.__get__(owner)
-    ctx.heap.namespaces.add(id(ctx.heap.keep(table)))
+    ctx.heap.namespaces[id(table)] = table
     if entry is None or kinds.parts_of(owner) is not None:
         return table
     path = f"{entry.origin.path}.__dict__"

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from oarlock.capture.breaks import Unsupported
-from oarlock.capture.state import tensors
+from oarlock.capture.state import aliasing, tensors
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.lifting import may_record_gradients
 from oarlock.capture.state.values import Storage, SymbolicTensor
@@ -15,15 +15,21 @@ from oarlock.ops.autograd import leaf
 def move(ctx: Context, tensor: SymbolicTensor, value: Value) -> None:
     """Other tensors on its memory keep their places, so it gets a storage of its own."""
     operand = replace(tensors.operand_of(tensor), value=value, stop_gradient=False)
-    links = tensors.aliases(tensor.storage)
-    ctx.has_links = True
+    links = aliasing.link(ctx, tensor.storage)
     ctx.heap.touch(tensor)
     tensor.storage, tensor.views, tensor.is_cut = Storage(operand, links=links), (), False
     tensor.seen = tensor.operand = operand
 
 
+def stop_gradient(ctx: Context, tensor: SymbolicTensor) -> None:
+    """`tensor.stop_gradient = True`, of one that the trace has made."""
+    aliasing.refuse_shared_object(ctx, tensor)
+    ctx.heap.touch(tensor).is_cut = True
+
+
 def start_gradient(ctx: Context, tensor: SymbolicTensor) -> None:
     """`tensor.stop_gradient = False`."""
+    aliasing.refuse_shared_object(ctx, tensor)
     ctx.builder.location = ctx.user_location()
     if tensor.origin:
         _start_gradient_of_input(ctx, tensor)

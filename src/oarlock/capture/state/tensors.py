@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.capture.breaks import Break, GuessRefused, Unsupported
-from oarlock.capture.state import kinds, late_reads, lists, numbers
-from oarlock.capture.state.context import UNCHANGED, Context, Restart
+from oarlock.capture.breaks import GuessRefused, Unsupported
+from oarlock.capture.state import aliasing, kinds, late_reads, lists, numbers
+from oarlock.capture.state.context import UNCHANGED, Context
 from oarlock.capture.state.lifting import fixed_array, grad_at_entry
-from oarlock.capture.state.values import Spread, Storage, SymbolicTensor, Varying
+from oarlock.capture.state.values import Storage, SymbolicTensor, Varying
 from oarlock.graph import Node, Polynomial, Value, sizes
 from oarlock.host import tensors as host
 from oarlock.host.collectives import Collective
@@ -61,10 +61,6 @@ def operand_of(tensor: SymbolicTensor, read: Callable[[Any, str], Any] = getattr
     if read(tensor, "is_cut") and not operand.stop_gradient:
         operand = replace(operand, value=p.detach(operand.value), stop_gradient=True)
     return operand
-
-
-def aliases(storage: Storage) -> frozenset[Storage]:
-    return storage.links | {storage}
 
 
 class _Arguments:
@@ -156,22 +152,20 @@ def call_kernel(ctx: Context, kernel: Kernel | str, /, *args: Any, **kwargs: Any
     if arguments.has_late_ints:
         _keep_checked(nodes[start:])
     try:
-        for old, new in recording.writes.items():
-            _check_write(ctx, arguments.tensors[old], old, new, grad_enabled)
+        _apply_writes(arguments, recording, grad_enabled)
     except Unsupported:
         del nodes[start:]
         raise
-    for old, new in recording.writes.items():
-        _write(ctx, arguments.tensors[old], new)
-        if kernel.name not in UNVERSIONED:
-            ctx.versioned_inputs.add(arguments.tensors[old].storage)
     ctx.work += 1
     return _results(recording, arguments, real_args, real_kwargs)
 
 
 def _as_break(arguments: _Arguments, refusal: Unrecordable) -> Unsupported:
     ctx = arguments.ctx
-    name = "raises" if isinstance(refusal, KernelRaises) else "unsupported-op"
+    name = "unsupported-op"
+    if isinstance(refusal, KernelRaises):
+        name = "raises"
+        ctx.lessons.raising_kernels.add(arguments.kernel.name)
     shaping = sizes.symbols_in([operand.value.shape for operand in arguments.tensors])
     real = set() if ctx.request.sizes_are_free else {*ctx.graph.body.binds}
     return (Unsupported if shaping <= real else GuessRefused)(name, str(refusal))
@@ -194,9 +188,9 @@ def _reshape_in_place(
     # No other path can see a tensor that this path's own block has made.
     is_shared = ctx.heap.is_forked and tensor.first_value.node not in ctx.builder.block.nodes
     if tensor.origin or is_shared:
-        raise Unsupported(
-            "aliased-write", f"`{kernel.name}` changes the shape or dtype of a tensor"
-        )
+        reason = f"`{kernel.name}` changes the shape or dtype of a tensor"
+        raise Unsupported("aliased-write", reason)
+    aliasing.refuse_shared_object(ctx, tensor)
     tensor.become(call_kernel(ctx, kernel.name[:-1], tensor, *args, **kwargs))
     return tensor
 
@@ -220,50 +214,26 @@ def _results(recording: Recording, arguments: _Arguments, args: Any, kwargs: Any
     return map_nest(tensor, recording.result)
 
 
-def _check_write(
-    ctx: Context, tensor: SymbolicTensor, old: Operand, new: Operand, grad_enabled: bool
-) -> None:
-    storage = tensor.storage
-    if storage.origin and grad_enabled and not (old.stop_gradient and new.stop_gradient):
+def _apply_writes(arguments: _Arguments, recording: Recording, grad_enabled: bool) -> None:
+    """All of them, or none."""
+    ctx = arguments.ctx
+    for old, new in recording.writes.items():
+        is_taped = grad_enabled and not (old.stop_gradient and new.stop_gradient)
+        _check_write(ctx, arguments.tensors[old].storage, is_taped)
+    for old, new in recording.writes.items():
+        _write(ctx, arguments.tensors[old], new)
+        if arguments.kernel.name not in UNVERSIONED:
+            ctx.versioned_inputs.add(arguments.tensors[old].storage)
+
+
+def _check_write(ctx: Context, storage: Storage, is_taped: bool) -> None:
+    if storage.origin and is_taped:
         reason = f"an op in place puts `{storage.origin.path}` on the tape"
         raise Unsupported("autograd-state", reason)
     if storage.origin and ctx.lessons.inputs_overlap:
         reason = f"`{storage.origin.path}` is written, and shares memory with another input"
         raise Unsupported("overlapping-inputs", reason)
-    if not ctx.has_links:
-        return
-    own = aliases(storage)
-    others = (other for other in own if other is not storage and other.origin)
-    for value in [*others, *ctx.heap.reachable([*ctx.frame_roots(), *ctx.heap.roots()])]:
-        is_other = type(value) is Storage and value is not storage
-        if (is_other and own & aliases(value)) or (type(value) is Spread and own & value.links):
-            reason = "a tensor is written that may or may not be another one, depending on the path"
-            _keep_apart(
-                ctx,
-                own | (aliases(value) if is_other else value.links),
-                Break("aliased-write", reason, ctx.user_location()),
-            )
-            raise Unsupported("aliased-write", reason)
-
-
-def _keep_apart(ctx: Context, storages: frozenset[Storage], cause: Break) -> None:
-    """Past a break, copies would be written. So the forks that led to them become the breaks."""
-    lessons = ctx.lessons
-    sites = {ctx.link_sites[storage] for storage in storages if storage in ctx.link_sites}
-    sites -= lessons.unforked.keys() | lessons.loop_failures.keys()
-    if sites and not ctx.open_loops:
-        for site in sites:
-            lessons.avoid(site, cause)
-        raise Restart
-
-
-def refuse_copies(ctx: Context, reached: list[Any], cause: Break) -> None:
-    """At a break, no tensor may turn into a copy of one that the code can still see."""
-    seen = {value for value in reached if type(value) is Storage}
-    for value in reached:
-        links = value.links if type(value) in (Storage, Spread) else frozenset()
-        if any(other.origin or other in seen for other in links & ctx.copied):
-            _keep_apart(ctx, aliases(value) if type(value) is Storage else links, cause)
+    aliasing.refuse_shared_memory(ctx, storage)
 
 
 def _write(ctx: Context, tensor: SymbolicTensor, new: Operand) -> None:

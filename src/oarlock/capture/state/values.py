@@ -41,6 +41,10 @@ class Storage:
         self.links = links  # The storages that it may be, depending on the path taken.
         self.which = which  # The number of the older tensor that its own is on this path, or 0.
 
+    @property
+    def aliases(self) -> frozenset[Storage]:
+        return self.links | {self}
+
 
 class SymbolicTensor(Symbolic):
     """A storage, seen through a chain of views."""

@@ -1,0 +1,170 @@
+"""Makes a real object of each value of a trace that outlives it."""
+
+import collections
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from oarlock.capture.interpreter.eager import LiveGenerator
+from oarlock.capture.polyfills import protocols, views
+from oarlock.capture.polyfills.builtins import Range
+from oarlock.capture.polyfills.generators import Generator
+from oarlock.capture.polyfills.markers import ABSENT
+from oarlock.capture.rebuilding import effects
+from oarlock.capture.rebuilding.script import Script
+from oarlock.capture.rebuilding.tensors import TensorMaker
+from oarlock.capture.state import kinds, layout, numbers
+from oarlock.capture.state.context import Context, Restart
+from oarlock.capture.state.values import (
+    Choice,
+    Spread,
+    Storage,
+    SymbolicTensor,
+    TensorName,
+    Unread,
+    Varying,
+)
+from oarlock.host import tensors as host
+
+
+class Rebuilder(Script):
+    def __init__(self, ctx: Context, roots: Iterable[Any]) -> None:
+        super().__init__(ctx, roots)
+        self.has_vigil = False  # The lines use `vigil`, under which the graph is to run.
+        self._unfilled: collections.deque[tuple[str, Any]] = collections.deque()
+        self._tensors = TensorMaker(self)
+        effects.update_inputs(self)
+
+    def finish(self) -> None:
+        """Adds the effects. Every `name` must have been asked for by now."""
+        last_lines = effects.lines(self)
+        while self._unfilled:
+            self._fill(*self._unfilled.popleft())
+        self.lines += last_lines
+        self.has_vigil = effects.start_vigil(self)
+
+    def names(self, values: Iterable[Any]) -> str:
+        return "".join(
+            f"{self._tensors.starred(x) if type(x) is Spread else self.name(x)}, " for x in values
+        )
+
+    def name(self, value: Any) -> str:
+        if type(value) is Unread:
+            return value.origin.code
+        if entry := self.ctx.heap.outside.get(id(value)):
+            return entry.origin.code
+        if type(value) is int and value in self.ctx.own_ids:
+            self.ctx.lessons.ids_escape = True
+            raise Restart
+        if kinds.is_constant(value) and not (self.ctx.own_ids and type(value) is tuple):
+            return self.constant(value)
+        if id(value) not in self.named:
+            expression = self._make(value)
+            if not expression.isidentifier():
+                self.lines.append(f"o{len(self.lines)} = {expression}")
+                expression = f"o{len(self.lines) - 1}"
+            self.named[id(value)] = expression, value
+            if self.ctx.heap.is_mutable(value) and type(value) not in _BUILT_WHOLE:
+                self._unfilled.append((expression, value))
+        return self.named[id(value)][0]
+
+    def _make(self, value: Any) -> str:
+        """The object itself, or for a mutable one an empty shell, since it may hold itself."""
+        cls = type(value)
+        if cls is SymbolicTensor:
+            return self._tensors.tensor(value)
+        if cls is Storage:
+            return value.origin.code if value.origin else self._tensors.output(value.contents)
+        if cls is Varying:
+            return self._number(value)
+        if cls is Choice:
+            return f"({self.names(value.options)})[{self.output(value.index)}.item()]"
+        if cls is TensorName:
+            return f"{self.name(value.tensor)}.name"
+        if cls is tuple:
+            return f"({self.names(value)})"
+        if cls is types.MethodType and kinds.is_pinned(value.__func__):
+            return self.call(_bind_builtin, self.names(kinds.parts_of(value) or ()))
+        if (parts := kinds.parts_of(value)) is not None:
+            return self.call(kinds.assemble, self.constant(cls), f"({self.names(parts)})")
+        if cls is np.ndarray:
+            return f"{self.constant(value.copy(order='K'))}.copy(order='K')"
+        if cls in _STAND_INS:
+            function, *fields = _STAND_INS[cls]
+            return self.call(function, self.names(getattr(value, field) for field in fields))
+        return self._shell(value) if self.ctx.heap.is_mutable(value) else self.constant(value)
+
+    def _shell(self, value: Any) -> str:
+        cls: Any = LiveGenerator if type(value) is Generator else type(value)
+        if cls in (list, dict, set, types.CellType):
+            return self.call(cls)
+        if cls is types.FunctionType:
+            cells = f"({self.names(value.__closure__)})" if value.__closure__ else "None"
+            namespace = self.constant(value.__globals__)
+            return self.call(cls, self.constant(value.__code__), namespace, "None", "None", cells)
+        shell = self.call(kinds.native_base(cls).__new__, self.constant(cls))
+        if issubclass(cls, collections.deque):
+            return self.call(_bounded, shell, repr(value.maxlen))
+        return shell
+
+    def _fill(self, name: str, value: Any) -> None:
+        items, fields = layout.snapshot(value)
+        if items and type(value) is list:
+            self.lines.append(f"{name} += ({self.names(items)})")
+        elif items:
+            self.lines.append(self.call(layout.fill, name, self._items(items)))
+        for field, item in fields.items():
+            if item is not ABSENT:
+                self.lines.append(
+                    self.call(layout.set_field, name, self.constant(field), self.name(item))
+                )
+        if (own := layout.own_dict(value)) is not None and id(own) not in self.named:
+            table = self.call(layout.dict_descriptor(type(value)).__get__, name)
+            self.named[id(own)] = table, own
+            self._fill(table, own)
+        elif own:
+            self.lines.append(f"{self.call(layout.own_dict, name)}.update({self._items(own)})")
+
+    def _items(self, items: Any) -> str:
+        if type(items) is not dict:
+            return f"({self.names(items)})"
+        table = "{" + ", ".join(f"{self.name(k)}: {self.name(v)}" for k, v in items.items()) + "}"
+        may_lack = any(type(value) is Choice or value is ABSENT for value in items.values())
+        return self.call(_present, table) if may_lack else table
+
+    def _number(self, number: Varying) -> str:
+        if number.recipe is not None:
+            return self.call(number.recipe[0], self.names(number.recipe[1:]))
+        if number.shape is not None:
+            return self.call(host.ElementCount, self.call(host.Size, self.name(number.shape)))
+        if numbers.is_early(self.ctx, number):
+            return numbers.origin_of(self.ctx, number).code
+        return f"{self.output(numbers.as_value(self.ctx, number))}.item()"
+
+
+_STAND_INS: dict[type, tuple[Any, ...]] = {
+    Range: (range, "start", "stop", "step"),
+    views.TableView: (views.real_view, "table", "kind"),
+    views.TableProxy: (types.MappingProxyType, "table"),
+    protocols.Super: (super, "__thisclass__", "__self__"),
+}
+_BUILT_WHOLE = {*_STAND_INS, SymbolicTensor, Storage}
+
+
+def _bind_builtin(method: Any, owner: Any) -> Any:
+    if type(method) in (types.MethodDescriptorType, types.WrapperDescriptorType):
+        return method.__get__(owner)
+    if type(method) is types.ClassMethodDescriptorType:
+        return method.__get__(None, owner)
+    return types.MethodType(method, owner)
+
+
+def _bounded(items: Any, length: int | None) -> Any:
+    collections.deque.__init__(items, (), length)
+    return items
+
+
+def _present(table: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: value for key, value in table.items() if value is not ABSENT}

@@ -1,0 +1,156 @@
+"""Makes real tensors of the graph's results, with the views and identities that eager's have."""
+
+import collections
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from oarlock.capture.rebuilding.script import Script
+from oarlock.capture.state import gradients, kinds, numbers, tensors
+from oarlock.capture.state.values import (
+    Spread,
+    SymbolicTensor,
+)
+from oarlock.graph import Polynomial, TensorType, Value
+from oarlock.host import eager
+from oarlock.host import tensors as host
+from oarlock.host.gradients import refusing_hooks
+from oarlock.ops import primitives as p
+from oarlock.ops.calls import leaves, map_nest
+from oarlock.ops.operands import Operand, Scalar, View
+from oarlock.ops.recording import off_tape
+from oarlock.transforms.differentiate.ages import Ages
+from oarlock.transforms.differentiate.relations import has_used_items, possible_twins
+
+
+class TensorMaker:
+    def __init__(self, script: Script) -> None:
+        # The script holds this, and a cycle would keep the user's objects until a collection.
+        self.script: Script = weakref.proxy(script)
+        self.ctx = script.ctx
+        self._users = collections.Counter(x.storage for x in script.reached_tensors)
+        self._spent = gradients.Spent(self.ctx) if self.ctx.gradients else None
+
+    def output(self, operand: Operand) -> str:
+        if self._spent and (make := self._spent.maker(operand)):
+            return self.script.call(make, self.script.output(off_tape(operand.value)))
+        self.script.needs_gradient |= not operand.stop_gradient
+        return self.script.output(operand.value)
+
+    def tensor(self, tensor: SymbolicTensor) -> str:
+        return self._unless_twin(tensor, self._tensor(tensor))
+
+    def starred(self, spread: Spread) -> str:
+        """The items, to stand in a display."""
+        if spread.columns:
+            columns = (f"({self.starred(column)},)" for column in spread.columns)
+            return "*" + self.script.call(_rows, self.script.constant(spread.kind), *columns)
+        items = spread.items
+        shape: Any = items.type.shape
+        is_padded = None not in shape  # So that it may be empty.
+        if is_padded:
+            items = p.list_append(items, p.undefined(TensorType(items.dtype, shape)))
+        stacked = self.output(Operand(p.list_join(items, 0, True), None, spread.stop_gradient))
+        rows = f"{stacked}.tolist()" if spread.kind in numbers.DTYPES else f"{stacked}.unbind()"
+        if not spread.stop_gradient and has_used_items(self.ctx.graph, spread.items):
+            rows = self.script.call(refusing_hooks, rows)
+        return f"*{rows}[:-1]" if is_padded else f"*{rows}"
+
+    def _tensor(self, tensor: SymbolicTensor) -> str:
+        storage, operand = tensor.storage, tensors.operand_of(tensor)
+        is_alone = self._users[storage] <= 1 and not storage.origin
+        if storage.which is not None and not tensor.views and (older := self._older(tensor)):
+            own = self.output(operand) if is_alone else self.script.name(storage)
+            return f"{{{older}}}.get({self.script.output(storage.which)}.item(), {own})"
+        if is_alone and (operand.strides is None or not tensor.views):
+            return self.output(operand)
+        if tensor.views and not operand.stop_gradient and operand.value in self._operands:
+            return self.output(operand)  # A new view would not lead to what used this one.
+        # Whoever gets it can see that it is a view, so it has to be one.
+        name = self.script.name(storage)
+        for view in tensor.views:
+            name = self._view(view, name, not operand.stop_gradient)
+        if operand.stop_gradient and tensor.is_cut:
+            name = f"{name}.detach()"
+        return name
+
+    def _unless_twin(self, tensor: SymbolicTensor, own: str) -> str:
+        """A hook must see the gradient of a tensor that the code hands out under two names."""
+        if (value := self._taped.get(tensor)) is None or not self._twins.get(value):
+            return own
+        for other, twin in self._taped.items():
+            if twin in self._twins[value] and id(other) in self.script.named:
+                differ = self.script.output(self._ages.order(value, twin))
+                own = f"({own} if {differ}.item() else {self.script.name(other)})"
+        return own
+
+    @functools.cached_property
+    def _taped(self) -> dict[SymbolicTensor, Value]:
+        whole = [
+            x
+            for x in self.script.reached
+            if type(x) is SymbolicTensor and not (x.views or x.is_cut)
+        ]
+        contents = {x: x.storage.contents for x in whole if not x.origin}
+        return {x: own.value for x, own in contents.items() if not own.stop_gradient}
+
+    @functools.cached_property
+    def _twins(self) -> dict[Value, set[Value]]:
+        return possible_twins(self.ctx.graph, self._taped.values())
+
+    @functools.cached_property
+    def _ages(self) -> Ages:
+        return Ages(self.ctx.graph)
+
+    @functools.cached_property
+    def _operands(self) -> set[Value]:
+        return {value for node in self.ctx.graph.body.walk() for value in node.inputs}
+
+    def _older(self, merged: SymbolicTensor) -> str:
+        """The tensors that a merged one may be and that someone else can still see, by number."""
+        return ", ".join(
+            f"{number}: {self.script.name(tensor)}"
+            for tensor, number in self.ctx.numbered.items()
+            if tensor.storage in merged.storage.links
+            and (tensor in self.script.reached_tensors or tensor.origin)
+        )
+
+    def _view(self, view: View, base: str, is_taped: bool) -> str:
+        given: list[str] = []
+
+        def slot(leaf: Any) -> Any:
+            if leaf is view.base:
+                given.append(base)
+            elif type(leaf) is Operand:
+                given.append(self.script.output(leaf.value))
+            elif type(leaf) is Scalar:
+                given.append(f"{self.script.output(leaf.value)}.item()")
+            elif type(leaf) is Polynomial:
+                given.append(self.script.name(numbers.integer(leaf)))
+            else:
+                return leaf
+            return _Given(len(given) - 1)
+
+        arguments = map_nest(slot, (view.args, view.kwargs))
+        return self.script.call(
+            _view_taker(view.kernel.function, arguments, view.position, is_taped), *given
+        )
+
+
+class _Given(int):
+    """Stands for an argument of a view's kernel that each call supplies."""
+
+
+def _view_taker(function: Any, arguments: Any, position: int, is_taped: bool) -> Callable[..., Any]:
+    def take_view(*given: Any) -> Any:
+        args, kwargs = map_nest(lambda x: given[x] if type(x) is _Given else x, arguments)
+        with eager.grad_mode(is_taped):
+            results = leaves(function(*args, **kwargs))
+        return [result for result in results if isinstance(result, host.Tensor)][position]
+
+    return take_view
+
+
+def _rows(cls: type, *columns: Any) -> list[Any]:
+    return [kinds.assemble(cls, row) for row in zip(*columns, strict=True)]

@@ -1,0 +1,125 @@
+"""Keeps a trace from changing one of two things that it takes for two, and that may be one.
+
+A tensor that leaves a branch or a loop is a new one, *linked* to those that it may be. Objects
+from outside are two in this call, and guards see to it that they are in later ones.
+"""
+
+import collections
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
+
+from oarlock.capture.breaks import Break, Unsupported
+from oarlock.capture.state import forms
+from oarlock.capture.state.context import Context, Restart
+from oarlock.capture.state.values import Origin, Spread, Storage, SymbolicTensor
+from oarlock.graph import sizes
+from oarlock.host import tensors as host
+
+
+def link(ctx: Context, *storages: Storage) -> frozenset[Storage]:
+    """The links of something new that may be any of these."""
+    ctx.linked.update(storages)
+    return frozenset().union(*(storage.aliases for storage in storages))
+
+
+def identities(ctx: Context, tensor: SymbolicTensor) -> frozenset[SymbolicTensor]:
+    """The tensors that in eager may be this very object, itself among them."""
+    return ctx.merged_from.get(tensor, frozenset()) | {tensor}
+
+
+def refuse_shared_memory(ctx: Context, storage: Storage) -> None:
+    """Before a write, which would not reach a linked tensor that someone can still see."""
+    if not storage.links and storage not in ctx.linked:
+        return
+    own = storage.aliases
+    for other in _visible(ctx, own):
+        if other is not storage and not own.isdisjoint(theirs := _storages(other)):
+            _refuse(ctx, own | theirs, "a tensor is written")
+
+
+def refuse_shared_object(ctx: Context, tensor: SymbolicTensor) -> None:
+    """Before a change to the shape or the flags of a tensor, which its views do not share."""
+    if tensor not in ctx.merged_from and tensor.storage not in ctx.linked:
+        return
+    own = identities(ctx, tensor)
+    for other in _visible(ctx, own):
+        is_other = type(other) is SymbolicTensor and other is not tensor
+        if is_other and not own.isdisjoint(identities(ctx, other)):
+            _refuse(ctx, tensor.storage.aliases | other.storage.aliases, "a tensor is changed")
+
+
+def refuse_copies(ctx: Context, reached: list[Any], cause: Break) -> None:
+    """At a break, no tensor may turn into a copy of one that the code can still see."""
+    seen = {value for value in reached if type(value) is Storage}
+    for value in reached:
+        links = value.links if type(value) in (Storage, Spread) else frozenset()
+        if any(other.origin or other in seen for other in links & ctx.copied):
+            _keep_apart(ctx, _storages(value), cause)
+
+
+def _visible(ctx: Context, suspects: Iterable[Storage | SymbolicTensor]) -> Iterator[Any]:
+    """All that the code can reach, and those of the suspects that the caller has."""
+    yield from (suspect for suspect in suspects if suspect.origin)
+    yield from ctx.heap.reachable([*ctx.frame_roots(), *ctx.heap.roots()])
+
+
+def _storages(value: Any) -> frozenset[Storage]:
+    if type(value) is Storage:
+        return value.aliases
+    return value.links if type(value) is Spread else frozenset()
+
+
+def _refuse(ctx: Context, storages: frozenset[Storage], deed: str) -> NoReturn:
+    reason = f"{deed} that may or may not be another one, depending on the path"
+    _keep_apart(ctx, storages, Break("aliased-write", reason, ctx.user_location()))
+    raise Unsupported("aliased-write", reason)
+
+
+def _keep_apart(ctx: Context, storages: frozenset[Storage], cause: Break) -> None:
+    """Past a break, copies would be written. So the forks that led to them become the breaks."""
+    lessons = ctx.lessons
+    sites = {ctx.link_sites[storage] for storage in storages if storage in ctx.link_sites}
+    sites -= lessons.unforked.keys() | lessons.loop_failures.keys()
+    if sites and not ctx.open_loops:
+        for site in sites:
+            lessons.avoid(site, cause)
+        raise Restart
+
+
+def guard_written_inputs(ctx: Context) -> None:
+    """In a graph no two inputs share memory, so a write to one would not reach the other."""
+    if not ctx.written_inputs:
+        return
+    inputs = [x for _, x in ctx.input_tensors.values()]
+    facts = [(_fixed_bytes(x), x.storage in ctx.written_inputs) for x in inputs]
+    if host.overlap([real for real, _ in ctx.input_tensors.values()], facts):
+        ctx.lessons.inputs_overlap = True
+        raise Restart
+    codes, constant = ", ".join(x.origin.code for x in inputs if x.origin), ctx.guards.constant
+    test = f"not {constant(host.overlap)}([{codes}], {constant(facts)})"
+    ctx.guards.require(test, "no input that is written shares memory with another")
+
+
+def guard_identities(ctx: Context) -> None:
+    """Objects that were written, or told apart, must not turn out to be one in a later call."""
+    groups: dict[type, list[Origin]] = collections.defaultdict(list)
+    identified = set()
+    inputs = [(tensor, tensor.origin) for _, tensor in ctx.input_tensors.values()]
+    for value, origin in [*inputs, *((e.value, e.origin) for e in ctx.heap.outside.values())]:
+        groups[type(value)] += [origin] if origin else []
+        if id(value) in ctx.heap.identified:
+            identified.add(type(value))
+    for cls in identified:
+        codes = tuple(origin.code for origin in groups[cls])
+        if len(codes) > 1:
+            words = f"no two of the {len(codes)} {cls.__name__} objects are one"
+            ctx.guards.require(forms.Distinct(codes), words)
+
+
+def _fixed_bytes(tensor: SymbolicTensor) -> int | None:
+    """Those of a contiguous input, where the graph accepts no other number."""
+    value = tensor.first_value
+    count = sizes.product(value.shape)
+    if tensor.operand.strides is None and isinstance(count, int):
+        return count * value.dtype.itemsize
+    return None
