@@ -245,3 +245,29 @@ def test_a_flag_of_numpy_is_inverted_as_numpy_does(test):
 
 def test_a_builtin_that_lacks_an_argument_raises():
     agrees(lambda x: (x + 1, bool({}.setdefault())), (ramp(2),), breaks=["raises"])
+
+
+def writes_through_a_view(mask, n):
+    mask[n][0] = 1
+
+
+def writes_through_an_older_view(mask, n):
+    first = mask[0]
+    first[0] = n
+
+
+def writes_behind_a_view(mask, n):
+    rows = mask[:n]
+    mask[0] = 1
+    return rows
+
+
+@pytest.mark.parametrize(
+    "write", [writes_through_a_view, writes_through_an_older_view, writes_behind_a_view]
+)
+def test_views_of_an_array_share_its_memory_when_a_size_varies(write):
+    def f(x):
+        mask = np.zeros((5, 2))
+        return x + 1, write(mask, len(x)), mask
+
+    agrees(f, (ramp(2),), (ramp(3),), (ramp(4),), graphs=None, breaks=["outside-state"])

@@ -366,6 +366,16 @@ def arithmetic_comes_before_joining(x):
     return x + 1, items, same_items, shape, same_shape, added, repeated
 
 
+class Sevens(list):
+    def __getitem__(self, index):
+        return 7
+
+
+@whole
+def reversed_reads_the_storage(x):
+    return x + 1, list(reversed(Sevens([1, 2]))), list(reversed(x)), list(reversed("ab"))
+
+
 @whole
 def sets_keep_their_order(x):
     grown = {8 * k for k in range(7)}

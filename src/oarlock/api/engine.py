@@ -15,13 +15,9 @@ from oarlock.api import logs
 from oarlock.api.recompiling import what_changed
 from oarlock.api.specs import Call, FunctionSpec
 from oarlock.capture.breaks import HARMLESS, Break, ConversionError
-from oarlock.capture.interpreter.eager import (
-    EagerMachine,
-    call_while_handling,
-    caller_at,
-    drop_own_frames,
-)
+from oarlock.capture.interpreter.eager import EagerMachine
 from oarlock.capture.interpreter.frames import Position
+from oarlock.capture.interpreter.tracebacks import call_while_handling, caller_at, drop_own_frames
 from oarlock.capture.rules.output import take_log
 from oarlock.capture.segments import ENTRY, Miss, Pause, Point, Trace, trace
 from oarlock.capture.state.context import Request

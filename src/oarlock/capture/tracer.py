@@ -5,7 +5,6 @@ from typing import Any
 from oarlock.capture import rules  # noqa: F401 - Fills the table.
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.control.paths import Stop
-from oarlock.capture.interpreter.eager import traceback_at
 from oarlock.capture.interpreter.frames import Frame, Position
 from oarlock.capture.interpreter.machine import Machine, Raised
 from oarlock.capture.limits import Limits
@@ -92,11 +91,6 @@ class Tracer(Machine):
 
     def set_field(self, owner: Any, name: str, value: Any) -> None:
         objects.set_field(self.ctx, owner, _descriptor(owner, name), value)
-
-    def passing(self, frame: Frame, error: BaseException) -> None:
-        if not frame.routine.is_polyfill:
-            rest = self.get_field(error, "__traceback__")
-            self.set_field(error, "__traceback__", traceback_at(frame, rest))
 
     def new_generator(self, frame: Frame) -> Any:
         assert frame.entry is not None

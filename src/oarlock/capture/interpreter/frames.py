@@ -7,6 +7,7 @@ import itertools
 import os
 import sysconfig
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import CodeType
@@ -192,3 +193,22 @@ class Frame:
         frame = cls(position.routine, position.scope, [], pc=position.pc)
         frame.load(values)
         return frame
+
+    def variables(self, read_cell: Callable[[Any], Any]) -> dict[str, Any]:
+        code = self.routine.code
+        cells = code.co_cellvars + code.co_freevars
+        pairs = zip(self.routine.names, self.locals, strict=True)
+        values = {
+            name: read_cell(value) if name in cells and value is not ABSENT else value
+            for name, value in pairs
+        }
+        return {name: value for name, value in values.items() if value is not ABSENT}
+
+    def super_arguments(self, read_cell: Callable[[Any], Any]) -> tuple[Any, Any] | None:
+        """What `super()` finds here."""
+        code, names = self.routine.code, self.routine.names
+        if not code.co_argcount or "__class__" not in code.co_freevars:
+            return None
+        first = read_cell(self.locals[0]) if names[0] in code.co_cellvars else self.locals[0]
+        cls = read_cell(self.locals[names.index("__class__")])
+        return None if first is ABSENT or cls is ABSENT else (cls, first)

@@ -11,6 +11,7 @@ from types import CellType, FunctionType
 from typing import Any
 
 from oarlock.capture.interpreter.frames import Frame, Position
+from oarlock.capture.interpreter.tracebacks import traceback_at
 from oarlock.capture.polyfills import opcodes
 from oarlock.capture.polyfills.markers import ABSENT, DONE, NULL
 
@@ -52,9 +53,6 @@ class Machine:
     def namespace(self, frame: Frame) -> dict[str, Any]:
         return frame.scope.globals
 
-    def passing(self, frame: Frame, error: BaseException) -> None:
-        """An exception arrives in a frame."""
-
     def step(self) -> None:
         frame = self.frames[-1]
         op, arg, _, _ = frame.routine.instructions[frame.pc]
@@ -84,8 +82,9 @@ class Machine:
     def unwind(self, error: BaseException, is_new: bool = True) -> None:
         while self.frames:
             frame = self.frames[-1]
-            if is_new:
-                self.passing(frame, error)
+            if is_new and not frame.routine.is_polyfill:
+                rest = self.get_field(error, "__traceback__")
+                self.set_field(error, "__traceback__", traceback_at(frame, rest))
             if handler := frame.handler:
                 frame.stack[handler.depth :] = [0, error] if handler.pushes_offset else [error]
                 frame.pc = handler.target

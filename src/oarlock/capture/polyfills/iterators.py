@@ -113,16 +113,16 @@ class TableIterator(Iterator):
 
 
 class Reversed(Iterator):
-    __slots__ = ("left", "sequence")
+    __slots__ = ("item_at", "left", "sequence")
 
-    def __init__(self, items: Any) -> None:
-        self.sequence, self.left = items, len(items)
+    def __init__(self, length: Any, item_at: Any, items: Any) -> None:
+        self.sequence, self.item_at, self.left = items, item_at, length(items)
 
     def advance(self, default: Any) -> Any:
         if prefer_branch(self.left > 0):
             self.left -= 1
             if type(self.sequence) is not list or self.left < len(self.sequence):
-                return self.sequence[self.left]
+                return self.item_at(self.sequence, self.left)
             self.left = 0
         return default
 

@@ -12,7 +12,7 @@ from typing import Any
 from oarlock.capture.polyfills.iterators import TableIterator
 from oarlock.capture.polyfills.mappings import stored_keys
 
-_SET_LIKE: tuple[type, ...] = (set, frozenset, type({}.keys()), type({}.items()))
+_SET_LIKE: Any = (set, frozenset, type({}.keys()), type({}.items()))
 
 
 def table_of(view: Any) -> Any:

@@ -45,11 +45,9 @@ from oarlock.host.kernels import is_op, kernel_of
 FORCE_DYNAMIC = "_oarlock_force_dynamic"
 """The attribute that `force_dynamic` leaves on a function."""
 
-_PURE_MODULES = re.compile(
-    r"c?math|_operator|unicodedata|re|textwrap|numpy(\.(?!random|testing).*)?"
-)
+_PURE_MODULES = re.compile(r"c?math|unicodedata|re|textwrap|numpy(\.(?!random|testing).*)?")
 _IMPURE_NAMES = re.compile(
-    r"(load|save|set|get|genfrom|from(?=file)|to(?=file)|dump|memmap|errstate|printoptions|iconcat).*"
+    r"(load|save|set|get|genfrom|from(?=file)|to(?=file)|dump|memmap|errstate|printoptions).*"
 )
 _PURE_BUILTINS = {id(f) for f in (ord, chr, bin, hex, oct, ascii, str.maketrans, bytes.fromhex)}
 _OPAQUE_MODULES = re.compile(

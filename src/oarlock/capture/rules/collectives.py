@@ -3,7 +3,7 @@
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported, will_raise
-from oarlock.capture.interpreter.eager import caller_at
+from oarlock.capture.interpreter.tracebacks import caller_at
 from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.table import add_rule_with, rule
 from oarlock.capture.state import tensors

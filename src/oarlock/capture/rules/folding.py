@@ -4,7 +4,6 @@ On constants the call is made once, now. On what varies it is made again by ever
 guards, and its result is one more value from outside.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from oarlock.capture.breaks import Unsupported, will_raise
 from oarlock.capture.interpreter.machine import Raised
 from oarlock.capture.polyfills import views
 from oarlock.capture.polyfills.builtins import Range
+from oarlock.capture.rules import arrays
 from oarlock.capture.rules.late_calls import late_call
 from oarlock.capture.state import dicts, kinds, lists, numbers
 from oarlock.capture.state.context import Context
@@ -37,6 +37,7 @@ class Reader:
         self.has_varying = False
         self.has_outside = False
         self.has_arrays = False
+        self.own_arrays: list[Any] = []
 
     def real(self, value: Any, depth: int = 0) -> Any:
         ctx = self.ctx
@@ -62,8 +63,10 @@ class Reader:
     def _array(self, array: Any) -> Any:
         is_outside = id(array) in self.ctx.heap.outside
         self.has_arrays, self.has_outside = True, self.has_outside or is_outside
+        if not is_outside:
+            self.own_arrays.append(array)
         # A write fails, and so becomes a break.
-        return _read_only(array) if is_outside or self.ctx.heap.is_forked else array
+        return arrays.read_only(array) if is_outside or self.ctx.heap.is_forked else array
 
     def _parts(self, value: Any) -> Any:
         cls = type(value)
@@ -131,7 +134,7 @@ def fold(
     varies = query or reader.has_varying or reader.has_outside
     code = reader.call_code(function, args, kwargs) if varies else ""
     if varies and reader.has_arrays:  # The call that every run repeats must write to no array.
-        real_args, real_kwargs = _map_arrays(_read_only, (real_args, real_kwargs))
+        real_args, real_kwargs = arrays.map_arrays(arrays.read_only, (real_args, real_kwargs))
     try:
         if reader.has_arrays or type(function) is np.ufunc:
             with np.errstate(all="raise", under="ignore"):  # Eager warns, so the call must be real.
@@ -140,10 +143,12 @@ def fold(
             result = function(*real_args, **real_kwargs)
     except Exception as error:
         if varies or reader.has_arrays or isinstance(error, FloatingPointError | Warning):
-            if reader.has_arrays and _works_on_copies(function, real_args, real_kwargs):
-                raise Unsupported("outside-state", f"`{reader.name}` writes to an array") from None
+            if reader.has_arrays and arrays.works_on_copies(function, real_args, real_kwargs):
+                raise arrays.refuse_write(ctx, reader.name) from None
             raise will_raise(f"`{reader.name}` raises or warns") from None
         raise Raised(without_history(error)) from None
+    if viewed := arrays.viewed_by(result, reader.own_arrays, real_args, real_kwargs):
+        arrays.note_views(ctx, viewed, varies)
     if varies:
         is_value = kinds.is_constant(result)
         ctx.folds[reader.name] += 1  # Names the result alike in every compilation.
@@ -187,28 +192,3 @@ def natively(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def without_history(error: BaseException) -> BaseException:
     error.__context__ = None
     return error.with_traceback(None)
-
-
-def _works_on_copies(function: Any, args: Any, kwargs: Any) -> bool:
-    """Whether a call failed only because it may not write to its arrays."""
-    args, kwargs = _map_arrays(np.copy, (args, kwargs))
-    try:
-        with np.errstate(all="raise", under="ignore"):
-            function(*args, **kwargs)
-    except Exception:
-        return False
-    return True
-
-
-def _read_only(array: Any) -> Any:
-    view = array.view()
-    view.flags.writeable = False
-    return view
-
-
-def _map_arrays(change: Callable[[Any], Any], nest: Any) -> Any:
-    if type(nest) in (list, tuple):
-        return type(nest)(_map_arrays(change, item) for item in nest)
-    if type(nest) is dict:
-        return {key: _map_arrays(change, item) for key, item in nest.items()}
-    return change(nest) if type(nest) is np.ndarray else nest

@@ -93,7 +93,7 @@ def _reversed(ctx: Context, value: Any, /) -> Any:
     if lookup(ctx, type_of(value), "__reversed__") is not ABSENT:
         return special(ctx, value, "__reversed__")
     special(ctx, value, "__getitem__")
-    return tail(iterators.Reversed, value)
+    return tail(iterators.Reversed, len, operator.getitem, value)
 
 
 def _aggregate(ctx: Context, function: Any, polyfill: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported, will_raise
-from oarlock.capture.interpreter.eager import caller_at
+from oarlock.capture.interpreter.tracebacks import Caller, caller_at
 from oarlock.capture.rules.folding import Reader, fold
 from oarlock.capture.rules.metadata import as_shape
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, rule
@@ -21,6 +21,7 @@ from oarlock.host import tensors as host
 from oarlock.host.kernels import Kernel
 from oarlock.ops.calls import Slot, call, map_nest
 
+_DEEPEST = 20
 _log = threading.local()
 
 
@@ -37,10 +38,10 @@ def _frozen(ctx: Context, value: Any, depth: int = 0) -> Any:
         return tensors.new_tensor(tensors.operand_of(value))
     if cls is Varying:
         return value
-    if depth < 20 and cls in (list, tuple, host.Size):
+    if depth < _DEEPEST and cls in (list, tuple, host.Size):
         items = [_frozen(ctx, item, depth + 1) for item in lists.contents(ctx, value)]
         return as_shape(items) if cls is host.Size else cls(items)
-    if depth < 20 and cls is dict and all(map(kinds.is_constant, dicts.keys_of(ctx, value))):
+    if depth < _DEEPEST and cls is dict and all(map(kinds.is_constant, dicts.keys_of(ctx, value))):
         return {
             key: _frozen(ctx, item, depth + 1) for key, item in dicts.entries_of(ctx, value).items()
         }
@@ -57,9 +58,16 @@ def _defer(ctx: Context, level: int, function: Any, args: Any, kwargs: dict[str,
     frames = [frame for frame in ctx.frames if not frame.routine.is_polyfill] or ctx.frames
     frame = frames[-min(max(level, 1), len(frames))]
     caller = caller_at(frame.routine, frame.scope, frame.pc)
-    if not (ctx.heap.is_forked or ctx.logs_in_graph):
+    if ctx.heap.is_forked or ctx.logs_in_graph:
+        _log_in_graph(ctx, caller, function, args, kwargs)
+    else:
         ctx.events.append((caller, function, args, kwargs))
-        return
+
+
+def _log_in_graph(
+    ctx: Context, caller: Caller, function: Any, args: Any, kwargs: dict[str, Any]
+) -> None:
+    """Only the graph knows whether this line is reached, so a node of it notes the call."""
     inputs: list[Any] = []
     stops: list[bool] = []
 

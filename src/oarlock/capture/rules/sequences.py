@@ -191,5 +191,5 @@ for _base in (list, tuple):
     add_rule_with(method(_base, "__getitem__"), item, method(_base, "__getitem__"))
     add_rule_with(method(_base, "__add__"), _concatenate, _base)
 for _base in (list, collections.deque):
-    replace(method(_base, "__reversed__"), iterators.Reversed)
+    replace(method(_base, "__reversed__"), iterators.Reversed, _base.__len__, _base.__getitem__)
 replace(method(list, "sort"), sequences.sort)

@@ -4,7 +4,6 @@ import types
 from typing import Any
 
 from oarlock.capture.breaks import will_raise
-from oarlock.capture.interpreter.eager import local_variables, super_arguments
 from oarlock.capture.interpreter.machine import Raised
 from oarlock.capture.polyfills import opcodes, protocols
 from oarlock.capture.polyfills.markers import ABSENT
@@ -49,7 +48,7 @@ def _load_global(ctx: Context, namespace: Any, builtins: Any, name: str) -> Any:
 def _locals(ctx: Context, /) -> Any:
     frame = ctx.frames[-1]
     frame.locals[:] = [read(ctx, value) for value in frame.locals]
-    return local_variables(frame, lambda cell: _read_cell(ctx, cell))
+    return frame.variables(lambda cell: _read_cell(ctx, cell))
 
 
 @rule(vars)
@@ -85,7 +84,7 @@ def _globals(ctx: Context, /) -> Any:
 
 @rule(super)
 def _super(ctx: Context, /, *args: Any) -> Any:
-    args = args or super_arguments(ctx.frames[-1], lambda c: _read_cell(ctx, read(ctx, c))) or ()
+    args = args or ctx.frames[-1].super_arguments(lambda c: _read_cell(ctx, read(ctx, c))) or ()
     if len(args) != 2 or not issubclass(type(args[0]), type):
         raise will_raise("`super` has no class or no instance")
     start, owner = args[0], ctx.resolve(read(ctx, args[1]))

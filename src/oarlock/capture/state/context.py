@@ -32,6 +32,7 @@ class Lessons:
     restarts: int = 0
     ids_escape: bool = False
     inputs_overlap: bool = False
+    writes_arrays: bool = False  # A write to a NumPy array is a break. See `rules.arrays`.
     inverts_flags: bool = False  # `~` tells a bool of NumPy's from the one that a graph gives.
     enables_gradients: bool = False  # The code turns on the grad mode that its caller had off.
 
