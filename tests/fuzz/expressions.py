@@ -379,3 +379,11 @@ def through_python(w, x):
     if not w.is_exported:
         forms += [f"{x} + self.count", f"{x} - paddle.to_tensor({w.like(x)}.numpy().copy() * 2)"]
     return w.pick(*forms)
+
+
+@maker(3, ROUGH, needs_float=True)
+def derivative(w, x):
+    if w.mode != "backward":
+        return f"{x} * {x}"
+    source = w.pick(*w.variables)
+    return f"paddle.grad(total([{x}]), {source}, retain_graph=True, create_graph={w.flag()})[0]"

@@ -45,6 +45,10 @@ class Variable(NamedTuple):
     def rank(self):
         return len(self.dims)
 
+    @property
+    def is_made(self):
+        return self.name.startswith("v")
+
     def as_given(self, below=0):
         shapes = tuple(tuple(dim[call] for dim in self.dims) for call in range(CALLS))
         return Given(self.dtype, shapes, below)
@@ -177,9 +181,12 @@ class Writer:
                 exec(code, names)
                 if not self.is_tame(names[name]):
                     return None
-            dims = tuple(zip(*(names[name].shape for names in self.scopes), strict=True))
+            return self.as_it_is(name)
         except Exception:
             return None
+
+    def as_it_is(self, name):
+        dims = tuple(zip(*(names[name].shape for names in self.scopes), strict=True))
         return Variable(name, str(self.scopes[0][name].dtype).removeprefix("paddle."), dims)
 
     def assignment(self, name, x):
@@ -223,20 +230,28 @@ class Writer:
         if x.rank and self.chance(0.1):
             return f"{x}.shape[{self.axis(x)}] {self.pick('> 4', '% 2 == 0', '== 1')}"
         return self.pick(
-            f"{x}.astype('float32').sum() > {self.between(-2, 2)}",
+            f"{x}.astype('float32').sum() > {self.between(-2, 2) + 0.13}",  # No sum ties.
             f"{other}.flatten()[0] <= {other}.flatten()[-1]",
             str(self.new((), "bool")),
             str(self.new((), "bool")),
         )
 
-    def block(self, x, depth):
-        """Lines that keep the type of `x`."""
-        inner = lambda: [f"    {line}" for line in self.block(x, depth - 1)]  # noqa: E731
-        lines = []
+    def resize(self, x):
+        axis = self.axis(x)
+        part = f"{x}[{':, ' * axis}{self.pick(':1', '::2', '-2:')}]"
+        return f"{x} = " + self.pick(part, f"paddle.concat([{x}, {part}], {axis})")
+
+    def block(self, changed, depth):
+        """Lines that change some of the variables, and mostly keep their types."""
+        inner = lambda: [f"    {line}" for line in self.block(changed, depth - 1)]  # noqa: E731
+        listed, lines = ", ".join(map(str, changed)), []
         for _ in range(self.between(1, 2)):
+            x = self.pick(*changed)
             kind = self.pick("update", "update", "write", *_NESTED * (depth > 0))
             trips, count = self.new((), "int64", 4), f"n{len(self.given)}"
-            if kind == "update":
+            if kind == "update" and x.rank and self.chance(0.1):
+                lines += [self.resize(x)]
+            elif kind == "update":
                 lines += [self.update(x)]
             elif kind == "write":
                 lines += [f"{x} = {x}.clone()", self.write(x)]
@@ -248,8 +263,9 @@ class Writer:
                 lines += inner()
                 lines += [f"    if {self.test(x)}:", "        break"] * self.chance(0.3)
             elif kind == "def":
-                lines += [f"def inner({x}):", f"    if {self.test(x)}:", f"        return {x}"]
-                lines += [*inner(), f"    return {x}", f"{x} = inner({x})"]
+                lines += [f"def inner({listed}):", f"    if {self.test(x)}:"]
+                lines += [f"        return {listed}", *inner(), f"    return {listed}"]
+                lines += [f"{listed} = inner({listed})"]
             else:
                 lines += [f"{count} = 0", f"while {count} < 3 and {self.test(x)}:", *inner()]
                 lines += [f"    {count} += 1"]
@@ -259,7 +275,8 @@ class Writer:
         """Lines, and the name of what they define or change."""
         own, share = x._replace(name=name), self.random.random()
         if share < 0.08 and self.attempt([start := f"{name} = {x}.clone()"], name):
-            return [start, *self.block(own, self.pick(1, 1, 2))], name
+            others = [y for y in self.variables[-2:] if y.is_made and self.chance(0.3)]
+            return [start, *self.block([own, *others], self.pick(1, 1, 2))], name
         if share < 0.11 and self.attempt([start := f"{name} = {x}"], name):
             loop = f"for _ in range({self.new((), 'int64', 4)}):"
             body = [f"    {self.update(own)}", f"    rows.append({name})"]
@@ -305,9 +322,13 @@ class Writer:
             self.variables.append(found._replace(name="x1"))
 
     def add(self, lines, name):
+        before = [dict(names) for names in self.scopes]
         if (found := self.attempt(lines, name)) is None:
+            for names, old in zip(self.scopes, before, strict=True):
+                names.update(old)
             return
         self.lines += lines
+        self.variables = [self.as_it_is(x.name) if x.is_made else x for x in self.variables]
         if found not in self.variables:
             self.variables.append(found)
             self.made.append(found)
