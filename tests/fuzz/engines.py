@@ -117,6 +117,8 @@ def _session(path):
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     # Its own rewrites are not under test.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # In the file's order, a check of sizes fails before the op that relies on it.
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     try:
         return onnxruntime.InferenceSession(f"{path}.onnx", options)
     except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented as error:
@@ -175,8 +177,10 @@ def _fault_of(program, judge, counts):
     if name in ("native", "frozen", "paddle"):
         engine = function._engine
         failed = [cause for cause in engine.fallbacks if cause.name == "graph-failed"]
-        if failed:
+        # A wrong guess at a size from data is a known way to eager. Any other is a fault.
+        if failed and "the sizes do not meet" not in failed[0].reason:
             return f"failed: {failed[0]}"
+        counts += ["guessed wrong"] * bool(failed)
         replayed = any(own.program.replayed_because for own in engine.compilations)
         breaks = any(own.trace.stop for own in engine.compilations)
         counts += ["whole"] * (not (engine.fallbacks or breaks or replayed))

@@ -161,12 +161,10 @@ class Subject:
         seen = dict(zip([f"result {name}" for name in program.outputs], outputs, strict=True))
         held = dict(zip(program.names("x"), arguments, strict=True), **layer.state_dict())
         if program.mode == "backward":
-            seen["results on the tape"] = [
-                y.is_floating_point() and not y.stop_gradient for y in outputs
-            ]
-            if any(seen["results on the tape"]):
-                total(outputs).backward()
+            if paddle.is_tensor(loss := total(outputs)):
+                loss.backward()
             for name, x in held.items():
+                seen[f"whether {name} has a gradient"] = x.grad is not None
                 seen[f"gradient of {name}"] = paddle.zeros_like(x) if x.grad is None else x.grad
         seen |= held | {f"log {i}": x for i, x in enumerate(layer.log)} | {"count": layer.count}
         seen = {name: np.array(x.numpy() if paddle.is_tensor(x) else x) for name, x in seen.items()}

@@ -286,6 +286,11 @@ class Writer:
             x = self.pick(x, *self.variables[:2])
             line = self.write(x)
             return [line] if self.chance(0.8) else [f"if {self.test(x)}:", f"    {line}"], x.name
+        if share < 0.29 and self.mode == "infer" and x.is_made and not self.is_exported:
+            # A copy of an argument goes through a block, and must not see a later write.
+            source = self.variables[0]
+            lines = [f"{name} = {source}.clone()", f"if {self.test(x)}:", f"    {name} = -{name}"]
+            return [*lines, self.write(source)], name
         if share > 0.99 and self.mode != "infer":
             return ["with paddle.no_grad():", f"    {self.assignment(name, x)}"], name
         if share < 0.15 and self.attempt([start := f"{name} = {x}.clone()"], name):
