@@ -43,6 +43,12 @@ class Transpose(Primitive):
         return self(grad, [node.attrs["order"].index(axis) for axis in range(grad.rank)])
 
 
+def _are_made_equal(first: Size, second: Size) -> bool:
+    """Requires that if the hints have it. A broadcast is right whether or not they stay unequal."""
+    condition = sizes.equal(first, second)
+    return condition.evaluate() and current_builder().holds(condition)
+
+
 class Broadcast(Primitive):
     """Repeats the axes whose size is the literal 1, and keeps the rank.
 
@@ -55,7 +61,7 @@ class Broadcast(Primitive):
         holds = current_builder().holds
         own = [1] * (len(shape) - x.rank) + list(x.shape)
         for axis, (have, want) in enumerate(zip(own, shape, strict=True)):
-            if have != 1 and not holds(sizes.equal(have, want)):
+            if have != 1 and not _are_made_equal(have, want):
                 self.expect(holds(sizes.equal(have, 1)), "{} does not fit {}", x.type, list(shape))
                 own[axis] = 1
         x = reshape(x, own)
@@ -76,16 +82,15 @@ class Broadcast(Primitive):
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """The shape that NumPy's rule gives. `broadcast` then checks each operand against it."""
-    holds = current_builder().holds
     result: list[Size] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
             known = result[axis]
             if size == 1 or known == 1:
                 result[axis] = known if size == 1 else size
-            elif holds(sizes.equal(known, size)):
+            elif _are_made_equal(known, size):
                 result[axis] = size if isinstance(size, int) else known
-            elif holds(sizes.equal(known, 1)):
+            elif _are_made_equal(known, 1):
                 result[axis] = size
     return tuple(result)
 
