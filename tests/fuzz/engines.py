@@ -155,6 +155,12 @@ def _by_eager(program):
     return expected if is_finite or program.is_wild else None
 
 
+def _has_guessed(engine, failure):
+    """A wrong guess at a size from data is a known way to eager. Any other is a fault."""
+    nodes = (node for own in engine.compilations for node in own.trace.graph.body.walk())
+    return "` raises " in failure.reason or any(node.binds for node in nodes)
+
+
 def _fault_of(program, judge, counts):
     name, subject = program.engine, Subject(program, guarded)
     function = ENGINES[name](subject)
@@ -177,8 +183,7 @@ def _fault_of(program, judge, counts):
     if name in ("native", "frozen", "paddle"):
         engine = function._engine
         failed = [cause for cause in engine.fallbacks if cause.name == "graph-failed"]
-        # A wrong guess at a size from data is a known way to eager. Any other is a fault.
-        if failed and "the sizes do not meet" not in failed[0].reason:
+        if failed and not _has_guessed(engine, failed[0]):
             return f"failed: {failed[0]}"
         counts += ["guessed wrong"] * bool(failed)
         replayed = any(own.program.replayed_because for own in engine.compilations)
@@ -199,6 +204,10 @@ def examine(program, note=lambda: None):
             fault = _fault_of(program, judge, counts)
     except Refused:
         return refused
+    except IndexError as error:
+        if "out of range for an axis" in str(error):  # Eager does not check all indices.
+            return Outcome(counts=("invalid",))
+        fault = f"IndexError: {error}"
     except Exception as error:
         fault = f"{type(error).__name__}: {str(error).strip()[:600]}"
         if program.engine in EXPORTS and "the model needs" in fault:  # Of its sizes.

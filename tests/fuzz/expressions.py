@@ -252,6 +252,8 @@ def convolution(w, x):
 
 @maker(3, EXACT, needs_float=True, rank=3)
 def largest_in_windows(w, x):
+    if w.is_wild:  # Eager forgets what comes before a NaN.
+        return f"{x}.neg()"
     return f"F.max_pool{x.rank - 2}d({x}, {w.window(x)})"
 
 

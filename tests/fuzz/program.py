@@ -164,7 +164,8 @@ class Subject:
             if paddle.is_tensor(loss := total(outputs)):
                 loss.backward()
             for name, x in held.items():
-                seen[f"whether {name} has a gradient"] = x.grad is not None
+                if "paddle.grad" not in program.source():  # Else zeros and none may be swapped.
+                    seen[f"whether {name} has a gradient"] = x.grad is not None
                 seen[f"gradient of {name}"] = paddle.zeros_like(x) if x.grad is None else x.grad
         seen |= held | {f"log {i}": x for i, x in enumerate(layer.log)} | {"count": layer.count}
         seen = {name: np.array(x.numpy() if paddle.is_tensor(x) else x) for name, x in seen.items()}

@@ -210,7 +210,7 @@ class Writer:
         """A line that changes a tensor in place."""
         part = f"{x}[{self.subscript(x)}]" if x.rank else f"{x}[...]"
         found = self.attempt([f"trial = {part}"], "trial")
-        if found is None:  # Eager is erratic about an empty part.
+        if found is None or not all(map(min, found.dims)):  # Eager is erratic about an empty part.
             return f"{x}.zero_()"
         # Eager's answer is an accident where the source overlaps the target.
         source = f"{self.like(found)}.clone()"
