@@ -11,7 +11,8 @@ from oarlock.host.kernels import kernel_named, kernel_of
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import leaves
 from oarlock.ops.operands import Operand, Unrecordable, View
-from oarlock.ops.recording import record, write_through
+from oarlock.ops.recording import record
+from oarlock.ops.write_back import write_through
 from oarlock.runtime.replay import replay
 from oarlock.transforms.lower import lower
 from oarlock.transforms.simplify import simplify

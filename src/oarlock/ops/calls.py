@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph import Node, Op, Polynomial, Value
-from oarlock.ops.operands import Scalar
+from oarlock.ops.operands import Operand, Scalar
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,11 @@ def leaves(nest: Any) -> list[Any]:
     found: list[Any] = []
     map_nest(found.append, nest)
     return found
+
+
+def operands_in(nest: Any) -> list[Operand]:
+    """Each one once, in order."""
+    return list(dict.fromkeys(leaf for leaf in leaves(nest) if type(leaf) is Operand))
 
 
 class _Elements:

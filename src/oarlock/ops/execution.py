@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from oarlock.graph import GraphFailure, Node, Polynomial, Symbol, sizes
 from oarlock.host.eager import Tensor
 from oarlock.ops.calls import Slot, leaves
-from oarlock.ops.hazards import hazard_check
+from oarlock.ops.traits import traits_of
 
 Sizes: TypeAlias = Mapping[Symbol, int]
 Getter: TypeAlias = Callable[[Sequence[Any], Sizes], Any]
@@ -35,7 +35,7 @@ def bind_call(node: Node, may_write: bool = False) -> BoundCall:
     one. An input that is passed on as a Python number may be anything with `item()`.
     """
     kernel = node.attrs["kernel"]
-    function, check = kernel.function, hazard_check(kernel.name)
+    function, check = kernel.function, traits_of(kernel.name).check
     get_args, get_kwargs = _getter(node.attrs["args"]), _getter(node.attrs["kwargs"])
     results, writes = node.attrs.get("results", ()), node.attrs.get("writes", ())
 

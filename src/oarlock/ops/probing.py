@@ -14,16 +14,10 @@ from oarlock.graph import DType, Polynomial, Size, Symbol, current_builder, size
 from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
 from oarlock.host import eager
 from oarlock.host.kernels import Kernel
-from oarlock.ops import traits
-from oarlock.ops.calls import leaves, map_nest
+from oarlock.ops.calls import leaves, map_nest, operands_in
 from oarlock.ops.formulas import formula_for
-from oarlock.ops.hazards import (
-    checks_its_sizes,
-    hazard_check,
-    only_safe_element,
-    why_unsafe_to_probe,
-)
 from oarlock.ops.operands import KernelRaises, Operand, Scalar, Unrecordable
+from oarlock.ops.traits import Traits, traits_of
 
 MOST_CACHED = 20_000
 
@@ -64,18 +58,18 @@ class Probe:
 
     @cached_property
     def operands(self) -> list[Operand]:
-        found = leaves((self.args, self.kwargs))
-        return list(dict.fromkeys(leaf for leaf in found if type(leaf) is Operand))
+        return operands_in((self.args, self.kwargs))
 
-    def outcome(self) -> Outcome:
-        """Raises Unrecordable if the kernel fails, or does what no node can."""
-        return self._outcome
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.kernel.name)
 
     @cached_property
-    def _outcome(self) -> Outcome:
-        if traits.is_in_place(self.kernel) and any(map(_is_tensor, leaves(self.args))):
+    def outcome(self) -> Outcome:
+        """Raises Unrecordable if the kernel fails, or does what no node can."""
+        if _is_in_place(self.kernel) and any(map(_is_tensor, leaves(self.args))):
             raise Unrecordable(f"`{self.kernel.name}` writes to a tensor that has no elements yet")
-        if reason := why_unsafe_to_probe(self.kernel.name, self.args):
+        if reason := self.traits.refusal(self.args):
             raise Unrecordable(reason)
         if self.symbols is not None and self._may_trust_its_sizes():
             raise Unrecordable(f"`{self.kernel.name}` is not tried at other sizes")
@@ -101,7 +95,7 @@ class Probe:
         """Many kernels with labels, lengths or pivots never check that those fit the rest."""
         name, data = self.kernel.name, [x for x in self.operands if x not in self.elements]
         has_indices = len(data) > 1 and any(x.value.dtype.is_integer for x in data)
-        return has_indices and formula_for(name) is None and not checks_its_sizes(name)
+        return has_indices and formula_for(name) is None and not self.traits.checks_its_sizes
 
     def size(self, size: Size) -> int:
         return sizes.hint(size) if self.symbols is None else sizes.evaluate(size, self.symbols)
@@ -143,8 +137,8 @@ class Probe:
             return self._attempt(partial(self._made_up, is_plain=False))
 
     def _attempt(self, make: Callable[[Operand], Any]) -> Outcome:
-        name, check = self.kernel.name, hazard_check(self.kernel.name)
-        declared = traits.declared_writes(self.kernel, self.args, self.kwargs)
+        name, check = self.kernel.name, self.traits.check
+        declared = operands_in([self.traits.writes(self.args), self.kwargs.get("out")])
         # Only a kernel that has no formula can surprise us with a write.
         is_unknown = formula_for(name) is None
         restored = eager.generators_restored() if self.kernel.is_ordered else nullcontext()
@@ -165,13 +159,13 @@ class Probe:
             raise Unrecordable(f"`{name}` changes the shape, dtype or memory of its argument")
         if _is_tensor(result) and not eager.is_plain(result):
             raise Unrecordable(f"`{name}` gives a tensor that is not dense, or has no elements")
-        if scratch := traits.SCRATCH_RESULTS.get(name):
+        if scratch := self.traits.scratch:
             result = list(result)
             result[scratch] = [None] * len(result[scratch])
         result = map_nest(lambda leaf: self._describe(leaf, tensors), result)
         written = {self.operands.index(operand) for operand in declared}
         written.update(i for i, old in enumerate(contents) if old != tensors[i].numpy().tobytes())
-        if traits.is_in_place(self.kernel):
+        if _is_in_place(self.kernel):
             returned = [leaf for leaf in leaves(result) if type(leaf) is Found]
             aliased = {i for leaf in returned for i in (leaf.same_as, leaf.view_of)}
             written.update([i for i in aliased if i is not None] or [0])
@@ -180,7 +174,7 @@ class Probe:
     def _argument(self, leaf: Any, dummies: dict[Operand, Any]) -> Any:
         if type(leaf) is Operand:
             return dummies[leaf]
-        if type(leaf) is np.ndarray and leaf.dtype.kind in "iu" and hazard_check(self.kernel.name):
+        if type(leaf) is np.ndarray and leaf.dtype.kind in "iu" and self.traits.check:
             return np.zeros_like(leaf)  # A fatal index is reported when the graph runs.
         return self._number(leaf)
 
@@ -189,11 +183,11 @@ class Probe:
         count, array = math.prod(shape), None
         if (elements := self._elements(operand)) is not None:
             array = np.resize(np.array(elements), shape)
-        elif boxes := traits.counted_boxes(self.kernel, self.args).get(operand):
-            array = (np.arange(count) == 0).reshape(shape) * self.size(boxes.value.shape[0])
-        elif (element := only_safe_element(self.kernel.name, dtype)) is not None:
+        elif rows := self._counted_by(operand):
+            array = (np.arange(count) == 0).reshape(shape) * self.size(rows.value.shape[0])
+        elif (element := self._only_safe_element(dtype)) is not None:
             return eager.filled(shape, element, dtype, operand.device)
-        elif operand is traits.box_scores(self.kernel, self.args):
+        elif self.traits.scores is not None and operand in self._operands_at(self.traits.scores):
             array = np.broadcast_to(np.arange(shape[-1]) < UNKNOWN_SIZE_HINT, shape)
         elif dtype is DType.BOOL:
             picked = min(count, UNKNOWN_SIZE_HINT) - abs(self.nudge)
@@ -204,6 +198,20 @@ class Probe:
             is_zero = dtype.is_integer and is_plain
             return eager.filled(shape, 0 if is_zero else 1, dtype, operand.device)
         return eager.from_array(array, operand.device).astype(eager.PADDLE_DTYPES[dtype])
+
+    def _operands_at(self, position: int) -> list[Operand]:
+        return operands_in(self.args[position : position + 1])
+
+    def _counted_by(self, operand: Operand) -> Operand | None:
+        """If the operand has counts, the one whose rows they must add up to."""
+        if self.traits.counts is None:
+            return None
+        return dict(zip(*map(self._operands_at, self.traits.counts), strict=False)).get(operand)
+
+    def _only_safe_element(self, dtype: DType) -> float | None:
+        if dtype.is_integer:
+            return self.traits.safe_integer
+        return self.traits.safe_float if dtype.is_float else None
 
     def _dummy(self, operand: Operand, dummy: Any) -> Any:
         """The tensor, put on the tape and laid out as the operand is."""
@@ -235,6 +243,11 @@ class Probe:
         strides = None if 0 in leaf.shape or leaf.is_contiguous() else tuple(leaf.strides)
         facts = strides, leaf.stop_gradient, eager.device_of(leaf), same_as, view_of
         return Found(dtype, tuple(leaf.shape), *facts)
+
+
+def _is_in_place(kernel: Kernel) -> bool:
+    """Whether the kernel writes to the operands that it returns."""
+    return kernel.name.endswith("_") and not kernel.name.endswith("__")
 
 
 def _is_tensor(leaf: Any) -> bool:

@@ -5,10 +5,9 @@ from typing import Any
 
 from oarlock.graph import Polynomial, TensorType, Value, current_builder, sizes
 from oarlock.host.collectives import Collective, filled_by
-from oarlock.host.kernels import Kernel, kernel_named
+from oarlock.host.kernels import Kernel, attribute_positions
 from oarlock.ops import primitives as p
-from oarlock.ops import traits
-from oarlock.ops.calls import Slot, call, leaves, map_nest
+from oarlock.ops.calls import Slot, call, leaves, map_nest, operands_in
 from oarlock.ops.contents import known_elements
 from oarlock.ops.operands import (
     KernelRaises,
@@ -17,11 +16,11 @@ from oarlock.ops.operands import (
     Result,
     Scalar,
     Unrecordable,
-    View,
 )
 from oarlock.ops.probing import Found, Outcome, Probe
 from oarlock.ops.result_shapes import result_shapes
-from oarlock.ops.write_back import written_back
+from oarlock.ops.taping import detached, is_overwritten, on_tape_of
+from oarlock.ops.traits import traits_of
 
 
 def record(
@@ -33,7 +32,7 @@ def record(
     """
     if kernel.name == "Tensor.detach" and len(args) == 1:
         (x,) = args
-        return Recording(Result(replace(x, value=_detached(x), stop_gradient=True), view_of=x))
+        return Recording(Result(replace(x, value=detached(x), stop_gradient=True), view_of=x))
     if kernel.name == "Tensor._tensor_use_gpudnn":  # It only picks among kernels for a GPU.
         return Recording(Result(replace(args[0]), view_of=args[0]))
     if type(kernel) is Collective:
@@ -42,15 +41,27 @@ def record(
         _check_window(*args)
     if kernel.name == "embedding" and args[-1] is True and grad_enabled:
         _check_sparse_table(args[1])
-    grad_enabled = traits.GRAD_MODE.get(kernel.name, grad_enabled)
-    elements = {x: known_elements(x.value) for x in traits.size_operands(kernel, args, kwargs)}
-    probe = Probe(kernel, args, kwargs, grad_enabled, elements)
-    outcome = probe.outcome()
+    if (mode := traits_of(kernel.name).grad_mode) is not None:
+        grad_enabled = mode
+    elements = {x: known_elements(x.value) for x in _size_operands(kernel, args, kwargs)}
+    return _record_probed(Probe(kernel, args, kwargs, grad_enabled, elements))
+
+
+def _size_operands(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Operand]:
+    """The operands whose few elements may decide the sizes of the results."""
+    numbers = [args[i] for i in attribute_positions(kernel.name) if i < len(args)]
+    numbers += [kwargs.get("axis"), kwargs.get("dim")]
+    integers = [x for x in operands_in(numbers) if x.value.dtype.is_integer]
+    return operands_in(traits_of(kernel.name).sizes(args)) + integers
+
+
+def _record_probed(probe: Probe) -> Recording:
+    outcome = probe.outcome
     found = leaves(outcome.result)
     positions = tuple(i for i, leaf in enumerate(found) if _is_new(leaf, outcome))
     values: dict[int, Value] = {}
     writes: dict[Operand, Operand] = {}
-    if positions or outcome.writes or kernel.is_ordered:
+    if positions or outcome.writes or probe.kernel.is_ordered:
         outputs = _add_node(probe, outcome, positions)
         values = dict(zip(positions, outputs, strict=False))
         for (index, after), value in zip(
@@ -58,7 +69,7 @@ def record(
         ):
             old = probe.operands[index]
             new = replace(old, value=value, stop_gradient=after.stop_gradient)
-            writes[old] = new if grad_enabled else _on_tape_of(old, new)
+            writes[old] = new if probe.grad_enabled else on_tape_of(old, new)
     count = iter(range(len(found)))
 
     def result(leaf: Any) -> Any:
@@ -84,7 +95,7 @@ def _record_collective(
     kernel: Collective, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Recording:
     """It cannot be probed, and need not be: it fills tensors, which keep their types."""
-    operands = list(dict.fromkeys(x for x in leaves((args, kwargs)) if type(x) is Operand))
+    operands = operands_in((args, kwargs))
     filled = list(dict.fromkeys(filled_by(kernel.method, args)))
     if Scalar in map(type, leaves((args, kwargs))) or not set(filled) <= set(operands):
         raise Unrecordable(f"`{kernel.name}` is given something else than a tensor with elements")
@@ -96,29 +107,9 @@ def _record_collective(
 
     attrs = {"kernel": kernel, "args": map_nest(slot, args), "kwargs": map_nest(slot, kwargs)}
     attrs |= {"results": (), "writes": tuple(map(operands.index, filled))}
-    inputs, types = list(map(_detached, operands)), [x.value.type for x in filled]
+    inputs, types = list(map(detached, operands)), [x.value.type for x in filled]
     pairs = zip(filled, current_builder().add(call, inputs, types, attrs).outputs, strict=True)
-    return Recording(None, {x: _on_tape_of(x, replace(x, value=new)) for x, new in pairs})
-
-
-def write_through(view: View, base: Operand, part: Operand) -> Operand:
-    """The contents of `base` after `part` is written to a view of it.
-
-    As in eager, the base keeps its place on the tape: such a write passes no gradient to `part`.
-    """
-    contents = written_back(view, base, part, _record_untaped)
-    if contents.value.shape != base.value.shape:
-        contents = replace(contents, value=p.broadcast(contents.value, base.value.shape))
-    return _on_tape_of(base, replace(base, value=contents.value, stop_gradient=True))
-
-
-def _record_untaped(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
-    def cut(leaf: Any) -> Any:
-        if type(leaf) is not Operand or leaf.stop_gradient:
-            return leaf
-        return replace(leaf, value=_detached(leaf), stop_gradient=True)
-
-    return record(kernel, map_nest(cut, args), map_nest(cut, kwargs), False)
+    return Recording(None, {x: on_tape_of(x, replace(x, value=new)) for x, new in pairs})
 
 
 def _is_new(leaf: Any, outcome: Outcome) -> bool:
@@ -133,8 +124,8 @@ def _add_node(probe: Probe, outcome: Outcome, positions: tuple[int, ...]) -> lis
             return slots.setdefault(leaf, Slot(len(slots), True, leaf.hint))
         return slots.setdefault(leaf, Slot(len(slots))) if type(leaf) is Operand else leaf
 
-    kernel = probe.kernel
-    if kernel.is_ordered and not traits.draws_numbers(kernel, probe.args):
+    kernel, draws = probe.kernel, probe.traits.draws
+    if kernel.is_ordered and draws and not draws(probe.args):
         kernel = replace(kernel, is_ordered=False)
     written = [probe.operands[index] for index in outcome.writes]
     attrs = {
@@ -155,7 +146,7 @@ def _add_node(probe: Probe, outcome: Outcome, positions: tuple[int, ...]) -> lis
     is_taped += [probe.grad_enabled and not x.stop_gradient for x in outcome.writes.values()]
     is_inexact = [own.dtype.is_float or own.dtype.is_complex for own in types]
     cuts_all = any(is_inexact) and not any(is_taped)
-    inputs = [_detached(x) if cuts_all and type(x) is Operand else x.value for x in slots]
+    inputs = [detached(x) if cuts_all and type(x) is Operand else x.value for x in slots]
     outputs = current_builder().add(call, inputs, types, attrs, binds=fresh).outputs
     return [
         p.detach(value) if inexact and not taped and not cuts_all else value
@@ -163,42 +154,9 @@ def _add_node(probe: Probe, outcome: Outcome, positions: tuple[int, ...]) -> lis
     ]
 
 
-def _may_carry_gradient(x: Operand) -> bool:
-    if x.stop_gradient:
-        return False
-    graph = current_builder().graph
-    if x.value.node is None and x.value in graph.body.params:
-        return graph.inputs[graph.body.params.index(x.value)].requires_grad
-    return True
-
-
-def off_tape(value: Value) -> Value:
-    """The elements alone. After a write that the tape did not see, the old ones are not needed."""
-    return p.detach(value.node.inputs[1] if value.node and _is_overwritten(value) else value)
-
-
-def _is_overwritten(value: Value) -> bool:
-    node = value.node
-    return node is not None and node.op is call and node.attrs["kernel"].name == "overwritten"
-
-
-def _detached(x: Operand) -> Value:
-    return off_tape(x.value) if _may_carry_gradient(x) else x.value
-
-
-def _on_tape_of(old: Operand, new: Operand) -> Operand:
-    """A write that the tape did not see: gradients flow on as if to the old contents."""
-    value = new.value
-    if _may_carry_gradient(old):
-        kernel = kernel_named("overwritten")
-        attrs = {"kernel": kernel, "args": (Slot(0), Slot(1)), "kwargs": {}, "results": (0,)}
-        value = current_builder().add(call, [old.value, value], [old.value.type], attrs).output
-    return replace(old, value=value)
-
-
 def _check_sparse_table(table: Operand) -> None:
     """A sparse gradient can only end in a leaf, and a leaf that was written is a copy by now."""
-    if _is_overwritten(table.value) and not table.stop_gradient:
+    if is_overwritten(table.value) and not table.stop_gradient:
         raise Unrecordable("`embedding` has a sparse gradient, and its table has been written")
 
 
@@ -206,7 +164,7 @@ def _check_window(x: Operand, shape: Any = (), strides: Any = (), offset: Any = 
     """`as_strided` reads the memory around its operand, and a graph has only the operand."""
     node = x.value.node
     is_whole = x.strides is None and (
-        node is None or (node.op is call and node.attrs["kernel"].name not in traits.WINDOWS)
+        node is None or (node.op is call and not traits_of(node.attrs["kernel"].name).is_window)
     )
     numbers = [*shape, *strides, offset]
     if is_whole and all(isinstance(number, int | Polynomial) for number in numbers):

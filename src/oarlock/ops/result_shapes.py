@@ -8,6 +8,7 @@ from oarlock.graph import (
     Block,
     Builder,
     Condition,
+    DType,
     Graph,
     Polynomial,
     Shape,
@@ -19,12 +20,12 @@ from oarlock.graph import (
 )
 from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
 from oarlock.ops import primitives as p
-from oarlock.ops import traits
-from oarlock.ops.calls import fill_slots, frozen, leaves
+from oarlock.ops.calls import fill_slots, frozen, leaves, operands_in
 from oarlock.ops.formula_table import SHAPE_RULES, Declined
 from oarlock.ops.formulas import expand
 from oarlock.ops.operands import KernelRaises, Scalar, Unrecordable
 from oarlock.ops.probing import MOST_CACHED, Found, Probe
+from oarlock.ops.traits import GETITEM
 
 Shapes: TypeAlias = list[tuple[int, ...]]
 
@@ -49,9 +50,8 @@ def result_shapes(
     known = [arguments, [value.shape for value in inputs], list(probe.elements.values())]
     symbols = sizes.symbols_in(known)
     has_numbers = None in probe.elements.values() or any(type(x) is Scalar for x in arguments)
-    has_mask = traits.has_mask_subscript(probe.kernel, probe.args)
-    name = probe.kernel.name.removeprefix("legacy.")
-    if not seen or not (symbols or has_numbers or has_mask or name in traits.SIZED_BY_DATA):
+    has_mask, sized_by_data = _has_mask_subscript(probe), probe.traits.sized_by_data
+    if not seen or not (symbols or has_numbers or has_mask or sized_by_data):
         return list(seen), []
     if has_numbers or probe.elements:
         derived = _derive(attrs, inputs, seen)
@@ -72,7 +72,7 @@ def result_shapes(
 
     def settled(size: Size | None, shape: tuple[int, ...], axis: int) -> Size:
         probed = shape[axis]
-        if traits.is_sized_by_data(name, shape, axis):
+        if sized_by_data and sized_by_data(shape, axis):
             size, probed = None, UNKNOWN_SIZE_HINT
         if size is not None:
             return size
@@ -87,8 +87,13 @@ def result_shapes(
     ], fresh
 
 
+def _has_mask_subscript(probe: Probe) -> bool:
+    subscript = probe.args[1] if probe.kernel.name == GETITEM else ()
+    return any(x.value.dtype is DType.BOOL for x in operands_in(subscript))
+
+
 def _shapes_seen(probe: Probe, positions: Sequence[int]) -> Shapes:
-    found = leaves(probe.outcome().result)
+    found = leaves(probe.outcome.result)
     return [found[position].shape for position in positions]
 
 
@@ -182,10 +187,10 @@ def _variants(probe: Probe, symbols: list[Symbol], has_numbers: bool) -> list[li
 
 def _try(variant: Probe, probe: Probe, positions: Sequence[int]) -> tuple[Probe, Shapes] | None:
     try:
-        result = variant.outcome().result
+        result = variant.outcome.result
     except Unrecordable:
         return None
-    if _ranks(result) != _ranks(probe.outcome().result):
+    if _ranks(result) != _ranks(probe.outcome.result):
         _fix_symbols(probe, variant)
         return probe, _shapes_seen(probe, positions)
     return variant, _shapes_seen(variant, positions)

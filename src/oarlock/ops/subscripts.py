@@ -39,6 +39,10 @@ def _items(subscript: Any) -> Sequence[Any]:
     return subscript if isinstance(subscript, tuple) else (subscript,)
 
 
+def slices_in(subscript: Any) -> list[slice]:
+    return [item for item in _items(subscript) if isinstance(item, slice)]
+
+
 def picks_after_new_axis(subscript: Any) -> bool:
     """Eager then indexes other axes than NumPy does, and may write outside the tensor."""
     items = _items(subscript)
@@ -48,6 +52,5 @@ def picks_after_new_axis(subscript: Any) -> bool:
 
 def picks_from_reversed(subscript: Any) -> bool:
     """Eager may then read outside the tensor."""
-    items = _items(subscript)
-    steps = [item.step for item in items if isinstance(item, slice)]
-    return any(map(_picks, items)) and any(type(step) is int and step < 0 for step in steps)
+    is_reversed = any(type(item.step) is int and item.step < 0 for item in slices_in(subscript))
+    return is_reversed and any(map(_picks, _items(subscript)))

@@ -1,154 +1,195 @@
-"""What running a kernel on made-up operands cannot tell about it."""
+"""What running a kernel on made-up operands cannot tell about it, kernel by kernel."""
 
+import re
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeAlias
 
-from oarlock.graph import DType
-from oarlock.host.kernels import Kernel, attribute_positions
-from oarlock.ops.calls import leaves
-from oarlock.ops.operands import Operand
+from oarlock.ops import hazards
+from oarlock.ops.subscripts import picks_after_new_axis, picks_from_reversed, slices_in
 
 GETITEM, SETITEM = "Tensor._getitem_dygraph", "Tensor._setitem_dygraph"
 
-GRAD_MODE = {"Tensor.contiguous": True, "Tensor.copy_": False}
-"""Kernels that behave as under one grad mode, whichever is set."""
+Args: TypeAlias = tuple[Any, ...]
+AxisTest: TypeAlias = Callable[[tuple[int, ...], int], bool]
 
-SCRATCH_RESULTS = {"batch_norm": slice(1, None), "einsum": slice(1, None), "rnn": slice(1, 2)}
-"""Results that only the kernel's own gradient reads. They are recorded as None."""
 
-UNVERSIONED = {
-    *("batch_norm", "Tensor.copy_", "sgd_", "momentum_", "adam_", "adamw_", "merged_momentum_"),
-    *("merged_adam_", "rmsprop_", "adagrad_", "lamb_"),
+def _nothing(args: Args) -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The defaults suit most kernels. A function of `Args` gets the positional arguments."""
+
+    # Its effects.
+    grad_mode: bool | None = None  # The mode that it behaves as under, whichever is set.
+    writes: Callable[[Args], Any] = _nothing  # What it writes although its name does not say so.
+    is_versioned: bool = True  # A write raises the tensor's `inplace_version`.
+    draws: Callable[[Args], bool] | None = None  # Whether this call of a random kernel is random.
+
+    # Its results.
+    is_window: bool = False  # They may lie within a larger piece of memory.
+    is_reshape: bool = False  # They are views that keep the order of the elements.
+    scratch: slice | None = None  # Those that only its own gradient reads. They become None.
+    sized_by_data: AxisTest | None = None  # Whether data decides this axis of a result so shaped.
+    sizes: Callable[[Args], Any] = _nothing  # The tensors that it reads for sizes.
+
+    # What a probe must mind, or the process may die.
+    check: Callable[..., None] | None = None  # Raises what the kernel should, in host calls too.
+    refusal: Callable[[Args], str | None] = _nothing  # Why this call must not be tried at all.
+    safe_integer: int | None = None  # What made-up tensors must be filled with.
+    safe_float: float | None = None
+    checks_its_sizes: bool = False  # It has been seen to survive indices of sizes that do not fit.
+    counts: tuple[int, int] | None = None  # The positions of counts, and of the rows counted.
+    scores: int | None = None  # The position of the scores of boxes, of which few should be high.
+
+
+_DECLARED: list[tuple[str, dict[str, Any]]] = []
+
+
+@cache
+def traits_of(kernel: str) -> Traits:
+    matches = [facts for pattern, facts in _DECLARED if re.fullmatch(pattern, kernel)]
+    return Traits(**{name: fact for facts in matches for name, fact in facts.items()})
+
+
+def _declare(pattern: str, legacy: bool = False, **facts: Any) -> None:
+    """Gives traits to the kernels whose names match, and with `legacy` to their old forms."""
+    _DECLARED.append((rf"(legacy\.)?({pattern})" if legacy else pattern, facts))
+
+
+def _axis(which: int) -> AxisTest:
+    return lambda shape, axis: which in (axis, axis - len(shape))
+
+
+def _every_axis(shape: tuple[int, ...], axis: int) -> bool:
+    return True
+
+
+# Views and copies.
+
+_declare(
+    "reshape|view_shape|flatten|squeeze|unsqueeze|Tensor.detach|Tensor._tensor_use_gpudnn",
+    is_window=True,
+    is_reshape=True,
+)
+_declare(
+    "slice|strided_slice|index_select_strided|unbind|as_strided|transpose|diagonal|tensor_unfold"
+    "|view_dtype|as_real|as_complex",
+    is_window=True,
+)
+_declare("Tensor.contiguous", grad_mode=True)
+_declare("Tensor.copy_", grad_mode=False, writes=lambda args: args[0], is_versioned=False)
+
+
+# Indices.
+
+
+def _unsafe_read(args: Args) -> str | None:
+    return "a tensor index stands beside a reversed slice" if picks_from_reversed(args[1]) else None
+
+
+def _unsafe_write(args: Args) -> str | None:
+    if picks_after_new_axis(args[1]):
+        return "a tensor index stands after `None` in a write"
+    return _unsafe_read(args)
+
+
+_SUBSCRIPT: dict[str, Any] = {
+    "sizes": lambda args: slices_in(args[1]),
+    "check": hazards.check_subscript,
 }
-"""Kernels that write to a tensor and leave its `inplace_version` as it was."""
-
-RESHAPES = {
-    *("reshape", "view_shape", "flatten", "squeeze", "unsqueeze"),
-    *("Tensor.detach", "Tensor._tensor_use_gpudnn"),
-}
-"""Views that keep the order of the elements."""
-
-WINDOWS = RESHAPES | {
-    *(GETITEM, "slice", "strided_slice", "index_select_strided", "unbind", "as_strided"),
-    *("transpose", "diagonal", "tensor_unfold", "view_dtype", "as_real", "as_complex"),
-}
-"""Kernels whose result may lie within a larger piece of memory."""
-
-_EVERY_AXIS = None
-
-SIZED_BY_DATA: dict[str, tuple[int, ...] | None] = {
-    **dict.fromkeys(
-        [
-            *("nonzero", "where_index", "masked_select", "bincount", "nms", "segment_pool"),
-            *("reindex_graph", "graph_sample_neighbors", "weighted_sample_neighbors"),
-            "class_center_sample",
-        ],
-        (0,),
-    ),
-    **dict.fromkeys(
-        [
-            *("multiclass_nms", "multiclass_nms3", "matrix_nms", "collect_fpn_proposals"),
-            *("generate_proposals", "generate_proposals_v2", "distribute_fpn_proposals"),
-        ],
-        (-2,),  # The rows of their tables. A vector has a count for each image.
-    ),
-    **dict.fromkeys(
-        [
-            *("unique", "unique_consecutive", "repeat_interleave_with_tensor_index", "lstsq"),
-            *("viterbi_decode", "range", "arange", "range_v2"),
-        ],
-        _EVERY_AXIS,
-    ),
-    "sequence_mask": (-1,),
-}
-"""The axes of each result whose sizes depend on the elements of the operands."""
-
-# Tensor parameters that are read for sizes, like the numbers that `attribute_positions` finds.
-_SIZE_PARAMETERS = {
-    **dict.fromkeys(["arange", "range_v2"], (0, 1, 2)),
-    **dict.fromkeys(["linspace", "logspace"], (2,)),
-    **{f"{k}_interp": (1, 2, 3) for k in ("nearest", "linear", "bilinear", "bicubic", "trilinear")},
-}
+_declare(GETITEM, **_SUBSCRIPT, refusal=_unsafe_read, is_window=True)
+_declare(SETITEM, **_SUBSCRIPT, refusal=_unsafe_write, writes=lambda args: args[0])
+_declare("index_put_?", check=hazards.check_index_put)
+_declare("take_along_axis", check=hazards.check_places)
+_declare("put_along_axis_?", check=lambda x, at, _, axis, *rest: hazards.check_places(x, at, axis))
 
 
-# The positions of the numbers of boxes in each image, and of the boxes that they must add up to.
-_BOX_COUNTS = {
-    **dict.fromkeys(["roi_align", "roi_pool", "psroi_pool", "collect_fpn_proposals"], (2, 1)),
-    "multiclass_nms3": (2, 0),
-    "reindex_graph": (2, 1),  # Of each node's neighbours.
-    "distribute_fpn_proposals": (1, 0),
-}
+# Sizes that come from tensors.
+
+_declare("nonzero|where_index|masked_select|bincount", legacy=True, sized_by_data=_axis(0))
+_declare(
+    "unique|unique_consecutive|repeat_interleave_with_tensor_index|lstsq|range(_v2)?",
+    legacy=True,
+    sized_by_data=_every_axis,
+)
+_declare("sequence_mask", legacy=True, sized_by_data=_axis(-1))
+_declare("arange|range_v2", sized_by_data=_every_axis, sizes=lambda args: args[:3])
+_declare("linspace|logspace", sizes=lambda args: args[2:3])
+_declare("(nearest|linear|bilinear|bicubic|trilinear)_interp", sizes=lambda args: args[1:4])
 
 
-def _batch_norm_writes(args: tuple[Any, ...]) -> tuple[int, ...]:
+# Arithmetic and linear algebra.
+
+_declare(".*(div|remainder|mod).*", safe_integer=1)
+_declare("lu_unpack_?|lu_solve", legacy=True, safe_integer=1)  # Pivots count from 1.
+_declare("lu_unpack_?", check=hazards.check_pivots)
+_declare("lu_solve", check=lambda b, lu, pivots, _: hazards.check_pivots(lu, pivots))
+_declare("einsum", scratch=slice(1, None))
+
+
+# Layers and optimizers.
+
+
+def _updated_statistics(args: Args) -> Args:
     is_test, _, _, _, use_global_stats, trainable_statistics = args[5:]
-    return () if use_global_stats or (is_test and not trainable_statistics) else (1, 2)
+    return () if use_global_stats or (is_test and not trainable_statistics) else args[1:3]
 
 
-_WRITES: dict[str, Callable[[tuple[Any, ...]], tuple[int, ...]]] = {
-    SETITEM: lambda _: (0,),
-    "Tensor.copy_": lambda _: (0,),
-    "batch_norm": _batch_norm_writes,
-}
-
-_DRAWS: dict[str, Callable[[tuple[Any, ...]], bool]] = {
-    "dropout": lambda args: args[3] is not True,
-    "rrelu": lambda args: args[3] is not True,
-    "rnn": lambda args: args[12] is not True and args[5] != 0,
-}
+def _spread_over_ranks(args: Args) -> str | None:
+    return "`class_center_sample` is spread over several ranks" if args[5] != 1 else None
 
 
-def is_in_place(kernel: Kernel) -> bool:
-    """Whether the kernel writes to the operands that it returns."""
-    return kernel.name.endswith("_") and not kernel.name.endswith("__")
+_declare("batch_norm", writes=_updated_statistics, is_versioned=False, scratch=slice(1, None))
+_declare("(dropout|rrelu)_?", draws=lambda args: args[3] is not True)
+_declare("rnn_?", draws=lambda args: args[12] is not True and args[5] != 0, scratch=slice(1, 2))
+_declare("class_center_sample", legacy=True, sized_by_data=_axis(0))
+_declare("class_center_sample", refusal=_spread_over_ranks)
+_declare("(sgd|(merged_)?(momentum|adam)|adamw|rmsprop|adagrad|lamb)_", is_versioned=False)
 
 
-def declared_writes(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Operand]:
-    """The operands that a kernel writes to although its name does not say so."""
-    positions = _WRITES[kernel.name](args) if kernel.name in _WRITES else ()
-    written = leaves([[args[position] for position in positions], kwargs.get("out")])
-    return [operand for operand in written if isinstance(operand, Operand)]
+# Sequences. These kernels read the last step of each, so a length must not be 0.
 
 
-def draws_numbers(kernel: Kernel, args: tuple[Any, ...]) -> bool:
-    rule = _DRAWS.get(kernel.name.removesuffix("_"))
-    return kernel.is_ordered and (rule is None or rule(args))
+def _needing_lengths(kernel: str) -> Callable[[Args], str | None]:
+    reason = f"`{kernel}` is given no lengths"
+    return lambda args: reason if any(x is None for x in args[2:4]) else None
 
 
-def size_operands(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Operand]:
-    """The operands whose few elements may decide the sizes of the results."""
-    if kernel.name in (GETITEM, SETITEM):
-        subscript = args[1] if isinstance(args[1], tuple) else (args[1],)
-        return _operands([item for item in subscript if isinstance(item, slice)])
-    sizes = [args[i] for i in _SIZE_PARAMETERS.get(kernel.name, ()) if i < len(args)]
-    numbers = [args[i] for i in attribute_positions(kernel.name) if i < len(args)]
-    numbers += [kwargs.get("axis"), kwargs.get("dim")]
-    return _operands(sizes) + [x for x in _operands(numbers) if x.value.dtype.is_integer]
+_declare("warpctc|warprnnt|edit_distance|viterbi_decode", legacy=True, safe_integer=1)
+_declare("warpctc", refusal=_needing_lengths("warpctc"), checks_its_sizes=True)
+_declare("edit_distance", refusal=_needing_lengths("edit_distance"))
+_declare("viterbi_decode", legacy=True, sized_by_data=_every_axis)
 
 
-def counted_boxes(kernel: Kernel, args: tuple[Any, ...]) -> dict[Operand, Operand]:
-    """The operand that each operand of counts describes."""
-    positions = _BOX_COUNTS.get(kernel.name.removeprefix("legacy."))
-    if positions is None or max(positions) >= len(args):
-        return {}
-    return dict(zip(*(_operands(args[position]) for position in positions), strict=False))
+# Graphs.
+
+_declare("segment_pool", legacy=True, sized_by_data=_axis(0), checks_its_sizes=True)
+_declare(".*send_u.*", checks_its_sizes=True)
+_declare("reindex_graph", sized_by_data=_axis(0), counts=(2, 1))
+_declare("(graph|weighted)_sample_neighbors", legacy=True, sized_by_data=_axis(0))
 
 
-def is_sized_by_data(name: str, shape: tuple[int, ...], axis: int) -> bool:
-    if name == "distribute_fpn_proposals" and shape[-1] == 1:  # The place of each box given.
-        return False
-    axes = SIZED_BY_DATA.get(name, ())
-    return axes is None or axis in axes or axis - len(shape) in axes
+# Detection. Data decides the rows of a table of boxes, while a vector has a count for each image.
 
+_ROWS = _axis(-2)
 
-def box_scores(kernel: Kernel, args: tuple[Any, ...]) -> Any:
-    """Suppression compares each two boxes that score, so few should in a probe."""
-    return args[1] if "_nms" in kernel.name and len(args) > 1 else None
-
-
-def has_mask_subscript(kernel: Kernel, args: tuple[Any, ...]) -> bool:
-    return kernel.name == GETITEM and any(x.value.dtype is DType.BOOL for x in _operands(args[1]))
-
-
-def _operands(nest: Any) -> list[Operand]:
-    return [leaf for leaf in leaves(nest) if isinstance(leaf, Operand)]
+_declare(".*(roi_|_nms|proposals|yolo_box).*", checks_its_sizes=True)
+_declare("roi_align|roi_pool|psroi_pool", legacy=True, counts=(2, 1))
+_declare("nms", legacy=True, sized_by_data=_axis(0))
+_declare("multiclass_nms|matrix_nms", legacy=True, sized_by_data=_ROWS, scores=1)
+_declare("multiclass_nms3", legacy=True, sized_by_data=_ROWS, scores=1, counts=(2, 0))
+_declare("generate_proposals(_v2)?", legacy=True, sized_by_data=_ROWS)
+_declare("collect_fpn_proposals", legacy=True, sized_by_data=_ROWS, counts=(2, 1))
+_declare(
+    "distribute_fpn_proposals",
+    legacy=True,
+    # The table with one column has the place of each box that was given.
+    sized_by_data=lambda shape, axis: shape[-1] != 1 and _ROWS(shape, axis),
+    counts=(1, 0),
+)
+# A box at 1 lies beyond the last cell of the grid.
+_declare("yolo_loss|yolov3_loss", legacy=True, safe_float=0.5)

@@ -1,41 +1,59 @@
 """The kernel calls that carry a write to a view over to its base."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from oarlock.graph import DType, sizes
 from oarlock.host.eager import PADDLE_DTYPES, place_of
 from oarlock.host.kernels import Kernel, kernel_named
-from oarlock.ops import traits
+from oarlock.ops import primitives as p
 from oarlock.ops.calls import leaves, map_nest
 from oarlock.ops.operands import Operand, Recording, Result, Scalar, View
-
-Recorder = Callable[[Kernel, tuple[Any, ...], dict[str, Any]], Recording]
+from oarlock.ops.recording import record
+from oarlock.ops.subscripts import slices_in
+from oarlock.ops.taping import detached, on_tape_of
+from oarlock.ops.traits import GETITEM, SETITEM, traits_of
 
 _INVERSES = {"as_real": "as_complex", "as_complex": "as_real"}
 
 
+def write_through(view: View, base: Operand, part: Operand) -> Operand:
+    """The contents of `base` after `part` is written to a view of it.
+
+    As in eager, the base keeps its place on the tape: such a write passes no gradient to `part`.
+    """
+    contents = _written_back(view, base, part)
+    if contents.value.shape != base.value.shape:
+        contents = replace(contents, value=p.broadcast(contents.value, base.value.shape))
+    return on_tape_of(base, replace(base, value=contents.value, stop_gradient=True))
+
+
+def _record_untaped(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
+    def cut(leaf: Any) -> Any:
+        if type(leaf) is not Operand or leaf.stop_gradient:
+            return leaf
+        return replace(leaf, value=detached(leaf), stop_gradient=True)
+
+    return record(kernel, map_nest(cut, args), map_nest(cut, kwargs), False)
+
+
 def _has_varying_bounds(subscript: Any) -> bool:
     """Then the size of the part is made up, and need not fit the bounds that a probe makes up."""
-    items = subscript if type(subscript) is tuple else (subscript,)
-    bounds = leaves([item for item in items if type(item) is slice])
-    return any(type(bound) in (Operand, Scalar) for bound in bounds)
+    return any(type(bound) in (Operand, Scalar) for bound in leaves(slices_in(subscript)))
 
 
-def written_back(view: View, base: Operand, part: Operand, record: Recorder) -> Operand:
+def _written_back(view: View, base: Operand, part: Operand) -> Operand:
     def run(name: str, *args: Any) -> Operand:
-        recording = record(kernel_named(name), args, {})
+        recording = _record_untaped(kernel_named(name), args, {})
         return next(iter(recording.writes.values()), None) or recording.result.operand
 
     name, shape = view.kernel.name, list(base.value.shape)
     if 0 in part.value.shape:
         return base
-    if name in traits.RESHAPES:
+    if traits_of(name).is_reshape:
         return run("reshape", part, shape)
-    if name == traits.GETITEM and not _has_varying_bounds(view.args[1]):
-        return run(
-            traits.SETITEM, Operand(base.value, None, base.stop_gradient), view.args[1], part
-        )
+    if name == GETITEM and not _has_varying_bounds(view.args[1]):
+        return run(SETITEM, Operand(base.value, None, base.stop_gradient), view.args[1], part)
     if name == "transpose":
         order = [axis % len(shape) for axis in view.args[1]]
         return run("transpose", part, [order.index(axis) for axis in range(len(order))])
@@ -55,7 +73,8 @@ def written_back(view: View, base: Operand, part: Operand, record: Recorder) -> 
     args, kwargs = map_nest(lambda x: positions if x is view.base else x, (view.args, view.kwargs))
     if name == "as_strided" and len(args) > 3:  # Its offset is in bytes.
         args = (*args[:3], args[3] // base.value.dtype.itemsize * DType.INT64.itemsize)
-    results = [x for x in leaves(record(view.kernel, args, kwargs).result) if type(x) is Result]
+    taken = _record_untaped(view.kernel, args, kwargs).result
+    results = [x for x in leaves(taken) if type(x) is Result]
     flat, where, what = (
         run("reshape", x, [-1]) for x in (base, results[view.position].operand, part)
     )

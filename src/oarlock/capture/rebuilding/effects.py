@@ -19,7 +19,7 @@ from oarlock.capture.state.values import (
 from oarlock.graph import Value
 from oarlock.host import tensors as host
 from oarlock.host.gradients import bump_version, leave
-from oarlock.ops.recording import off_tape
+from oarlock.ops.taping import off_tape
 
 
 def update_inputs(script: Script) -> None:

@@ -19,7 +19,7 @@ from oarlock.host.gradients import refusing_hooks
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import leaves, map_nest
 from oarlock.ops.operands import Operand, Scalar, View
-from oarlock.ops.recording import off_tape
+from oarlock.ops.taping import off_tape
 from oarlock.transforms.differentiate.ages import Ages
 from oarlock.transforms.differentiate.relations import has_used_items, possible_twins
 

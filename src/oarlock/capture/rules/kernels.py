@@ -12,8 +12,8 @@ from oarlock.graph import Polynomial
 from oarlock.host import tensors as host
 from oarlock.host.kernels import Kernel
 from oarlock.ops import primitives as p
-from oarlock.ops.hazards import hazard_check
 from oarlock.ops.operands import Operand
+from oarlock.ops.traits import traits_of
 
 
 def call(ctx: Context, kernel: Kernel, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -21,7 +21,7 @@ def call(ctx: Context, kernel: Kernel, function: Any, args: Any, kwargs: dict[st
         return _join_growing(ctx, kernel.name == "stack", *args)
     if kernel.name == "unbind" and (axis := _free_axis(ctx, *args)) is not None:
         return Tail(tensor_polyfills.unbind, (args[0], axis), {})
-    if ctx.request.checks_indices and (check := hazard_check(kernel.name)):
+    if ctx.request.checks_indices and (check := traits_of(kernel.name).check):
         return Tail(checked_call, (check, function, *args), kwargs)
     return tensors.call_kernel(ctx, kernel, *args, **kwargs)
 

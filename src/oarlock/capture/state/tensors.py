@@ -27,8 +27,9 @@ from oarlock.ops.operands import (
     Unrecordable,
     View,
 )
-from oarlock.ops.recording import record, write_through
-from oarlock.ops.traits import GETITEM, SETITEM, UNVERSIONED
+from oarlock.ops.recording import record
+from oarlock.ops.traits import GETITEM, SETITEM, traits_of
+from oarlock.ops.write_back import write_through
 
 
 def new_tensor(value: Value | Operand) -> SymbolicTensor:
@@ -222,7 +223,7 @@ def _apply_writes(arguments: _Arguments, recording: Recording, grad_enabled: boo
         _check_write(ctx, arguments.tensors[old].storage, is_taped)
     for old, new in recording.writes.items():
         _write(ctx, arguments.tensors[old], new)
-        if arguments.kernel.name not in UNVERSIONED:
+        if traits_of(arguments.kernel.name).is_versioned:
             ctx.versioned_inputs.add(arguments.tensors[old].storage)
 
 

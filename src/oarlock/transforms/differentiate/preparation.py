@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 
 from oarlock.graph import Block, Graph, Node, Value
 from oarlock.ops import primitives as p
-from oarlock.ops import traits
 from oarlock.ops.autograd import gradient, landmark
 from oarlock.ops.calls import call
+from oarlock.ops.traits import traits_of
 from oarlock.transforms.differentiate.activity import spread
 from oarlock.transforms.differentiate.lists import ListCounting, is_list
 from oarlock.transforms.lower import Lowering
@@ -58,4 +58,4 @@ class _Preparation(Lowering):
             return False
         maker = viewed(new).node
         is_exposed = maker is None or maker.op is landmark
-        return is_exposed and old.node.attrs["kernel"].name not in traits.WINDOWS
+        return is_exposed and not traits_of(old.node.attrs["kernel"].name).is_window

@@ -1,0 +1,42 @@
+"""Keeps the gradients of a graph where eager's tape has them, when a call is not on that tape."""
+
+from dataclasses import replace
+
+from oarlock.graph import Value, current_builder
+from oarlock.host.kernels import kernel_named
+from oarlock.ops import primitives as p
+from oarlock.ops.calls import Slot, call
+from oarlock.ops.operands import Operand
+
+
+def _may_carry_gradient(x: Operand) -> bool:
+    if x.stop_gradient:
+        return False
+    graph = current_builder().graph
+    if x.value.node is None and x.value in graph.body.params:
+        return graph.inputs[graph.body.params.index(x.value)].requires_grad
+    return True
+
+
+def off_tape(value: Value) -> Value:
+    """The elements alone. After a write that the tape did not see, the old ones are not needed."""
+    return p.detach(value.node.inputs[1] if value.node and is_overwritten(value) else value)
+
+
+def is_overwritten(value: Value) -> bool:
+    node = value.node
+    return node is not None and node.op is call and node.attrs["kernel"].name == "overwritten"
+
+
+def detached(x: Operand) -> Value:
+    return off_tape(x.value) if _may_carry_gradient(x) else x.value
+
+
+def on_tape_of(old: Operand, new: Operand) -> Operand:
+    """A write that the tape did not see: gradients flow on as if to the old contents."""
+    value = new.value
+    if _may_carry_gradient(old):
+        kernel = kernel_named("overwritten")
+        attrs = {"kernel": kernel, "args": (Slot(0), Slot(1)), "kwargs": {}, "results": (0,)}
+        value = current_builder().add(call, [old.value, value], [old.value.type], attrs).output
+    return replace(old, value=value)
