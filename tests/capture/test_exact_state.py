@@ -32,6 +32,15 @@ def test_an_int_that_was_small_when_compiled_grows_past_64_bits():
     agrees(lambda x, n: x * (n * n % 1000), *calls, graphs=3)
 
 
+def test_a_generator_of_random_ints_does_not_keep_recompiling():
+    def f(x, state):
+        for _ in range(6):
+            state = (state * 31 + 12345) % 2**57
+        return x * (state % 1000)
+
+    agrees(f, *[(UP, seed * MULTIPLIER % 2**57) for seed in range(1, 20)], graphs=2)
+
+
 def test_arithmetic_on_a_size_grows_past_64_bits():
     calls = [(ramp(length),) for length in (2, 3, 5)]
     agrees(lambda x: x * (len(x) * MULTIPLIER % 1000), *calls, graphs=2)

@@ -9,6 +9,7 @@ from oarlock.capture.state.context import Context
 from oarlock.graph import Size, Symbol, sizes
 
 _LIMITS = [2**bits for bits in range(56, 0, -8)]  # Few, so that expressions share their guards.
+_HEADROOM = 256  # An int that is near its limit would soon fail the guard.
 
 
 def stays_small(ctx: Context, size: Size) -> bool:
@@ -21,7 +22,7 @@ def stays_small(ctx: Context, size: Size) -> bool:
             break
     else:
         return False
-    if any(hints[symbol] > limit for symbol in outside):
+    if any(hints[symbol] * _HEADROOM > limit for symbol in outside):
         return False
     for code, path in (ctx.symbol_origins[symbol]() for symbol in outside):
         ctx.guards.require(f"{-limit} <= {code} <= {limit}", f"abs({path}) <= {limit}")
