@@ -126,3 +126,13 @@ def test_put_along_axis_gives_an_overwritten_value_no_gradient():
         return x.put_along_axis(paddle.to_tensor([[0, 2, 0], [1, 1, 1]]), y, 1)
 
     agree(lambda: f, [data(2, 3), data(2, 3, seed=1)])
+
+
+def test_a_result_that_goes_to_out_keeps_its_gradient():
+    def f(x):
+        return paddle.exp(x, out=paddle.ones([2])) * 2
+
+    x = paddle.to_tensor([1.0, 2.0], stop_gradient=False)
+    same(paddle.grad(oarlock.to_static(f)(x), x), paddle.grad(f(x), x))
+    with pytest.raises(oarlock.ConversionError, match="`out`"):
+        oarlock.to_static(f, full_graph=True)(x)

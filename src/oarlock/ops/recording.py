@@ -41,6 +41,8 @@ def record(
         _check_window(*args)
     if kernel.name == "embedding" and args[-1] is True and grad_enabled:
         _check_sparse_table(args[1])
+    if kwargs.get("out") is not None and grad_enabled:
+        _check_untaped(kernel, operands_in((args, kwargs)))
     if (mode := traits_of(kernel.name).grad_mode) is not None:
         grad_enabled = mode
     elements = {x: known_elements(x.value) for x in _size_operands(kernel, args, kwargs)}
@@ -152,6 +154,12 @@ def _add_node(probe: Probe, outcome: Outcome, positions: tuple[int, ...]) -> lis
         p.detach(value) if inexact and not taped and not cuts_all else value
         for value, inexact, taped in zip(outputs, is_inexact, is_taped, strict=True)
     ]
+
+
+def _check_untaped(kernel: Kernel, operands: list[Operand]) -> None:
+    """Where eager leaves `out` on the tape depends on how `out` was made, which no probe shows."""
+    if not all(x.stop_gradient for x in operands):
+        raise Unrecordable(f"`{kernel.name}` is given `out`, and a tensor that needs a gradient")
 
 
 def _check_sparse_table(table: Operand) -> None:
