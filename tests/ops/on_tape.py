@@ -51,6 +51,13 @@ def _folding(fold):
     return lambda x, axes: fold(x, list(axes), keepdim=True)
 
 
+def _first_maximum(x, axes):
+    is_largest = x == x.max(list(axes), keepdim=True)
+    places = paddle.where(is_largest, paddle.arange(x.size).reshape(x.shape), x.size)
+    first = places.min(list(axes), keepdim=True)
+    return x.flatten().index_select(first.flatten()).reshape(first.shape)
+
+
 MOVEMENTS = (p.reshape, p.transpose, p.broadcast, p.strided_slice, p.update_slice, p.concat)
 NAMESAKES = [
     *("add", "subtract", "multiply", "divide", "maximum", "minimum", "matmul", "remainder"),
@@ -73,6 +80,7 @@ ON_TAPE = {
     p.reduce_sum: _folding(paddle.sum),
     p.reduce_prod: _folding(paddle.prod),
     p.reduce_max: _folding(paddle.max),
+    p.first_maximum: _first_maximum,
     p.reduce_min: _folding(paddle.min),
 }
 
