@@ -1,6 +1,7 @@
 """Learns what a kernel returns and writes, by running it on made-up operands."""
 
 import copy
+import hashlib
 import math
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import nullcontext
@@ -19,7 +20,7 @@ from oarlock.ops.formulas import formula_for
 from oarlock.ops.operands import KernelRaises, Operand, Scalar, Unrecordable
 from oarlock.ops.traits import Traits, traits_of
 
-MOST_CACHED = 20_000
+MOST_CACHED = 4096
 
 
 class Found(NamedTuple):
@@ -125,7 +126,7 @@ class Probe:
         if kind is slice:
             return kind, *map(self._key, (item.start, item.stop, item.step))
         if kind is np.ndarray:
-            return item.dtype.str, item.shape, item.tobytes()
+            return item.dtype.str, item.shape, hashlib.sha256(item.tobytes()).digest()
         item = self._number(item)
         return type(item), item if isinstance(item, int | float | str | None) else repr(item)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
 
 from oarlock.graph import (
     Block,
@@ -24,7 +25,7 @@ from oarlock.ops.calls import fill_slots, frozen, leaves, operands_in
 from oarlock.ops.formula_table import SHAPE_RULES, Declined
 from oarlock.ops.formulas import expand
 from oarlock.ops.operands import KernelRaises, Scalar, Unrecordable
-from oarlock.ops.probing import MOST_CACHED, Found, Probe
+from oarlock.ops.probing import Found, Probe
 from oarlock.ops.traits import GETITEM
 
 Shapes: TypeAlias = list[tuple[int, ...]]
@@ -38,7 +39,8 @@ class _Derived(NamedTuple):
     inner: set[Symbol]  # The symbols that the formula binds.
 
 
-_derivations: dict[Any, _Derived | None] = {}
+# They go with their builder, since the keys hold its graph's symbols and arrays.
+_derivations: WeakKeyDictionary[Builder, dict[Any, _Derived | None]] = WeakKeyDictionary()
 
 
 def result_shapes(
@@ -57,11 +59,10 @@ def result_shapes(
         derived = _derive(attrs, inputs, seen)
     else:
         key = frozen(attrs), *(value.type for value in inputs)
-        if key not in _derivations:
-            if len(_derivations) >= MOST_CACHED:
-                _derivations.clear()
-            _derivations[key] = _derive(attrs, inputs, seen)
-        derived = _derivations.get(key)
+        derivations = _derivations.setdefault(current_builder(), {})
+        if key not in derivations:
+            derivations[key] = _derive(attrs, inputs, seen)
+        derived = derivations[key]
     fresh: list[Symbol] = []
     if derived is not None:
         for condition in derived.conditions:

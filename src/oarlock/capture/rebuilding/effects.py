@@ -16,7 +16,6 @@ from oarlock.capture.state.values import (
     SymbolicTensor,
     Unread,
 )
-from oarlock.graph import Value
 from oarlock.host import tensors as host
 from oarlock.host.gradients import bump_version, leave
 from oarlock.ops.taping import off_tape
@@ -28,14 +27,14 @@ def update_inputs(script: Script) -> None:
     script.lines += [
         f"{x.origin.code}.stop_gradient = False" for x in ctx.started_inputs if x.origin
     ]
+    positions = {param: position for position, param in enumerate(ctx.graph.body.params)}
     for storage, before in ctx.written_inputs.items():
         if storage.origin and storage.contents is not before:
-            _write_back(script, storage, storage.origin.code, before.value)
+            _write_back(script, storage, storage.origin.code, positions[before.value])
 
 
-def _write_back(script: Script, storage: Storage, target: str, param: Value) -> None:
-    graph = script.ctx.graph
-    inputs, position = graph.inputs, graph.body.params.index(param)
+def _write_back(script: Script, storage: Storage, target: str, position: int) -> None:
+    inputs = script.ctx.graph.inputs
     inputs[position] = dataclasses.replace(inputs[position], new_contents=len(script.results))
     contents = script.output(off_tape(storage.contents.value))
     write = script.call(host.write_back, target, contents)

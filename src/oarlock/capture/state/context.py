@@ -103,6 +103,7 @@ class Context:
         self.lifted: dict[str, Any] = {}  # By the code of an origin.
         self.input_codes: list[str] = []  # An expression for each input of the graph.
         self.input_tensors: dict[int, tuple[Any, SymbolicTensor]] = {}  # By `id` of the real one.
+        self.real_tensors: dict[SymbolicTensor, Any] = {}  # The same, the other way round.
         self.number_inputs: dict[Hashable, Value] = {}
         self.symbol_origins: dict[Symbol, Callable[[], Origin]] = {}
         self.lookups: dict[tuple[int, str], Any] = {}  # Attributes of classes, by `id` and name.

@@ -240,4 +240,5 @@ def _lift_tensor(ctx: Context, origin: Origin, tensor: Any) -> SymbolicTensor:
     storage = Storage(Operand(value, strides, tensor.stop_gradient, device), origin)
     lifted = SymbolicTensor(type(tensor), storage)
     ctx.input_tensors[id(tensor)] = tensor, lifted
+    ctx.real_tensors[lifted] = tensor
     return lifted

@@ -257,4 +257,4 @@ def _write(ctx: Context, tensor: SymbolicTensor, new: Operand) -> None:
 
 def real_tensor(ctx: Context, tensor: SymbolicTensor) -> Any:
     """The input that a tensor with an origin stands for."""
-    return next(real for real, own in ctx.input_tensors.values() if own is tensor)
+    return ctx.real_tensors[tensor]
