@@ -249,3 +249,17 @@ def test_a_recursion_with_a_break_is_not_compiled_for_ever(monkeypatch, function
     calls = [(ramp(2),)] * 2
     report = agrees(function, *calls, graphs=None, breaks=["unknown-function", "too-large"])
     assert 0 < len(report.graphs) < 10
+
+
+@pytest.mark.parametrize(
+    ("limit", "breaks"),
+    [("control.paths._MOST_FORKS", ["paths-disagree"]), ("segments._MOST_RESTARTS", ["too-large"])],
+)
+def test_tests_on_tensors_are_limited(monkeypatch, limit, breaks):
+    def halve(x):
+        while x.sum() > 0.5:
+            x = x / 2
+        return x
+
+    monkeypatch.setattr(f"oarlock.capture.{limit}", 0)
+    agrees(halve, (ramp(2),), graphs=None, breaks=breaks)

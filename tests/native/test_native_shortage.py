@@ -22,12 +22,15 @@ from oarlock.ops import primitives as p
 SIDE = 3000  # A square takes 36 MB, which the C library maps on its own.
 
 
+def mapped_bytes():
+    with open("/proc/self/statm") as statm:
+        return int(statm.read().split()[0]) * resource.getpagesize()
+
+
 @contextlib.contextmanager
 def short_of_memory(megabytes=24):
     """So many are left, once the freed buffers that oarlock keeps are used up."""
-    with open("/proc/self/statm") as statm:
-        size = int(statm.read().split()[0]) * resource.getpagesize()
-    before, hoard = resource.getrlimit(resource.RLIMIT_AS), []
+    size, before, hoard = mapped_bytes(), resource.getrlimit(resource.RLIMIT_AS), []
     resource.setrlimit(resource.RLIMIT_AS, (size + 2**20, before[1]))
     try:
         with contextlib.suppress(MemoryError):
@@ -145,6 +148,14 @@ def the_backward_pass():
     assert_whole(function)
 
 
+def the_freed_buffers_that_are_kept():
+    function, x = oarlock.to_static(outer), paddle.ones([SIDE])
+    results = [function(x) for _ in range(10)]
+    held = mapped_bytes()
+    del results
+    assert held - mapped_bytes() >= 10 * 4 * SIDE**2 - 2**28
+
+
 CASES = [
     a_result_and_the_first_call,
     no_room_for_llvm,
@@ -154,6 +165,7 @@ CASES = [
     a_host_call,
     scratch_and_threads,
     the_backward_pass,
+    the_freed_buffers_that_are_kept,
 ]
 
 
