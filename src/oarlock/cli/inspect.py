@@ -11,7 +11,7 @@ from oarlock.formats.files.reading import Method, read_model
 
 def inspect(model: str, as_json: bool) -> str:
     found = read_model(model)
-    weights = {k: v for x in found.methods.values() for k, v in x.program.weights.items()}
+    weights = found.declared
     first = next(iter(found.methods.values()))
     summary = {
         "format": "json" if first.path.suffix == ".json" else "pdmodel",

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import paddle
@@ -61,14 +62,19 @@ def paddle_program(path: str) -> Any:
     return program
 
 
-def translate_legacy_program(serialized: bytes, path: str) -> None:
+def try_paddle_program(path: str) -> None:
+    """Paddle may abort the process when it reads a bad program, prints it or lets go of it."""
+    str(paddle_program(path))
+
+
+def translate_legacy_program(source: str, target: str) -> None:
     """Writes the `.json` for a `.pdmodel`. Paddle's translator may abort the process."""
-    program = core.ProgramDesc(serialized)
+    program = core.ProgramDesc(Path(source).read_bytes())
     for block in map(program.block, range(program.num_blocks())):
         for op in map(block.op, range(block.op_size())):
             _modernize(op)
     program.flush()
-    core.serialize_pir_program(core.pir.translate_to_pir(program), path, True, False, True)
+    core.serialize_pir_program(core.pir.translate_to_pir(program), target, True, False, True)
 
 
 def _modernize(op: Any) -> None:

@@ -2,10 +2,8 @@
 
 import copy
 import sys
-import tempfile
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +15,7 @@ from oarlock.api.static_function import Options, StaticFunction
 from oarlock.capture.rules.table import add_rule, replace
 from oarlock.formats.errors import Malformed
 from oarlock.formats.files.reading import Method, Model, blaming, read_model
+from oarlock.formats.files.static_program import static_program
 from oarlock.formats.to_python.function import to_python
 from oarlock.host import eager
 from oarlock.host import weights as host
@@ -50,7 +49,7 @@ class TranslatedLayer(Layer):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self._saved = model.methods
-        declared = {k: v for x in model.methods.values() for k, v in x.program.weights.items()}
+        declared = model.declared
         self._properties = list(model.properties)
         self._keys = keys = {name: f"param_{i}" for i, name in enumerate(sorted(declared))}
         for name, var in sorted(declared.items()):
@@ -105,10 +104,7 @@ class TranslatedLayer(Layer):
         """A method as a `paddle.static.Program`, for reading. Changes to it have no effect."""
         method = self._method(method_name)
         if method not in _programs:
-            with tempfile.TemporaryDirectory() as folder:
-                path = Path(folder, "program.json")
-                path.write_text(method.text, "ascii")
-                _programs[method] = host.paddle_program(str(path))
+            _programs[method] = static_program(method)
         return _programs[method]
 
     def _method(self, name: str) -> Method:

@@ -20,6 +20,7 @@ from oarlock.api.saving.methods import (
 from oarlock.api.saving.translated_layer import TranslatedLayer
 from oarlock.formats.export.preparing import Traced
 from oarlock.formats.files.locating import as_path, prefix_to_save
+from oarlock.formats.files.record import Layout
 from oarlock.formats.files.writing import write_model
 from oarlock.formats.to_paddle.model import to_paddle
 
@@ -64,8 +65,8 @@ def save(layer: Any, path: Any, input_spec: Any = None, **configs: Any) -> None:
     for name, method in traced.items():
         programs[name], own = to_paddle(method, name, prunes=not chosen.skip_prune_program)
         tensors.update(own)
-    layout = "combined" if chosen.combine_params else "per-method"
-    layout = "separate" if chosen.separate_parameters else layout
+    layout = Layout.COMBINED if chosen.combine_params else Layout.PER_METHOD
+    layout = Layout.SEPARATE if chosen.separate_parameters else layout
     write_model(prefix, programs, tensors, properties, type(target).__name__, layout)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from oarlock.formats.export.calls import as_dtype, call_like, unless_declined
 from oarlock.formats.export.subscripts import read, subscript_of_another_dtype, windows, write
+from oarlock.formats.files.program import INTERPOLATIONS
 from oarlock.graph import DType, Node, Polynomial, Value
 from oarlock.host.eager import dtype_of
 from oarlock.ops import primitives as p
@@ -23,8 +24,6 @@ from oarlock.ops.formulas.arithmetic import promoted
 from oarlock.ops.operands import Scalar
 from oarlock.ops.primitives.elementwise import COMPUTABLE
 from oarlock.transforms.rewriting import Rewriter, respelled
-
-INTERPOLATIONS = ("nearest", "linear", "bilinear", "trilinear", "bicubic")
 
 _OPERATORS = {
     "add": "add",
@@ -193,7 +192,7 @@ _RULES: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(["Tensor.clone", "Tensor.contiguous"], lambda node, x: x),
     "Tensor.copy_": lambda node, _, source, *__: source,
     "expand_as": _expand_as,
-    **{f"{kind}_interp": _interpolation for kind in INTERPOLATIONS},
+    **dict.fromkeys(INTERPOLATIONS, _interpolation),
     "cast": _cast,
     "tensor_unfold": windows,
     "exponential_": _exponential,

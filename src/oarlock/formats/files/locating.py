@@ -49,7 +49,7 @@ class Location:
 
     def named(self, name: str) -> Path:
         if name not in self.files:
-            raise MissingFileError(f"{name!r} is missing from {self.folder}")
+            raise MissingFileError(f"{name!r:.300} is missing from {self.folder}")
         return self.files[name]
 
     def methods(self) -> dict[str, Path]:

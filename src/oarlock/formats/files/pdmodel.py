@@ -4,30 +4,31 @@ Paddle's core knows how each old op maps to today's, so it translates the progra
 some bad programs, and therefore does that in a process of its own.
 """
 
-import json
-import os
-import re
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from oarlock.formats.errors import Malformed
 from oarlock.formats.files import pir_json, protobuf
+from oarlock.formats.files.apart import run_apart
 from oarlock.formats.files.program import Program, walk
+from oarlock.host.weights import translate_legacy_program
 
-_DENSE_TENSOR = 7
-_MOST_SECONDS = 600
-_TRANSLATOR = (
-    "import sys; from oarlock.host.weights import translate_legacy_program as translate;"
-    " translate(sys.stdin.buffer.read(), sys.argv[1])"
-)
+# The numbers of fields in Paddle's `framework.proto`.
+_BLOCKS = 1  # Of a program.
+_PARENT, _VARIABLES, _OPS = 2, 3, 4  # Of a block.
+_ATTRIBUTES, _SUB_BLOCK = 4, 12  # Of an op, and of an attribute.
+_NAME, _TYPE, _IS_STORED, _IS_PARAMETER, _STOPS_GRADIENT = 1, 2, 3, 5, 6  # Of a variable.
+_KIND, _DENSE_TENSOR = 1, 7  # Of a type, and its value for a tensor.
 
 
 def decode(serialized: bytes) -> tuple[Program, dict[str, Any], list[str]]:
     """The program, its JSON, and the names of all the tensors in its weights file."""
-    stored = _stored_variables(serialized)
+    blocks = [protobuf.fields(block) for block in protobuf.fields(serialized)[_BLOCKS]]
+    if not blocks or not blocks[0][_OPS]:
+        raise Malformed("it is not a Paddle program")
+    _check_tree(blocks)
+    stored = _stored_variables(blocks)
     document = _translated(serialized)
     program = pir_json.decode(document)
     for operation in walk(program.operations):  # The old format has no dependable flags here.
@@ -38,36 +39,36 @@ def decode(serialized: bytes) -> tuple[Program, dict[str, Any], list[str]]:
     return program, document, sorted(stored)
 
 
-def _stored_variables(serialized: bytes) -> dict[str, bool]:
-    """Whether each is trainable. The numbers are those of Paddle's `framework.proto`."""
-    blocks = [protobuf.fields(block) for block in protobuf.fields(serialized)[1]]
-    if not blocks or not blocks[0][4]:
-        raise Malformed("it is not a Paddle program")
+def _check_tree(blocks: list[protobuf.Message]) -> None:
+    """Paddle's translator would follow a cycle of blocks for ever."""
+    unowned = set(range(len(blocks)))
+    for position, block in enumerate(blocks):
+        unowned.discard(position)
+        if any(parent >= position for parent in protobuf.integers(block[_PARENT])):
+            raise Malformed(f"it is damaged: block {position} comes before its parent")
+        attributes = (own for op in block[_OPS] for own in protobuf.fields(op)[_ATTRIBUTES])
+        for attribute in map(protobuf.fields, attributes):
+            for child in protobuf.integers(attribute[_SUB_BLOCK]):
+                if child not in unowned:
+                    raise Malformed(f"it is damaged: block {child} cannot be in block {position}")
+                unowned.remove(child)
+
+
+def _stored_variables(blocks: list[protobuf.Message]) -> dict[str, bool]:
+    """Whether each is trainable."""
     stored = {}
-    for variable in (protobuf.fields(own) for block in blocks for own in block[3]):
-        kinds = [protobuf.fields(own)[1] for own in variable[2]]
-        if variable[3] == [1] and kinds == [[_DENSE_TENSOR]]:
-            stored[protobuf.text(variable[1])] = variable[5] != [0] and variable[6] != [1]
+    for variable in (protobuf.fields(own) for block in blocks for own in block[_VARIABLES]):
+        kinds = [protobuf.fields(own)[_KIND] for own in variable[_TYPE]]
+        if variable[_IS_STORED] == [1] and kinds == [[_DENSE_TENSOR]]:
+            is_trainable = variable[_IS_PARAMETER] != [0] and variable[_STOPS_GRADIENT] != [1]
+            stored[protobuf.text(variable[_NAME])] = is_trainable
     return stored
 
 
 def _translated(serialized: bytes) -> dict[str, Any]:
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     with tempfile.TemporaryDirectory() as folder:
-        target = Path(folder, "program.json")
-        try:
-            done = subprocess.run(
-                [sys.executable, "-P", "-W", "ignore", "-c", _TRANSLATOR, str(target)],
-                input=serialized,
-                capture_output=True,
-                env=environment,
-                timeout=_MOST_SECONDS,
-                check=False,
-            )
-        except subprocess.TimeoutExpired:
-            raise Malformed(f"Paddle did not translate it in {_MOST_SECONDS} s") from None
-        if done.returncode != 0:
-            causes = re.findall(r"^\w*Error: .*", done.stderr.decode(errors="replace"), re.M)
-            cause = causes[-1][:300] if causes else f"exit status {done.returncode}"
-            raise Malformed(f"Paddle cannot translate it to today's ops ({cause})")
-        return json.loads(target.read_bytes())
+        source, target = Path(folder, "program.pdmodel"), Path(folder, "program.json")
+        source.write_bytes(serialized)
+        failure = "Paddle cannot translate it to today's ops"
+        run_apart(translate_legacy_program, source, target, failure=failure)
+        return pir_json.parse(target.read_bytes())

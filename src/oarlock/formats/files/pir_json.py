@@ -1,8 +1,10 @@
 """Paddle's `.json` program files."""
 
 import itertools
+import json
 import math
 from collections import ChainMap
+from numbers import Number
 from typing import Any
 
 from oarlock.formats.errors import Malformed
@@ -14,6 +16,7 @@ from oarlock.formats.files.program import (
     Var,
     nesting_problem,
 )
+from oarlock.formats.files.record import KEY
 from oarlock.graph import DType
 
 PIR_VERSION = 4
@@ -43,6 +46,18 @@ _NUMBERS = {"bool": bool, "i32": int, "i64": int, "index": int, "f32": float, "f
 def encode(program: Program) -> dict[str, Any]:
     header = {"magic": "pir", "trainable": True, "version": PIR_VERSION}
     return {"base_code": header, "program": _Encoder().program(program)}
+
+
+def parse(text: bytes) -> dict[str, Any]:
+    try:
+        document = json.loads(text)  # It knows a BOM, and UTF-16.
+    except RecursionError:
+        raise Malformed("it is nested too deeply") from None
+    except ValueError as error:
+        raise Malformed(f"it is cut short, or is not JSON ({error})") from None
+    if not isinstance(document, dict) or not {"base_code", KEY} & document.keys():
+        raise Malformed("it is not a Paddle program")
+    return document
 
 
 def decode(document: Any) -> Program:
@@ -167,6 +182,8 @@ class _Encoder:
 
 def _checked(value: Any, kind: type) -> Any:
     """An editor may write 1.0 as 1, or the other way round."""
+    if type(value) is int and kind is int and abs(value) > 2**64:
+        raise ValueError("an integer has more than 64 bits")
     if type(value) is kind:
         return value
     if kind is not str and type(value) in (int, float) and (kind is float or value == int(value)):
@@ -196,7 +213,9 @@ def _decoded_attribute(encoded: Any) -> Any:
     if kind in _NUMBERS or kind == "str":
         return _checked(encoded["D"], _NUMBERS.get(kind, str))
     if kind == "array":
-        return [_decoded_attribute(item) for item in encoded["D"]]
+        items = [_decoded_attribute(item) for item in encoded["D"]]
+        is_flat = any(all(isinstance(x, own) for x in items) for own in (Number, str))
+        return items if is_flat else None  # No op that we run reads any other list.
     if kind == "intarray":
         return [_checked(item, int) for item in encoded["D"]]
     if kind in ("c64", "c128"):
@@ -258,6 +277,7 @@ class _Decoder:
 
     def weight(self, encoded: Any) -> Operation | None:
         name = _checked(encoded["A"][3], str)
+        name.encode()  # JSON can hold half of a surrogate pair, and a tensor's name cannot.
         var = self.tensor(self.define(encoded["O"]["%"], encoded["O"]["TT"]), f"weight {name!r}")
         is_stored, var.stop_gradient = map(bool, encoded.get("OA", [1, 1])[:2])
         if not is_stored:  # Scratch memory, such as the state of an RNN's dropout.

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from oarlock.graph import DType
 
 ENDLESS = 2**31 - 1  # The end of a slice that has none.
+INTERPOLATIONS = [f"{x}_interp" for x in ("nearest", "linear", "bilinear", "trilinear", "bicubic")]
 MOST_AXES = 9  # Paddle's own limit.
 MOST_NESTED_BLOCKS = 64
 MOST_NESTED_LOOPS = 16
@@ -50,6 +51,10 @@ class Program:
     weights: dict[str, Var] = field(default_factory=dict)
     operations: list[Operation] = field(default_factory=list)
     outputs: list[tuple[str, Var]] = field(default_factory=list)
+
+
+def declared_weights(programs: Iterable[Program]) -> dict[str, Var]:
+    return {name: var for program in programs for name, var in program.weights.items()}
 
 
 def walk(operations: Sequence[Operation]) -> Iterator[Operation]:

@@ -1,9 +1,12 @@
 """The little of Protocol Buffers' wire format that Paddle's files need."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, TypeAlias
 
 from oarlock.formats.errors import Malformed
+
+Message: TypeAlias = defaultdict[int, list[Any]]
+"""The values of a message by field number: signed integers, or else bytes."""
 
 _FIXED_WIDTHS = {1: 8, 5: 4}
 
@@ -25,11 +28,10 @@ def _read_varint(data: bytes, at: int) -> tuple[int, int]:
     raise Malformed("it is cut short or damaged: a number does not end")
 
 
-def fields(data: Any) -> defaultdict[int, list[Any]]:
-    """The values of a message by field number: signed integers, or else bytes."""
+def fields(data: Any) -> Message:
     if not isinstance(data, bytes):
         raise Malformed("it is damaged: a number stands in the place of a message")
-    found: defaultdict[int, list[Any]] = defaultdict(list)
+    found: Message = defaultdict(list)
     at = 0
     while at < len(data):
         key, at = _read_varint(data, at)

@@ -2,7 +2,7 @@
 
 import json
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +11,11 @@ from typing import Any
 from oarlock.formats.errors import Malformed, MissingFileError, ModelFileError
 from oarlock.formats.files import pdmodel, pir_json, protobuf
 from oarlock.formats.files.locating import SEPARATE, WEIGHTS_SUFFIX, Location, locate
-from oarlock.formats.files.program import Program, Var
-from oarlock.formats.files.record import KEY, Record, record_of
+from oarlock.formats.files.program import Program, Var, declared_weights
+from oarlock.formats.files.record import KEY, Layout, Record, record_of
 from oarlock.formats.files.weights import WeightsFile
+
+_LONGEST_PROBLEM = 400
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,28 +33,38 @@ class Model:
     weights: dict[str, Any]
     properties: dict[str, Any]
 
+    @property
+    def declared(self) -> dict[str, Var]:
+        return declared_weights(method.program for method in self.methods.values())
+
 
 @contextmanager
 def blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except Malformed as problem:
-        raise ModelFileError(f"cannot load {path}: {problem}") from None
+        raise ModelFileError(f"cannot load {path}: {_brief(str(problem))}") from None
     except RecursionError:
         raise ModelFileError(f"cannot load {path}: it is nested too deeply") from None
+
+
+def _brief(text: str) -> str:
+    """It may quote the file, whose names and values have any length."""
+    half = _LONGEST_PROBLEM // 2
+    return text if len(text) <= _LONGEST_PROBLEM else f"{text[:half]} ... {text[-half:]}"
 
 
 def read_model(path: Any, model_filename: Any = None, params_filename: Any = None) -> Model:
     where = locate(path, model_filename, params_filename)
     methods = _methods(where)
     weights: dict[str, Any] = {}
-    declared = {name: var for x in methods.values() for name, var in x.program.weights.items()}
+    declared = declared_weights(method.program for method in methods.values())
     for name, method in methods.items():
         _read_weights(where, name, method, declared, weights)
     for method in methods.values():
         with blaming(method.path):
             for name, var in method.program.weights.items():
-                if name not in weights or (var.dtype, var.shape) != _type(declared[name]):
+                if name not in weights or _type(var) != _type(declared[name]):
                     raise Malformed(f"its weight {name!r} is not among those saved with it")
     record = next(iter(methods.values())).record
     return Model(methods, weights, record.properties if record else _properties(where))
@@ -62,24 +74,12 @@ def _type(var: Var) -> tuple[Any, ...]:
     return var.dtype, var.shape
 
 
-def read_document(path: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(path.read_bytes())  # It knows a BOM, and UTF-16.
-    except RecursionError:
-        raise Malformed("it is nested too deeply") from None
-    except ValueError as error:
-        raise Malformed(f"it is cut short, or is not JSON ({error})") from None
-    if not isinstance(document, dict) or not {"base_code", KEY} & document.keys():
-        raise Malformed("it is not a Paddle program")
-    return document
-
-
 def _method(path: Path) -> Method:
     with blaming(path):
         if path.suffix != ".json":
             program, document, stored = pdmodel.decode(path.read_bytes())
             return Method(path, program, json.dumps(document), stored, None)
-        document = read_document(path)
+        document = pir_json.parse(path.read_bytes())
         record = record_of(document)
         program = pir_json.decode(document)
         return Method(path, program, json.dumps(document), sorted(program.weights), record)
@@ -120,7 +120,7 @@ def _without_forward(where: Location, others: dict[str, Path]) -> dict[str, Meth
 
 def _has_record(path: Path) -> bool:
     try:
-        return KEY in read_document(path)
+        return KEY in pir_json.parse(path.read_bytes())
     except Malformed:
         return False
 
@@ -130,7 +130,7 @@ def _is_foreign_method(path: Path, where: Location) -> bool:
     if path.suffix != ".json":
         return True
     try:
-        return KEY not in read_document(path)
+        return KEY not in pir_json.parse(path.read_bytes())
     except Malformed:
         return path.stem + WEIGHTS_SUFFIX in where.files
 
@@ -139,39 +139,44 @@ def _read_weights(
     where: Location, name: str, method: Method, declared: dict[str, Var], weights: dict[str, Any]
 ) -> None:
     """Adds the method's tensors to `weights`."""
+    record, files = method.record, _weights_files(where, name, method, weights.keys())
+    if files and record is not None and len(record.weights) != len(files):
+        raise ModelFileError(f"{method.path} does not list its weights files properly")
+    for position, (path, held) in enumerate(files):
+        with blaming(path), path.open("rb") as file:
+            found = WeightsFile(file)
+            if record is None and len(found.entries) == len(declared) > len(held):
+                held = sorted(declared)  # Paddle's `combine_params`.
+            _check_types(found, held, declared, method.path)
+            tensors, digest = found.read()
+            if record and record.weights[position] != {"bytes": found.length, "sha256": digest}:
+                raise Malformed(f"it is damaged, or was not saved together with {method.path.name}")
+        for each, tensor in zip(held, tensors, strict=True):
+            weights.setdefault(each, tensor)
+
+
+def _weights_files(
+    where: Location, name: str, method: Method, known: Set[str]
+) -> list[tuple[Path, list[str]]]:
+    """The files still to be read for a method, each with the names of its tensors."""
     record, names = method.record, method.stored
     own = method.path.stem + WEIGHTS_SUFFIX
     named = where.weights if name == "forward" else None
     if record is not None:
         layout = record.layout
     elif where.prefix == SEPARATE and named is None and own not in where.files:
-        layout = "separate"
+        layout = Layout.SEPARATE
     else:
-        layout = "per-method"
-    if not names or (layout == "combined" and weights):
-        return
-    if layout == "separate":
-        files = [(where.named(each), [each]) for each in names]
-    elif layout == "combined":
-        files = [(where.weights or where.named(where.prefix + WEIGHTS_SUFFIX), names)]
-    elif record is None and own not in where.files and weights.keys() >= set(names):
-        return
-    else:
-        files = [(named or where.named(own), names)]
-    if record is not None and len(record.weights) != len(files):
-        raise ModelFileError(f"{method.path} does not list its weights files properly")
-    for position, (path, held) in enumerate(files):
-        with blaming(path), path.open("rb") as file:
-            expected = record and record.weights[position]
-            found = WeightsFile(path, file)
-            if record is None and len(found.entries) == len(declared) > len(held):
-                held = sorted(declared)  # Paddle's `combine_params`.
-            _check_types(found, held, declared, method.path)
-            tensors, digest = found.read()
-            if expected and expected != {"bytes": found.length, "sha256": digest}:
-                raise Malformed(f"it is damaged, or was not saved together with {method.path.name}")
-        for each, tensor in zip(held, tensors, strict=True):
-            weights.setdefault(each, tensor)
+        layout = Layout.PER_METHOD
+    if not names or (layout is Layout.COMBINED and known):
+        return []
+    if layout is Layout.SEPARATE:
+        return [(where.named(each), [each]) for each in names]
+    if layout is Layout.COMBINED:
+        return [(where.weights or where.named(where.prefix + WEIGHTS_SUFFIX), names)]
+    if record is None and own not in where.files and known >= set(names):
+        return []
+    return [(named or where.named(own), names)]
 
 
 def _check_types(

@@ -4,6 +4,7 @@ It stands under a key of its own at the top of the JSON, which Paddle's readers 
 docs/export.md specifies it. Files of every earlier version must stay readable.
 """
 
+import enum
 import hashlib
 import json
 import math
@@ -14,14 +15,21 @@ from oarlock.formats.errors import Malformed
 
 FORMAT_VERSION = 1
 KEY = "oarlock"
-LAYOUTS = ("per-method", "combined", "separate")
+
+
+class Layout(enum.StrEnum):
+    """Of the weights among files."""
+
+    PER_METHOD = "per-method"
+    COMBINED = "combined"
+    SEPARATE = "separate"
 
 
 @dataclass(frozen=True)
 class Record:
     model: str  # The same in all the programs of one save, and in those of no other model.
     methods: list[str]
-    layout: str
+    layout: Layout
     weights: list[dict[str, Any]]  # `bytes` and `sha256` of each file that this program reads.
     properties: dict[str, Any]
 
@@ -66,9 +74,9 @@ def record_of(document: dict[str, Any]) -> Record | None:
             "weights": list(weights),
             "properties": dict(properties),
         } if (
-            layout in LAYOUTS
+            layout in list(Layout)
             and all(isinstance(name, str) for name in methods)
             and all(isinstance(entry, dict) for entry in weights)
         ):
-            return Record(model, methods, layout, weights, properties)
+            return Record(model, methods, Layout(layout), weights, properties)
     raise Malformed(f'its "{KEY}" entry is not well-formed')

@@ -6,7 +6,6 @@ import os
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, BinaryIO
 
 from oarlock.formats.errors import Malformed
@@ -57,8 +56,8 @@ class Entry:
 class WeightsFile:
     """Opening one checks that its tensors fill it exactly, and allocates none of them."""
 
-    def __init__(self, path: Path, file: BinaryIO) -> None:
-        self.path, self._file = path, file
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
         self.length = os.fstat(file.fileno()).st_size
         self.entries: list[Entry] = []
         while file.tell() < self.length:
@@ -91,6 +90,8 @@ class WeightsFile:
             raise damaged
         start = self._file.tell()
         self._skip(math.prod(shape) * dtype.itemsize)
+        if math.prod(filter(None, shape)) * dtype.itemsize >= 2**63:  # Beside a size of 0.
+            raise damaged
         return Entry(dtype, shape, start, self._file.tell())
 
     def read(self) -> tuple[list[Any], str]:

@@ -11,9 +11,8 @@ from oarlock.formats.atomic import Replacement
 from oarlock.formats.errors import Malformed
 from oarlock.formats.files import pir_json, weights
 from oarlock.formats.files.locating import SEPARATE, WEIGHTS_SUFFIX, Location, listing
-from oarlock.formats.files.program import Program
-from oarlock.formats.files.reading import read_document
-from oarlock.formats.files.record import Record, digest_of, record_of, sealed
+from oarlock.formats.files.program import Program, declared_weights
+from oarlock.formats.files.record import Layout, Record, digest_of, record_of, sealed
 from oarlock.host.weights import serialized_properties
 
 
@@ -23,13 +22,13 @@ def write_model(
     tensors: dict[str, Any],
     properties: dict[str, Any],
     owner: str,
-    layout: str,
+    layout: Layout,
 ) -> None:
     """`owner` is the name of the class that the properties belong to."""
-    stem = SEPARATE if layout == "separate" else prefix.name
+    stem = SEPARATE if layout is Layout.SEPARATE else prefix.name
     stems = {name: stem if name == "forward" else f"{stem}.{name}" for name in programs}
-    declared = {name: var for own in programs.values() for name, var in own.weights.items()}
-    if layout == "combined":  # Paddle's readers take a file's names from the program.
+    declared = declared_weights(programs.values())
+    if layout is Layout.COMBINED:  # Paddle's readers take a file's names from the program.
         programs = {
             name: replace(own, weights=declared | own.weights) for name, own in programs.items()
         }
@@ -46,10 +45,10 @@ def write_model(
         sums = {}
         for method, program in programs.items():
             names = sorted(program.weights)
-            if layout == "separate":
+            if layout is Layout.SEPARATE:
                 sums[method] = [stored(name, [name]) for name in names]
             else:
-                file = (stem if layout == "combined" else stems[method]) + WEIGHTS_SUFFIX
+                file = (stem if layout is Layout.COMBINED else stems[method]) + WEIGHTS_SUFFIX
                 sums[method] = [stored(file, names)] if names else []
         if properties:
             qualified = {f"{owner}.{name}": value for name, value in properties.items()}
@@ -68,7 +67,7 @@ def _earlier_files(folder: Path, stem: str) -> Iterator[str]:
     where = Location(folder, stem, ".json", listing(folder), None)
     for method, path in where.methods().items():
         try:
-            record = record_of(read_document(path))
+            record = record_of(pir_json.parse(path.read_bytes()))
         except Malformed:
             continue
         # Another model may go by such a name. Its record then has no such method.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.formats.export.spelling import INTERPOLATIONS
+from oarlock.formats.files.program import INTERPOLATIONS
 from oarlock.formats.to_onnx.kernels import fixed, rule
 from oarlock.formats.to_onnx.nodes import NodeWriter
 from oarlock.formats.to_onnx.terms import Term
@@ -155,7 +155,7 @@ def deformable_convolution(w: NodeWriter, node: Node, x: Value, *options: Any) -
     return mixed.reshape(images, -1, height, width).name
 
 
-@rule(*(f"{kind}_interp" for kind in INTERPOLATIONS))
+@rule(*INTERPOLATIONS)
 def interpolation(w: NodeWriter, node: Node, x: Value, *options: Any) -> str:
     size, size_list, scale_tensor, layout, *given, scales, method, aligns, align_mode = options
     count = x.rank - 2

@@ -7,6 +7,7 @@ import paddle
 from oarlock.formats.errors import Malformed
 from oarlock.formats.files.program import Operation, Program, Var
 from oarlock.formats.to_python import loaded_ops
+from oarlock.formats.to_python.arguments import check_attribute, check_shape, guarded
 from oarlock.formats.to_python.numbers import Item, Numbers
 from oarlock.formats.to_python.statements import Source
 from oarlock.host import eager
@@ -39,7 +40,7 @@ class CallWriter:
         if len(operation.inputs) > len(signature.operands):
             raise ValueError(f"it has {len(operation.inputs)} operands")
         arguments = [self.argument(operation, signature, own) for own in signature.parameters]
-        call = self.source.call(function, *arguments)
+        call = self.source.call(guarded(name, function), *arguments)
         if len(signature.results) == 1:
             return [call]
         results = self.source.let(call)
@@ -57,9 +58,11 @@ class CallWriter:
             value = operation.attrs.get(parameter.name, parameter.default)
             if value is REQUIRED:
                 raise ValueError(f"it lacks {parameter.name!r}")
-            loaded_ops.check_attribute(operation.name, parameter.name, value)
+            check_attribute(operation.name, parameter, value)
             return source.literal(NO_DTYPE if kind == "dtype" and not value else value)
         if kind == "intarray" and (items := self.numbers.items(var)) is not None:
+            if parameter.name == "shape":
+                check_shape(operation.name, items)
             return f"[{', '.join(map(self.numbers.text, items))}]"
         if kind == "scalar" and len(known := self.numbers.known.get(var, [])) == 1:
             return self.numbers.text(known[0])

@@ -93,7 +93,8 @@ class _Translator(CallWriter):
 
     def branch(self, operation: Operation) -> None:
         (flag,), (first, second) = operation.inputs, operation.regions
-        assert flag is not None
+        if flag is None:
+            raise ValueError("it has no condition")
         targets = self.declare(operation.outputs)
         with self.source.suite(f"if {self.truth(flag)}"):
             self.region(first, targets)

@@ -5,15 +5,8 @@ from typing import Any
 
 import paddle
 
-from oarlock.formats.errors import Malformed
 from oarlock.host.kernels import kernel_named
 from oarlock.host.weights import NO_DTYPE
-
-# Kernels divide by these, or step by them, without a look.
-_POSITIVE = {
-    *("strides", "dilations", "groups", "group", "num", "kernel_sizes"),
-    *("upscale_factor", "downscale_factor", "hidden_size", "num_layers"),
-}
 
 _embedding_kernel = kernel_named("embedding").function
 _rnn_kernel = kernel_named("rnn").function
@@ -25,12 +18,6 @@ class _Subscripts:
 
 
 AT = _Subscripts()
-
-
-def check_attribute(op: str, name: str, value: Any) -> None:
-    items = value if isinstance(value, list) else [value]
-    if name in _POSITIVE and any(item < 1 for item in items):
-        raise Malformed(f"its op {op!r} has {value} as its {name}")
 
 
 def listed(shape: list[int], dtype: Any, values: list[Any]) -> Any:

@@ -43,7 +43,8 @@ class Numbers:
         self.source, self.name_of = source, name_of
         self.changing = changing  # What ops write to in place.
         self.known: dict[Var, list[Item]] = {}
-        self.parts: dict[Var, list[Var]] = {}  # Of vectors, and of tensors stacked from numbers.
+        # Of vectors, and of tensors stacked from numbers. A part has no parts of its own.
+        self.parts: dict[Var, list[Var]] = {}
 
     def text(self, item: Item) -> str:
         return item if isinstance(item, str) else self.source.literal(item)
@@ -72,8 +73,9 @@ class Numbers:
             return
         result = operation.outputs[0]
         if name == "builtin.combine":
-            if self.changing.isdisjoint(inputs):
-                self.parts[result] = inputs
+            parts = [part for var in inputs for part in self.parts.get(var, [var])]
+            if self.changing.isdisjoint(inputs) and len(parts) <= MOST_ITEMS:
+                self.parts[result] = parts
         elif name in ("stack", "concat") and len(result.shape) == 1 and inputs[0] in self.parts:
             parts = self.parts[result] = self.parts[inputs[0]]
             if all(part in self.known for part in parts):

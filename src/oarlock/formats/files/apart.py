@@ -1,0 +1,33 @@
+"""Runs one of Paddle's own readers in another process, since they abort on some bad files."""
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from oarlock.formats.errors import Malformed
+
+_MOST_SECONDS = 600
+
+
+def run_apart(function: Callable[..., None], *paths: Path, failure: str) -> None:
+    """Calls a module's function with the paths, as text. Raises Malformed if it fails or dies."""
+    code = (
+        f"import sys; from {function.__module__} import {function.__name__} as f; f(*sys.argv[1:])"
+    )
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", "-W", "ignore", "-c", code, *map(str, paths)],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            timeout=_MOST_SECONDS,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        raise Malformed(f"{failure} in {_MOST_SECONDS} s") from None
+    if done.returncode != 0:
+        causes = re.findall(r"^\w*Error: .*", done.stderr.decode(errors="replace"), re.M)
+        raise Malformed(f"{failure} ({causes[-1] if causes else f'exit status {done.returncode}'})")
