@@ -1,0 +1,1 @@
+"""A fuzzer of the code that reads saved models. docs/export.md says how to run it."""
