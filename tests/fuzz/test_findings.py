@@ -62,3 +62,17 @@ def test_a_tensor_that_is_overwritten_whole_stays_on_the_tape(shape):
         assert not y.stop_gradient
         y.sum().backward()
         assert x.grad is not None and not x.grad.any()
+
+
+def test_a_slice_under_no_grad_stays_off_the_tape_though_the_first_one_took_everything():
+    def head(x, count):
+        with paddle.no_grad():
+            return x[: int(count)]
+
+    x = paddle.ones([3])
+    x.stop_gradient = False
+    compiled = oarlock.to_static(head, full_graph=True)
+    compiled(x, paddle.to_tensor(3))
+    assert compiled(x, paddle.to_tensor(2)).stop_gradient
+    assert head(x, paddle.to_tensor(2)).stop_gradient
+    assert compiled.get_traced_count() == 1

@@ -19,7 +19,7 @@ from oarlock.ops.operands import (
 )
 from oarlock.ops.probing import Found, Outcome, Probe
 from oarlock.ops.result_shapes import result_shapes
-from oarlock.ops.taping import detached, is_overwritten, on_tape_of
+from oarlock.ops.taping import all_or_none_taped, cut, detached, is_overwritten, on_tape_of
 from oarlock.ops.traits import traits_of
 
 
@@ -32,7 +32,7 @@ def record(
     """
     if kernel.name == "Tensor.detach" and len(args) == 1:
         (x,) = args
-        return Recording(Result(replace(x, value=detached(x), stop_gradient=True), view_of=x))
+        return Recording(Result(cut(x), view_of=x))
     if kernel.name == "Tensor._tensor_use_gpudnn":  # It only picks among kernels for a GPU.
         return Recording(Result(replace(args[0]), view_of=args[0]))
     if type(kernel) is Collective:
@@ -45,6 +45,8 @@ def record(
         _check_untaped(kernel, operands_in((args, kwargs)))
     if (mode := traits_of(kernel.name).grad_mode) is not None:
         grad_enabled = mode
+    if grad_enabled:
+        args = all_or_none_taped(args, traits_of(kernel.name).learn_together)
     elements = {x: known_elements(x.value) for x in _size_operands(kernel, args, kwargs)}
     return _record_probed(Probe(kernel, args, kwargs, grad_enabled, elements))
 
@@ -88,6 +90,9 @@ def _record_probed(probe: Probe) -> Recording:
             assert view_of is not None
             return Result(writes[view_of], same_as=view_of)
         operand = Operand(values[position], leaf.strides, leaf.stop_gradient, leaf.device)
+        # Even under no_grad a slice of everything is on the tape, but only the hints made it one.
+        if view_of and not probe.grad_enabled and operand.value.shape != view_of.value.shape:
+            operand = cut(operand)
         return Result(operand, view_of=view_of)
 
     return Recording(map_nest(result, outcome.result), writes)

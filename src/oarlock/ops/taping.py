@@ -1,6 +1,7 @@
 """Keeps the gradients of a graph where eager's tape has them, when a call is not on that tape."""
 
 from dataclasses import replace
+from typing import Any
 
 from oarlock.graph import Value, current_builder
 from oarlock.host.kernels import kernel_named
@@ -30,6 +31,17 @@ def is_overwritten(value: Value) -> bool:
 
 def detached(x: Operand) -> Value:
     return off_tape(x.value) if _may_carry_gradient(x) else x.value
+
+
+def cut(x: Operand) -> Operand:
+    return replace(x, value=detached(x), stop_gradient=True)
+
+
+def all_or_none_taped(args: tuple[Any, ...], positions: tuple[int, ...]) -> tuple[Any, ...]:
+    """Takes the tensors at these positions off the tape, unless all of them are on it."""
+    if all(type(args[i]) is Operand and not args[i].stop_gradient for i in positions):
+        return args
+    return tuple(cut(x) if i in positions and type(x) is Operand else x for i, x in enumerate(args))
 
 
 def on_tape_of(old: Operand, new: Operand) -> Operand:

@@ -28,6 +28,8 @@ class Traits:
     writes: Callable[[Args], Any] = _nothing  # What it writes although its name does not say so.
     is_versioned: bool = True  # A write raises the tensor's `inplace_version`.
     draws: Callable[[Args], bool] | None = None  # Whether this call of a random kernel is random.
+    # The positions of operands of which none gets a gradient unless all need one.
+    learn_together: tuple[int, ...] = ()
 
     # Its results.
     is_window: bool = False  # They may lie within a larger piece of memory.
@@ -144,6 +146,8 @@ def _spread_over_ranks(args: Args) -> str | None:
 
 
 _declare("batch_norm", writes=_updated_statistics, is_versioned=False, scratch=slice(1, None))
+_declare("batch_norm", learn_together=(3, 4))
+_declare("instance_norm", learn_together=(1, 2))
 _declare("(dropout|rrelu)_?", draws=lambda args: args[3] is not True)
 _declare("rnn_?", draws=lambda args: args[12] is not True and args[5] != 0, scratch=slice(1, 2))
 _declare("class_center_sample", legacy=True, sized_by_data=_axis(0))
