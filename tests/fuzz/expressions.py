@@ -7,6 +7,7 @@ the docs list. Its mark says how the result may differ from eager's by rounding.
 MAKERS = []
 EXACT, SUMS, ROUNDS = "", "sums", "rounds"
 ROUGH = "rough"  # Eager has float32 constants in its float64 kernel.
+COARSE = "coarse"  # Coordinates in float32 lose more, the longer the axis is.
 
 
 def maker(weight, mark, needs_float=False, rank=0):
@@ -257,7 +258,7 @@ def largest_in_windows(w, x):
     return f"F.max_pool{x.rank - 2}d({x}, {w.window(x)})"
 
 
-@maker(7, ROUGH, needs_float=True, rank=3)
+@maker(7, COARSE, needs_float=True, rank=3)
 def resampling(w, x):
     count = x.rank - 2
     size = [w.between(1, 9) for _ in range(count)]

@@ -11,13 +11,13 @@ import re
 import numpy as np
 import paddle
 
-from fuzz.expressions import ROUGH, SUMS
+from fuzz.expressions import COARSE, ROUGH, SUMS
 from fuzz.program import Subject
 
 NOISE, MARGIN, RUNS = 4, 6, 24
 """The noise in ulp, how many of its effects an answer may be off by, and the most noisy runs."""
 # No wider type shows eager's error in a long sum of float64, so that gets more noise.
-_EPSILONS = {"float32": 2.0**-23, "float64": 2.0**-44}
+_EPSILONS = {"float32": 2.0**-23, "float64": 2.0**-44, ROUGH: 2.0**-23, COARSE: 2.0**-19}
 
 
 def _largest(array):
@@ -64,7 +64,7 @@ class _Noise:
         array, always = tensor.numpy(), mark != SUMS
         if not always and _is_exact(array):
             return tensor
-        epsilon = _EPSILONS["float32" if mark == ROUGH else array.dtype.name]
+        epsilon = _EPSILONS.get(mark, _EPSILONS[array.dtype.name])
         self.epsilon = max(self.epsilon, epsilon)
         # Terms may have cancelled within the op, so its error is relative to its largest result.
         size = NOISE * epsilon * max(_largest(array), always)

@@ -65,7 +65,9 @@ class Writer:
         self.real = "float64" if is_ours and self.chance(0.3) else "float32"
         self.freedom = self.pick(0, 0, 0.3, 0.6)
         self.is_wild = is_ours and self.mode == "infer" and self.chance(0.08)
-        self.has_empty_tensors = is_ours and self.chance(0.1)
+        # Paddle's own gradient kernels die of some empty tensors.
+        is_replayed = (self.mode, self.engine) == ("backward", "paddle")
+        self.has_empty_tensors = is_ours and not is_replayed and self.chance(0.1)
         # A few makers are favoured, so that they meet each other.
         self.weights = [weight * self.pick(0.3, 1, 1, 6) for _, weight, *_ in MAKERS]
         self.given, self.lines, self.variables, self.made = {}, [], [], []
@@ -292,7 +294,9 @@ class Writer:
             lines = [f"{name} = {source}.clone()", f"if {self.test(x)}:", f"    {name} = -{name}"]
             return [*lines, self.write(source)], name
         if share > 0.99 and self.mode != "infer":
-            return ["with paddle.no_grad():", f"    {self.assignment(name, x)}"], name
+            # Eager leaves a slice of everything on the tape, so no view comes straight from it.
+            copy = f"    {name} = {x} * 1"
+            return ["with paddle.no_grad():", copy, f"    {self.assignment(name, own)}"], name
         if share < 0.15 and self.attempt([start := f"{name} = {x}.clone()"], name):
             return [start, self.write(own)], name
         return [self.assignment(name, x)], name
