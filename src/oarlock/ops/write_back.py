@@ -11,7 +11,7 @@ from oarlock.ops.calls import leaves, map_nest
 from oarlock.ops.operands import Operand, Recording, Result, Scalar, View
 from oarlock.ops.recording import record
 from oarlock.ops.subscripts import slices_in
-from oarlock.ops.taping import detached, on_tape_of
+from oarlock.ops.taping import cut, on_tape_of
 from oarlock.ops.traits import GETITEM, SETITEM, traits_of
 
 _INVERSES = {"as_real": "as_complex", "as_complex": "as_real"}
@@ -29,12 +29,10 @@ def write_through(view: View, base: Operand, part: Operand) -> Operand:
 
 
 def _record_untaped(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
-    def cut(leaf: Any) -> Any:
-        if type(leaf) is not Operand or leaf.stop_gradient:
-            return leaf
-        return replace(leaf, value=detached(leaf), stop_gradient=True)
+    def untaped(leaf: Any) -> Any:
+        return cut(leaf) if type(leaf) is Operand and not leaf.stop_gradient else leaf
 
-    return record(kernel, map_nest(cut, args), map_nest(cut, kwargs), False)
+    return record(kernel, map_nest(untaped, args), map_nest(untaped, kwargs), False)
 
 
 def _has_varying_bounds(subscript: Any) -> bool:

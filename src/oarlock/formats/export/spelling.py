@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.formats.export.calls import as_dtype, call_like, unless_declined
+from oarlock.formats.export.calls import add_call, as_dtype, call_like, unless_declined
 from oarlock.formats.export.subscripts import read, subscript_of_another_dtype, windows, write
 from oarlock.formats.files.program import INTERPOLATIONS
-from oarlock.graph import DType, Node, Polynomial, Value
+from oarlock.graph import DType, Node, Polynomial, TensorType, Value
 from oarlock.host.eager import dtype_of
 from oarlock.ops import primitives as p
 from oarlock.ops import traits
@@ -72,7 +72,15 @@ def _binary(name: str, node: Node, x: Any, y: Any, *_: Any) -> Value:
         else:
             only_if(x.dtype.is_float or (x.dtype.is_integer and isinstance(y, int | Polynomial)))
         dtype = x.dtype
-    return call_like(node, name, as_dtype(dtype, x), as_dtype(dtype, y))
+    if dtype.is_integer and dtype.itemsize < 4 and name in ("add", "subtract", "multiply"):
+        # Eager takes a number for these, yet has no kernel for two such tensors.
+        wide = TensorType(DType.INT32, node.output.shape)
+        operands = as_dtype(wide.dtype, x), as_dtype(wide.dtype, y)
+        return as_dtype(dtype, add_call(name, wide, *operands, binds=node.binds))
+    x, y = as_dtype(dtype, x), as_dtype(dtype, y)
+    if max(x.rank, y.rank) < node.output.rank:  # Eager's `//` makes a vector of a number.
+        y = p.reshape(y, (1,))
+    return call_like(node, name, x, y)
 
 
 def _operator(name: str, is_reflected: bool, node: Node, x: Value, other: Any) -> Value:
