@@ -67,7 +67,7 @@ class Writer:
         self.is_wild = is_ours and self.mode == "infer" and self.chance(0.08)
         # Paddle's own gradient kernels die of some empty tensors.
         is_replayed = (self.mode, self.engine) == ("backward", "paddle")
-        self.has_empty_tensors = is_ours and not is_replayed and self.chance(0.1)
+        self.has_empty_tensors = not is_replayed and self.chance(0.1)
         # A few makers are favoured, so that they meet each other.
         self.weights = [weight * self.pick(0.3, 1, 1, 6) for _, weight, *_ in MAKERS]
         self.given, self.lines, self.variables, self.made = {}, [], [], []
@@ -115,7 +115,8 @@ class Writer:
             return self.fixed(self.pick(*sizes))
         # The first call is what is traced, and a size of 1 there would be taken for a broadcast.
         dim = (self.pick(*sizes[1:]), *(self.pick(*sizes) for _ in range(CALLS - 1)))
-        if self.has_empty_tensors and self.chance(0.3):
+        # A saved model takes its free sizes to be at least 1.
+        if self.has_empty_tensors and not self.is_exported and self.chance(0.3):
             dim = (*dim[:-1], 0)
         self.independent.add(dim)
         return dim
@@ -132,7 +133,13 @@ class Writer:
         free = {dim for dim in zip(*given.shapes, strict=True) if len(set(dim)) > 1}
         is_small = max(map(math.prod, given.shapes)) <= MOST_ELEMENTS
         is_possible = given.below >= 0  # Nothing is an index into an empty axis.
-        return is_small and is_possible and (not self.is_exported or free <= self.independent)
+        is_filled = all(given.shapes[-1 if self.is_exported else 0])
+        return (
+            is_small
+            and is_possible
+            and is_filled
+            and (not self.is_exported or free <= self.independent)
+        )
 
     def new(self, dims, dtype, below=0, weight_share=0.7):
         dims = tuple(dims)
