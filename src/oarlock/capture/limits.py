@@ -78,8 +78,8 @@ class Limits:
             if first is not frame and first.entry and not frame.routine.is_library:
                 calls, ops = first.entry
                 if ops == self.ctx.work and self.ctx.calls - calls > MOST_IDLE_RECURSIONS:
-                    count = f"{MOST_IDLE_RECURSIONS:,} calls"
-                    raise TooLarge(f"a recursion has made {count}, and no tensor op")
+                    made = f"{MOST_IDLE_RECURSIONS:,} calls"
+                    raise TooLarge(f"a recursion has made {made}, and no tensor op")
 
 
 def _is_telling(run: Run, share: float) -> bool:
