@@ -70,6 +70,7 @@ def with_a_long_name(ops):
         (lambda x: x.astype("int32"), with_attribute("cast", "dtype", -1), "-1 as its dtype"),
         (lambda x: x.clip(0, 1), with_attribute("full", "shape", ["x", 2**40]), "'full'"),
         (lambda x: x.clip(0, 1), with_attribute("full", "shape", [-(2**31)] * 2), "negative size"),
+        (nn.AdaptiveAvgPool2D(3), with_attribute("full_int_array", "value", [-7, -7]), "negative"),
         (lambda x: x + 1 if x.sum() > 0 else x, without_condition, "no condition"),
         (nn.Linear(4, 2), with_half_a_character, "surrogates"),
         (lambda x: x.tanh(), with_a_long_name, r"op 'tanh{,300} \.\.\. h{,300}', which"),

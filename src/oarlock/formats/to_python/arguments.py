@@ -12,7 +12,7 @@ from typing import Any
 import paddle
 
 from oarlock.formats.errors import Malformed
-from oarlock.formats.files.program import INTERPOLATIONS
+from oarlock.formats.files.program import INTERPOLATIONS, Operation
 from oarlock.graph import DType
 from oarlock.host.signatures import Parameter
 
@@ -34,10 +34,12 @@ def check_attribute(op: str, parameter: Parameter, value: Any) -> None:
         raise Malformed(f"its op {op!r} has {value!r} as its {parameter.name}")
 
 
-def check_shape(op: str, shape: list[Any]) -> None:
+def check_sizes(operation: Operation, name: str, items: list[Any]) -> None:
     """Negative sizes can have a product that passes for a count of elements."""
-    if any(isinstance(size, int) and size < -1 for size in shape):
-        raise Malformed(f"its op {op!r} has a negative size in its shape")
+    is_window = name == "kernel_size" and not operation.attrs.get("global_pooling")
+    least = 0 if is_window else -1  # A shape may leave a size to the op.
+    if (is_window or name == "shape") and any(isinstance(x, int) and x < least for x in items):
+        raise Malformed(f"its op {operation.name!r} has a negative size in its {name}")
 
 
 @cache

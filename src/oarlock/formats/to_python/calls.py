@@ -7,7 +7,7 @@ import paddle
 from oarlock.formats.errors import Malformed
 from oarlock.formats.files.program import Operation, Program, Var
 from oarlock.formats.to_python import loaded_ops
-from oarlock.formats.to_python.arguments import check_attribute, check_shape, guarded
+from oarlock.formats.to_python.arguments import check_attribute, check_sizes, guarded
 from oarlock.formats.to_python.numbers import Item, Numbers
 from oarlock.formats.to_python.statements import Source
 from oarlock.host import eager
@@ -61,8 +61,7 @@ class CallWriter:
             check_attribute(operation.name, parameter, value)
             return source.literal(NO_DTYPE if kind == "dtype" and not value else value)
         if kind == "intarray" and (items := self.numbers.items(var)) is not None:
-            if parameter.name == "shape":
-                check_shape(operation.name, items)
+            check_sizes(operation, parameter.name, items)
             return f"[{', '.join(map(self.numbers.text, items))}]"
         if kind == "scalar" and len(known := self.numbers.known.get(var, [])) == 1:
             return self.numbers.text(known[0])

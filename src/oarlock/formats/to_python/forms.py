@@ -12,7 +12,7 @@ import paddle
 
 from oarlock.formats.files.program import ENDLESS, MOST_AXES, Operation, Var
 from oarlock.formats.to_python import loaded_ops
-from oarlock.formats.to_python.arguments import check_shape
+from oarlock.formats.to_python.arguments import check_sizes
 from oarlock.formats.to_python.calls import CallWriter
 from oarlock.formats.to_python.numbers import rounded
 from oarlock.host import eager
@@ -43,7 +43,7 @@ def _listed(w: CallWriter, operation: Operation, *_: Var) -> str:
 
 def _full(w: CallWriter, operation: Operation, *_: Var) -> str:
     shape, dtype = operation.attrs["shape"], operation.outputs[0].dtype
-    check_shape(operation.name, shape)
+    check_sizes(operation, "shape", shape)
     (value,) = rounded([operation.attrs["value"]], dtype) or [operation.attrs["value"]]
     arguments = shape, value, dtype, eager.place_of(paddle.get_device())
     return w.source.call(kernel_named("full").function, *map(w.source.literal, arguments))
