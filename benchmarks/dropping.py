@@ -13,6 +13,7 @@ import os
 from pathlib import Path
 
 import paddle
+from measuring import print_header, print_row
 from memory import megabytes
 
 import oarlock
@@ -43,7 +44,7 @@ def show(count):
     code = [own[0].split("-") for own in maps if "x" in own[1] and len(own) == 5]  # Of no file.
     code_bytes = sum(int(end, 16) - int(start, 16) for start, end in code)
     cells = count, f"{megabytes('RssAnon'):.1f}", len(maps), code_bytes // 1024
-    print(f"| {' | '.join(map(str, cells))} | {len(gc.get_objects())} |", flush=True)
+    print_row(*cells, len(gc.get_objects()))
 
 
 def main():
@@ -52,7 +53,7 @@ def main():
     parser.add_argument("--warm", type=int, default=20)
     options = parser.parse_args()
     os.environ["OARLOCK_CACHE_DIR"] = ""
-    print("| cycles | resident MB | mappings | native code, KB | objects |\n|---|---|---|---|---|")
+    print_header("cycles", "resident MB", "mappings", "native code, KB", "objects")
     for index in range(options.warm + options.cycles):
         cycle(index)
         count = index + 1 - options.warm

@@ -15,6 +15,7 @@ import sys
 import time
 from pathlib import Path
 
+from measuring import print_header, print_row
 from memory import megabytes
 
 STAGES = ("capture", "differentiate", "lower", "simplify", "fuse", "generate", "llvm", "link")
@@ -66,7 +67,7 @@ def measure(layers, mode):
     cells = [(meter.seconds[stage], meter.peaks[stage]) for stage in STAGES]
     cells.append((meter.seconds.total(), max(meter.peaks.values())))
     texts = [f"{seconds:.2f} s, {peak:.0f} MB" if seconds else "" for seconds, peak in cells]
-    print(f"| {mode} | {layers} | {' | '.join(texts)} |")
+    print_row(mode, layers, *texts)
 
 
 def main():
@@ -78,8 +79,7 @@ def main():
     if options.child:
         measure(int(options.layers), options.modes)
         return
-    columns = ("mode", "layers", *STAGES, "all")
-    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|", flush=True)
+    print_header("mode", "layers", *STAGES, "all")
     for mode in options.modes.split(","):
         for layers in options.layers.split(","):
             own = ["--child", f"--layers={layers}", f"--modes={mode}"]

@@ -159,16 +159,23 @@ class Graph:
     body: Block = field(default_factory=Block)
     inputs: list[Input] = field(default_factory=list)
     conditions: list[Condition] = field(default_factory=list)
+    _added: dict[Value, int] = field(default_factory=dict, init=False, repr=False)
 
     def add_input(self, type: TensorType, passed: Input | None = None, name: str = "") -> Value:
         """Adds a parameter. Every new symbol in its shape or strides must be a whole size."""
         passed = passed or Input()
         value = Value(type, name=name or None)
+        self._added[value] = len(self.inputs)
         self.body.params.append(value)
         self.inputs.append(passed)
         new = symbols_in([type.shape, passed.strides, passed.symbol]) - set(self.body.binds)
         self.body.binds += tuple(sorted(new, key=lambda symbol: symbol.serial))
         return value
+
+    def added_input(self, value: Value) -> Input | None:
+        """What is passed for a parameter that `add_input` gave. None for any other value."""
+        position = self._added.get(value)
+        return None if position is None else self.inputs[position]
 
 
 class GraphFailure(Exception):

@@ -12,6 +12,7 @@ from paddle.base import core
 from oarlock.graph import DType
 
 Tensor: Any = core.eager.Tensor
+is_grad_enabled, set_grad_enabled = core._has_grad, core._set_has_grad
 
 PADDLE_DTYPES: dict[DType, Any] = {dtype: getattr(paddle, dtype.value) for dtype in DType}
 _DTYPES = {theirs: ours for ours, theirs in PADDLE_DTYPES.items()}
@@ -73,12 +74,12 @@ def with_strides(tensor: Any, strides: Sequence[int]) -> Any:
 
 @contextmanager
 def grad_mode(enabled: bool) -> Iterator[None]:
-    before = core._has_grad()
-    core._set_has_grad(enabled)
+    before = is_grad_enabled()
+    set_grad_enabled(enabled)
     try:
         yield
     finally:
-        core._set_has_grad(before)
+        set_grad_enabled(before)
 
 
 @contextmanager

@@ -6,7 +6,6 @@ exchange API, whose importer files deleters under the data's address, so that a 
 tensor's `phi::Allocation`.
 """
 
-import ctypes
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -14,22 +13,22 @@ import numpy as np
 import paddle
 
 from oarlock.graph import DType
+from oarlock.host.memory import WORD, word_at
 
-_WORD = 8
 _IMPORT_ENTRY = 4  # A word of `DLPackExchangeAPI`.
 
 IMPLEMENTATION = object.__basicsize__
 """Where the Python object keeps the address of its `phi::TensorBase`."""
 
-SHAPE, DTYPE, OFFSET, STRIDES, HOLDER, VERSION = (word * _WORD for word in (3, 13, 17, 18, 28, 31))
+SHAPE, DTYPE, OFFSET, STRIDES, HOLDER, VERSION = (word * WORD for word in (3, 13, 17, 18, 28, 31))
 """Fields of `phi::DenseTensor`. The last two are addresses: of its `phi::Allocation`, and of the
 32 bits that count its writes in place."""
 
-RANK = 9 * _WORD
+RANK = 9 * WORD
 """Where a shape, or strides, keep their length in 32 bits."""
 
-ALLOCATION_DATA, ALLOCATION_DELETER = _WORD, 3 * _WORD
-ALLOCATION_DEVICE, CPU = 5 * _WORD + 1, 1
+ALLOCATION_DATA, ALLOCATION_DELETER = WORD, 3 * WORD
+ALLOCATION_DEVICE, CPU = 5 * WORD + 1, 1
 """Fields of `phi::Allocation`, as in `paddle/phi/core/allocator.h`. The device's kind is a byte."""
 
 
@@ -41,10 +40,6 @@ class Exchange(NamedTuple):
     import_tensor: int  # int (DLManagedTensorVersioned *, PyObject **)
 
 
-def _word(address: int) -> int:
-    return ctypes.c_uint64.from_address(address).value
-
-
 def dtype_code(dtype: DType) -> int:
     """As a tensor has it at `DTYPE`, in 32 bits."""
     return int(getattr(paddle.base.core.DataType, dtype.name))
@@ -52,18 +47,18 @@ def dtype_code(dtype: DType) -> int:
 
 def _is_laid_out_as_expected(probe: Any) -> bool:
     """The probe is the second and third column of a float32[5, 3]."""
-    dense = _word(id(probe) + IMPLEMENTATION)
-    words = {SHAPE: 5, SHAPE + _WORD: 2, STRIDES: 3, STRIDES + _WORD: 1, OFFSET: 4}
+    dense = word_at(id(probe) + IMPLEMENTATION).value
+    words = {SHAPE: 5, SHAPE + WORD: 2, STRIDES: 3, STRIDES + WORD: 1, OFFSET: 4}
     words |= {SHAPE + RANK: 2, STRIDES + RANK: 2, DTYPE: dtype_code(DType.FLOAT32)}
-    if any(_word(dense + field) % 2**32 != word for field, word in words.items()):
+    if any(word_at(dense + field).value % 2**32 != word for field, word in words.items()):
         return False
-    holder, version = _word(dense + HOLDER), _word(dense + VERSION)
+    holder, version = word_at(dense + HOLDER).value, word_at(dense + VERSION).value
     probe._bump_inplace_version()
     return (
         min(holder, version) >= 2**16
-        and _word(holder + ALLOCATION_DATA) + 4 == probe.data_ptr()
-        and _word(holder + ALLOCATION_DEVICE) % 256 == CPU
-        and _word(version) % 2**32 == probe.inplace_version
+        and word_at(holder + ALLOCATION_DATA).value + 4 == probe.data_ptr()
+        and word_at(holder + ALLOCATION_DEVICE).value % 256 == CPU
+        and word_at(version).value % 2**32 == probe.inplace_version
     )
 
 
@@ -80,6 +75,6 @@ def exchange() -> Exchange:
         )
     return Exchange(
         id(core.eager.Tensor),
-        _word(_word(id(probe) + IMPLEMENTATION)),
-        _word(core.dlpack_exchange_api_ptr() + _WORD * _IMPORT_ENTRY),
+        word_at(word_at(id(probe) + IMPLEMENTATION).value).value,
+        word_at(core.dlpack_exchange_api_ptr() + WORD * _IMPORT_ENTRY).value,
     )

@@ -11,6 +11,7 @@ from typing import Any, Final
 from paddle.base import core
 
 from oarlock.host import eager, tape, tensors
+from oarlock.host.memory import WORD
 
 KEPT: Final = "kept"
 ZEROED: Final = "zeroed"
@@ -22,11 +23,10 @@ run_backward = core.eager.run_backward
 bump_version = eager.Tensor._bump_inplace_version
 all_gradients, gradient_dtypes = core.eager.get_all_grads, core.eager.get_grads_types
 
-_WORD = 8
-_META = object.__basicsize__ // _WORD + 2  # The word of a tensor that has its `AutogradMeta`.
+_META = object.__basicsize__ // WORD + 2  # The word of a tensor that has its `AutogradMeta`.
 _NODE = 3  # The word of that which has the node.
 _HOOK_COUNT, _REDUCE_HOOKS = 100, 117  # Words of the node: a size, and the start of a vector.
-_IS_CLEARED = 114 * _WORD + 1  # A byte of the node.
+_IS_CLEARED = 114 * WORD + 1  # A byte of the node.
 
 _words: Any = (ctypes.c_uint64 * 2**54).from_address(0)
 _bytes: Any = (ctypes.c_uint8 * 2**57).from_address(0)
@@ -35,8 +35,8 @@ _ops = core.eager.ops
 
 def node_of(x: Any) -> int:
     """The position of the first word of the node, or 0."""
-    meta = _words[id(x) // _WORD + _META]
-    return meta and _words[meta // _WORD + _NODE] // _WORD
+    meta = _words[id(x) // WORD + _META]
+    return meta and _words[meta // WORD + _NODE] // WORD
 
 
 def is_plain_leaf(x: Any) -> bool:
@@ -78,7 +78,7 @@ def _refuse_hooks(node: int, _: Any) -> None:
 
 def is_unmarked(leaf: Any) -> bool:
     node = node_of(leaf)
-    return not (node and _bytes[node * _WORD + _IS_CLEARED])
+    return not (node and _bytes[node * WORD + _IS_CLEARED])
 
 
 def accumulates(leaf: Any) -> bool:
@@ -96,8 +96,8 @@ def is_supported() -> bool:
     leaf = tape.as_leaf(_ops.full([1], 0, core.DataType.FLOAT32, core.CPUPlace()))
     with eager.grad_mode(True):
         copy = leaf.clone()
-    meta = _words[id(leaf) // _WORD + _META]
-    if meta < 2**16 or node_of(leaf) * _WORD != copy.grad_fn.next_functions[0].node_ptr():
+    meta = _words[id(leaf) // WORD + _META]
+    if meta < 2**16 or node_of(leaf) * WORD != copy.grad_fn.next_functions[0].node_ptr():
         return False
     run_backward([copy], [], False, None)
     seen = [accumulates(leaf), is_plain_leaf(leaf)]
@@ -129,7 +129,7 @@ def leave(leaf: Any, old: str, new: Any, mark: str) -> None:
             leaf.clear_gradient(True)
         return
     if mark != KEPT and (node := node_of(leaf)) and leaf.is_leaf:
-        _bytes[node * _WORD + _IS_CLEARED] = mark == CLEARED
+        _bytes[node * WORD + _IS_CLEARED] = mark == CLEARED
 
 
 def as_gradient(x: Any) -> Any:
@@ -149,9 +149,9 @@ def _freed_zero(dtype: Any, device: str) -> Any:
 
 def as_spent(x: Any) -> Any:
     """The same elements, on a part of the tape that a backward pass has freed."""
-    zero, was_enabled = _freed_zero(x.dtype, eager.device_of(x)), tape.is_grad_enabled()
-    tape.set_grad_enabled(True)
+    zero, was_enabled = _freed_zero(x.dtype, eager.device_of(x)), eager.is_grad_enabled()
+    eager.set_grad_enabled(True)
     try:
         return _ops.add(x, zero)
     finally:
-        tape.set_grad_enabled(was_enabled)
+        eager.set_grad_enabled(was_enabled)

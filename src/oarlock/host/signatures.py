@@ -90,8 +90,9 @@ def _default(text: str, kind: str) -> Any:
         return dtype_of(text.rpartition(":")[2])
     if kind == "bool" or text in ("true", "false"):
         return text == "true"
+    without_suffix = re.sub(r"(?<=[\d.])f\b", "", text)
     try:
-        return ast.literal_eval(re.sub(r"(?<=[\d.])f\b", "", text).translate({123: 91, 125: 93}))
+        return ast.literal_eval(without_suffix.replace("{", "[").replace("}", "]"))
     except (ValueError, SyntaxError):
         return REQUIRED
 

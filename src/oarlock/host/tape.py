@@ -29,13 +29,13 @@ from paddle.base import core
 from oarlock.graph import DType
 from oarlock.host import eager
 from oarlock.host.errors import restore_in_caller
+from oarlock.host.memory import WORD, word_at
 
 PullBack: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 """From the gradients of the outputs to those of the inputs. None stands for no gradient."""
 
-_WORD = 8
-_NODE = 19 * _WORD  # Where a context keeps the address of its `GradNodePyLayer`.
-_CONTEXT = 115 * _WORD  # Where that keeps the address of the context.
+_NODE = 19 * WORD  # Where a context keeps the address of its `GradNodePyLayer`.
+_CONTEXT = 115 * WORD  # Where that keeps the address of the context.
 
 _ops = core.eager.ops
 _PADDLE_GRAD = inspect.unwrap(paddle.grad).__code__
@@ -48,7 +48,6 @@ _sent_zeros: set[int] = set()  # The nodes to which zeros are on their way, for 
 precondition: ContextVar[Callable[[], None] | None] = ContextVar("precondition", default=None)
 """A node that is made while this is set calls it before going backward. It may raise."""
 
-is_grad_enabled, set_grad_enabled = core._has_grad, core._set_has_grad
 run_partial_grad = core.eager.run_partial_grad
 apply_pylayer = vars(core.eager.PyLayer)["apply"]
 recompute = sys.modules["paddle.distributed.fleet.recompute.recompute"].recompute
@@ -90,7 +89,7 @@ class Compiled(paddle.autograd.PyLayer):
             entry.anchor = None  # Its hook holds the context.
         if entry.precondition:
             entry.precondition()
-        if _sent_zeros and (node := _word(id(ctx) + _NODE).value) in _sent_zeros:
+        if _sent_zeros and (node := word_at(id(ctx) + _NODE).value) in _sent_zeros:
             _sent_zeros.discard(node)
             grads = tuple(map(_unless_negative_zeros, grads))
         try:
@@ -147,12 +146,8 @@ def _freed(grads: Sequence[Any]) -> Sequence[Any]:
     raise StaleTensor("the graph is freed; pass retain_graph=True to the first backward")
 
 
-def _word(address: int) -> Any:
-    return ctypes.c_uint64.from_address(address)
-
-
 def _restore(ctx: Any, _: Any) -> None:
-    place = _word(_word(id(ctx) + _NODE).value + _CONTEXT)
+    place = word_at(word_at(id(ctx) + _NODE).value + _CONTEXT)
     if not place.value:
         _keep(ctx)
         place.value = id(ctx)
@@ -203,7 +198,7 @@ def hookable(bare: Any) -> Any:
 
 @cache
 def is_supported() -> bool:
-    """Whether this build of Paddle keeps a context and its node where `attach` expects them."""
+    """Whether this build of Paddle keeps a context and its node where this module expects them."""
 
     class Probe(paddle.autograd.PyLayer):
         @staticmethod
@@ -213,7 +208,7 @@ def is_supported() -> bool:
     with eager.grad_mode(True):
         output, ctx = Probe.apply(as_leaf(_zero()))
     node = output.grad_fn.node_ptr()
-    return _word(ctx + _NODE).value == node and _word(node + _CONTEXT).value == ctx
+    return word_at(ctx + _NODE).value == node and word_at(node + _CONTEXT).value == ctx
 
 
 def on_tape(x: Any) -> Any:

@@ -37,8 +37,6 @@ SETTINGS_TYPES = (Tracer, core.AmpAttrs) if _IS_CPU_BUILD else ()
 AMP_LISTS = [vars(core.Tracer)[f"_{verb}_amp_op_list"].__func__ for verb in ("get", "set")]
 """The methods that read and write which ops AMP applies to."""
 
-is_grad_enabled = core._has_grad
-set_grad_enabled = core._set_has_grad
 flags = framework._global_flags()
 to_tensor_eagerly = creation._to_tensor_non_static
 without_stride_check = framework._stride_in_no_check_dy2st_diff

@@ -13,10 +13,8 @@ from oarlock.ops.operands import Operand
 def _may_carry_gradient(x: Operand) -> bool:
     if x.stop_gradient:
         return False
-    graph = current_builder().graph
-    if x.value.node is None and x.value in graph.body.params:
-        return graph.inputs[graph.body.params.index(x.value)].requires_grad
-    return True
+    passed = current_builder().graph.added_input(x.value)
+    return passed is None or passed.requires_grad
 
 
 def off_tape(value: Value) -> Value:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from oarlock.graph import GraphFailure
-from oarlock.host import tape
+from oarlock.host import eager
 from oarlock.native import jit
 from oarlock.native.compiler import Compiled
 from oarlock.native.entry.driver import ENTRY, STATE
@@ -51,8 +51,8 @@ def _host_function(host_call: HostCall) -> Callable[..., tuple[Any, ...]]:
     output_count = len(node.outputs)
 
     def function(*arguments: Any) -> tuple[Any, ...]:
-        was_enabled = tape.is_grad_enabled()
-        tape.set_grad_enabled(False)  # A graph that takes its own gradients is given parameters.
+        was_enabled = eager.is_grad_enabled()
+        eager.set_grad_enabled(False)  # A graph that takes its own gradients is given parameters.
         try:
             sizes = dict(zip(symbols, arguments[count:], strict=True)) if symbols else {}
             outputs = run(list(arguments[:count]), sizes)
@@ -64,6 +64,6 @@ def _host_function(host_call: HostCall) -> Callable[..., tuple[Any, ...]]:
         except Exception as error:
             raise GraphFailure(f"{type(error).__name__}: {error}", location) from error
         finally:
-            tape.set_grad_enabled(was_enabled)
+            eager.set_grad_enabled(was_enabled)
 
     return function

@@ -65,7 +65,7 @@ class Relations:
         return [grad, *(x for pair in pairs for x in pair)]
 
     def _obstacle(self, inputs: Sequence[Any], versions: list[int]) -> str | None:
-        if tape.is_grad_enabled():
+        if eager.is_grad_enabled():
             return "`create_graph` is set"
         if any(node.op is call and call.is_ordered(node) for node in self.graph.body.walk()):
             return "the call draws random numbers or has other effects"

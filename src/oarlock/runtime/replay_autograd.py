@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 
 from oarlock.graph import Block, GraphFailure, Node, Value
-from oarlock.host import tape
+from oarlock.host import eager, tape
 from oarlock.ops.autograd import custom_gradient, gradient
 from oarlock.transforms.queries import free_values
 
@@ -51,7 +51,7 @@ class _Application:
         self.taped = {i: x for i, x in enumerate(sources) if not x.stop_gradient}
 
     def outputs(self) -> list[Any]:
-        if not (self.taped and tape.is_grad_enabled()):
+        if not (self.taped and eager.is_grad_enabled()):
             return self.results
         outputs = [x.clone() for x in self.results]  # One on a source's memory is taken as it.
         bare = tape.attach_bare(list(self.taped.values()), outputs, self.pull_back)

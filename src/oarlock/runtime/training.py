@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from oarlock import progress
 from oarlock.graph import Graph
-from oarlock.host import tape
+from oarlock.host import eager, tape
 from oarlock.runtime.collector import collecting_rarely
 from oarlock.runtime.relating import Relations
 from oarlock.runtime.remembering import remembered
@@ -57,13 +57,13 @@ class Training:
         self._lock = threading.RLock()
 
     def run(self, *inputs: Any) -> tuple[Any, ...] | None:
-        derivative, was_enabled = self.derivative, tape.is_grad_enabled()
-        tape.set_grad_enabled(False)
+        derivative, was_enabled = self.derivative, eager.is_grad_enabled()
+        eager.set_grad_enabled(False)
         try:
             results = self.forward.run(*inputs)
             if results is None:
                 return None
-            tape.set_grad_enabled(True)
+            eager.set_grad_enabled(True)
             values = [*inputs, *results]
             numbers = results[-1].tolist() if derivative.has_numbers else []
             for place in derivative.leaves:
@@ -74,7 +74,7 @@ class Training:
             if self._relations:
                 self._relations.show(inputs, own)
         finally:
-            tape.set_grad_enabled(was_enabled)
+            eager.set_grad_enabled(was_enabled)
         return tuple(own)
 
     def _attach(self, stage: Stage, values: list[Any], numbers: list[int]) -> None:
@@ -153,7 +153,7 @@ class _Pass:
         if not given:
             return [None] * len(self.inputs)
         taped: _Taped = ()
-        if tape.is_grad_enabled():  # As under `create_graph`.
+        if eager.is_grad_enabled():  # As under `create_graph`.
             saved = self._saved_on_tape()
             arguments = (*self.sizes, *saved, *given)
             taped = tuple(

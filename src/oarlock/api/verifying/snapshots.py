@@ -41,7 +41,7 @@ class Snapshot:
         try:
             with (
                 eager.generators_restored(),
-                eager.grad_mode(host.is_grad_enabled()),
+                eager.grad_mode(eager.is_grad_enabled()),
                 paddle.utils.unique_name.guard(MADE_UP),
             ):
                 yield

@@ -16,6 +16,7 @@ from oarlock.capture.state.values import (
     SymbolicTensor,
     Unread,
 )
+from oarlock.host import eager
 from oarlock.host import tensors as host
 from oarlock.host.gradients import bump_version, leave
 from oarlock.ops.taping import off_tape
@@ -116,7 +117,7 @@ def _set_class_attribute(cls: type, name: str, value: Any) -> None:
 
 def _set_grad_mode(mode: str) -> None:
     if mode != UNCHANGED:
-        host.set_grad_enabled(mode == "on")
+        eager.set_grad_enabled(mode == "on")
 
 
 def _play_log() -> None:

@@ -11,12 +11,13 @@ from oarlock.capture.rules.table import FOLLOW, add_rule, add_rule_with, replace
 from oarlock.capture.state import numbers, tensors
 from oarlock.capture.state.context import UNCHANGED, Context, Restart
 from oarlock.capture.state.lifting import grad_at_entry, lift, may_record_gradients
+from oarlock.host import eager
 from oarlock.host import tensors as host
 
-add_rule(host.is_grad_enabled, tensors.is_grad_enabled)
+add_rule(eager.is_grad_enabled, tensors.is_grad_enabled)
 
 
-@rule(host.set_grad_enabled)
+@rule(eager.set_grad_enabled)
 def _set_grad_enabled(ctx: Context, enabled: Any, /) -> Any:
     enabled = numbers.specialize(ctx, enabled)
     if type(enabled) is not bool:

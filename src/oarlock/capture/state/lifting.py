@@ -86,8 +86,8 @@ def require_type(ctx: Context, origin: Origin, cls: type) -> None:
 
 
 def grad_at_entry(ctx: Context) -> bool:
-    origin = ctx.guards.read(ctx.guards.call(tensors.is_grad_enabled), "grad mode")
-    return lift(ctx, origin, tensors.is_grad_enabled())
+    origin = ctx.guards.read(ctx.guards.call(eager.is_grad_enabled), "grad mode")
+    return lift(ctx, origin, eager.is_grad_enabled())
 
 
 def may_record_gradients(ctx: Context) -> bool:

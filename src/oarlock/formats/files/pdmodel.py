@@ -12,7 +12,7 @@ from oarlock.formats.errors import Malformed
 from oarlock.formats.files import pir_json, protobuf
 from oarlock.formats.files.apart import run_apart
 from oarlock.formats.files.program import Program, walk
-from oarlock.host.weights import translate_legacy_program
+from oarlock.host.programs import translate_legacy_program
 
 # The numbers of fields in Paddle's `framework.proto`.
 _BLOCKS = 1  # Of a program.

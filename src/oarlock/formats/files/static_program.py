@@ -6,7 +6,7 @@ from typing import Any
 
 from oarlock.formats.files.apart import run_apart
 from oarlock.formats.files.reading import Method, blaming
-from oarlock.host import weights as host
+from oarlock.host import programs as host
 
 
 def static_program(method: Method) -> Any:

@@ -13,7 +13,7 @@ from oarlock.formats.files import pir_json, weights
 from oarlock.formats.files.locating import SEPARATE, WEIGHTS_SUFFIX, Location, listing
 from oarlock.formats.files.program import Program, declared_weights
 from oarlock.formats.files.record import Layout, Record, digest_of, record_of, sealed
-from oarlock.host.weights import serialized_properties
+from oarlock.host.programs import serialized_properties
 
 
 def write_model(

@@ -8,6 +8,7 @@ Routines that allocate return a `Status`.
 import enum
 
 from oarlock.native.assembly import WORD, Function, Index, Int, greatest
+from oarlock.native.support import atomics
 
 HEADER = 64
 """A buffer's fields take so many bytes, just before its elements, which are aligned alike."""
@@ -31,20 +32,14 @@ class Status(enum.IntEnum):
     RAISED = -2
 
 
-def _count(buffer: Int, change: int) -> Int:
-    """Tensors give their buffers back from any thread. Returns the count from before."""
-    text = f"atomicrmw add ptr {buffer.pointer()}, i64 {change} acq_rel"
-    return buffer.renamed(buffer.function.value(text))
-
-
 def retain(f: Function, buffer: Int) -> None:
     with f.when(buffer.differs(0)):
-        _count(buffer, 1)
+        atomics.add(buffer, 1)
 
 
 def release(f: Function, buffer: Int) -> None:
     f.give_if(buffer.equals(0), 0)
-    f.give_if(_count(buffer, -1) > 1, 0)
+    f.give_if(atomics.add(buffer, -1) > 1, 0)  # Tensors give their buffers back from any thread.
     with f.when(buffer[OWNER].differs(0)):
         lock = f.call_int("PyGILState_Ensure")
         f.call("Py_DecRef", buffer[OWNER])

@@ -8,6 +8,7 @@ peak of the buffers in use. A thread that finds the table busy goes to the C lib
 """
 
 from oarlock.native.assembly import WORD, Function, Index, Int
+from oarlock.native.support import atomics
 
 SMALLEST, MOST_BYTES, MOST_SPARES = 32 * 2**10, 256 * 2**20, 1024
 _HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
@@ -20,11 +21,11 @@ def _lock(f: Function) -> tuple[Int, Int]:
     words = _ENTRIES + 2 * MOST_SPARES
     f.module.declarations["spares"] = f"@spares = internal global [{words} x i64] zeroinitializer"
     table = f.address_of("spares")
-    return table, table.renamed(f.value(f"atomicrmw xchg ptr {table.pointer()}, i64 1 acquire"))
+    return table, atomics.swap(table, 1, "acquire")
 
 
-def _unlock(f: Function, table: Int) -> None:
-    f.do(f"store atomic i64 0, ptr {table.pointer()} release, align {WORD}")
+def _unlock(table: Int) -> None:
+    atomics.write(table, 0)
 
 
 def _entry(table: Int, position: Index) -> Int:
@@ -48,7 +49,7 @@ def take_memory(f: Function, size: Int) -> None:
             def look(age: Index) -> None:
                 with f.when(_entry(table, count - 1 - age)[1].equals(size)):
                     address = _remove(f, table, count - 1 - age)
-                    _unlock(f, table)
+                    _unlock(table)
                     f.give(address)
 
             def evict(_: Index) -> None:
@@ -57,7 +58,7 @@ def take_memory(f: Function, size: Int) -> None:
 
             f.each(0, count, 1, look)
             f.each(0, count, 1, evict)
-            _unlock(f, table)
+            _unlock(table)
     address = f.call("malloc", size)
     with f.when((size >= 2 * _HUGE_PAGE) & address.differs(0)):
         if "linux" in f.module.target.triple:  # Fewer faults at first, and fewer misses of the TLB.
@@ -74,9 +75,9 @@ def give_memory(f: Function, address: Int, size: Int) -> None:
                 entry = _entry(table, table[_COUNT])
                 entry[0], entry[1] = address, size
                 table[_BYTES], table[_COUNT] = table[_BYTES] + size, table[_COUNT] + 1
-                _unlock(f, table)
+                _unlock(table)
                 f.give()
-            _unlock(f, table)
+            _unlock(table)
     f.call("free", address)
 
 

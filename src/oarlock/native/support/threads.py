@@ -8,8 +8,9 @@ import ctypes
 import os
 import re
 
-from oarlock.native.assembly import WORD, Flag, Function, Index, Int, least
+from oarlock.native.assembly import WORD, Function, Index, Int, least
 from oarlock.native.jit import keep_forever
+from oarlock.native.support import atomics
 
 MOST_THREADS = 256
 
@@ -59,26 +60,6 @@ def _run(task: Int, *arguments: Index) -> Int:
     return Int(f, f.value(f"call i64 {task.pointer()}({listed})"))
 
 
-def _read(place: Int) -> Int:
-    text = f"load atomic i64, ptr {place.pointer()} acquire, align {WORD}"
-    return place.renamed(place.function.value(text))
-
-
-def _write(place: Int, word: int) -> None:
-    place.function.do(f"store atomic i64 {word}, ptr {place.pointer()} release, align {WORD}")
-
-
-def _swap(place: Int, word: int) -> Int:
-    text = f"atomicrmw xchg ptr {place.pointer()}, i64 {word} acq_rel"
-    return place.renamed(place.function.value(text))
-
-
-def _moves(place: Int, old: int, new: int) -> Flag:
-    f = place.function
-    pair = f.value(f"cmpxchg ptr {place.pointer()}, i64 {old}, i64 {new} acq_rel acquire")
-    return Flag(f, f.value(f"extractvalue {{i64, i1}} {pair}, 1"))
-
-
 def _worker(pool: Int, part: Index) -> Int:
     return pool + part * (_SLOT * WORD)
 
@@ -87,7 +68,7 @@ def await_change(f: Function, worker: Int, state: Int) -> None:
     """Returns 0 if the worker is still in that state after a millisecond or two."""
 
     def look(_: Index) -> None:
-        f.give_if(_read(worker).differs(state), 1)
+        f.give_if(atomics.read(worker).differs(state), 1)
         if f.module.target.triple.startswith("x86_64"):
             f.invoke("void", "llvm.x86.sse2.pause", [])
 
@@ -103,14 +84,14 @@ def work(f: Function, worker: Int) -> None:
     f.jump(again)
     f.begin(again)
     is_unwanted = f.call("oarlock.await_change", worker, _IDLE).equals(0)
-    with f.when(is_unwanted), f.when(_moves(worker, _IDLE, _ASLEEP)):
+    with f.when(is_unwanted), f.when(atomics.moves(worker, _IDLE, _ASLEEP)):
         f.call_int("PyThread_acquire_lock", worker[_LOCK], 1)
-    with f.when(_moves(worker, _OFFERED, _RUNNING)):
+    with f.when(atomics.moves(worker, _OFFERED, _RUNNING)):
         size = worker[_SCRATCH_BYTES]
         with f.when(f.call("oarlock.reserve", cell, size).equals(0)):
             given = (worker[_ARGUMENTS], worker[_PART], worker[_PARTS], cell[1])
             worker[_STATUS] = _run(worker[_TASK], *given)
-        _write(worker, _IDLE)
+        atomics.write(worker, _IDLE)
         with f.when(size > _MOST_SCRATCH_KEPT):
             f.call("oarlock.clear", cell)
     f.jump(again)
@@ -139,7 +120,7 @@ def share(f: Function, task: Int, arguments: Int, work: Int, scratch: Int, size:
     """Returns the status of the first part that fails. If the pool is busy, there is one part."""
     pool = f.address_of("pool")
     wanted, busy = f.integer(least(pool[_WANTED], work // WORK_A_PART)), pool + _BUSY * WORD
-    with f.when(wanted > 1), f.when(_swap(busy, 1).equals(0)):
+    with f.when(wanted > 1), f.when(atomics.swap(busy, 1).equals(0)):
         parts = f.call("oarlock.hire", pool, wanted)
         job: list[Index] = [task, arguments, parts, size, _NOT_RUN]
 
@@ -147,12 +128,12 @@ def share(f: Function, task: Int, arguments: Int, work: Int, scratch: Int, size:
             worker = _worker(pool, part)
             for field, word in enumerate(job, _TASK):
                 worker[field] = word
-            with f.when(_swap(worker, _OFFERED).equals(_ASLEEP)):
+            with f.when(atomics.swap(worker, _OFFERED).equals(_ASLEEP)):
                 f.call("PyThread_release_lock", worker[_LOCK])
 
         def collect(part: Index, first: list[Int]) -> list[Int]:
             worker, wait, done = _worker(pool, part), f.label(), f.label()
-            f.branch(_moves(worker, _OFFERED, _IDLE), done, wait)
+            f.branch(atomics.moves(worker, _OFFERED, _IDLE), done, wait)
             f.begin(wait)
             f.branch(f.call("oarlock.await_change", worker, _RUNNING).equals(0), wait, done)
             f.begin(done)
@@ -165,7 +146,7 @@ def share(f: Function, task: Int, arguments: Int, work: Int, scratch: Int, size:
 
         f.each(1, parts, 1, offer)
         (status,) = f.fold(1, parts, 1, [_run(task, arguments, 0, parts, scratch)], collect)
-        _write(busy, 0)
+        atomics.write(busy, 0)
         f.give(status)
     f.give(_run(task, arguments, 0, 1, scratch))
 

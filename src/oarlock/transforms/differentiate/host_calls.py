@@ -52,7 +52,7 @@ class _Rerun:
     def __call__(self, tensors: Sequence[Any], values: Sequence[int]) -> list[Any]:
         seeds = tensors[self.count :]
         # A derivative of this derivative calls it with tensors on the tape.
-        is_taped = tape.is_grad_enabled() and not all(x.stop_gradient for x in tensors)
+        is_taped = eager.is_grad_enabled() and not all(x.stop_gradient for x in tensors)
         inputs = [x if is_taped else x.detach() for x in tensors[: self.count]]
         with eager.grad_mode(True):
             for i in self.wanted:
