@@ -1,16 +1,34 @@
-"""Foresees how many trips a Python loop has to go, from the numbers that its tests compare.
+"""Foresees how much work a Python loop has to go, from the numbers that its tests compare.
 
 Iterators are Python to the tracer, so `while i < n` and the end of a range or a list look alike:
 two numbers whose gap closes. Such a gap is a countdown.
 """
 
+from __future__ import annotations
+
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from oarlock.capture.interpreter.flow import Loop
 from oarlock.capture.interpreter.frames import Frame
 
 _DEEPEST_TEST = 16  # In frames above the loop's own.
+_MANY_TRIPS = 100  # Enough for their mean to stand for those to come.
+
+
+class Work(NamedTuple):
+    calls: float  # Python operations.
+    ops: float  # Tensor ops.
+
+    def plus(self, other: Work, times: float = 1) -> Work:
+        return Work(self.calls + other.calls * times, self.ops + other.ops * times)
+
+    def minus(self, other: Work) -> Work:
+        return self.plus(other, -1)
+
+
+_NO_WORK = Work(0, 0)
 
 
 @dataclass(slots=True)
@@ -19,6 +37,10 @@ class _Countdown:
     first_gap: float
     trip: int
     gap: float
+
+    @property
+    def goes_by_ones(self) -> bool:
+        return self.first_gap - self.gap == self.trip - self.first_trip
 
     def trips_left(self, now: int) -> float | None:
         """None if it stands still, or should have ended the loop already."""
@@ -35,10 +57,18 @@ class Run:
 
     loop: Loop
     exit_tests: list[range]
-    calls: int  # How many Python operations and tensor ops had been traced before.
-    ops: int
+    start: Work  # What had been traced before.
+    done: Work = _NO_WORK
     trips: int = 0
+    _least: Work = _NO_WORK  # That any trip took.
     _countdowns: dict[Hashable, _Countdown | None] = field(default_factory=dict)
+
+    def end_trip(self, traced: Work) -> None:
+        done = traced.minus(self.start)
+        trip = done.minus(self.done)
+        self._least = Work(*map(min, self._least, trip)) if self.trips else trip
+        self.done = done
+        self.trips += 1
 
     def note_gap(self, place: Hashable, gap: float) -> None:
         if place not in self._countdowns:
@@ -53,6 +83,17 @@ class Run:
         forecasts = [own.trips_left(self.trips) for own in self._countdowns.values() if own]
         return min((left for left in forecasts if left is not None), default=None)
 
+    def work_per_trip(self) -> Work | None:
+        """None while it is too early to tell.
+
+        A few trips can mislead: one layer of a stack may outweigh the rest, a size that doubles
+        seems far from its bound, and of several ways out some cannot be foreseen.
+        """
+        if self.trips >= _MANY_TRIPS:
+            return Work(self.done.calls / self.trips, self.done.ops / self.trips)
+        is_counted = all(own.goes_by_ones for own in self._countdowns.values() if own)
+        return self._least if is_counted and len(self.exit_tests) == 1 and self.trips > 1 else None
+
 
 class Runs:
     """The loops that are under way."""
@@ -64,15 +105,15 @@ class Runs:
         activation, runs = self._by_depth.get(depth, (None, []))
         return runs if activation == frame.activation else []
 
-    def end_trip(self, frames: list[Frame], loop: Loop, calls: int, ops: int) -> Run:
+    def end_trip(self, frames: list[Frame], loop: Loop, traced: Work) -> Run:
         frame = frames[-1]
         # Any other loop than this one and those around it is over.
         runs = [run for run in self._of(frame, len(frames)) if loop.header in run.loop.body]
         run = next((run for run in runs if run.loop is loop), None)
         if run is None:
-            runs.append(run := Run(loop, frame.routine.flow.exit_tests[loop.header], calls, ops))
+            runs.append(run := Run(loop, frame.routine.flow.exit_tests[loop.header], traced))
         else:
-            run.trips += 1
+            run.end_trip(traced)
         self._by_depth[len(frames)] = frame.activation, runs
         return run
 

@@ -4,7 +4,7 @@ import operator
 import sys
 from typing import Any
 
-from oarlock.capture.forecasts import Run, Runs
+from oarlock.capture.forecasts import Run, Runs, Work
 from oarlock.capture.interpreter.frames import Frame
 from oarlock.capture.state import numbers
 from oarlock.capture.state.context import Context
@@ -30,12 +30,16 @@ class Limits:
         self.ctx, self.calls = ctx, 0
         self._runs = Runs()
 
+    @property
+    def _traced(self) -> Work:
+        return Work(self.calls, self.ctx.work)
+
     def count_call(self, frames: list[Frame], function: Any, args: tuple[Any, ...]) -> None:
         self.calls += 1
         if self.calls % _CALLS_A_LOOK == 0:
             self._check_depth(frames)
         if self.calls > MOST_CALLS or self.ctx.work > MOST_OPS:
-            raise TooLarge(f"the code takes more than {_nearest_limit(self.calls, self.ctx.work)}")
+            raise TooLarge(f"the code takes more than {_nearest_limit(self._traced)}")
         if id(function) in _TESTS and (gap := self._gap(*args[:2])) is not None:
             self._runs.note_gap(frames, gap)
 
@@ -43,7 +47,7 @@ class Limits:
         """The top frame has jumped back from the instruction `source`."""
         loop = frames[-1].routine.flow.loops.get(frames[-1].pc)
         if loop is not None and source in loop.body:
-            self._check_loop(self._runs.end_trip(frames, loop, self.calls, self.ctx.work))
+            self._check_loop(self._runs.end_trip(frames, loop, self._traced))
 
     def _gap(self, a: Any = None, b: Any = 0) -> float | None:
         a, b = self._number(a), self._number(b)
@@ -55,17 +59,14 @@ class Limits:
         return value if type(value) in (int, float) and abs(value) < 2**63 else None
 
     def _check_loop(self, run: Run) -> None:
-        calls, ops = self.calls - run.calls, self.ctx.work - run.ops
-        if run.trips < MOST_BLIND_TRIPS and not _is_telling(run, _share(calls, ops)):
+        if run.trips < MOST_BLIND_TRIPS and _share(run.done) < _EVIDENCE:
             return
-        if (left := run.trips_left()) is not None:
-            scale = left / run.trips
-            totals = self.calls + calls * scale, self.ctx.work + ops * scale
-            if _share(*totals) > 1:
-                limit = _nearest_limit(*totals)
-                raise TooLarge(f"a loop with {left:.0f} trips to go would take more than {limit}")
-        elif run.trips >= MOST_BLIND_TRIPS:
-            raise TooLarge(f"a loop has made {MOST_BLIND_TRIPS:,} trips, with no end in sight")
+        if (left := run.trips_left()) is None:
+            if run.trips >= MOST_BLIND_TRIPS:
+                raise TooLarge(f"a loop has made {MOST_BLIND_TRIPS:,} trips, with no end in sight")
+        elif (trip := run.work_per_trip()) and _share(total := self._traced.plus(trip, left)) > 1:
+            limit = _nearest_limit(total)
+            raise TooLarge(f"a loop with {left:.0f} trips to go would take more than {limit}")
 
     def _check_depth(self, frames: list[Frame]) -> None:
         real = [frame for frame in frames if not frame.routine.is_polyfill]
@@ -82,16 +83,12 @@ class Limits:
                     raise TooLarge(f"a recursion has made {made}, and no tensor op")
 
 
-def _is_telling(run: Run, share: float) -> bool:
-    """Whether the trips so far say enough. Of several ways out, some may not be foreseen."""
-    return share >= _EVIDENCE and run.trips >= (2 if len(run.exit_tests) == 1 else 100)
+def _share(work: Work) -> float:
+    """Of the limit that the work is nearest to."""
+    return max(work.calls / MOST_CALLS, work.ops / MOST_OPS)
 
 
-def _share(calls: float, ops: float) -> float:
-    return max(calls / MOST_CALLS, ops / MOST_OPS)
-
-
-def _nearest_limit(calls: float, ops: float) -> str:
-    if ops / MOST_OPS > calls / MOST_CALLS:
+def _nearest_limit(work: Work) -> str:
+    if work.ops / MOST_OPS > work.calls / MOST_CALLS:
         return f"{MOST_OPS:,} tensor ops"
     return f"{MOST_CALLS:,} Python operations"
