@@ -4,8 +4,8 @@ from oarlock import _versions  # noqa: F401 - First, since all that follows reli
 
 # isort: split
 from oarlock import distributed, marker
+from oarlock.api.cache import RecompileLimitWarning
 from oarlock.api.conversion import to_static
-from oarlock.api.engine import RecompileLimitWarning
 from oarlock.api.explaining.report import explain
 from oarlock.api.logs import set_code_level, set_verbosity
 from oarlock.api.saving.translated_layer import TranslatedLayer, load

@@ -7,6 +7,7 @@ import re
 import select
 import sys
 import time
+from contextvars import ContextVar
 from html.parser import HTMLParser
 
 import numpy as np
@@ -20,6 +21,7 @@ from oarlock.api.explaining import timing
 from oarlock.runtime import program
 
 X = paddle.to_tensor([[2.0, 1.0], [1.0, 3.0]])
+Y = -X
 
 
 def test_each_line_is_charged_its_own_time_and_not_the_compilers(monkeypatch):
@@ -44,6 +46,8 @@ def test_each_line_is_charged_its_own_time_and_not_the_compilers(monkeypatch):
     monkeypatch.setattr(program, "simplify", slow_simplify)
     monkeypatch.setattr(timing, "time", clock)
     monkeypatch.setattr(progress, "time", clock)
+    # Without the real seconds of earlier compilations, every reading is a whole number.
+    monkeypatch.setattr(progress, "_spent", ContextVar("seconds", default=0.0))
     report = oarlock.explain(f, paddle.to_tensor(X.numpy(), stop_gradient=False))
     first = f.__code__.co_firstlineno
     assert [(x.location.line - first, x.kind, x.count, x.share) for x in report.costs] == [
@@ -101,6 +105,25 @@ def test_each_recompilation_of_a_function_in_use_names_what_changed():
     ]
     assert "Recompilations:\n  f: `x` changed shape from [2, 3] to [4, 3]\n" in str(report)
     assert compiled.get_traced_count() == 8
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "reason"),
+    [
+        ((X,), (X, X + 1), "the length of `items` changed from 1 to 2"),
+        ((X, X), (X, X + 1), "`items[1]` is no longer the same object as `items[0]`"),
+        ((1, 2), (1, 3), "`items` changed from (1, 2) to (1, 3)"),
+        ([X], (X,), "`items` changed from a list to a tuple"),
+        ([abs], [min], "`items` changed from (abs,) to (min,)"),
+        ({"a is b": 1}, {"c": 1}, "`keys of items` changed from ('a is b',) to ('c',)"),
+        ([], [X], "it no longer holds that items is empty"),
+    ],
+)
+def test_each_form_of_guard_tells_what_it_found(before, after, reason):
+    compiled = oarlock.to_static(lambda x, items: [x, *items], backend="paddle")
+    compiled(Y, before)
+    compiled(Y, after)
+    assert [own.reason for own in oarlock.explain(compiled, Y, after).recompilations] == [reason]
 
 
 def test_recompilation_is_held_against_the_nearest_graph_of_a_sublayer():

@@ -12,7 +12,7 @@ import pytest
 from twins import agrees, ramp
 
 import oarlock
-from oarlock.api import engine
+from oarlock.api import cache
 from oarlock.capture import limits
 from oarlock.capture.interpreter.eager import EagerMachine
 
@@ -152,6 +152,29 @@ def heavy_first_trip(x):
     return x
 
 
+def one_heavy_layer_among_light_ones(x):
+    for count in [1, 200, *[1] * 20]:
+        x = count_up(x, count)
+    return x
+
+
+def size_that_doubles(x):
+    size = 4
+    while size < 1024:
+        x, size = count_up(x, 30), size * 2
+    return x
+
+
+def tokenizer_that_truncates(x):
+    ids = []
+    for letter in "some words " * 10_000:
+        if letter != " ":
+            ids.append(ord(letter))
+        if len(ids) >= 200:
+            break
+    return x + sum(ids)
+
+
 def many_short_blind_loops(x):
     for _ in range(100):
         word = "abc"
@@ -176,6 +199,9 @@ def stop_on_a_tensor_after_a_least_length(x):
         far_assertion,
         part_of_a_long_generator,
         heavy_first_trip,
+        one_heavy_layer_among_light_ones,
+        size_that_doubles,
+        tokenizer_that_truncates,
         many_short_blind_loops,
         stop_on_a_tensor_after_a_least_length,
         lambda x: count_up(x, 950),
@@ -245,7 +271,7 @@ def tree_with_a_break(x, depth=8):
 
 @pytest.mark.parametrize("function", [endless_with_a_break, tree_with_a_break])
 def test_a_recursion_with_a_break_is_not_compiled_for_ever(monkeypatch, function):
-    monkeypatch.setattr(engine, "MOST_PAUSED_FRAMES", 50)
+    monkeypatch.setattr(cache, "MOST_PAUSED_FRAMES", 50)
     calls = [(ramp(2),)] * 2
     report = agrees(function, *calls, graphs=None, breaks=["unknown-function", "too-large"])
     assert 0 < len(report.graphs) < 10

@@ -15,7 +15,7 @@ import pytest
 from graphs import native, trace
 
 import oarlock
-from oarlock.api import engine
+from oarlock.api import cache
 from oarlock.api.explaining.report import report_of
 from oarlock.ops import primitives as p
 
@@ -182,7 +182,7 @@ def test_a_call_runs_eagerly_if_the_compiler_finds_no_memory(monkeypatch):
 
     function = oarlock.to_static(outer, full_graph=True)
     with monkeypatch.context() as patch:
-        patch.setattr(engine, "compile_graph", starved)
+        patch.setattr(cache, "compile_graph", starved)
         assert function(paddle.ones([2])).sum() == 4
     assert function(paddle.ones([2])).sum() == 4
     assert_whole(function)

@@ -1,18 +1,23 @@
 """Says in the user's terms why a call fits none of the graphs that were compiled before."""
 
-import re
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from oarlock.capture.segments import Trace
-from oarlock.capture.state.guards import VARIABLE, brief
+from oarlock.capture.state import forms
+from oarlock.capture.state.guards import Guards, brief, spelling
 from oarlock.graph import Condition, Graph, Input, Polynomial, Size, Symbol, Value, sizes
 from oarlock.host import eager
 
 _MOST_CHANGES = 4
+
+
+class _Failure(NamedTuple):
+    guards_held: int
+    change: str
 
 
 def what_changed(traces: Sequence[Trace], values: Sequence[Any]) -> str | None:
@@ -20,11 +25,11 @@ def what_changed(traces: Sequence[Trace], values: Sequence[Any]) -> str | None:
 
     The guards run once more here, one at a time, so that calls that hit keep no record for this.
     """
-    failures: list[tuple[int, str]] = []
+    failures: list[_Failure] = []
     misfits: list[list[str]] = []
     for traced in reversed(traces):
-        scope = traced.guards.namespace | {f"a{i}": value for i, value in enumerate(values)}
-        failure = _failed_guard(traced, scope)
+        scope = traced.guards.namespace | dict(zip(traced.parameters, values, strict=True))
+        failure = _failed_guard(traced.guards, scope)
         scope.clear()
         if failure:
             failures.append(failure)
@@ -36,7 +41,7 @@ def what_changed(traces: Sequence[Trace], values: Sequence[Any]) -> str | None:
         changes = min(misfits, key=len)
         rest = len(changes) - _MOST_CHANGES
         return "; ".join(changes[:_MOST_CHANGES]) + f"; and {rest} more" * (rest > 0)
-    return max(failures, key=lambda failure: failure[0])[1] if failures else None
+    return max(failures, key=lambda failure: failure.guards_held).change if failures else None
 
 
 def _inputs(traced: Trace, values: Sequence[Any]) -> list[Any]:
@@ -47,57 +52,53 @@ def _inputs(traced: Trace, values: Sequence[Any]) -> list[Any]:
     return inputs
 
 
-def _failed_guard(traced: Trace, scope: dict[str, Any]) -> tuple[int, str] | None:
-    """How many guards hold, and what is wrong with the next."""
-    paths: dict[str, str] = {}
-    for count, check in enumerate(traced.guards.lines):
-        name, code, claim = check.name, str(check.code), check.description
+def _failed_guard(guards: Guards, scope: dict[str, Any]) -> _Failure | None:
+    for held, check in enumerate(guards.lines):
         try:
-            value = eval(code, scope)
-            holds = bool(name or value)
+            value = eval(str(check.code), scope)
+            holds = bool(check.name or value)
         except Exception:
             holds = False
         if not holds:
-            subjects = [] if name else [x for x in VARIABLE.findall(code) if x in scope]
-            if not subjects:
-                return count, _no_longer(claim)
-            path = paths.get(subjects[0]) or re.split(r"\)? (?:is|==) ", claim)[0].removeprefix(
-                "len("
-            )
-            return count, _value_change(path, scope[subjects[0]], code, claim, scope)
-        if name:
-            scope[name], paths[name] = value, claim.removesuffix(" exists")
+            change = _value_change(check.code, guards.paths, scope)
+            return _Failure(held, change or f"it no longer holds that {check.description}")
+        if check.name:
+            scope[check.name] = value
     return None
 
 
-def _no_longer(claim: str) -> str:
-    return f"it no longer holds that {claim}"
+def _value_change(test: forms.Code, paths: dict[str, str], scope: dict[str, Any]) -> str | None:
+    """What a test that failed has found, if it is a test of one variable."""
+    match test:
+        case forms.Is(str(subject), other) if subject in paths and other in paths:
+            return f"`{paths[subject]}` is no longer the same object as `{paths[other]}`"
+        case (
+            forms.Is(str(subject), constant)
+            | forms.Equals(subject, constant)
+            | forms.Alike(subject, constant)
+        ) if subject in paths:
+            return _changed(paths[subject], _described(eval(constant, scope)), scope[subject])
+        case forms.HasType(subject, cls) if subject in paths:
+            return _changed(paths[subject], f"a {brief(scope[cls])}", scope[subject])
+        case forms.HasLength(subject, length) if subject in paths:
+            actual = len(scope[subject])
+            return f"the length of `{paths[subject]}` changed from {length} to {actual}"
+    return None
 
 
-def _value_change(path: str, value: Any, test: str, claim: str, scope: dict[str, Any]) -> str:
-    if found := re.fullmatch(rf"len\({re.escape(path)}\) == (\d+)", claim):
-        if type(value) in (tuple, list, dict, set):
-            return f"the length of `{path}` changed from {found[1]} to {len(value)}"
-    elif found := re.fullmatch(rf"`?{re.escape(path)}`? (?:is|==) (?!not |empty)(.*)", claim):
-        before, now = found[1], _described(value)
-        if issubclass(type(value), np.generic) and before.startswith("the same "):
-            for constant in re.findall(r"\bc\d+\b", test)[:1]:
-                before = _described(scope[constant])
-        if now == f"a {type(value).__name__}" and re.search(r" is [av]\d+$", test):
-            return f"`{path}` is no longer the same object as `{before}`"
-        if before == now or before.startswith("the same "):
-            return f"`{path}` is another {type(value).__name__} than before"
-        return f"`{path}` changed from {before} to {now}"
-    if type(value) is tuple and all(type(key) is str for key in value):
-        return f"{_no_longer(claim)}: now {textwrap.shorten(repr(value), 80)}"
-    return _no_longer(claim)
+def _changed(path: str, before: str, value: Any) -> str:
+    if before == (now := _described(value)):
+        return f"`{path}` is another {type(value).__name__} than before"
+    return f"`{path}` changed from {before} to {now}"
 
 
 def _described(value: Any) -> str:
     if issubclass(type(value), np.generic):
         return str(value)
-    text = brief(value)
-    return f"a {type(value).__name__}" if text.startswith("the same ") else text
+    if type(value) is tuple and all(map(spelling, value)):
+        items = ", ".join(map(brief, value)) + "," * (len(value) == 1)
+        return f"({textwrap.shorten(items, 80, placeholder=' ...')})"
+    return spelling(value) or f"a {type(value).__name__}"
 
 
 def _input_changes(graph: Graph, inputs: Sequence[Any]) -> Iterator[str]:
@@ -138,10 +139,8 @@ def _spelled(condition: Condition, names: dict[Symbol, str]) -> str:
     size, relation = condition.size, str(condition.relation)
     if sizes.format_size(size, names.__getitem__).startswith("-"):
         size, relation = -size, relation.replace(">", "<")
-    last = re.fullmatch(r"(.*) ([-+]) (\d+)", text := sizes.format_size(size, names.__getitem__))
-    if last is None:
-        return f"{text} {relation} 0"
-    return f"{last[1]} {relation} {'-' * (last[2] == '+')}{last[3]}"
+    constant = dict(size.terms).get((), 0) if isinstance(size, Polynomial) else 0
+    return f"{sizes.format_size(size - constant, names.__getitem__)} {relation} {-constant}"
 
 
 def _tensor_changes(param: Value, passed: Input, given: Any) -> Iterator[str]:

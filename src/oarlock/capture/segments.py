@@ -28,7 +28,7 @@ from oarlock.capture.state import aliasing
 from oarlock.capture.state.context import Context, Lessons, Request, Restart, Tail
 from oarlock.capture.state.guards import VARIABLE, Guards
 from oarlock.capture.state.late_reads import Vigil
-from oarlock.capture.state.values import Origin, Unread, Varying
+from oarlock.capture.state.values import Unread, Varying
 from oarlock.capture.tracer import Tracer
 from oarlock.graph import Graph, Symbol, Value
 from oarlock.graph.builder import Witness
@@ -169,9 +169,10 @@ class Segment:
         self.ctx, self.point = ctx, point
         names = [name for position in point.positions for name in position.value_names()]
         self.parameters = [f"a{index}" for index in range(len(names))]
+        paths = [name if names.count(name) == 1 else f"{name}#{i}" for i, name in enumerate(names)]
         unread = [
-            Unread(Origin(code, name if names.count(name) == 1 else f"{name}#{code[1:]}"), value)
-            for code, name, value in zip(self.parameters, names, values, strict=True)
+            Unread(ctx.guards.variable(code, path), value)
+            for code, path, value in zip(self.parameters, paths, values, strict=True)
         ]
         self.tracer = Tracer(ctx, point.frames(unread))
 

@@ -10,7 +10,8 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from oarlock.api.engine import Engine, Station
+from oarlock.api.cache import Station
+from oarlock.api.engine import Engine
 from oarlock.api.static_function import Options, StaticFunction
 from oarlock.capture.breaks import ConversionError
 from oarlock.capture.segments import ENTRY, trace

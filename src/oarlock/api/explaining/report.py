@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.api.afresh import Subject
-from oarlock.api.engine import Compilation, Engine
+from oarlock.api.cache import Compilation
+from oarlock.api.engine import Engine
 from oarlock.api.explaining.page import Page
 from oarlock.api.explaining.timing import GRAPHS, GUARDS, Clock, HostCall, TimedEngine, host_call_of
 from oarlock.capture.breaks import Break

@@ -24,6 +24,7 @@ class Guards:
         self.namespace: dict[str, Any] = {}
         self.literals: dict[str, Any] = {}  # The constants that need no name, by their text.
         self.lines: list[Check] = []
+        self.paths: dict[str, str] = {}  # Each variable, in the user's words.
         self._constants: dict[int, str] = {}
         self._reads: dict[str, Origin] = {}
         self._tests: set[str] = set()
@@ -45,13 +46,17 @@ class Guards:
     def item(self, owner: Code, key: Any) -> forms.Item:
         return forms.Item(owner, self.constant(key))
 
+    def variable(self, name: str, path: str) -> Origin:
+        self.paths[name] = path
+        return Origin(name, path)
+
     def read(self, code: Code, path: str, once: bool = True) -> Origin:
         """Names the value of an expression. If that raises, the guards have failed."""
         text = str(code)
         if not once or text not in self._reads:
             if len(path) > _LONGEST_PATH:
                 path = f"{path[: _LONGEST_PATH // 3]}...#{len(self.lines)}"
-            origin = self._reads[text] = Origin(f"v{len(self.lines)}", path)
+            origin = self._reads[text] = self.variable(f"v{len(self.lines)}", path)
             self.lines.append(Check(origin.code, code, f"{path} exists"))
         return self._reads[text]
 
@@ -83,6 +88,11 @@ class Guards:
 
 def brief(value: Any) -> str:
     """Names a value without running any of the user's code."""
+    return spelling(value) or f"the same {type(value).__name__}"
+
+
+def spelling(value: Any) -> str | None:
+    """The literal or the name of a value that has one."""
     if value is None or type(value) in (bool, float, str, bytes) or type(value) is int:
         text = "a large int" if type(value) is int and abs(value) >> 256 else repr(value)
         return text if len(text) <= 40 else text[:37] + "..."
@@ -93,4 +103,4 @@ def brief(value: Any) -> str:
             return str(getattr(value, "__name__", "a callable"))
         if type(value).__name__ in ("dtype", "VarType") or type(value).__name__.endswith("DType"):
             return str(value)
-    return f"the same {type(value).__name__}"
+    return None

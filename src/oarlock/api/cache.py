@@ -1,0 +1,210 @@
+"""The compiled segments of a function: how one is added, and when to stop adding them."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from oarlock import progress
+from oarlock.api import logs
+from oarlock.api.exits import Exit
+from oarlock.api.recompiling import what_changed
+from oarlock.api.specs import Call, FunctionSpec
+from oarlock.capture.breaks import HARMLESS, Break, ConversionError
+from oarlock.capture.segments import ENTRY, Miss, Point, Trace, trace
+from oarlock.capture.state.context import Request
+from oarlock.graph import Location, check_graph, is_checked
+from oarlock.runtime.collector import collecting_rarely
+from oarlock.runtime.probes import probes_remembered
+from oarlock.runtime.program import Backend, Program, compile_graph
+from oarlock.runtime.rehearsal import Rehearsal
+
+MOST_COMPILATIONS = 32
+"""Of one segment. Calls that would need more run eagerly."""
+MOST_PAUSED_FRAMES = 10_000
+"""At all the points of a function. Each path of calls to a break is a point, with its segments."""
+
+
+class RecompileLimitWarning(UserWarning):
+    """A function has been compiled too many times, and further kinds of call run eagerly."""
+
+
+@dataclass
+class Compilation:
+    trace: Trace
+    program: Program
+    cause: str | None  # What changed, unless this is the first of its point.
+    location: Location | None  # Of the break that it follows.
+
+
+@dataclass(eq=False)
+class Station:
+    """The segments that start at one point."""
+
+    point: Point
+    segments: list[Callable[..., Any]] = field(default_factory=list)
+    traces: list[Trace] = field(default_factory=list)  # Of the segments, the oldest first.
+    history: dict[str, Any] = field(default_factory=dict)
+    is_given_up: bool = False
+    # Where a call goes if a graph has guessed a size wrong. There, traces see the real sizes.
+    spare: Station | None = None
+    depth: int = 0  # In the chain of spares.
+
+    @property
+    def is_spare(self) -> bool:
+        return self.depth > 0
+
+    @property
+    def location(self) -> Location | None:
+        """Of the break that leads here."""
+        top = self.point.positions[-1]
+        return None if self.point is ENTRY else top.routine.location(top.pc - 1)
+
+
+class SegmentCache:
+    """`explain`, `verify` and distributed programs override its steps, to watch a call."""
+
+    def __init__(
+        self, spec: FunctionSpec, backend: Backend, full_graph: bool, freezes: bool = False
+    ) -> None:
+        function = spec.dygraph_function
+        self.name: str = getattr(function, "__name__", type(function).__name__)
+        self._qualified_name: str = getattr(function, "__qualname__", self.name)
+        self.spec, self.backend, self.full_graph = spec, backend, full_graph
+        self._checks_indices = False
+        self._thawed: set[int] | None = set() if freezes else None
+        self._lock = threading.RLock()
+        self.clear()
+
+    def clear(self) -> None:
+        self.compilations: list[Compilation] = []
+        self.calls: list[Call] = []  # One for each compilation of the entry.
+        self.inspected: dict[str, Call] = {}  # What programs were asked for, by form.
+        self.fallbacks: list[Break] = []  # Why calls ran eagerly, apart from their breaks.
+        self._stations = {ENTRY: Station(ENTRY)}
+        self._entry = self._stations[ENTRY]
+        self._after: dict[Exit, Station] = {}
+
+    @property
+    def has_frozen(self) -> bool:
+        return any(compilation.trace.frozen for compilation in self.compilations)
+
+    def thaw(self) -> None:
+        """From now on every weight is read at every call."""
+        with self._lock:
+            self._thawed = None
+            if self.has_frozen:
+                self.clear()
+
+    def _station(self, point: Point) -> Station:
+        return self._stations.get(point) or self._stations.setdefault(point, Station(point))
+
+    def _note(self, cause: Break) -> None:
+        if cause not in self.fallbacks and len(self.fallbacks) < MOST_COMPILATIONS:
+            self.fallbacks.append(cause)
+            logs.note_break(self.name, cause)
+
+    def _forget_shortage(self) -> None:
+        """A kernel that was tried while memory was short has left a break that need not be."""
+        with self._lock:
+            if any(x.trace.stop and x.trace.stop.name == "raises" for x in self.compilations):
+                self.clear()
+
+    def _compile(self, station: Station, values: tuple[Any, ...], miss: Miss | None) -> None:
+        """Gives the station a segment for these values, or else gives the station up."""
+        change = "a size that depends on data" if station.is_spare else None
+        if miss:
+            change = what_changed(station.traces, values) or f"this guard failed: {miss.guard}"
+        if len(station.segments) >= MOST_COMPILATIONS:
+            self._give_up_recompiling(station, f"{miss and miss.guard} ({change})")
+        elif sum(len(point.positions) for point in list(self._stations)) > MOST_PAUSED_FRAMES:
+            reason = f"the paths of calls to its breaks have over {MOST_PAUSED_FRAMES:,} frames"
+            self._note(Break("too-large", reason, station.location))
+            self._give_up_for_size(station)
+        else:
+            self._add_segment(station, values, change)
+
+    def _add_segment(self, station: Station, values: tuple[Any, ...], change: str | None) -> None:
+        request = self._request(station, values)
+        try:
+            with progress.compiling(f"`{self.name}`"), collecting_rarely():
+                traced = self._checked_trace(station, values, request)
+                program = self._program(traced)
+                segment = self._segment(traced, program)
+        except (ConversionError, RecursionError, MemoryError):
+            raise
+        except Exception as error:
+            self._give_up_for_fault(station, error)
+            return
+        station.traces.append(traced)
+        self.compilations.append(Compilation(traced, program, change, station.location))
+        if station.point is ENTRY:
+            self.calls.append(Call(values[1][self.spec.is_method :], values[2]))
+        station.segments = [segment, *station.segments]  # The newest is the most general.
+        if traced.stop and traced.stop.name == "too-large" and station.point is not ENTRY:
+            self._give_up_for_size(station)
+        logs.note_compilation(self.name, traced, change)
+
+    def _request(self, station: Station, values: tuple[Any, ...]) -> Request:
+        is_entry = station.point is ENTRY
+        return Request(
+            station.history,
+            self.spec.free_axes(*values[1:3]) if is_entry else {},
+            self.spec.positional_names if is_entry else (),
+            self.name,
+            self._checks_indices,
+            thawed=self._thawed,
+        )
+
+    def _checked_trace(self, station: Station, values: tuple[Any, ...], request: Request) -> Trace:
+        with probes_remembered(self._qualified_name):
+            traced = _trace(station, values, request)
+        is_strict = self.full_graph and not station.is_spare
+        if traced.stop and is_strict and traced.stop.name not in HARMLESS:
+            raise ConversionError(traced.stop)
+        if is_checked():
+            check_graph(traced.graph)
+        return traced
+
+    def _program(self, traced: Trace) -> Program:
+        frozen = {position: weight() for position, weight in traced.frozen.items()}
+        return compile_graph(traced.graph, self.backend, frozen)
+
+    def _segment(self, traced: Trace, program: Program) -> Callable[..., Any]:
+        exit = traced.resumes_at and Exit(traced.resumes_at)
+        return traced.link(program.run, exit, is_native=self.backend == "native")
+
+    def _give_up_for_fault(self, station: Station, error: Exception) -> None:
+        cause = Break("internal-error", f"compiling raised {error!r}", None)
+        if is_checked() or self.full_graph:
+            raise ConversionError(cause) from error
+        station.is_given_up = True
+        self._note(cause)
+        warnings.warn(f"`{self.name}` runs eagerly: {cause}", RuntimeWarning, stacklevel=2)
+
+    def _give_up_for_size(self, station: Station) -> None:
+        """Later calls are CPython's from their start, since the interpreter is far slower."""
+        station.is_given_up = self._entry.is_given_up = True
+        self._entry.segments = []
+
+    def _give_up_recompiling(self, station: Station, guard: str) -> None:
+        station.is_given_up = True
+        reason = f"after {MOST_COMPILATIONS} compilations this guard still fails: {guard}"
+        is_first = all(cause.name != "recompile-limit" for cause in self.fallbacks)
+        self._note(cause := Break("recompile-limit", reason, station.location))
+        if is_first:
+            warnings.warn(
+                f"`{self.name}` runs eagerly: {cause}", RecompileLimitWarning, stacklevel=2
+            )
+
+
+def _trace(station: Station, values: tuple[Any, ...], request: Request) -> Trace:
+    traced = trace(station.point, values, request, Rehearsal if station.is_spare else None)
+    if station.is_spare or not traced.stop or traced.stop.name != "raises":
+        return traced
+    # A kernel may have refused no more than the sizes or elements that were made up for it.
+    rehearsed = trace(station.point, values, request, Rehearsal)
+    return traced if rehearsed.stop == traced.stop else rehearsed
