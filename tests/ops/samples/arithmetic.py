@@ -95,6 +95,7 @@ SAMPLES = [
         **PLAIN,
     ),
     sample(paddle.lerp, *PAIR, (N, 1), **PLAIN),
+    sample(lambda x, y: [x + y, x * y], (N, M), (M,), dtypes=("bool",), gradient=False),
     sample(paddle.heaviside, *PAIR, gradient=False),
     sample(lambda x, y: [paddle.isclose(x, y, equal_nan=True), x.allclose(x)], (N, M), (N, M)),
     sample(lambda x, y: paddle.add_n([x, y, x]), (N,), (N,), dtypes=NUMBERS, empty=False),

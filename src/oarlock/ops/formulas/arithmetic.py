@@ -64,6 +64,14 @@ def _operands(x: Value, other: Any) -> tuple[Value, Value]:
     return x, as_number(other, x.dtype)
 
 
+def _add(x: Value, y: Value) -> Value:
+    return x | y if x.dtype is DType.BOOL else x + y
+
+
+def _multiply(x: Value, y: Value) -> Value:
+    return x & y if x.dtype is DType.BOOL else x * y
+
+
 def _divide(x: Value, y: Value) -> Value:
     return as_float(x) / as_float(y)
 
@@ -102,9 +110,9 @@ def _define(kernel: str, combine: Binary, method: str = "", reflected: str = "")
         formula(f"Tensor.{reflected}")(lambda x, y: on_tensors(*_operands(x, y)[::-1]))
 
 
-_define("add", p.add, "__add__", "__radd__")
+_define("add", _add, "__add__", "__radd__")
 _define("subtract", p.subtract, "__sub__", "__rsub__")
-_define("multiply", p.multiply)
+_define("multiply", _multiply)
 _define("divide", _divide)
 _define("floor_divide", _floor_divide, "__floordiv__", "__rfloordiv__")
 _define("remainder", p.remainder, "__mod__", "__rmod__")
@@ -133,7 +141,7 @@ formula("logical_not")(lambda x: ~p.cast(x, DType.BOOL))
 
 @formula("Tensor.__mul__", "Tensor.__rmul__")
 def multiply(x: Value, other: Any) -> Value:
-    product = p.multiply(*promoted(*_operands(x, other)))
+    product = _multiply(*promoted(*_operands(x, other)))
     # Eager's kernel for a number adds a bias of zero, which turns -0.0 into 0.0.
     return product + 0 if _python_kind(other) else product
 
