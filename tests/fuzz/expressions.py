@@ -386,7 +386,7 @@ def through_python(w, x):
 
 @maker(3, ROUGH, needs_float=True)
 def derivative(w, x):
-    if w.mode != "backward":
+    if w.mode != "backward" or w.has_empty_tensors:
         return f"{x} * {x}"
     source = w.pick(*w.variables)
     return f"paddle.grad(total([{x}]), {source}, retain_graph=True, create_graph={w.flag()})[0]"
