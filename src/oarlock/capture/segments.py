@@ -22,8 +22,8 @@ from oarlock.capture.interpreter.frames import Frame, Position, Scope, routine_o
 from oarlock.capture.limits import TooLarge
 from oarlock.capture.polyfills.opcodes import enter
 from oarlock.capture.rebuilding.objects import Rebuilder
-from oarlock.capture.rules.autograd_functions import leave_autograd_code
 from oarlock.capture.rules.kernels import checked_call
+from oarlock.capture.rules.whole_calls import leave_whole_call
 from oarlock.capture.state import aliasing
 from oarlock.capture.state.context import Context, Lessons, Request, Restart, Tail
 from oarlock.capture.state.guards import VARIABLE, Guards
@@ -189,7 +189,7 @@ class Segment:
         except Stop as stop:
             assert isinstance(stop.cause, Unsupported)
             cause = describe(ctx, stop.cause)
-            leave_autograd_code(ctx, cause)
+            leave_whole_call(ctx, cause)
             return Ending(None, cause, stop.call)
         except TooLarge as limit:
             return Ending(stop=Break("too-large", str(limit), ctx.user_location()))

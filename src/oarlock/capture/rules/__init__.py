@@ -19,6 +19,7 @@ from oarlock.capture.rules import (  # noqa: F401
     operators,
     optimizers,
     output,
+    recompute,
     sequences,
     settings,
     shapes,

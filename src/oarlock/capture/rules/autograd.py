@@ -1,4 +1,4 @@
-"""`paddle.grad` as a node."""
+"""`paddle.grad` as a node, and the operands and seeds that it shares with `backward`."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -11,60 +11,30 @@ from typing import Any
 
 import paddle
 
-from oarlock.capture.breaks import Break, Unsupported, will_raise
-from oarlock.capture.interpreter.frames import Frame, routine_of
+from oarlock.capture.breaks import Unsupported, will_raise
 from oarlock.capture.polyfills import autograd as polyfills
 from oarlock.capture.rules.autograd import filled_like, fitted_gradient
 from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, rule
 from oarlock.capture.rules.table import replace as replace_by
-from oarlock.capture.state import aliasing, layout, taping, tensors
-from oarlock.capture.state.context import Context, Refused, Restart, Tail
+from oarlock.capture.rules.whole_calls import as_a_whole, whole_calls
+from oarlock.capture.state import aliasing, taping, tensors
+from oarlock.capture.state.context import Context
 from oarlock.capture.state.values import Storage, SymbolicTensor
+from oarlock.capture.state.watching import Watch
 from oarlock.graph import Block, Value
-from oarlock.host import optimizers, tape
+from oarlock.host import tape
 from oarlock.host import tensors as host
 from oarlock.ops.autograd import Backward, Presence, custom_gradient, leaf
 from oarlock.ops.calls import call
-from oarlock.ops.collectives import communicates, is_collective
+from oarlock.ops.collectives import is_collective
 from oarlock.transforms.differentiate.activity import is_inexact
 from oarlock.transforms.queries import reads
 
 _MOST_OPTIONAL_GRADIENTS = 3
 """Without zeros for absent gradients, the backward is traced for each set that may be present."""
 
-_ALL_OR_NOTHING = [
-    routine_of(f.__code__) for f in (polyfills.apply, polyfills.register_hook, polyfills.recompute)
-]
-
-
-def _as_a_whole(ctx: Context, polyfill: Any, /, *args: Any, **kwargs: Any) -> Tail:
-    if cause := ctx.lessons.real_calls.get((routine_of(polyfill.__code__), ctx.calls)):
-        raise Refused(cause)
-    return Tail(polyfill, args, kwargs)
-
-
-def _is_all_or_nothing(frame: Frame) -> bool:
-    """There is no going on in these polyfills, and an optimizer would break at each parameter."""
-    module, routine = str(frame.scope.globals.get("__name__")), frame.routine
-    return routine in _ALL_OR_NOTHING or optimizers.is_step(module, routine.code.co_name)
-
-
-def _whole_calls(ctx: Context) -> list[Any]:
-    return [(f.routine, f.entry[0]) for f in ctx.frames if f.entry and _is_all_or_nothing(f)]
-
-
-def leave_autograd_code(ctx: Context, cause: Break) -> None:
-    """The trace starts again, to make the call that the break lies in as a whole."""
-    if not (calls := _whole_calls(ctx)):
-        return
-    case = ctx.partial_backward
-    ctx.lessons.real_calls[case if case and cause.name == "raises" else calls[0]] = cause
-    raise Restart
-
-
-add_rule_with(tape.apply_pylayer, _as_a_whole, polyfills.apply)
-add_rule_with(tape.recompute, _as_a_whole, polyfills.recompute)
+add_rule_with(tape.apply_pylayer, as_a_whole, polyfills.apply)
 replace_by(paddle.static.nn.static_pylayer, polyfills.static_pylayer)
 
 
@@ -82,67 +52,22 @@ def _register_hook(ctx: Context, tensor: Any, hook: Any) -> Any:
     if operand.stop_gradient or keeps_handle or is_late or not is_fresh:
         return FOLLOW
     is_heeded = not custom_gradient.is_pylayers(operand.value)
-    return _as_a_whole(ctx, polyfills.register_hook, tensor, hook, is_heeded)
-
-
-class _Watch:
-    """Tells whether code has changed anything that its callers can see."""
-
-    def __init__(self, ctx: Context, roots: Any = ()) -> None:
-        heap, self.block = ctx.heap, ctx.builder.block
-        self.start, self.events = len(self.block.nodes), len(ctx.events)
-        self.journalled, self.written = set(heap.journalled), len(ctx.written_inputs)
-        self.gradients = len(ctx.gradients)
-        reached = heap.reachable([*roots, *ctx.frame_roots(ctx.frames[:-1]), *heap.roots()])
-        self.states = [(x, layout.snapshot(x)) for x in reached if heap.is_mutable(x)]
-
-    def has_seen_effects(self, ctx: Context) -> bool:
-        new = [x for key, x in ctx.heap.journalled.items() if key not in self.journalled]
-        return (
-            (len(ctx.events), len(ctx.written_inputs)) != (self.events, self.written)
-            or len(ctx.gradients) != self.gradients
-            or any(x.fields or x.written or x.removed for x in new)
-            or any(x.mirror is not None and _ids(x.mirror) != _ids(x.original) for x in new)
-            or any(_ids(*before) != _ids(*layout.snapshot(x)) for x, before in self.states)
-            or any(x.op is call and not x.outputs for x in Block(nodes=self.nodes()).walk())
-        )
-
-    def nodes(self) -> Any:
-        return self.block.nodes[self.start :]
-
-
-def _ids(*containers: Any) -> list[int]:
-    parts = ([*x, *x.values()] if type(x) is dict else x or () for x in containers)
-    return [id(item) for part in parts for item in part]
-
-
-@rule(polyfills.open_recompute)
-def _open_recompute(ctx: Context) -> int:
-    ctx.handles.append(_Watch(ctx))
-    return len(ctx.handles) - 1
-
-
-@rule(polyfills.close_recompute)
-def _close_recompute(ctx: Context, handle: int) -> None:
-    watch = ctx.handles[handle]
-    # Eager has them a second time, in the backward pass.
-    if watch.has_seen_effects(ctx) or communicates(watch.nodes()):
-        raise Unsupported("autograd-state", "a function under `recompute` has effects")
-    for node in watch.nodes():
-        node.location = node.location and node.location._replace(is_recomputed=True)
+    return as_a_whole(ctx, polyfills.register_hook, tensor, hook, is_heeded)
 
 
 @dataclass
 class _Application:
+    """One call of a PyLayer, or one hook."""
+
     function: Any
     outputs: list[Any]  # All that the forward returned.
-    taped: list[SymbolicTensor]  # Those among them that get a gradient.
-    results: list[Value]
     slots: list[Any]  # A tensor's operand for each argument that is one, and a list for a list.
     fills_zeros: bool
-    cases: list[Presence]
+    taped: list[SymbolicTensor] = field(default_factory=list)  # The outputs that get a gradient.
+    results: list[Value] = field(default_factory=list)  # Their values.
+    cases: list[Presence] = field(default_factory=list)  # Those still to be traced.
     backwards: list[Backward] = field(default_factory=list)
-    params: list[Value] = field(default_factory=list)
+    params: list[Value] = field(default_factory=list)  # Of the backward that is being traced.
     watch: Any = None
 
     @property
@@ -163,22 +88,34 @@ def _open_application(
     ctx: Context, outputs: Any, arguments: Any, marks: Any, fills_zeros: Any
 ) -> int | None:
     function, *arguments = map(ctx.resolve, arguments)
-    outputs, given = [*map(ctx.resolve, outputs)], _tensors_in(ctx, tuple(arguments))
+    outputs, slots = [*map(ctx.resolve, outputs)], _slots(ctx, arguments)
     if any(_tensors_in(ctx, output) for output in outputs) or type(fills_zeros) is not bool:
         raise Unsupported("autograd-state", "a PyLayer returns tensors within a nested list")
     if not _tensors_in(ctx, tuple(outputs)):
         raise will_raise("a PyLayer returns no tensor")
+    application = _Application(function, outputs, slots, fills_zeros)
+    if all(x.stop_gradient for x in application.sources) or not tensors.is_grad_enabled(ctx):
+        return None
+    _choose_taped(ctx, application, marks)
+    application.cases = _cases(len(application.taped), fills_zeros)
+    ctx.handles.append(application)
+    return len(ctx.handles) - 1 if application.taped else None
+
+
+def _slots(ctx: Context, arguments: list[Any]) -> list[Any]:
+    given = _tensors_in(ctx, tuple(arguments))
     slots: list[Any] = []
     for argument in arguments:
         if argument in given:
             slots.append(tensors.operand_of(argument))
         elif inner := _tensors_in(ctx, argument):
             slots.append(list(map(tensors.operand_of, inner)))
-    application = _Application(function, outputs, [], [], slots, fills_zeros, [])
-    if all(x.stop_gradient for x in application.sources) or not tensors.is_grad_enabled(ctx):
-        return None
+    return slots
+
+
+def _choose_taped(ctx: Context, application: _Application, marks: Any) -> None:
     untaped, not_in_place = (_tensors_in(ctx, marked) for marked in marks)
-    for position, output in enumerate(outputs):
+    for position, output in enumerate(application.outputs):
         if type(output) is not SymbolicTensor or output in untaped:
             continue
         operand = tensors.operand_of(output)
@@ -186,15 +123,12 @@ def _open_application(
             output = SymbolicTensor(
                 host.Tensor, Storage(operand, links=aliasing.link(ctx, output.storage))
             )
-            outputs[position] = output
+            application.outputs[position] = output
         if output.origin or output in application.taped:
             raise Unsupported("autograd-state", "a PyLayer returns a tensor that it did not make")
         if is_inexact(operand.value):
             application.taped.append(output)
             application.results.append(operand.value)
-    application.cases = _cases(len(application.taped), fills_zeros)
-    ctx.handles.append(application)
-    return len(ctx.handles) - 1 if application.taped else None
 
 
 def _cases(count: int, fills_zeros: bool) -> list[Presence]:
@@ -217,8 +151,8 @@ def _open_backward(ctx: Context, handle: int) -> Any:
     own.params = [Value(result.type) for result in own.results]
     for tensor, param in zip(own.taped, own.params, strict=True):
         taping.move(ctx, tensor, param)
-    own.watch = _Watch(ctx, own.outputs)
-    ctx.open_backwards.append((len(ctx.frames), _whole_calls(ctx)[0]))
+    own.watch = Watch(ctx, own.outputs)
+    ctx.open_backwards.append((len(ctx.frames), whole_calls(ctx)[0]))
     grads: list[Any] = []
     for tensor in _tensors_in(ctx, tuple(own.outputs)):
         operand = tensors.operand_of(tensor)

@@ -117,13 +117,14 @@ def _computed_from(targets: list[Value], reached: set[Value]) -> set[Value]:
 
 def _check_tape(ctx: Context, inner: set[Value], leaves: list[SymbolicTensor]) -> None:
     """Refuses a backward pass that would do more than give gradients to the leaves."""
-    passed = dict(zip(ctx.graph.body.params, ctx.graph.inputs, strict=True))
     if any(("freed", value) in ctx.facts for value in inner):
         _leave_to_paddle(ctx, "raises", "`backward` goes through a graph that has been freed")
     for value in inner - ctx.gradient_values:
-        if value.node is None and value not in passed:
+        passed = ctx.graph.added_input(value)
+        if value.node is None and passed is None:
             raise Unsupported("autograd-state", "`backward` goes back into earlier trips of a loop")
-        if passed[value].requires_grad if value.node is None else value.node.op is leaf:
+        is_leaf = passed.requires_grad if passed else value.node and value.node.op is leaf
+        if is_leaf:
             _leave_to_paddle(ctx, "autograd-state", "a leaf changes between its use and `backward`")
     nodes = list({value.node for value in inner if value.node})
     if any(map(_has_sparse_gradient, Block(nodes=nodes).walk())):

@@ -1,0 +1,40 @@
+"""Calls that cannot be resumed half way: a break within one makes all of it a real call."""
+
+from typing import Any
+
+from oarlock.capture.breaks import Break
+from oarlock.capture.interpreter.frames import Frame, routine_of
+from oarlock.capture.polyfills import autograd as polyfills
+from oarlock.capture.state.context import Context, Refused, Restart, Tail
+from oarlock.host import optimizers
+
+_ALL_OR_NOTHING = [
+    routine_of(f.__code__) for f in (polyfills.apply, polyfills.register_hook, polyfills.recompute)
+]
+
+
+def as_a_whole(ctx: Context, polyfill: Any, /, *args: Any, **kwargs: Any) -> Tail:
+    """Goes on in the polyfill, unless an earlier trace met a break within this call."""
+    if cause := ctx.lessons.real_calls.get((routine_of(polyfill.__code__), ctx.calls)):
+        raise Refused(cause)
+    return Tail(polyfill, args, kwargs)
+
+
+def _is_all_or_nothing(frame: Frame) -> bool:
+    """There is no going on in these polyfills, and an optimizer would break at each parameter."""
+    module, routine = str(frame.scope.globals.get("__name__")), frame.routine
+    return routine in _ALL_OR_NOTHING or optimizers.is_step(module, routine.code.co_name)
+
+
+def whole_calls(ctx: Context) -> list[Any]:
+    """Those that the trace is within, outermost first, as keys of `Lessons.real_calls`."""
+    return [(f.routine, f.entry[0]) for f in ctx.frames if f.entry and _is_all_or_nothing(f)]
+
+
+def leave_whole_call(ctx: Context, cause: Break) -> None:
+    """The trace starts again, to make the call that the break lies in as a whole."""
+    if not (calls := whole_calls(ctx)):
+        return
+    case = ctx.partial_backward
+    ctx.lessons.real_calls[case if case and cause.name == "raises" else calls[0]] = cause
+    raise Restart
