@@ -128,6 +128,20 @@ def test_put_along_axis_gives_an_overwritten_value_no_gradient():
     agree(lambda: f, [data(2, 3), data(2, 3, seed=1)])
 
 
+@pytest.mark.parametrize("reduce", ["assign", "add"])
+def test_put_along_axis_takes_a_corner_of_values_that_are_larger_than_the_indices(reduce):
+    def f(x, y):
+        return x.put_along_axis(paddle.to_tensor([[0, 2], [3, 1]]), y, 1, reduce, broadcast=False)
+
+    compiled = oarlock.to_static(f, full_graph=True)
+    x, y = paddle.to_tensor(data(3, 4)), paddle.to_tensor(data(3, 3, seed=1), stop_gradient=False)
+    result = compiled(x, y)
+    same(result, f(x, y))
+    # Eager's has the shape of the indices.
+    same(paddle.grad(result.square().sum(), y), paddle.grad(f(x, y[:2, :2]).square().sum(), y))
+    check_native(compiled)
+
+
 def test_a_result_that_goes_to_out_keeps_its_gradient():
     def f(x):
         return paddle.exp(x, out=paddle.ones([2])) * 2

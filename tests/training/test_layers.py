@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from against_eager import agree, check_native, data, leaf, report, same
+from against_eager import agree, check_native, data, leaf, report, same, weighted
 from paddle import nn
 from paddle.vision import models
 from workloads import WORKLOADS, Loss
@@ -38,6 +38,40 @@ def test_losses():
         )
 
     agree(lambda: f, (LOGITS, LABELS, SHARES))
+
+
+def test_the_soft_label_of_a_host_call_gets_no_gradient_rather_than_zeros():
+    def f(x, shares):
+        return F.cross_entropy(F.softmax(x), shares * 1, soft_label=True, use_softmax=False)
+
+    kernel = "cross_entropy_with_softmax"
+    agree(lambda: f, (LOGITS, SHARES), host_calls=[kernel, f"{kernel}_grad"])
+
+
+def frozen_layer_norm():
+    layer = nn.LayerNorm(4)
+    layer.weight.set_value(data(4, seed=1))
+    layer.weight.stop_gradient = True
+    return layer
+
+
+def batch_norm_in_eval():
+    return nn.BatchNorm1D(3, use_global_stats=False).eval()
+
+
+def reversed_from_a_state():
+    layer, state = nn.GRU(4, 2, direction="bidirect"), paddle.to_tensor(data(2, 2, 2, seed=1))
+    return lambda x: layer(x, state, paddle.to_tensor([2, 1]))[0]
+
+
+@pytest.mark.parametrize("make", [frozen_layer_norm, batch_norm_in_eval, reversed_from_a_state])
+def test_a_gradient_that_eager_gets_wrong_agrees_with_its_finite_differences(make):
+    layer, x, step = make(), leaf(2, 3, 4), paddle.to_tensor(data(2, 3, 4, seed=2)) * 0.01
+    compiled = oarlock.to_static(lambda x: layer(x), full_graph=True)
+    weighted([compiled(x)]).backward()
+    rise = weighted([layer(x + step)]) - weighted([layer(x - step)])
+    assert (x.grad * step).sum().item() == pytest.approx(rise.item() / 2, rel=0.01)
+    check_native(compiled)
 
 
 def test_embedding_with_repeats_and_padding():

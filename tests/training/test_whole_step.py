@@ -3,6 +3,7 @@
 import functools
 
 import paddle
+import paddle.nn.functional as F
 import pytest
 from against_eager import check_native, data, report, same
 from paddle import nn, optimizer
@@ -467,6 +468,20 @@ class Unusual(nn.Layer):
 def test_host_calls_and_a_tensor_that_only_gives_a_shape():
     compiled = trains_alike(usual, adamw, Unusual, graphs=0)
     assert len(report(compiled.step).graphs) == 1 and not report(compiled.step).breaks
+
+
+class Distilled(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = nn.Linear(5, 3), nn.Linear(5, 3)
+
+    def forward(self, x):
+        guess, shares = self.student(x), F.softmax(self.teacher(x))
+        return F.cross_entropy(guess, shares, soft_label=True) + F.kl_div(guess, shares)
+
+
+def test_a_teacher_that_only_gives_labels_is_left_alone():
+    trains_alike(usual, adamw, Distilled)
 
 
 def test_a_short_last_batch_with_a_compiled_layer_inside():

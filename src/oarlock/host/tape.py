@@ -222,18 +222,24 @@ def on_tape(x: Any) -> Any:
 
 def leads_to(sources: Sequence[Any], targets: Sequence[Any]) -> bool:
     """Whether the tape has a path from one of the sources to another of the targets."""
-    pending = [node for x in sources if not x.is_leaf for node in x.grad_fn.next_functions]
-    if not pending:
+    starts = [node for x in sources if not x.is_leaf for node in x.grad_fn.next_functions]
+    if not starts:
         return False
     with eager.grad_mode(True):
         twins = [x.clone() for x in targets if not x.stop_gradient]
-    ends, seen = {x.grad_fn.next_functions[0].node_ptr() for x in twins}, set()
+    ends = {x.grad_fn.next_functions[0].node_ptr() for x in twins}
+    return not ends.isdisjoint(reached_from(starts))
+
+
+def reached_from(nodes: Sequence[Any]) -> set[int]:
+    """The addresses of these nodes of the tape, and of all that they pass gradients to."""
+    pending, seen = list(nodes), set()
     while pending:
         node = pending.pop()
         if node is not None and (address := node.node_ptr()) not in seen:
             seen.add(address)
             pending += node.next_functions
-    return not ends.isdisjoint(seen)
+    return seen
 
 
 def _paddle_grad_frame() -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 
 from oarlock.graph import DType, Polynomial, Size, Symbol, current_builder, sizes
 from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
-from oarlock.host import eager
+from oarlock.host import eager, tape
 from oarlock.host.kernels import Kernel
 from oarlock.ops.calls import leaves, map_nest, operands_in
 from oarlock.ops.formulas import formula_for
@@ -38,6 +38,7 @@ class Found(NamedTuple):
 class Outcome(NamedTuple):
     result: Any  # A nest of `Found` and constants.
     writes: dict[int, Found]
+    unreached: frozenset[int]  # The operands that need a gradient and get none, such as labels.
 
 
 outcomes: dict[Hashable, Outcome | Unrecordable] = {}
@@ -146,6 +147,7 @@ class Probe:
         try:
             dummies = {operand: self._dummy(operand, make(operand)) for operand in self.operands}
             before = [_layout(dummy) for dummy in dummies.values()]
+            nodes = {i: x.grad_fn for i, x in enumerate(dummies.values()) if not x.stop_gradient}
             contents = [dummy.numpy().tobytes() for dummy in dummies.values() if is_unknown]
             args, kwargs = map_nest(lambda x: self._argument(x, dummies), (self.args, self.kwargs))
             if check is not None:
@@ -160,6 +162,7 @@ class Probe:
             raise Unrecordable(f"`{name}` changes the shape, dtype or memory of its argument")
         if _is_tensor(result) and not eager.is_plain(result):
             raise Unrecordable(f"`{name}` gives a tensor that is not dense, or has no elements")
+        unreached = self._unreached(nodes, result)
         if scratch := self.traits.scratch:
             result = list(result)
             result[scratch] = [None] * len(result[scratch])
@@ -170,7 +173,16 @@ class Probe:
             returned = [leaf for leaf in leaves(result) if type(leaf) is Found]
             aliased = {i for leaf in returned for i in (leaf.same_as, leaf.view_of)}
             written.update([i for i in aliased if i is not None] or [0])
-        return Outcome(result, {i: self._describe(tensors[i], []) for i in sorted(written)})
+        writes = {i: self._describe(tensors[i], []) for i in sorted(written)}
+        return Outcome(result, writes, unreached - written)
+
+    def _unreached(self, nodes: dict[int, Any], result: Any) -> frozenset[int]:
+        """Given the nodes of the tape that made the operands."""
+        ends = [x.grad_fn for x in leaves(result) if _is_tensor(x) and not x.stop_gradient]
+        if not ends or self.kernel.name.startswith("Tensor."):  # A method picks its ops by size.
+            return frozenset()
+        reached = tape.reached_from(ends)
+        return frozenset(i for i, node in nodes.items() if node.node_ptr() not in reached)
 
     def _argument(self, leaf: Any, dummies: dict[Operand, Any]) -> Any:
         if type(leaf) is Operand:

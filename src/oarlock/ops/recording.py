@@ -153,7 +153,8 @@ def _add_node(probe: Probe, outcome: Outcome, positions: tuple[int, ...]) -> lis
     is_taped += [probe.grad_enabled and not x.stop_gradient for x in outcome.writes.values()]
     is_inexact = [own.dtype.is_float or own.dtype.is_complex for own in types]
     cuts_all = any(is_inexact) and not any(is_taped)
-    inputs = [detached(x) if cuts_all and type(x) is Operand else x.value for x in slots]
+    untaped = set(probe.operands if cuts_all else (probe.operands[i] for i in outcome.unreached))
+    inputs = [detached(x) if type(x) is Operand and x in untaped else x.value for x in slots]
     outputs = current_builder().add(call, inputs, types, attrs, binds=fresh).outputs
     return [
         p.detach(value) if inexact and not taped and not cuts_all else value

@@ -14,6 +14,7 @@ SAMPLES = [
     sample(lambda x: paddle.arange(1.3, -4, -0.01, x.dtype), tolerance=1e-30),
     sample(lambda n: [paddle.arange(n), paddle.arange(1, n, 3)], Index((), 9, 2)),
     sample(lambda x: [paddle.linspace(-3, 3, n, x.dtype) for n in (1, 2, 10)]),
+    sample(lambda x: paddle.linspace(2, float("inf"), 1, x.dtype)),
     sample(lambda x: [paddle.eye(3, dtype=x.dtype), paddle.eye(2, 4)], dtypes=NUMBERS),
     sample(lambda x: [x.tril(), x.triu(1), x.tril(-2)], (2, N, M), dtypes=ALL),
     sample(lambda labels: F.one_hot(labels, 5), Index((N, 2), 5)),

@@ -97,7 +97,8 @@ def linspace(start: Any, stop: Any, number: Any, dtype: Any, place: Any) -> Valu
     only_if(dtype.is_float)
     start, stop = (p.cast(as_number(x, dtype), DType.FLOAT64) for x in (start, stop))
     index = p.cast(p.iota(count), DType.FLOAT64)
-    step = (stop - start) / sizes.maximum(count - 1, 1)
+    span = p.select(p.constant(1, DType.INT64) < count, stop - start, 0)  # It may be infinite.
+    step = span / sizes.maximum(count - 1, 1)
     is_early = index < sizes.maximum(count // 2, 1)
     remaining = p.subtract(count - 1, index)
     return p.cast(p.select(is_early, start + step * index, stop - step * remaining), dtype)

@@ -5,7 +5,7 @@ from typing import Any
 from oarlock.graph import Shape, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import formula, only_if
-from oarlock.ops.formulas.arguments import as_axis, as_constant, same, static
+from oarlock.ops.formulas.arguments import as_axis, as_constant, at_least, same, static
 from oarlock.ops.formulas.idioms import (
     drop_axes,
     move_axis,
@@ -79,7 +79,11 @@ def put_along_axis(
     x: Value, indices: Value, values: Value, axis: Any, reduce: str, include_self: bool
 ) -> Value:
     only_if(reduce == "assign" or (reduce == "add" and include_self))
-    only_if(values.rank == indices.rank and all(map(same, values.shape, indices.shape)))
+    only_if(values.rank == indices.rank)
+    for own, size in enumerate(indices.shape):
+        if not same(values.shape[own], size):
+            only_if(at_least(values.shape[own], size))
+            values = narrow(values, own, 0, size)
     places = _along_axis(x.shape, indices, as_axis(axis, x.rank))
     return p.scatter(x, values, places, accumulate=reduce == "add", credits_all=False)
 

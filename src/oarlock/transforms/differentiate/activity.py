@@ -5,7 +5,6 @@ from collections.abc import Container, Iterable, Iterator
 from oarlock.graph import Block, Node, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import custom_gradient, gradient, leaf
-from oarlock.ops.calls import call
 from oarlock.transforms.queries import reads
 
 
@@ -25,8 +24,6 @@ def carriers(node: Node) -> list[Value]:
         return custom_gradient.sources(node)
     if node.op is gradient and not node.attrs["create_graph"]:
         return []
-    if node.op is call and node.attrs["kernel"].name == "expand_as":  # The other gives a shape.
-        return node.inputs[:1]
     return reads(node) if node.blocks else node.inputs
 
 
