@@ -297,6 +297,27 @@ def test_ways_to_write_a_step(make_step):
     trains_alike(make_step, momentum)
 
 
+@pytest.mark.parametrize("is_apart", [False, True])
+def test_a_gradient_penalty_that_depends_on_neither_the_input_nor_the_biases(is_apart):
+    def make_step(net, opt):
+        def step(x):
+            mixed = x * 0.5
+            mixed.stop_gradient = False
+            (slope,) = paddle.grad(net(mixed).sum(), mixed, create_graph=True)
+            losses = [net(x).mean(), slope.square().mean()]
+            for loss in losses if is_apart else [sum(losses)]:
+                loss.backward()
+            opt.step()
+            opt.clear_grad()
+
+        return step
+
+    def critic():
+        return nn.Sequential(nn.Linear(5, 7), nn.LeakyReLU(), nn.Linear(7, 1))
+
+    trains_alike(make_step, momentum, critic)
+
+
 def test_a_step_under_a_test_on_a_tensor():
     eager, compiled = Trainer(skips_some_steps), Trainer(skips_some_steps, full_graph=True)
     for seed in (1, 0, 3, 4):  # The first takes the step.

@@ -6,13 +6,14 @@ from oarlock.capture.breaks import Break, Unsupported
 from oarlock.capture.rules.autograd import seeds_of, tensor_operands
 from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.table import FOLLOW, add_rule, method, rule
-from oarlock.capture.state import gradients, numbers
+from oarlock.capture.state import gradients, numbers, tensors
 from oarlock.capture.state.context import Context, Refused, Restart
 from oarlock.capture.state.values import SymbolicTensor
 from oarlock.graph import Block, Node, Value
 from oarlock.host import gradients as host
 from oarlock.host.eager import PADDLE_DTYPES, Tensor
 from oarlock.host.parallel import take_gradient
+from oarlock.host.tensors import is_parameter
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import GradientOperands, gradient, leaf
 from oarlock.ops.calls import call
@@ -70,16 +71,16 @@ def _backward(ctx: Context, outputs: Any, seeds: Any, retain_graph: Any, path: A
     if not targets:
         return
     ctx.builder.location = ctx.user_location()
-    sure = sure_ancestors(ends, leaves)
+    sure = _sure_leaves(ctx, ends, leaves, reached)
     addends = [gradients.addend(ctx, leaves[value], value in sure) for value in targets]
     operands = GradientOperands(ends, seeds_of(ctx, taped), targets, [])
     found = gradient(operands, create_graph=False, reports=True)
     flags = found[len(targets) :]
-    for value, grad, flag, addend in zip(targets, found, flags, addends, strict=False):
-        if value in sure:
+    for value, grad, flag, (held, adds) in zip(targets, found, flags, addends, strict=False):
+        if value in sure and not adds:
             p.check(flag, "a tensor that `backward` was to reach has no gradient")
         try:
-            gradients.receive(ctx, leaves[value], grad, None if value in sure else flag, *addend)
+            gradients.receive(ctx, leaves[value], grad, None if value in sure else flag, held, adds)
         except Unsupported as refusal:  # Other leaves have theirs already.
             _leave_to_paddle(ctx, refusal.name, refusal.reason)
     ctx.work += 1
@@ -99,6 +100,25 @@ def _leaves(ctx: Context) -> dict[Value, SymbolicTensor]:
             x.is_cut or x.storage.contents.stop_gradient or x.first_value in ctx.gradient_values
         )
     }
+
+
+def _sure_leaves(
+    ctx: Context, ends: list[Value], leaves: dict[Value, SymbolicTensor], reached: set[Value]
+) -> set[Value]:
+    """Those that are taken to get a gradient on every path.
+
+    A derivative need not depend on all that it was taken from: that of a ReLU network does not on
+    its input. It is assumed to on parameters, since an optimizer has to know which have gradients.
+    """
+    sure = sure_ancestors(ends, leaves).intersection(leaves)
+    if derivatives := {x for x in reached if x.node and x.node.op is gradient}:
+        direct = sure_ancestors(ends, derivatives.union(leaves))
+        return {x for x in sure if x in direct or _is_parameter(ctx, leaves[x])}
+    return sure
+
+
+def _is_parameter(ctx: Context, x: SymbolicTensor) -> bool:
+    return x.origin is not None and is_parameter(tensors.real_tensor(ctx, x))
 
 
 def _computed_from(targets: list[Value], reached: set[Value]) -> set[Value]:
