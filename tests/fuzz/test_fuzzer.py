@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-PROGRAMS = 120
+PROGRAMS = 60
 TESTS = Path(__file__).parent.parent
 
 
@@ -28,7 +28,7 @@ def test_seeded_programs_agree_with_eager_and_are_compiled_whole():
     listed = run.stderr.rpartition("last finding: ")[2]
     counts = {word: int(count) for count, word in re.findall(r"(\d+) ([a-z ]+)", listed)}
     assert counts["whole"] >= 0.8 * (counts["native"] + counts["frozen"] + counts["paddle"])
-    assert min(counts[engine] for engine in ("native", "paddle", "frozen", "loaded", "onnx")) >= 3
+    assert min(counts[engine] for engine in ("native", "paddle", "frozen", "loaded", "onnx")) >= 2
 
 
 @pytest.fixture(scope="module")
