@@ -1,7 +1,12 @@
 """Values that are nearly alike stay apart, in guards, in merges and in the graph."""
 
 import collections
+import functools
+import itertools
+import operator
+import types
 
+import numpy as np
 import paddle
 import pytest
 from paddle.optimizer import lr
@@ -158,3 +163,149 @@ def test_a_scheduler_with_a_plain_formula_compiles_once():
     step = oarlock.to_static(lambda x: (scheduler.step(), x * scheduler.last_lr)[1])
     assert [step(paddle.ones([])).item() for _ in range(3)] == [0.5, 0.25, 0.125]
     assert step.get_traced_count() == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind", "graphs"),
+    [("int64", np.float32, 3), ("bool", np.int64, 3), ("float32", np.float32, 2)],
+)
+def test_a_numpy_scalar_that_varies_promotes_no_tensor(dtype, kind, graphs):
+    calls = [(UP.astype(dtype), kind(value)) for value in (1.5, 2.5, 3.5)]
+    agrees(lambda x, k: (x * k, k + x, x == k), *calls, graphs=graphs)
+
+
+def counted_at(x, counts):
+    np.add.at(counts, [0, 0], 1)
+    return x * float(counts[0])
+
+
+def counted_in_a_branch(x, _):
+    counts = np.zeros(2, "float32")
+    if x.sum() > 0:
+        np.add.at(counts, [0, 0], 1)
+    return x + paddle.to_tensor(counts)
+
+
+def resized(x, counts):
+    counts.resize((2, 1))
+    return x * counts.ndim
+
+
+def written_through_a_view_at_a_break(x, _):
+    whole = np.zeros(3)
+    part = whole[1:]
+    part[0] = x.sum().item()
+    return whole
+
+
+@pytest.mark.parametrize(
+    ("function", "breaks"),
+    [
+        (counted_at, ["outside-state"]),
+        (counted_in_a_branch, ["outside-state"]),
+        (resized, ["outside-state"]),
+        (written_through_a_view_at_a_break, ["outside-state", "varying-value"]),
+    ],
+)
+def test_a_write_to_an_array_is_made_once_and_in_its_memory(function, breaks):
+    agrees(function, (UP, np.zeros(2)), (DOWN, np.ones(2)), graphs=None, breaks=breaks)
+
+
+def test_an_array_that_a_varying_call_hands_back_is_the_same_array():
+    def f(x, step):
+        first = np.zeros(2)
+        second, _ = np.broadcast_arrays(first, step)
+        first += 1
+        return x + 1, second + 0
+
+    agrees(f, (UP, 1), (UP, 2), (UP, 3), graphs=None, breaks=["outside-state"])
+
+
+def test_a_partial_keeps_its_attributes():
+    given = functools.partial(paddle.scale, scale=2.0)
+    compiled = oarlock.to_static(lambda x: given(x) * getattr(given, "gain", 0), full_graph=True)
+    assert compiled(UP).tolist() == [0, 0]
+    for gain in (1, 2, 3):
+        given.gain = gain
+        assert compiled(UP).tolist() == [2 * gain, 4 * gain]
+
+
+class Packed(collections.namedtuple("Packed", "data steps")):
+    @functools.cached_property
+    def doubled(self):
+        return self.data * 2
+
+
+def tagged_in_a_branch(x):
+    packed = Packed(x, 1)
+    if x.sum() > 0:
+        packed.tag = 2
+    return packed, vars(packed)
+
+
+@pytest.mark.parametrize("function", [tagged_in_a_branch, lambda x: (p := Packed(x, 1), p.doubled)])
+def test_a_tuple_is_given_an_attribute(function):
+    agrees(function, (UP,), (DOWN,), graphs=None, breaks=["outside-state"])
+
+
+def test_the_items_of_a_tuple_with_attributes_are_guarded():
+    def f(packed):
+        if hasattr(packed, "uses"):
+            packed.uses += 1
+        return packed.data * packed.steps
+
+    compiled = oarlock.to_static(f, full_graph=True)
+    assert compiled(Packed(UP, 2)).tolist() == [2, 4]
+    for steps, x in enumerate((UP, DOWN, UP), 1):
+        packed = Packed(x, steps)
+        packed.uses = steps
+        assert compiled(packed).tolist() == (x * steps).tolist() and packed.uses == steps + 1
+
+
+def test_to_tensor_follows_a_default_dtype_that_the_call_sets():
+    def f(x):
+        paddle.set_default_dtype("float64")
+        try:
+            return x + 1, paddle.to_tensor(0.1), paddle.ones([1])
+        finally:
+            paddle.set_default_dtype("float32")
+
+    agrees(f, (UP,), (DOWN,), graphs=None, breaks=["outside-state"])
+
+
+def test_a_cached_function_runs_in_the_grad_mode_of_its_caller():
+    def f(x, factor):
+        with paddle.no_grad():
+            table = scaled(factor)
+        return x * table
+
+    weight = paddle.to_tensor([1.0, 2.0], stop_gradient=False)
+    scaled = functools.cache(lambda factor: weight * factor)
+    compiled = oarlock.to_static(f, full_graph=True)
+    assert all(compiled(UP, factor).stop_gradient for factor in (1, 2, 3))
+
+
+def test_the_methods_of_dict_give_a_plain_dict():
+    def f(x, table):
+        plain = dict.copy(table), dict.__or__(table, {"b": x})
+        return x + 1, plain, table.copy(), {"b": x} | table
+
+    tables = collections.OrderedDict(a=1), collections.defaultdict(list, a=1)
+    agrees(f, *[(UP, table) for table in tables], graphs=2)
+
+
+def test_iterators_pass_for_their_own_classes():
+    def f(x):
+        made = itertools.chain(x), itertools.islice(x, 1), itertools.combinations(x, 2)
+        made += itertools.count(), itertools.cycle(x), (row for row in x)
+        return x + 1, [(type(own), isinstance(own, types.GeneratorType)) for own in made]
+
+    agrees(f, (UP,))
+
+
+def test_iterators_know_how_many_items_are_left():
+    def f(x):
+        made = iter([1, 2]), iter(range(3)), iter({1: 2}), reversed((1, 2)), itertools.repeat(0, 5)
+        return x + 1, [(next(own), operator.length_hint(own)) for own in made]
+
+    agrees(f, (UP,), graphs=None, breaks=["unknown-function"])

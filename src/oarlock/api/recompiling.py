@@ -80,7 +80,7 @@ def _value_change(test: forms.Code, paths: dict[str, str], scope: dict[str, Any]
             return _changed(paths[subject], _described(eval(constant, scope)), scope[subject])
         case forms.HasType(subject, cls) if subject in paths:
             return _changed(paths[subject], f"a {brief(scope[cls])}", scope[subject])
-        case forms.HasLength(subject, length) if subject in paths:
+        case forms.HasLength(subject, length) if type(scope.get(subject)) is tuple:
             actual = len(scope[subject])
             return f"the length of `{paths[subject]}` changed from {length} to {actual}"
     return None

@@ -9,6 +9,7 @@ import paddle
 from paddle.base import core, framework
 from paddle.base.dygraph import math_op_patch
 from paddle.base.dygraph.tracer import Tracer
+from paddle.base.layer_helper_base import LayerHelperBase
 from paddle.tensor import creation
 
 from oarlock.graph import DType
@@ -36,6 +37,9 @@ SETTINGS_TYPES = (Tracer, core.AmpAttrs) if _IS_CPU_BUILD else ()
 """Their properties are read back as written, and change no kernel: AMP does nothing on a CPU."""
 AMP_LISTS = [vars(core.Tracer)[f"_{verb}_amp_op_list"].__func__ for verb in ("get", "set")]
 """The methods that read and write which ops AMP applies to."""
+
+DEFAULT_DTYPE_HOLDER = LayerHelperBase
+"""The class of which `set_default_dtype` sets an attribute."""
 
 flags = framework._global_flags()
 to_tensor_eagerly = creation._to_tensor_non_static

@@ -83,7 +83,11 @@ def with_items(function: Any, position: int, /, *args: Any, **kwargs: Any) -> An
     source = args[position]
     hint = class_attribute(type(source), "__length_hint__")
     is_own = hint is not ABSENT and type(hint) is not MethodDescriptorType
-    if is_own and not hasattr(type(source), "__len__"):
+    if (
+        is_own
+        and not isinstance(source, iterators.Iterator)
+        and not hasattr(type(source), "__len__")
+    ):
         bind(hint, source, type(source))()
     items = [item for item in source]  # noqa: C416 - This is how `list` is traced.
     return function(*args[:position], items, *args[position + 1 :], **kwargs)

@@ -50,6 +50,9 @@ class SequenceIterator(Iterator):
         self.index = None  # type: ignore[assignment]
         return default
 
+    def __length_hint__(self) -> int:
+        return 0 if self.index is None else max(self.length(self.sequence) - self.index, 0)
+
 
 class SubscriptIterator(Iterator):
     """Over an object that only has `__getitem__`."""
@@ -85,6 +88,9 @@ class RangeIterator(Iterator):
             return value
         return default
 
+    def __length_hint__(self) -> int:
+        return self.left
+
 
 class TableIterator(Iterator):
     """Over the keys, values or items of a dict, or over a set."""
@@ -111,6 +117,9 @@ class TableIterator(Iterator):
         value = dict.__getitem__(table, key)
         return value if self.kind == "values" else (key, value)
 
+    def __length_hint__(self) -> int:
+        return len(self.order) - self.index
+
 
 class Reversed(Iterator):
     __slots__ = ("item_at", "left", "sequence")
@@ -125,6 +134,9 @@ class Reversed(Iterator):
                 return self.item_at(self.sequence, self.left)
             self.left = 0
         return default
+
+    def __length_hint__(self) -> int:
+        return self.left
 
 
 class Enumerate(Iterator):

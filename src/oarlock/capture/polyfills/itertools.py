@@ -34,6 +34,9 @@ class Repeat(iterators.Iterator):
             self.left -= 1
         return self.item
 
+    def __length_hint__(self) -> Any:
+        return NotImplemented if self.left is None else max(self.left, 0)
+
 
 def chain(*iterables: Any) -> Iterator[Any]:
     return chain_from(None, iterables)
@@ -141,7 +144,7 @@ def batched(iterable: Any, n: int, *, strict: bool = False) -> Iterator[Any]:
             raise ValueError("batched(): incomplete batch")
         return batch
 
-    return iter(take, ())
+    return (batch for batch in iter(take, ()))
 
 
 def tee(iterable: Any, n: int = 2, /) -> tuple[Iterator[Any], ...]:
@@ -193,8 +196,20 @@ def product(*iterables: Any, repeat: int = 1) -> Iterator[Any]:
     return (tuple([pool[i] for pool, i in zip(pools, pick, strict=True)]) for pick in picks)
 
 
-def arrangements(arrange: Any, /, iterable: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
-    """Permutations and combinations."""
+def _arrangements(arrange: Any, iterable: Any, r: Any) -> Iterator[Any]:
     pool = tuple(iterable)
-    picks = index_tuples(arrange, (len(pool),), *args, **kwargs)
+    picks = index_tuples(arrange, (len(pool),), r)
     return (tuple([pool[i] for i in pick]) for pick in picks)
+
+
+# Each has a generator of its own, since the code of a generator tells what class it passes for.
+def permutations(iterable: Any, r: Any = None) -> Iterator[Any]:
+    return (items for items in _arrangements(itertools.permutations, iterable, r))
+
+
+def combinations(iterable: Any, r: int) -> Iterator[Any]:
+    return (items for items in _arrangements(itertools.combinations, iterable, r))
+
+
+def combinations_with_replacement(iterable: Any, r: int) -> Iterator[Any]:
+    return (items for items in _arrangements(itertools.combinations_with_replacement, iterable, r))

@@ -47,26 +47,27 @@ def update_in_place(table: Any, source: Any, /) -> Any:
     return table
 
 
-def union(table: Any, other: Any, /) -> Any:
+def union(base: Any, table: Any, other: Any, /) -> Any:
     if not isinstance(other, dict):
         return NotImplemented
-    return update_in_place(copy(table), other)
+    return update_in_place(copy(base, table), other)
 
 
-def reflected_union(table: Any, other: Any, /) -> Any:
+def reflected_union(base: Any, table: Any, other: Any, /) -> Any:
     if not isinstance(other, dict):
         return NotImplemented
-    return update_in_place(update_in_place(_empty_like(table), other), table)
+    return update_in_place(update_in_place(_empty_like(base, table), other), table)
 
 
-def _empty_like(table: Any) -> Any:
-    if isinstance(table, collections.defaultdict):
+def _empty_like(base: Any, table: Any) -> Any:
+    """`base` is the class whose method was called. Those of `dict` always give a plain one."""
+    if base is collections.defaultdict:
         return type(table)(table.default_factory)
-    return type(table)() if isinstance(table, collections.OrderedDict) else {}
+    return {} if base is dict else type(table)()
 
 
-def copy(table: Any, /) -> Any:
-    return update_in_place(_empty_like(table), table)
+def copy(base: Any, table: Any, /) -> Any:
+    return update_in_place(_empty_like(base, table), table)
 
 
 def from_keys(cls: Any, keys: Any, value: Any = None, /) -> Any:

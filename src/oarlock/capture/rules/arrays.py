@@ -20,7 +20,7 @@ def refuse_write(ctx: Context, writer: str) -> Exception:
     return Unsupported("outside-state", f"`{writer}` writes to an array")
 
 
-def viewed_by(result: Any, own: list[Any], *arguments: Any) -> list[Any]:
+def viewed_by(result: Any, own: list[Any], arguments: Any) -> list[Any]:
     """Those of the trace's `own` arrays of which the result of a call holds a new view."""
     if not own:
         return []

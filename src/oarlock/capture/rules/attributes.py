@@ -201,7 +201,7 @@ def _store(ctx: Context, slot: Any, owner: Any, name: str, value: Any) -> Any:
         objects.set_class_attribute(ctx, owner, name, value)
         return None
     table = _own_dict(ctx, owner)
-    if table is None:
+    if table is None or kinds.is_bare_tuple(owner):
         raise Unsupported("outside-state", f"`{name}` is set on a {cls.__name__}")
     if value is not ABSENT:
         dicts.set_item(ctx, table, name, value)

@@ -7,6 +7,7 @@ import types
 from typing import Any
 
 import numpy as np
+import paddle
 
 from oarlock.capture.breaks import Unsupported, will_raise
 from oarlock.capture.interpreter.arguments import bind_arguments, default_of
@@ -33,10 +34,11 @@ from oarlock.capture.rules.table import (
     rule,
 )
 from oarlock.capture.state import dicts, forms, kinds, objects
-from oarlock.capture.state.context import NO_RESULT, Context, Refused, Tail
+from oarlock.capture.state.context import NO_RESULT, UNCHANGED, Context, Refused, Tail
 from oarlock.capture.state.guards import brief
 from oarlock.capture.state.heap import Outside
 from oarlock.capture.state.lifting import pin, read, trust
+from oarlock.capture.state.tensors import is_grad_enabled
 from oarlock.capture.state.values import Choice, SymbolicTensor, Varying
 from oarlock.host import jit
 from oarlock.host import tensors as host
@@ -142,7 +144,21 @@ def _call_cached(ctx: Context, function: Any, args: Any, kwargs: Any) -> Any:
     has_effects = ctx.heap.journalled or ctx.events or ctx.written_inputs or ctx.heap.is_forked
     if entry is None or code is None or (has_effects and not is_library(code)):
         raise Unsupported("outside-state", "a cached function is called after other effects")
-    return fold(ctx, pin(ctx, entry.origin, function), args, kwargs, query=True)
+    function = pin(ctx, entry.origin, function)
+    if ctx.modes["grad"] != UNCHANGED:
+        function = _in_grad_mode(function, is_grad_enabled(ctx))
+    return fold(ctx, function, args, kwargs, query=True)
+
+
+def _in_grad_mode(function: Any, is_enabled: bool) -> Any:
+    """Guards run in the caller's mode, and what a cache computes there it keeps."""
+
+    @functools.wraps(function)
+    def switched(*args: Any, **kwargs: Any) -> Any:
+        with paddle.set_grad_enabled(is_enabled):
+            return function(*args, **kwargs)
+
+    return switched
 
 
 def _call_python(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

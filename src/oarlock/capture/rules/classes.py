@@ -227,7 +227,7 @@ for _base in (slice, types.MethodType):
 def _partial(ctx: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not _callable(ctx, function):
         raise will_raise("`partial` is given what cannot be called")
-    if type(function) is functools.partial:
+    if type(function) is functools.partial and not dicts.has_entries(ctx, vars(function)):
         keywords = dicts.entries_of(ctx, function.keywords)
         function, args, kwargs = function.func, function.args + args, keywords | kwargs
-    return natively(kinds.assemble, functools.partial, (function, args, kwargs))
+    return natively(kinds.assemble, functools.partial, (function, args, kwargs, {}))

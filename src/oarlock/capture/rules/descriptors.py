@@ -88,6 +88,8 @@ def _read(ctx: Context, field: Any, owner: Any) -> Any:
     if is_data(owner):
         return fold(ctx, getattr, (owner, name), {})
     if name == "__dict__":
+        if kinds.is_bare_tuple(owner):
+            raise Unsupported("outside-state", f"a {type(owner).__name__} may be given attributes")
         return objects.instance_dict(ctx, owner)
     if not kinds.is_a(owner, field.__objclass__):
         raise will_raise(f"`{name}` belongs to another class")

@@ -147,7 +147,9 @@ def fold(
                 raise arrays.refuse_write(ctx, reader.name) from None
             raise will_raise(f"`{reader.name}` raises or warns") from None
         raise Raised(without_history(error)) from None
-    if viewed := arrays.viewed_by(result, reader.own_arrays, real_args, real_kwargs):
+    # A call that varies is given a copy, so even an argument that it returns is not the trace's.
+    given = () if varies else (real_args, real_kwargs)
+    if viewed := arrays.viewed_by(result, reader.own_arrays, given):
         arrays.note_views(ctx, viewed, varies)
     if varies:
         is_value = kinds.is_constant(result)

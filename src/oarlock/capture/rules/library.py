@@ -29,8 +29,6 @@ for _function, _polyfill in _POLYFILLS.items():
 for _name in vars(itertools).keys() & vars(polyfills).keys():
     if not _name.startswith("_"):
         replace(getattr(itertools, _name), getattr(polyfills, _name))
-for _name in ("permutations", "combinations", "combinations_with_replacement"):
-    replace(getattr(itertools, _name), polyfills.arrangements, getattr(itertools, _name))
 add_rule_with(polyfills.index_tuples, folded, polyfills.index_tuples)
 add_rule(operator.call, lambda ctx, function, /, *args, **kwargs: Tail(function, args, kwargs))
 

@@ -82,17 +82,28 @@ def _update(ctx: Context, table: Any, /, *args: Any, **named: Any) -> Any:
 
 
 _TABLE_POLYFILLS = {
-    **{"setdefault": mappings.set_default, "pop": mappings.pop, "clear": mappings.clear},
-    **{"popitem": mappings.pop_item, "copy": mappings.copy, "__copy__": mappings.copy},
-    **{"__or__": mappings.union, "__ror__": mappings.reflected_union},
-    **{"__ior__": mappings.update_in_place, "fromkeys": mappings.from_keys},
-    **{"__eq__": mappings.tables_equal, "__ne__": mappings.tables_differ},
-    **{"move_to_end": mappings.move_to_end, "__missing__": mappings.make_default},
+    "setdefault": mappings.set_default,
+    "pop": mappings.pop,
+    "popitem": mappings.pop_item,
+    "clear": mappings.clear,
+    "fromkeys": mappings.from_keys,
+    "move_to_end": mappings.move_to_end,
+    "__ior__": mappings.update_in_place,
+    "__eq__": mappings.tables_equal,
+    "__ne__": mappings.tables_differ,
+    "__missing__": mappings.make_default,
+}
+_COPYING_POLYFILLS = {
+    "copy": mappings.copy,
+    "__copy__": mappings.copy,
+    "__or__": mappings.union,
+    "__ror__": mappings.reflected_union,
 }
 for _base in (dict, OrderedDict, collections.defaultdict):
-    for _name, _polyfill in _TABLE_POLYFILLS.items():
-        if _name in vars(_base):
-            replace(method(_base, _name), _polyfill)
+    for _name in _TABLE_POLYFILLS.keys() & vars(_base):
+        replace(method(_base, _name), _TABLE_POLYFILLS[_name])
+    for _name in _COPYING_POLYFILLS.keys() & vars(_base):
+        replace(method(_base, _name), _COPYING_POLYFILLS[_name], _base)
 for _base in (dict, OrderedDict):
     add_rule(method(_base, "update"), _update)
     add_rule(method(_base, "__init__"), _update)

@@ -1,4 +1,4 @@
-"""The few functions of NumPy's that are followed on symbolic sizes and numbers."""
+"""The few functions of NumPy's that are not simply folded."""
 
 import math
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.capture.polyfills import builtins
+from oarlock.capture.rules.arrays import refuse_write
 from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.folding import fold, fold_constants
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, rule
@@ -28,6 +29,15 @@ def _subscript_itself(ctx: Context, maker: Any, item: Any) -> Any:
     if entry is None or (maker is not np.s_ and maker is not np.index_exp):
         return FOLLOW
     return item if pin(ctx, entry.origin, maker) is np.s_ or type(item) is tuple else (item,)
+
+
+def _write_unchecked(ctx: Context, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """For the writers that a read-only array does not stop."""
+    raise refuse_write(ctx, name)
+
+
+add_rule_with(np.ufunc.at, _write_unchecked, "at")
+add_rule_with(np.ndarray.resize, _write_unchecked, "resize")
 
 
 def _product(ctx: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:

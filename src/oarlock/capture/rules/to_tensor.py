@@ -52,6 +52,8 @@ def to_tensor(
     if type(data) is SymbolicTensor:
         return FOLLOW
     ctx.builder.location = ctx.user_location()
+    if id(host.DEFAULT_DTYPE_HOLDER) in ctx.heap.journalled:
+        raise Unsupported("outside-state", "`to_tensor` is called after `set_default_dtype`")
     fold(ctx, paddle.get_default_dtype, (), {}, query=True)
     options = dtype, place, stop_gradient = Reader(ctx, paddle.to_tensor).real(
         (dtype, place, stop_gradient)

@@ -8,6 +8,8 @@ import collections
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
+import numpy as np
+
 from oarlock.capture.breaks import Break, Unsupported
 from oarlock.capture.state import forms
 from oarlock.capture.state.context import Context, Restart
@@ -55,6 +57,16 @@ def refuse_copies(ctx: Context, reached: list[Any], cause: Break) -> None:
         links = value.links if type(value) in (Storage, Spread) else frozenset()
         if any(other.origin or other in seen for other in links & ctx.copied):
             _keep_apart(ctx, _storages(value), cause)
+    _refuse_copies_of_arrays(ctx, reached)
+
+
+def _refuse_copies_of_arrays(ctx: Context, reached: list[Any]) -> None:
+    """Nor may arrays that share memory. The next trace leaves it to real code to take views."""
+    own = [x for x in reached if type(x) is np.ndarray and id(x) not in ctx.heap.outside]
+    owners = {id(array if array.base is None else array.base) for array in own}
+    if len(owners) < len(own) and not ctx.lessons.writes_arrays:
+        ctx.lessons.writes_arrays = True
+        raise Restart
 
 
 def _visible(ctx: Context, suspects: Iterable[Storage | SymbolicTensor]) -> Iterator[Any]:

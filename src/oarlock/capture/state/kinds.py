@@ -172,16 +172,16 @@ def parts_of(value: Any) -> Sequence[Any] | None:
     if cls is types.MethodType and callable(value.__func__):
         return value.__func__, value.__self__
     if cls is functools.partial:
-        return value.func, value.args, value.keywords
+        return value.func, value.args, value.keywords, vars(value)
     if cls is staticmethod or cls is classmethod:
         return (value.__func__,)
-    if (
-        issubclass(cls, tuple)
-        and native_base(cls) is tuple
-        and not getattr(value, "__dict__", None)
-    ):
-        return tuple(tuple.__iter__(value))
-    return None
+    return tuple(tuple.__iter__(value)) if is_bare_tuple(value) else None
+
+
+def is_bare_tuple(value: Any) -> bool:
+    """Whether it is a tuple with no attributes of its own, which its items are enough to make."""
+    is_tuple = issubclass(type(value), tuple) and native_base(type(value)) is tuple
+    return is_tuple and not getattr(value, "__dict__", None)
 
 
 def assemble(cls: Any, parts: Sequence[Any]) -> Any:
@@ -190,6 +190,6 @@ def assemble(cls: Any, parts: Sequence[Any]) -> Any:
         return tuple.__new__(cls, parts)
     if cls is functools.partial:
         made: Callable[..., Any] = functools.partial(print)
-        made.__setstate__((*parts, None))  # type: ignore[attr-defined]
+        made.__setstate__(tuple(parts))  # type: ignore[attr-defined]
         return made
     return cls(*parts)

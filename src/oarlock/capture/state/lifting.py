@@ -128,6 +128,8 @@ def _lift(ctx: Context, origin: Origin, value: Any, varies: bool) -> Any:
         value = kinds.assemble(cls, _lift_parts(ctx, origin, value, parts))
         if cls is tuple and not parts:  # There is only one empty tuple.
             return value
+    elif issubclass(cls, tuple) and kinds.native_base(cls) is tuple:
+        value = _lift_tuple_with_attributes(ctx, origin, value)
     elif issubclass(cls, tensors.Tensor):
         test = forms.Is(
             ctx.guards.call(tensors.graph_dtype, origin.code), ctx.guards.constant(None)
@@ -182,6 +184,15 @@ def _lift_parts(ctx: Context, origin: Origin, value: Any, parts: Any) -> list[An
         lift(ctx, guards.read(guards.item(whole.code, index), names[index]), part)
         for index, part in enumerate(parts)
     ]
+
+
+def _lift_tuple_with_attributes(ctx: Context, origin: Origin, value: Any) -> Any:
+    """A twin with lifted items. It has the same `__dict__`, which is read like any other."""
+    code = forms.TupleOf(ctx.guards.call(tuple.__iter__, origin.code))
+    items = lift(ctx, ctx.guards.read(code, origin.path), tuple(tuple.__iter__(value)))
+    twin = kinds.assemble(type(value), items)
+    object.__setattr__(twin, "__dict__", vars(value))
+    return twin
 
 
 def _lift_bound_builtin(ctx: Context, origin: Origin, value: Any) -> Any:

@@ -11,7 +11,7 @@ from oarlock.capture.state import aliasing, kinds, late_reads, lists, numbers
 from oarlock.capture.state.context import UNCHANGED, Context
 from oarlock.capture.state.lifting import fixed_array, grad_at_entry
 from oarlock.capture.state.values import Storage, SymbolicTensor, Varying
-from oarlock.graph import Node, Polynomial, Value, sizes
+from oarlock.graph import DType, Node, Polynomial, Value, sizes
 from oarlock.host import tensors as host
 from oarlock.host.collectives import Collective
 from oarlock.host.kernels import Kernel, kernel_named
@@ -130,6 +130,8 @@ def call_kernel(ctx: Context, kernel: Kernel | str, /, *args: Any, **kwargs: Any
     kernel = kernel_named(kernel) if isinstance(kernel, str) else kernel
     if kernel.name in _RESHAPING and args and type(args[0]) is SymbolicTensor:
         return _reshape_in_place(ctx, kernel, *args, **kwargs)
+    if args and (kernel.name == SETITEM or kernel.name.startswith("Tensor.__")):
+        args = (*args[:-1], _as_operand(ctx, kernel, args[0], args[-1]))
     ctx.builder.location = ctx.user_location()
     grad_enabled = type(kernel) is not Collective and is_grad_enabled(ctx)
     nodes = ctx.builder.block.nodes
@@ -159,6 +161,19 @@ def call_kernel(ctx: Context, kernel: Kernel | str, /, *args: Any, **kwargs: Any
         raise
     ctx.work += 1
     return _results(recording, arguments, real_args, real_kwargs)
+
+
+def _as_operand(ctx: Context, kernel: Kernel, tensor: Any, other: Any) -> Any:
+    """Fixes a NumPy scalar that varies, where Paddle would not take it for a Python number.
+
+    An operator casts it to the tensor's dtype, which a Python number may promote instead.
+    """
+    is_numpy = type(other) is Varying and issubclass(other.kind, np.generic)
+    if not is_numpy or issubclass(other.kind, float) or type(tensor) is not SymbolicTensor:
+        return other
+    dtype = tensor.operand.value.dtype
+    promotes = not dtype.is_float if issubclass(other.kind, np.floating) else dtype is DType.BOOL
+    return numbers.specialize(ctx, other) if promotes or kernel.name == SETITEM else other
 
 
 def _as_break(arguments: _Arguments, refusal: Unrecordable) -> Unsupported:

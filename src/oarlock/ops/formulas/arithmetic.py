@@ -58,7 +58,7 @@ def _operands(x: Value, other: Any) -> tuple[Value, Value]:
     kind = _python_kind(other)
     if kind is float:
         x = as_float(x)
-    elif kind is int and x.dtype is DType.BOOL:
+    elif kind is int and x.dtype is DType.BOOL and not isinstance(other, np.integer):
         x = p.cast(x, DType.INT64)
     only_if(not isinstance(other, int | np.integer) or abs(int(other)) <= 2**53)
     return x, as_number(other, x.dtype)
