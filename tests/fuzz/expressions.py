@@ -260,6 +260,8 @@ def largest_in_windows(w, x):
 
 @maker(7, COARSE, needs_float=True, rank=3)
 def resampling(w, x):
+    if not all(map(min, x.dims)):  # Eager reads outside an empty image.
+        return f"{x}.neg()"
     count = x.rank - 2
     size = [w.between(1, 9) for _ in range(count)]
     smooth = ["linear", w.pick("bilinear", "bicubic"), "trilinear"][min(count, 3) - 1]

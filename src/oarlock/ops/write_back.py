@@ -76,4 +76,6 @@ def _written_back(view: View, base: Operand, part: Operand) -> Operand:
     flat, where, what = (
         run("reshape", x, [-1]) for x in (base, results[view.position].operand, part)
     )
+    if what.value.shape != where.value.shape:  # One size from data, which was made up twice.
+        what = replace(what, value=p.broadcast.emit(what.value, shape=where.value.shape))
     return run("reshape", run("index_put", flat, [where], what, False), shape)
