@@ -76,3 +76,15 @@ def test_a_slice_under_no_grad_stays_off_the_tape_though_the_first_one_took_ever
     assert compiled(x, paddle.to_tensor(2)).stop_gradient
     assert head(x, paddle.to_tensor(2)).stop_gradient
     assert compiled.get_traced_count() == 1
+
+
+def test_an_arm_is_not_saved_as_raising_because_a_later_trip_within_it_would(tmp_path):
+    def grown(x, row, flag, trips):
+        if flag:
+            for _ in range(trips):
+                x = paddle.concat([x + row, x])
+        return x
+
+    specs = [InputSpec([4]), InputSpec([4]), InputSpec([], "bool"), InputSpec([], "int64")]
+    with pytest.raises(oarlock.ConversionError, match="Broadcast dimension mismatch"):
+        oarlock.save(grown, tmp_path / "model", specs)

@@ -2,7 +2,7 @@
 
 from oarlock.capture.breaks import GuessRefused, Unsupported
 from oarlock.capture.control.tree import Path, Split, ancestors
-from oarlock.capture.state.context import Context
+from oarlock.capture.state.context import Context, Refused
 from oarlock.graph import Condition, sizes
 
 _MOST_GUESSES = 4
@@ -36,5 +36,7 @@ def guess_again(ctx: Context, path: Path) -> bool:
 
 def raises_surely(path: Path, cause: Unsupported) -> bool:
     """A kernel may refuse only the guessed sizes, or a trip that the hints have no row for."""
+    if isinstance(cause, Refused):  # It is some path behind this one that raises.
+        return False
     is_guess = isinstance(cause, GuessRefused) and not _against_hints(path)
     return not is_guess and not any(split.is_of_iterator for split in ancestors(path))
