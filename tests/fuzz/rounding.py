@@ -11,7 +11,7 @@ import re
 import numpy as np
 import paddle
 
-from fuzz.expressions import COARSE, ROUGH, SUMS
+from fuzz.expressions import COARSE, ROUGH, ROUNDS, SUMS
 from fuzz.program import Subject
 
 NOISE, MARGIN, RUNS = 4, 6, 24
@@ -58,7 +58,7 @@ class _Noise:
 
     def shake_weights(self, layer):
         for weight in layer.parameters():
-            weight.set_value(self.shaken(weight.detach(), SUMS))
+            weight.set_value(self.shaken(weight.detach(), ROUNDS))
 
     def shaken(self, tensor, mark):
         array, always = tensor.numpy(), mark != SUMS
