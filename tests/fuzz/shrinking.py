@@ -44,9 +44,11 @@ def _smaller(program):
     if len(program.calls) > 1:
         yield from (replace(program, calls=(call,)) for call in program.calls)
     for name in variables:
-        if program.outputs != (name,):
-            defined = max(i for i, line in enumerate(lines) if re.match(rf"\s*{name}\b", line))
-            end = next((i for i in range(defined + 1, len(lines)) if not _indent(lines[i])), None)
+        # None is left if the only reader is in an arm that is not taken.
+        writes = [i for i, line in enumerate(lines) if re.match(rf"\s*{name}\b", line)]
+        if writes and program.outputs != (name,):
+            after = range(writes[-1] + 1, len(lines))
+            end = next((i for i in after if not _indent(lines[i])), None)
             yield replace(program, outputs=(name,), lines=lines[:end])
     yield from (_as_argument(program, name) for name in reversed(variables))
     for start in range(len(lines)):
