@@ -212,4 +212,8 @@ def examine(program, note=lambda: None):
         fault = f"{type(error).__name__}: {str(error).strip()[:600]}"
         if program.engine in EXPORTS and "the model needs" in fault:  # Of its sizes.
             return refused
+        if program.engine == "onnx":  # It has many words for an index that is out of range.
+            native = examine(dataclasses.replace(program, engine="native"))
+            if "invalid" in native.counts:
+                return native
     return Outcome(fault, (*counts, *["unstable"] * (None in judge.allowed)))
