@@ -75,6 +75,11 @@ class _Noise:
         return tensor + paddle.to_tensor(np.asarray(noise, array.dtype))
 
 
+def _widened(tensor, _):
+    """Integers and a Python float give float32, even in a program that never names it."""
+    return tensor.astype("float64") if tensor.dtype == paddle.float32 else tensor
+
+
 def _with_noise(line):
     found = re.fullmatch(r"(\s*(\w+) = .*)  # (\w+)", line)
     return f"{found[1]}; {found[2]} = noise({found[2]}, {found[3]!r})" if found else line
@@ -114,10 +119,8 @@ class Judge:
         self.runs += 1
         program, noise = self.program, _Noise(self.runs)
         is_wide = self.runs == 2
-        if is_wide:
-            subject = Subject(program.widened())
-        else:
-            subject = Subject(program, lines=[*map(_with_noise, program.lines)], noise=noise)
+        run, change = (program.widened(), _widened) if is_wide else (program, noise)
+        subject = Subject(run, lines=[*map(_with_noise, run.lines)], noise=change)
         for position, call in enumerate(program.calls):
             expected, allowed = self.expected[position], self.allowed[position]
             try:
