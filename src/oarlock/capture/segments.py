@@ -24,7 +24,7 @@ from oarlock.capture.polyfills.opcodes import enter
 from oarlock.capture.rebuilding.objects import Rebuilder
 from oarlock.capture.rules.kernels import checked_call
 from oarlock.capture.rules.whole_calls import leave_whole_call
-from oarlock.capture.state import aliasing
+from oarlock.capture.state import aliasing, sharing
 from oarlock.capture.state.context import Context, Lessons, Request, Restart, Tail
 from oarlock.capture.state.guards import VARIABLE, Guards
 from oarlock.capture.state.late_reads import Vigil
@@ -259,6 +259,7 @@ class Segment:
         rebuilder.finish()
         aliasing.guard_written_inputs(ctx)
         aliasing.guard_identities(ctx)
+        sharing.before_exit(ctx, rebuilder.reached_tensors)
         self._settle_gradients(rebuilder.needs_gradient)
         frozen = frozen_weights(ctx)
         ctx.graph.body.results = rebuilder.results

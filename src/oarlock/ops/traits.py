@@ -33,6 +33,7 @@ class Traits:
 
     # Its results.
     is_window: bool = False  # They may lie within a larger piece of memory.
+    copies_if_needed: bool = False  # They give a view where the strides allow it, else a copy.
     is_reshape: bool = False  # They are views that keep the order of the elements.
     scratch: slice | None = None  # Those that only its own gradient reads. They become None.
     sized_by_data: AxisTest | None = None  # Whether data decides this axis of a result so shaped.
@@ -82,6 +83,7 @@ _declare(
     "|view_dtype|as_real|as_complex",
     is_window=True,
 )
+_declare("reshape|flatten|Tensor.contiguous", copies_if_needed=True)
 _declare("Tensor.contiguous", grad_mode=True)
 _declare("Tensor.copy_", grad_mode=False, writes=lambda args: args[0], is_versioned=False)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.rules.table import FOLLOW, add_rule, method, rule
-from oarlock.capture.state import gradients, numbers, taping, tensors
+from oarlock.capture.state import gradients, numbers, sharing, taping, tensors
 from oarlock.capture.state.context import Context, tail
 from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import SymbolicTensor, TensorName, Varying
@@ -52,6 +52,7 @@ def _strides(ctx: Context, tensor: Any, /) -> list[Any]:
         operand = tensors.operand_of(tensor)
         shape = operand.value.shape
         if operand.strides is None and 0 not in shape:
+            sharing.guard_contiguity(ctx, tensor)
             return [numbers.integer(sizes.product(shape[axis + 1 :])) for axis in range(len(shape))]
         if operand.strides and not sizes.symbols_in(tensor.storage.contents.value.shape):
             return list(operand.strides)
@@ -160,9 +161,17 @@ def _add_query(name: str, answer: Any) -> None:
 for _name in ("is_dist", "is_sparse", "is_sparse_coo", "is_sparse_csr", "is_selected_rows"):
     _add_query(_name, False)
 _add_query("is_dense", True)
-_add_query("is_contiguous", lambda operand: operand.strides is None)
 _add_query("element_size", lambda operand: operand.value.dtype.itemsize)
 _add_query("_is_initialized", lambda operand: operand.value.type.size != 0)
+
+
+@rule(method(host.Tensor, "is_contiguous"))
+def _is_contiguous(ctx: Context, tensor: Any, /) -> bool:
+    if type(tensor) is not SymbolicTensor:
+        reason = "`is_contiguous` is asked of a tensor that is not dense"
+        raise Unsupported("unsupported-op", reason)
+    sharing.guard_contiguity(ctx, tensor)
+    return tensors.operand_of(tensor).strides is None
 
 
 @rule(host.Tensor.size.fget)

@@ -136,6 +136,7 @@ class Context:
         self.merged_from: dict[SymbolicTensor, frozenset[SymbolicTensor]] = {}
         self.numbered: dict[SymbolicTensor, int] = {}  # See `Storage.which`.
         self.copied: set[Storage] = set()  # A merged value may be a view of these, unknown to it.
+        self.doubts: dict[Storage, list[Any]] = {}  # See `state.sharing`.
         self.own_ids: set[int] = set()  # What `id` gave for the trace's own objects.
         self.has_spreads = False
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.capture.breaks import GuessRefused, Unsupported
-from oarlock.capture.state import aliasing, kinds, late_reads, lists, numbers
+from oarlock.capture.state import aliasing, kinds, late_reads, lists, numbers, sharing
 from oarlock.capture.state.context import UNCHANGED, Context
 from oarlock.capture.state.lifting import fixed_array, grad_at_entry
 from oarlock.capture.state.values import Storage, SymbolicTensor, Varying
@@ -160,7 +160,13 @@ def call_kernel(ctx: Context, kernel: Kernel | str, /, *args: Any, **kwargs: Any
         del nodes[start:]
         raise
     ctx.work += 1
-    return _results(recording, arguments, real_args, real_kwargs)
+    result = _results(recording, arguments, real_args, real_kwargs)
+    if traits_of(kernel.name).copies_if_needed:
+        base = real_args[0]
+        sharing.note(
+            ctx, arguments.tensors[base], View(kernel, real_args, real_kwargs, base, 0), result
+        )
+    return result
 
 
 def _as_operand(ctx: Context, kernel: Kernel, tensor: Any, other: Any) -> Any:
@@ -255,6 +261,7 @@ def _check_write(ctx: Context, storage: Storage, is_taped: bool) -> None:
 def _write(ctx: Context, tensor: SymbolicTensor, new: Operand) -> None:
     storage = tensor.storage
     late_reads.before_write(ctx, storage, late_reads.MEMBERS)
+    sharing.before_write(ctx, storage)
     bases = [storage.contents]
     for view in tensor.views[:-1]:
         bases.append(_apply_view(view, bases[-1], False))
