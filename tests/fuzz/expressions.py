@@ -127,11 +127,13 @@ def gathering(w, x):
     along = [w.dim() if own == axis else n for own, n in enumerate(x.dims)]
     picks, first = w.indices([w.dim()], x.dims[axis]), w.dim()
     pair = ", ".join(str(w.indices([first], n)) for n in x.dims[:2])
+    selected = f"paddle.index_select({x}, {picks}, {axis})"
+    is_misshapen = axis and not all(picks.dims[0])  # By eager, if the index is empty.
     return w.pick(
         f"paddle.gather({x}, {picks}, {axis})",
-        f"paddle.index_select({x}, {picks}, {axis})",
+        selected,
         f"paddle.take_along_axis({x}, {w.indices(along, x.dims[axis])}, {axis})",
-        f"{x}.clone()[{':, ' * axis}{picks}]",
+        selected if is_misshapen else f"{x}.clone()[{':, ' * axis}{picks}]",
         f"{x}.clone()[{pair}]",
         f"paddle.gather_nd({x}, paddle.stack([{pair}], -1))",
         f"F.embedding({w.indices([w.dim(), w.dim()], x.dims[0])}, {x})",
