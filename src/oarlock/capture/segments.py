@@ -232,7 +232,7 @@ class Segment:
     def _rebuilder(self, roots: list[Any], handed_over: Sequence[Any] | None) -> Rebuilder:
         """What is `handed_over` to real code, by default everything, holds no generator of ours."""
         ctx = self.ctx
-        rebuilder = Rebuilder(ctx, roots)
+        rebuilder = Rebuilder(ctx, roots, is_break=handed_over is not None)
         reached = set(map(id, rebuilder.reached))
         for generator, call in self.tracer.generators:
             if id(generator) in (reached if handed_over is None else map(id, handed_over)):

@@ -30,8 +30,8 @@ from oarlock.host import tensors as host
 
 
 class Rebuilder(Script):
-    def __init__(self, ctx: Context, roots: Iterable[Any]) -> None:
-        super().__init__(ctx, roots)
+    def __init__(self, ctx: Context, roots: Iterable[Any], is_break: bool) -> None:
+        super().__init__(ctx, roots, is_break)
         self.has_vigil = False  # The lines use `vigil`, under which the graph is to run.
         self._unfilled: collections.deque[tuple[str, Any]] = collections.deque()
         self._tensors = TensorMaker(self)
@@ -76,7 +76,7 @@ class Rebuilder(Script):
         if cls is SymbolicTensor:
             return self._tensors.tensor(value)
         if cls is Storage:
-            return value.origin.code if value.origin else self._tensors.output(value.contents)
+            return self._tensors.storage(value)
         if cls is Varying:
             return self._number(value)
         if cls is Choice:

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from oarlock.capture.rebuilding.script import Script
 from oarlock.capture.state import gradients, kinds, numbers, tensors
 from oarlock.capture.state.values import (
     Spread,
+    Storage,
     SymbolicTensor,
 )
 from oarlock.graph import Polynomial, TensorType, Value
@@ -29,7 +31,9 @@ class TensorMaker:
         # The script holds this, and a cycle would keep the user's objects until a collection.
         self.script: Script = weakref.proxy(script)
         self.ctx = script.ctx
-        self._users = collections.Counter(x.storage for x in script.reached_tensors)
+        self._users = collections.Counter(
+            x.storage for x in script.reached if type(x) is SymbolicTensor
+        )
         self._spent = gradients.Spent(self.ctx) if self.ctx.gradients else None
 
     def output(self, operand: Operand) -> str:
@@ -38,8 +42,16 @@ class TensorMaker:
         self.script.needs_gradient |= not operand.stop_gradient
         return self.script.output(operand.value)
 
-    def tensor(self, tensor: SymbolicTensor) -> str:
-        return self._unless_twin(tensor, self._tensor(tensor))
+    def storage(self, storage: Storage) -> str:
+        if storage.origin:
+            return storage.origin.code
+        own = self.output(storage.contents)
+        for other in self._twins.get(storage, ()):
+            if not other.links or id(other) in self.script.named:
+                order = self._ages.order(storage.contents.value, other.contents.value)
+                differ = self.script.output(order)
+                own = f"({own} if {differ}.item() else {self.script.name(other)})"
+        return own
 
     def starred(self, spread: Spread) -> str:
         """The items, to stand in a display."""
@@ -57,47 +69,47 @@ class TensorMaker:
             rows = self.script.call(refusing_hooks, rows)
         return f"*{rows}[:-1]" if is_padded else f"*{rows}"
 
-    def _tensor(self, tensor: SymbolicTensor) -> str:
+    def tensor(self, tensor: SymbolicTensor) -> str:
         storage, operand = tensor.storage, tensors.operand_of(tensor)
-        is_alone = self._users[storage] <= 1 and not storage.origin
-        if storage.which is not None and not tensor.views and (older := self._older(tensor)):
+        is_alone = self._users[storage] <= 1 and not storage.origin and storage not in self._twins
+        older = self._older(storage) if self.script.is_break or not tensor.views else ""
+        if older and not tensor.views:
             own = self.output(operand) if is_alone else self.script.name(storage)
-            return f"{{{older}}}.get({self.script.output(storage.which)}.item(), {own})"
-        if is_alone and (operand.strides is None or not tensor.views):
+            return self._pick(storage, older, own)
+        if is_alone and not older and (operand.strides is None or not tensor.views):
             return self.output(operand)
         if tensor.views and not operand.stop_gradient and operand.value in self._operands:
             return self.output(operand)  # A new view would not lead to what used this one.
         # Whoever gets it can see that it is a view, so it has to be one.
         name = self.script.name(storage)
+        name = self._pick(storage, older, name) if older else name
         for view in tensor.views:
             name = self._view(view, name, not operand.stop_gradient)
         if operand.stop_gradient and tensor.is_cut:
             name = f"{name}.detach()"
         return name
 
-    def _unless_twin(self, tensor: SymbolicTensor, own: str) -> str:
-        """A hook must see the gradient of a tensor that the code hands out under two names."""
-        if (value := self._taped.get(tensor)) is None or not self._twins.get(value):
-            return own
-        for other, twin in self._taped.items():
-            if twin in self._twins[value] and id(other) in self.script.named:
-                differ = self.script.output(self._ages.order(value, twin))
-                own = f"({own} if {differ}.item() else {self.script.name(other)})"
-        return own
-
     @functools.cached_property
-    def _taped(self) -> dict[SymbolicTensor, Value]:
-        whole = [
-            x
-            for x in self.script.reached
-            if type(x) is SymbolicTensor and not (x.views or x.is_cut)
-        ]
-        contents = {x: x.storage.contents for x in whole if not x.origin}
-        return {x: own.value for x, own in contents.items() if not own.stop_gradient}
+    def _twins(self) -> dict[Storage, list[Storage]]:
+        """For each storage, the others that it may be, depending on the path.
 
-    @functools.cached_property
-    def _twins(self) -> dict[Value, set[Value]]:
-        return possible_twins(self.ctx.graph, self._taped.values())
+        Code after a break may write to one and read the other. At the end it matters only on the
+        tape: a hook must see the gradient of a tensor that is handed out under two names.
+        """
+        merged = [x for x in self._users if x.links]
+        twins: dict[Storage, list[Storage]] = collections.defaultdict(list)
+        if self.script.is_break:
+            inputs = [x.storage for _, x in self.ctx.input_tensors.values()]
+            for one, other in itertools.product(merged, dict.fromkeys([*inputs, *self._users])):
+                if one is not other and not one.aliases.isdisjoint(other.aliases):
+                    twins[one].append(other)
+                    twins.setdefault(other, [])
+        else:
+            taped = {x.contents.value: x for x in merged if not x.contents.stop_gradient}
+            for value, others in possible_twins(self.ctx.graph, taped).items():
+                if others:
+                    twins[taped[value]] = [x for own, x in taped.items() if own in others]
+        return dict(twins)
 
     @functools.cached_property
     def _ages(self) -> Ages:
@@ -107,14 +119,18 @@ class TensorMaker:
     def _operands(self) -> set[Value]:
         return {value for node in self.ctx.graph.body.walk() for value in node.inputs}
 
-    def _older(self, merged: SymbolicTensor) -> str:
+    def _older(self, merged: Storage) -> str:
         """The tensors that a merged one may be and that someone else can still see, by number."""
         return ", ".join(
             f"{number}: {self.script.name(tensor)}"
-            for tensor, number in self.ctx.numbered.items()
-            if tensor.storage in merged.storage.links
+            for tensor, number in (self.ctx.numbered if merged.which is not None else {}).items()
+            if tensor.storage in merged.links
             and (tensor in self.script.reached_tensors or tensor.origin)
         )
+
+    def _pick(self, merged: Storage, older: str, own: str) -> str:
+        assert merged.which is not None
+        return f"{{{older}}}.get({self.script.output(merged.which)}.item(), {own})"
 
     def _view(self, view: View, base: str, is_taped: bool) -> str:
         given: list[str] = []
