@@ -63,7 +63,8 @@ def function(w, x):
 def reduction(w, x):
     axes = w.random.sample(range(x.rank), w.between(1, x.rank))
     name = w.pick("sum", "sum", "sum", "max", "min", "amax", "argmax", "argmin", "any", "all")
-    axis = axes[0] if name.startswith("arg") else axes
+    is_garbled = x.rank > 4 and w.mode != "infer" and name in ("max", "min", "amax")  # By eager.
+    axis = axes[0] if name.startswith("arg") or is_garbled else axes
     return f"{x}.{name}(axis={axis}, keepdim={w.flag()})"
 
 

@@ -14,7 +14,7 @@ import paddle
 from fuzz.expressions import COARSE, ROUGH, ROUNDS, SUMS
 from fuzz.program import Subject
 
-NOISE, MARGIN, RUNS = 4, 6, 24
+NOISE, MARGIN, RUNS = 4, 6, 96
 """The noise in ulp, how many of its effects an answer may be off by, and the most noisy runs."""
 # No wider type shows eager's error in a long sum of float64, so that gets more noise.
 _EPSILONS = {"float32": 2.0**-23, "float64": 2.0**-44, ROUGH: 2.0**-23, COARSE: 2.0**-19}
@@ -40,7 +40,7 @@ def _is_exact(array):
 class _Noise:
     def __init__(self, seed):
         self.random = np.random.default_rng(seed)
-        self.snaps = seed == RUNS  # Noise parts what was equal. This joins what nearly is.
+        self.snaps = seed % 24 == 0  # Noise parts what was equal. This joins what nearly is.
         self.epsilon = 0.0  # Of the coarsest value that was not exact.
         self.gradient = 0.0  # The largest that was seen.
 

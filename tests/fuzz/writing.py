@@ -310,6 +310,8 @@ class Writer:
 
     def effect(self, x):
         lines = self.pick([f"self.log.append({x})"], ["self.count += 1"])
+        if self.mode != "step" and self.flag():
+            lines = [f"{x}.numpy()"]  # A break.
         return self.pick(lines, [f"if {self.test(x)}:", f"    {lines[0]}"])
 
     def first(self):
@@ -355,7 +357,7 @@ class Writer:
         for _ in range(6 * wanted):
             x = self.variables[-1] if self.chance(0.65) else self.pick(*self.variables)
             self.add(*self.statement(f"v{len(self.made)}", x))
-            if not self.is_exported and self.chance(0.02):
+            if not self.is_exported and self.chance(0.04):
                 self.lines += self.effect(x)
             if len(self.made) >= wanted:
                 break
