@@ -121,6 +121,25 @@ def view_of_a_kept_view(x, c):
     return part, kept
 
 
+def views_of_what_is_gone(x, c):
+    whole = x + 1
+    first, second = whole[1:], whole[:2]
+    del whole
+    if c:
+        first, second = first * 2, second * 3
+    wipe(first)
+    return second
+
+
+def item_of_a_list(x, c):
+    rows = []
+    for _ in range(c.astype("int64") + 1):
+        x = x * 2
+        rows.append(x)
+    wipe(x)
+    return rows
+
+
 CALLS = [(ramp(3, 2), paddle.to_tensor(flag)) for flag in (False, True)]
 
 
@@ -145,7 +164,26 @@ def test_a_write_after_a_break_reaches_what_it_does_in_eager(function):
 
 @pytest.mark.parametrize(
     ("function", "graphs"),
-    [(view_of_an_input, 1), (view_of_a_result, 2), (view_from_an_outer_arm, 2)],
+    [
+        (view_of_an_input, 1),
+        (view_of_a_result, 2),
+        (view_from_an_outer_arm, 2),
+        (views_of_what_is_gone, 2),
+        (item_of_a_list, 3),
+    ],
 )
 def test_a_view_that_would_become_a_copy_makes_its_test_a_break(function, graphs):
     agrees(function, *CALLS, graphs=graphs, breaks=["force-dynamic"])
+
+
+def test_lists_that_share_nothing_keep_their_loop():
+    def function(x, c):
+        pairs, sums = [], []
+        for _ in range(c.astype("int64") + 1):
+            x = x * 2
+            pairs.append((x + 1, x + 2))
+            sums.append(x.sum())
+        wipe(x)
+        return pairs, sums
+
+    agrees(function, *CALLS, breaks=["force-dynamic"])
