@@ -362,6 +362,8 @@ class Writer:
             if len(self.made) >= wanted:
                 break
         text = " ".join(line.partition("=")[2] for line in self.lines)
+        if text.count("paddle.grad") > 1:  # Past a break, zeros and no gradient may be swapped.
+            self.lines = [line.replace(".numpy()", ".shape") for line in self.lines]
         unused = [x for x in self.variables if not re.search(rf"\b{x}\b", text)]
         outputs = {*unused, self.variables[-1], self.pick(*self.variables[-3:])}
         clip = self.pick(None, "paddle.nn.ClipGradByGlobalNorm(1)", "paddle.nn.ClipGradByValue(1)")
