@@ -34,7 +34,8 @@ def fixed(*arguments: Any) -> None:
 
 def _named(kind: str, *attributes: str) -> Callable[..., str]:
     def form(w: NodeWriter, node: Node, x: Value, *values: Any) -> str:
-        only_if(x.dtype.is_float)
+        # An attribute is a float32, which is too coarse for a float64.
+        only_if(x.dtype.is_float and not (attributes and x.dtype is DType.FLOAT64))
         fixed(values)
         return w.op(kind, x, **dict(zip(attributes, map(float, values), strict=True)))
 
@@ -97,7 +98,7 @@ def clip(w: NodeWriter, node: Node, x: Value, low: Any, high: Any) -> str:
 
 @rule("hardswish")
 def hardswish(w: NodeWriter, node: Node, x: Value) -> str:
-    return w.op("Mul", x, w.op("HardSigmoid", x, alpha=1 / 6, beta=0.5))
+    return w.op("Mul", x, RULES["hardsigmoid"](w, node, x, 1 / 6, 0.5))
 
 
 @rule("gelu")
