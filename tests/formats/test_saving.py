@@ -177,6 +177,18 @@ def test_bad_arguments_are_named(path):
     assert not list(path.parent.iterdir())
 
 
+def test_many_free_axes_do_not_fill_the_memory(path, monkeypatch):
+    zeros = paddle.zeros
+
+    def small_zeros(shape, *args):
+        assert np.prod(shape) < 10**9
+        return zeros(shape, *args)
+
+    monkeypatch.setattr(paddle, "zeros", small_zeros)
+    with pytest.raises(oarlock.ConversionError):
+        oarlock.save(lambda x: x.numpy(), path, [InputSpec([None] * 6, "bool")])
+
+
 def test_save_leaves_the_layer_as_it_was(path):
     net = nn.Sequential(mlp(), nn.BatchNorm1D(3))
     net[0].eval()

@@ -1,6 +1,7 @@
 """Traces a function as one graph from specs alone, on arguments that are made up to fit them."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ from oarlock.host import eager
 # strides have shrunk to one pixel would have the trace assume that it always is.
 _EXAMPLE_SIZES = ((4, 4), (32, 32), (96, 96), (224, 224))
 _IMAGE_SIZES = ((4, 96), (4, 224), (32, 32), (4, 4))
+_MOST_ELEMENTS = 2**27  # Of an example. With many free axes, a large one would fill the memory.
 
 # A size that was too small for the model says less than what a larger one met.
 _VAGUENESS = {"autograd-state": 1, "raises": 2}
@@ -128,10 +130,12 @@ def examples(nest: Any, for_saving: bool = False) -> Iterator[Any]:
     specs = list(specs_in(nest))
     options = _IMAGE_SIZES if any(len(spec.shape) == 4 for spec in specs) else _EXAMPLE_SIZES
     distinct = {tuple(shape_of(spec, sizes) for spec in specs): sizes for sizes in options}
+    counts = {sizes: max(map(math.prod, shapes), default=0) for shapes, sizes in distinct.items()}
+    most = max(_MOST_ELEMENTS, min(counts.values()))
     # A spec asks for gradients unless told otherwise, which few models mean.
     # A saved model may be given an input that has them, and must then know where they stop.
     for as_declared in (for_saving, not for_saving):
-        for sizes in distinct.values():
+        for sizes in (own for own, count in counts.items() if count <= most):
             yield map_arguments(
                 functools.partial(example, sizes=sizes, as_declared=as_declared), nest
             )
