@@ -12,11 +12,14 @@ import time
 from fuzz.engines import prepare
 from fuzz.search import Child, try_seed
 
-_own_child = functools.cache(Child)
+
+@functools.cache
+def _own_children():
+    return Child(), Child()
 
 
 def _try(seed):
-    return try_seed(_own_child(), seed)
+    return try_seed(*_own_children(), seed)
 
 
 def _in_order(seeds, jobs):

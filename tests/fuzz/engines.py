@@ -189,6 +189,7 @@ def _fault_of(program, judge, counts):
         replayed = any(own.program.replayed_because for own in engine.compilations)
         breaks = any(own.trace.stop for own in engine.compilations)
         counts += ["whole"] * (not (engine.fallbacks or breaks or replayed))
+        counts += ["told to break"] * (breaks and ".numpy()" in program.source())
     return None
 
 

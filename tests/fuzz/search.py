@@ -14,6 +14,7 @@ from fuzz.writing import program_of
 
 MOST_SECONDS, MOST_EAGER_SECONDS = 60, 3
 """Of CPU time, for one program. Eager never ends on some."""
+_STUCK = f"died: {signal.strsignal(signal.SIGPROF)}"
 
 
 class Finding(NamedTuple):
@@ -66,8 +67,9 @@ class Child:
         return Outcome(f"died: {signal.strsignal(-code) if code < 0 else code}")
 
 
-def try_seed(child, seed):
-    program = child.ask(seed)
+def try_seed(writer, child, seed):
+    """What the writer tries and throws away may spoil its heap, so another child examines."""
+    program = writer.ask(seed)
     return try_program(child, program) if isinstance(program, Program) else (program.counts, None)
 
 
@@ -76,6 +78,8 @@ def try_program(child, program):
     outcome = child.ask(program)
     if outcome.fault is None:
         return outcome.counts, None
+    if outcome.fault == _STUCK:  # Each try at shrinking would take as long.
+        return ("findings",), Finding(program, outcome.fault)
     faults = [outcome.fault]
 
     def goes_wrong(candidate):

@@ -27,7 +27,8 @@ def test_seeded_programs_agree_with_eager_and_are_compiled_whole():
     assert run.returncode == 0, run.stdout + run.stderr
     listed = run.stderr.rpartition("last finding: ")[2]
     counts = {word: int(count) for count, word in re.findall(r"(\d+) ([a-z ]+)", listed)}
-    assert counts["whole"] >= 0.8 * (counts["native"] + counts["frozen"] + counts["paddle"])
+    compiled = counts["native"] + counts["frozen"] + counts["paddle"]
+    assert counts["whole"] >= 0.8 * (compiled - counts.get("told to break", 0))
     assert min(counts[engine] for engine in ("native", "paddle", "frozen", "loaded", "onnx")) >= 2
 
 
