@@ -82,3 +82,26 @@ def test_one_graph_serves_all_sizes_if_nothing_shows_the_difference(case):
 def test_is_contiguous_follows_the_sizes(step):
     calls = [(ramp(3, columns),) for columns in (4, 6, 7)][::step]
     agrees(lambda x: x * x[:, :4].is_contiguous(), *calls, graphs=2, **FREE)
+
+
+@pytest.mark.parametrize("is_from_data", [False, True])
+@pytest.mark.parametrize("writes_the_view", [False, True])
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda x: x,
+        lambda x: x[:, 1:],
+        lambda x: x.T,
+        lambda x: x.reshape([-1]),
+        lambda x: x.flip(0),
+    ],
+)
+def test_a_view_that_is_empty_only_in_the_trace_is_a_view(take, writes_the_view, is_from_data):
+    def function(x, start):
+        part = take(x[start:] if is_from_data else x[3:])
+        (part if writes_the_view else x).scale_(2.0)
+        return x * 1, part * 1
+
+    calls = [(ramp(rows, 2), paddle.to_tensor(start)) for rows, start in [(3, 0), (5, 1), (6, 3)]]
+    specs = [InputSpec([None, 2]), InputSpec([], "int64")]
+    agrees(function, *calls, graphs=None, input_spec=specs)

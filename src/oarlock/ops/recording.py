@@ -19,8 +19,9 @@ from oarlock.ops.operands import (
 )
 from oarlock.ops.probing import Found, Outcome, Probe
 from oarlock.ops.result_shapes import result_shapes
+from oarlock.ops.subscripts import gives_a_view
 from oarlock.ops.taping import all_or_none_taped, cut, detached, is_overwritten, on_tape_of
-from oarlock.ops.traits import traits_of
+from oarlock.ops.traits import GETITEM, traits_of
 
 
 def record(
@@ -90,12 +91,19 @@ def _record_probed(probe: Probe) -> Recording:
             assert view_of is not None
             return Result(writes[view_of], same_as=view_of)
         operand = Operand(values[position], leaf.strides, leaf.stop_gradient, leaf.device)
+        # An empty result has no memory to tell by, but this one is empty only at the hints.
+        if 0 in leaf.shape and 0 not in operand.value.shape and _takes_a_view(probe):
+            view_of = probe.args[0]
         # Even under no_grad a slice of everything is on the tape, but only the hints made it one.
         if view_of and not probe.grad_enabled and operand.value.shape != view_of.value.shape:
             operand = cut(operand)
         return Result(operand, view_of=view_of)
 
     return Recording(map_nest(result, outcome.result), writes)
+
+
+def _takes_a_view(probe: Probe) -> bool:
+    return probe.traits.is_window and (probe.kernel.name != GETITEM or gives_a_view(probe.args[1]))
 
 
 def _record_collective(

@@ -43,6 +43,14 @@ def slices_in(subscript: Any) -> list[slice]:
     return [item for item in _items(subscript) if isinstance(item, slice)]
 
 
+def gives_a_view(subscript: Any) -> bool:
+    def copies(item: Any) -> bool:
+        is_flag = is_mask(item.value if isinstance(item, Operand) else item)
+        return is_flag or isinstance(item, bool | list | tuple | range) or _picks(item)
+
+    return not any(map(copies, _items(subscript)))
+
+
 def picks_after_new_axis(subscript: Any) -> bool:
     """Eager then indexes other axes than NumPy does, and may write outside the tensor."""
     items = _items(subscript)

@@ -133,6 +133,6 @@ def _answerer(
                 tensor = [x for x in results if isinstance(x, eager.Tensor)][view.position]
         except Exception:  # The sizes do not fit, and some other guard will say so.
             return None
-        return question(memory, tensor)
+        return None if 0 in tensor.shape else question(memory, tensor)
 
     return answer
