@@ -131,7 +131,7 @@ def gathering(w, x):
     picks, first = w.indices([w.dim()], x.dims[axis]), w.dim()
     pair = ", ".join(str(w.indices([first], n)) for n in x.dims[:2])
     selected = f"paddle.index_select({x}, {picks}, {axis})"
-    is_misshapen = axis and not all(picks.dims[0])  # By eager, if the index is empty.
+    is_misshapen = axis and not all(map(min, x.dims + picks.dims))  # By eager, if one is empty.
     return w.pick(
         f"paddle.gather({x}, {picks}, {axis})",
         selected,
