@@ -3,7 +3,7 @@
 import paddle
 import pytest
 from paddle.static import InputSpec
-from twins import agrees, ramp
+from twins import agrees, observed, ramp
 
 import oarlock
 
@@ -105,3 +105,25 @@ def test_a_view_that_is_empty_only_in_the_trace_is_a_view(take, writes_the_view,
     calls = [(ramp(rows, 2), paddle.to_tensor(start)) for rows, start in [(3, 0), (5, 1), (6, 3)]]
     specs = [InputSpec([None, 2]), InputSpec([], "int64")]
     agrees(function, *calls, graphs=None, input_spec=specs)
+
+
+@pytest.mark.parametrize("writes_the_result", [False, True])
+def test_a_reshape_is_a_break_if_data_decides_what_a_write_reaches(writes_the_result):
+    def function(x, start):
+        flat = x[:, start:].reshape([-1])
+        (flat if writes_the_result else x).scale_(2.0)
+        return x * 1, flat * 1
+
+    calls = [(ramp(3, 4), paddle.to_tensor(start)) for start in (1, 0)]
+    for x, start in calls:
+        compiled = oarlock.to_static(function)
+        assert observed(compiled, (x, start)) == observed(function, (x, start))
+    agrees(function, calls[0], graphs=None, breaks=["aliased-write"])
+
+
+def test_it_is_none_if_the_source_is_gone_or_the_rows_are_whole():
+    def function(x, start):
+        flat, rows = (x * 2)[:, start:].reshape([-1]), x[start:].reshape([-1])
+        return flat.scale_(2.0), rows.scale_(3.0) * 1
+
+    agrees(function, *[(ramp(3, 4), paddle.to_tensor(start)) for start in (1, 0)])

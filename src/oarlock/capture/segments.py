@@ -259,7 +259,7 @@ class Segment:
         rebuilder.finish()
         aliasing.guard_written_inputs(ctx)
         aliasing.guard_identities(ctx)
-        sharing.before_exit(ctx, rebuilder.reached_tensors)
+        sharing.before_exit(ctx, rebuilder.reached_tensors, rebuilder.is_break)
         self._settle_gradients(rebuilder.needs_gradient)
         frozen = frozen_weights(ctx)
         ctx.graph.body.results = rebuilder.results

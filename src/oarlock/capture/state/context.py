@@ -29,6 +29,7 @@ class Lessons:
     loop_failures: dict[Site, Break] = field(default_factory=dict)
     real_calls: dict[Hashable, Break] = field(default_factory=dict)  # Callees to run as a whole.
     raising_kernels: set[str] = field(default_factory=set)  # Those that refused their arguments.
+    real_reshapes: set[Site] = field(default_factory=set)  # See `state.sharing`.
     restarts: int = 0
     ids_escape: bool = False
     inputs_overlap: bool = False
@@ -137,6 +138,7 @@ class Context:
         self.numbered: dict[SymbolicTensor, int] = {}  # See `Storage.which`.
         self.copied: set[Storage] = set()  # A merged value may be a view of these, unknown to it.
         self.doubts: dict[Storage, list[Any]] = {}  # See `state.sharing`.
+        self.asked_views: dict[Hashable, Any] = {}  # The chains that it has guarded, by `id`.
         self.own_ids: set[int] = set()  # What `id` gave for the trace's own objects.
         self.has_spreads = False
 

@@ -132,6 +132,8 @@ def call_kernel(ctx: Context, kernel: Kernel | str, /, *args: Any, **kwargs: Any
         return _reshape_in_place(ctx, kernel, *args, **kwargs)
     if args and (kernel.name == SETITEM or kernel.name.startswith("Tensor.__")):
         args = (*args[:-1], _as_operand(ctx, kernel, args[0], args[-1]))
+    if traits_of(kernel.name).copies_if_needed:
+        sharing.before_call(ctx)
     ctx.builder.location = ctx.user_location()
     grad_enabled = type(kernel) is not Collective and is_grad_enabled(ctx)
     nodes = ctx.builder.block.nodes
@@ -163,7 +165,7 @@ def call_kernel(ctx: Context, kernel: Kernel | str, /, *args: Any, **kwargs: Any
     result = _results(recording, arguments, real_args, real_kwargs)
     if traits_of(kernel.name).copies_if_needed:
         base = real_args[0]
-        sharing.note(
+        sharing.after_call(
             ctx, arguments.tensors[base], View(kernel, real_args, real_kwargs, base, 0), result
         )
     return result
@@ -261,7 +263,7 @@ def _check_write(ctx: Context, storage: Storage, is_taped: bool) -> None:
 def _write(ctx: Context, tensor: SymbolicTensor, new: Operand) -> None:
     storage = tensor.storage
     late_reads.before_write(ctx, storage, late_reads.MEMBERS)
-    sharing.before_write(ctx, storage)
+    sharing.before_write(ctx, tensor)
     bases = [storage.contents]
     for view in tensor.views[:-1]:
         bases.append(_apply_view(view, bases[-1], False))
