@@ -24,7 +24,7 @@ def write_through(view: View, base: Operand, part: Operand) -> Operand:
     """
     contents = _written_back(view, base, part)
     if contents.value.shape != base.value.shape:
-        contents = replace(contents, value=p.broadcast(contents.value, base.value.shape))
+        contents = replace(contents, value=p.broadcast.emit(contents.value, shape=base.value.shape))
     return on_tape_of(base, replace(base, value=contents.value, stop_gradient=True))
 
 
@@ -49,7 +49,8 @@ def _written_back(view: View, base: Operand, part: Operand) -> Operand:
     if 0 in part.value.shape:
         return base
     if traits_of(name).is_reshape:
-        return run("reshape", part, shape)
+        # A size from data was made up anew for `base`, and its hint may not fit `part`.
+        return run("reshape", part, list(view.base.value.shape))
     if name == GETITEM and not _has_varying_bounds(view.args[1]):
         return run(SETITEM, Operand(base.value, None, base.stop_gradient), view.args[1], part)
     if name == "transpose":
