@@ -367,13 +367,14 @@ def distance(w, x):
 @maker(4, EXACT, rank=1)
 def rearranging(w, x):
     axis = w.axis(x)
+    is_bounded = not w.is_exported or len(set(x.dims[-1])) == 1  # Saving makes up large sizes.
     return w.pick(
         f"{x}.unbind({axis})[{w.pick(0, -1)}]",
         f"{x}.squeeze({axis})",
         f"{x}.moveaxis({axis}, {w.axis(x)})",
         f"paddle.slice({x}, [{axis}], [{w.between(-3, 2)}], [{w.pick(-1, 3, 100)}])",
         f"paddle.broadcast_to({x}[:1], [{w.between(1, 3)}, *{x}.shape[1:]])",
-        f"paddle.diag_embed({x})",
+        f"paddle.diag_embed({x})" if is_bounded else f"{x}.neg()",
         f"F.pixel_{w.pick('shuffle', 'unshuffle')}({x}, 2)",
         f"F.unfold({x}, {w.between(1, min(2, *map(min, x.dims)) or 1)}, {w.between(1, 2)})",
         f"F.one_hot({w.indices(x.dims[:-1], x.dims[-1])}, {x}.shape[-1]).astype({x}.dtype) * {x}",
