@@ -1,5 +1,6 @@
 """Computes each value once, as early as it pays, and only if it is needed."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -98,6 +99,7 @@ class _Simplification(Rewriter):
     def __init__(self, source: Graph, keeps_gradients: bool) -> None:
         super().__init__(source)
         self.builder = _SimplifyingBuilder(self.target, keeps_gradients)
+        self.binders = Counter(symbol for node in source.body.walk() for symbol in node.binds)
 
     def rewrite(self, node: Node) -> Sequence[Value]:
         if not node.blocks:
@@ -121,6 +123,9 @@ class _Simplification(Rewriter):
         if flag is None:
             return None
         arm = node.blocks[0 if flag else 1]
+        # A derivative repeats arms with their symbols, and only the branches keep those apart.
+        if any(self.binders[symbol] > 1 for child in arm.nodes for symbol in child.binds):
+            return None
         pairs = zip(arm.results, node.outputs, strict=True)
         if any(a.type != b.type and not isinstance(a.type, TensorType) for a, b in pairs):
             return None
