@@ -14,6 +14,7 @@ from twins import agrees, ramp
 import oarlock
 from oarlock.api import cache
 from oarlock.capture import limits
+from oarlock.capture.control import paths
 from oarlock.capture.interpreter.eager import EagerMachine
 
 MILLION = 1_000_000
@@ -120,6 +121,35 @@ def test_a_loop_with_no_end_in_sight_has_a_limit_of_its_own():
             pass
 
     assert refusal(endless) == "a loop has made 150 trips, with no end in sight"
+
+
+def test_an_endless_loop_on_a_path_that_is_not_taken_costs_one_break(monkeypatch):
+    monkeypatch.setattr(paths, "MOST_BLIND_TRIPS_IN_ARM", 20)
+
+    def wait(x, is_stuck):
+        x = x + 1
+        x.numpy()
+        while is_stuck:
+            x = x * 2
+        return x - 1
+
+    call = ramp(2), paddle.to_tensor(False)
+    report = agrees(wait, call, call, graphs=2, breaks=["tensor-to-python", "too-large"])
+    assert "in an arm has made 20 trips" in report.breaks[1].reason
+
+
+def test_arms_inside_a_loop_with_no_end_in_sight_do_not_shorten_it(monkeypatch):
+    monkeypatch.setattr(paths, "MOST_BLIND_TRIPS_IN_ARM", 5)
+
+    def halve(x):
+        word = ""
+        while not word.endswith("a" * 10):
+            word += "a"
+            if x.sum() > 1:
+                x = x / 2
+        return x
+
+    agrees(halve, (ramp(4),))
 
 
 def far_bound_and_near_break(x):

@@ -144,7 +144,8 @@ class SegmentCache:
         if station.point is ENTRY:
             self.calls.append(Call(values[1][self.spec.is_method :], values[2]))
         station.segments = [segment, *station.segments]  # The newest is the most general.
-        if traced.stop and traced.stop.name == "too-large" and station.point is not ENTRY:
+        is_too_large = traced.stop and traced.stop.name == "too-large" and not traced.resumes_at
+        if is_too_large and station.point is not ENTRY:
             self._give_up_for_size(station)
         logs.note_compilation(self.name, traced, change)
 

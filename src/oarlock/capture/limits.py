@@ -43,11 +43,14 @@ class Limits:
         if id(function) in _TESTS and (gap := self._gap(*args[:2])) is not None:
             self._runs.note_gap(frames, gap)
 
-    def count_jump_back(self, frames: list[Frame], source: int) -> None:
-        """The top frame has jumped back from the instruction `source`."""
+    def count_jump_back(self, frames: list[Frame], source: int) -> Run | None:
+        """The top frame has jumped back from the instruction `source`, perhaps to end a trip."""
         loop = frames[-1].routine.flow.loops.get(frames[-1].pc)
-        if loop is not None and source in loop.body:
-            self._check_loop(self._runs.end_trip(frames, loop, self._traced))
+        if loop is None or source not in loop.body:
+            return None
+        run = self._runs.end_trip(frames, loop, self._traced)
+        self._check_loop(run)
+        return run
 
     def _gap(self, a: Any = None, b: Any = 0) -> float | None:
         a, b = self._number(a), self._number(b)

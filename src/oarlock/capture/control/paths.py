@@ -15,6 +15,7 @@ from oarlock.capture.breaks import Break, GuessRefused, Unsupported
 from oarlock.capture.control.branches import Disagreement, close
 from oarlock.capture.control.guessing import guess_again, raises_surely
 from oarlock.capture.control.tree import RAISES, Outcome, Path, Split, Tree, ancestors, serials
+from oarlock.capture.forecasts import Run
 from oarlock.capture.interpreter.flow import Loop
 from oarlock.capture.interpreter.frames import Frame
 from oarlock.capture.state.context import Context, Fork, Refused, Restart, Site, Tail
@@ -22,6 +23,7 @@ from oarlock.graph import Condition
 
 _MOST_FOR_TRIPS, _MOST_WHILE_TRIPS = 128, 8  # To unroll. Only a `for` loop is sure to end.
 _MOST_RECURSIONS, _MOST_PATHS, _MOST_FORKS = 6, 160, 20_000
+MOST_BLIND_TRIPS_IN_ARM = 1_000
 
 
 class Stop(Exception):
@@ -128,8 +130,8 @@ class Exploration:
             while True:
                 frame, index = frames[-1], frames[-1].pc
                 machine.step()
-                if frame.pc <= index:
-                    machine.limits.count_jump_back(frames, index)
+                if frame.pc <= index and (run := machine.limits.count_jump_back(frames, index)):
+                    self._refuse_endless(path, run)
                 is_watched = self.ctx.heap.is_forked or self.ctx.lessons.loops or not frames
                 if is_watched and self._must_wait(path, frame, index):
                     return
@@ -221,6 +223,15 @@ class Exploration:
             cause = lessons.loop_failures.get(site, unrolled)
             lessons.avoid((from_iterator or exits)[-1].site, cause)
             raise Restart
+
+    def _refuse_endless(self, path: Path, run: Run) -> None:
+        """A path that is never taken need not end, so it must not use up the trace's limits."""
+        if run.trips == MOST_BLIND_TRIPS_IN_ARM and run.trips_left() is None:
+            top = path.state.frames[-1]
+            first_serial, _ = top.trips.get(top.pc, (-1, 0))
+            if any(split.serial < first_serial for split in ancestors(path)):
+                reason = f"a loop in an arm has made {run.trips:,} trips, with no end in sight"
+                self._give_up(path, Break("too-large", reason, self.ctx.user_location()))
 
     def _give_up(self, node: Path | Split, cause: Break) -> NoReturn:
         """Something under a fork cannot be traced, so next time there is no such fork."""
