@@ -63,7 +63,8 @@ def function(w, x):
 def reduction(w, x):
     axes = w.random.sample(range(x.rank), w.between(1, x.rank))
     name = w.pick("sum", "sum", "sum", "max", "min", "amax", "argmax", "argmin", "any", "all")
-    if name == "amax" and not all(map(min, x.dims)):  # Eager's result is not initialised.
+    searched = {"amax": x.dims, "argmax": [x.dims[axes[0]]], "argmin": [x.dims[axes[0]]]}
+    if not all(map(min, searched.get(name, ()))):  # Eager's result is not initialised.
         name = "max"
     is_garbled = x.rank > 4 and w.mode != "infer" and name in ("max", "min", "amax")  # By eager.
     axis = axes[0] if name.startswith("arg") or is_garbled else axes
