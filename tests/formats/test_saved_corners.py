@@ -6,6 +6,8 @@ from paddle.static import InputSpec
 from programs import ROWS
 from readers import PADDLE_READERS, survives
 
+import oarlock
+
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -34,3 +36,14 @@ def test_windows_and_default_lists(tmp_path):
         return x.unfold(1, 2, 1), *paddle.vision.ops.prior_box(image, image, [2.0])
 
     survives(anchors, [InputSpec([None, 3])], ROWS, tmp_path, PADDLE_READERS)
+
+
+def test_a_gradient_that_takes_more_axes_than_paddle_has_is_refused(tmp_path):
+    def slope(x):
+        x = x.detach()
+        x.stop_gradient = False
+        return paddle.grad(paddle.kron(x, x).tanh().sum(), x)[0]
+
+    with pytest.raises(oarlock.ConversionError, match="more than the 9 axes"):
+        oarlock.save(oarlock.to_static(slope), str(tmp_path / "model"), [InputSpec([2] * 5)])
+    assert not list(tmp_path.iterdir())

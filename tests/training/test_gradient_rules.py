@@ -150,3 +150,12 @@ def test_a_result_that_goes_to_out_keeps_its_gradient():
     same(paddle.grad(oarlock.to_static(f)(x), x), paddle.grad(f(x), x))
     with pytest.raises(oarlock.ConversionError, match="`out`"):
         oarlock.to_static(f, full_graph=True)(x)
+
+
+def test_a_loop_keeps_a_tensor_with_all_the_axes_that_paddle_allows():
+    def f(x, trips):
+        for _ in range(trips):
+            x = (x * x).tanh()
+        return x
+
+    agree(lambda: f, (data(2, 1, 2, 1, 2, 2, 1, 2, 3), np.array(3)), order=2)

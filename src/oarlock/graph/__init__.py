@@ -5,9 +5,10 @@ from oarlock.graph.checker import check_graph, is_checked
 from oarlock.graph.ir import Block, Graph, GraphFailure, Input, Location, Node, Op, Value
 from oarlock.graph.printer import format_graph
 from oarlock.graph.sizes import Condition, Polynomial, Shape, Size, Symbol
-from oarlock.graph.types import DType, ListType, TensorType, Type
+from oarlock.graph.types import MOST_AXES, DType, ListType, TensorType, Type
 
 __all__ = [
+    "MOST_AXES",
     "Block",
     "Builder",
     "Condition",

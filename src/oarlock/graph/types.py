@@ -9,6 +9,9 @@ from typing import TypeAlias
 
 from oarlock.graph.sizes import Shape, Size, product
 
+MOST_AXES = 9
+"""Of a tensor of Paddle."""
+
 
 class DType(enum.StrEnum):
     """Element types, under the names that Paddle and NumPy give them."""

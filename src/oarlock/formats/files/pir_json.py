@@ -9,7 +9,6 @@ from typing import Any
 
 from oarlock.formats.errors import Malformed
 from oarlock.formats.files.program import (
-    MOST_AXES,
     Operation,
     Program,
     Region,
@@ -17,7 +16,7 @@ from oarlock.formats.files.program import (
     nesting_problem,
 )
 from oarlock.formats.files.record import KEY
-from oarlock.graph import DType
+from oarlock.graph import MOST_AXES, DType
 
 PIR_VERSION = 4
 

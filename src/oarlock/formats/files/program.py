@@ -10,7 +10,6 @@ from oarlock.graph import DType
 
 ENDLESS = 2**31 - 1  # The end of a slice that has none.
 INTERPOLATIONS = [f"{x}_interp" for x in ("nearest", "linear", "bilinear", "trilinear", "bicubic")]
-MOST_AXES = 9  # Paddle's own limit.
 MOST_NESTED_BLOCKS = 64
 MOST_NESTED_LOOPS = 16
 

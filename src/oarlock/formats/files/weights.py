@@ -10,8 +10,7 @@ from typing import Any, BinaryIO
 
 from oarlock.formats.errors import Malformed
 from oarlock.formats.files import protobuf
-from oarlock.formats.files.program import MOST_AXES
-from oarlock.graph import DType
+from oarlock.graph import MOST_AXES, DType
 from oarlock.host import weights as host
 
 DTYPE_CODES = {

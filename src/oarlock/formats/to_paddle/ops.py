@@ -10,10 +10,11 @@ from oarlock.formats.export.binding import by_name
 from oarlock.formats.export.emitter import FLAG, INT, Emitter
 from oarlock.formats.export.preparing import Traced
 from oarlock.formats.files.program import Operation, Var
-from oarlock.graph import DType, ListType, Node, Polynomial, TensorType, Type, Value
+from oarlock.graph import MOST_AXES, DType, ListType, Node, Polynomial, TensorType, Type, Value
 from oarlock.host import eager
 from oarlock.host.signatures import Parameter, Signature, signature_of
 from oarlock.ops import primitives as p
+from oarlock.ops.formula_table import Declined
 from oarlock.ops.operands import Scalar
 
 _MOST_LISTED_ELEMENTS = 1024  # A larger constant goes among the weights.
@@ -66,6 +67,8 @@ class OpWriter(Emitter[Var]):
         /,
         **attributes: tuple[str, Any],
     ) -> Operation:
+        if any(len(var.shape) > MOST_AXES for var in outputs):
+            raise Declined
         is_taped = any(var and not var.stop_gradient for var in inputs)
         operands = [
             (self.copy(var) if is_taped else var.source) if isinstance(var, Detached) else var

@@ -8,7 +8,7 @@ from oarlock.formats.export.binding import Bound, bound
 from oarlock.formats.files.program import Region, Var
 from oarlock.formats.to_paddle.ops import OpWriter, var_of
 from oarlock.formats.to_paddle.primitives import PRIMITIVES
-from oarlock.graph import Block, DType, Node, Polynomial, Value
+from oarlock.graph import MOST_AXES, Block, DType, Node, Polynomial, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import call, leaves
 from oarlock.ops.formula_table import Declined
@@ -37,6 +37,8 @@ class Writer(OpWriter):
         if node.op is call:
             name = node.attrs["kernel"].name
             return f"`{name}` with these arguments has no form in Paddle's files"
+        if any(x.rank > MOST_AXES for x in node.outputs):
+            return f"a step needs more than the {MOST_AXES} axes that Paddle's tensors can have"
         return f"`{node.op}` has no form in Paddle's files"
 
     def call(self, node: Node) -> list[Var]:

@@ -10,11 +10,12 @@ from typing import Any
 
 import paddle
 
-from oarlock.formats.files.program import ENDLESS, MOST_AXES, Operation, Var
+from oarlock.formats.files.program import ENDLESS, Operation, Var
 from oarlock.formats.to_python import loaded_ops
 from oarlock.formats.to_python.arguments import check_sizes
 from oarlock.formats.to_python.calls import CallWriter
 from oarlock.formats.to_python.numbers import rounded
+from oarlock.graph import MOST_AXES
 from oarlock.host import eager
 from oarlock.host.kernels import kernel_named
 

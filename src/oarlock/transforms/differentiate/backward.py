@@ -6,9 +6,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from oarlock.graph import Block, Builder, Graph, Input, Symbol, TensorType, Value, sizes
+from oarlock.graph import (
+    MOST_AXES,
+    Block,
+    Builder,
+    Graph,
+    Input,
+    Symbol,
+    TensorType,
+    Value,
+    sizes,
+)
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import custom_gradient
+from oarlock.ops.formulas.idioms import flat
 from oarlock.transforms.differentiate.activity import spread, sure_ancestors
 from oarlock.transforms.differentiate.ages import with_orders
 from oarlock.transforms.differentiate.finishing import finished
@@ -184,7 +195,8 @@ class Derivative:
         with Builder(graph):
             numbers = [p.size_value(symbol.size) for symbol in self._symbols] + flags
             vector = [integer_vector(numbers)] if numbers else []
-        results = [*self._values[len(graph.body.params) :], *vector]
+            tensors = self._values[len(graph.body.params) :]
+            results = [*(flat(x) if x.rank > MOST_AXES else x for x in tensors), *vector]
         inputs = [replace(passed, requires_grad=False) for passed in graph.inputs]
         return finished(replace(graph, body=replace(graph.body, results=results), inputs=inputs))
 
@@ -218,8 +230,8 @@ class Derivative:
             for place, value in zip(stage.saved, self._saved[stage], strict=True):
                 passed = source.inputs[place] if place < len(source.inputs) else Input()
                 passed = Input(passed.strides, is_number=passed.is_number)
-                copy.values[value] = graph.add_input(_type(value), passed, value.name or "")
-            copy.values.update((x, graph.add_input(_type(x))) for x in block.params)
+                copy.values[value] = _received(graph, value, passed, value.name or "")
+            copy.values.update((x, _received(graph, x, Input())) for x in block.params)
             graph.body.results = copy.inline(block)
         return finished(graph, keeps_gradients=True)
 
@@ -231,8 +243,10 @@ def _symbols_used(graph: Graph) -> set[Symbol]:
     )
 
 
-def _type(tensor: Value) -> TensorType:
-    return TensorType(tensor.dtype, tensor.shape)
+def _received(graph: Graph, value: Value, passed: Input, name: str = "") -> Value:
+    """A value with more axes than a tensor of Paddle can have travels flat."""
+    shape = (sizes.product(value.shape),) if value.rank > MOST_AXES else value.shape
+    return p.reshape(graph.add_input(TensorType(value.dtype, shape), passed, name), value.shape)
 
 
 class _Restoration(Recomputation):
