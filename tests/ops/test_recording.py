@@ -7,6 +7,7 @@ import pytest
 from shadow import Shadow, VaryingInt, assert_same, host_calls
 
 from oarlock.graph import Builder, DType, Graph, GraphFailure, Input, Symbol, TensorType
+from oarlock.host import eager
 from oarlock.host.kernels import kernel_named, kernel_of
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import leaves
@@ -156,6 +157,21 @@ def test_host_call_serves_other_sizes(name):
         assert_same(replay(graph)(*other.inputs), expected, 1e-3)
     if not any(word in name for word in ("data", "such", "dtype")):
         assert not any(node.binds for node in shadow.graph.body.nodes)
+
+
+def test_probes_at_other_sizes_stay_near_the_size_of_the_call(graph, monkeypatch):
+    counts, filled = [], eager.filled
+
+    def counted(shape, *rest):
+        counts.append(np.prod(shape))
+        return filled(shape, *rest)
+
+    monkeypatch.setattr(eager, "filled", counted)
+    monkeypatch.setattr("oarlock.ops.result_shapes._MOST_GROWTH", 10_000)
+    shapes = [[Symbol(hint, low=1).size for hint in (36, 40, 44)] for _ in range(2)]
+    found = run("nextafter", *(operand(graph, *shape) for shape in shapes)).result.operand
+    assert found.value.rank == 3
+    assert min(counts) < 36 * 40 * 44 == max(counts)
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 4])

@@ -1,5 +1,6 @@
 """The sizes of a call's results, when symbols or data decide them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
@@ -31,6 +32,7 @@ from oarlock.ops.traits import GETITEM
 Shapes: TypeAlias = list[tuple[int, ...]]
 
 _FAR = 32
+_MOST_GROWTH = 2**26  # Elements that a probe at other sizes may add. Free axes multiply.
 
 
 class _Derived(NamedTuple):
@@ -182,11 +184,22 @@ def _variants(probe: Probe, symbols: list[Symbol], has_numbers: bool) -> list[li
         apart = {symbol: symbol.hint + step * (i + 1) for i, symbol in enumerate(symbols)}
         # Sizes that must stay equal, or multiples of something, survive scaling.
         scaled = {symbol: max(symbol.hint, 1) * (step + 1) for symbol in symbols}
+        if _is_too_large(replace(probe, symbols=scaled), probe):
+            scaled |= {symbol: symbol.hint >> step for symbol in symbols if symbol.hint >= _FAR}
         groups.append([replace(probe, symbols=apart), replace(probe, symbols=scaled)])
     return groups
 
 
+def _is_too_large(variant: Probe, probe: Probe) -> bool:
+    def elements(own: Probe) -> int:
+        return sum(math.prod(map(own.size, operand.value.shape)) for operand in probe.operands)
+
+    return elements(variant) - elements(probe) > _MOST_GROWTH
+
+
 def _try(variant: Probe, probe: Probe, positions: Sequence[int]) -> tuple[Probe, Shapes] | None:
+    if _is_too_large(variant, probe):
+        return None
     try:
         result = variant.outcome.result
     except Unrecordable:
