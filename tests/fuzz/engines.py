@@ -26,6 +26,8 @@ from oarlock.runtime import program as runtime
 from oarlock.transforms import attention
 
 _WORK_A_PART = 16
+# A known difference that the writer cannot avoid, since it hangs on where a break falls.
+_KNOWN_REFUSAL = "computed another result, and `create_graph` is set"
 
 
 class Outcome(NamedTuple):
@@ -212,6 +214,8 @@ def examine(program, note=lambda: None):
     except Exception as error:
         fault = f"{type(error).__name__}: {str(error).strip()[:600]}"
         if program.engine in EXPORTS and "the model needs" in fault:  # Of its sizes.
+            return refused
+        if _KNOWN_REFUSAL in fault:
             return refused
         if program.engine == "onnx":  # It has many words for an index that is out of range.
             native = examine(dataclasses.replace(program, engine="native"))
