@@ -88,3 +88,19 @@ def test_an_arm_is_not_saved_as_raising_because_a_later_trip_within_it_would(tmp
     specs = [InputSpec([4]), InputSpec([4]), InputSpec([], "bool"), InputSpec([], "int64")]
     with pytest.raises(oarlock.ConversionError, match="Broadcast dimension mismatch"):
         oarlock.save(grown, tmp_path / "model", specs)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("layout", ["NLC", "NHWC", "NDHWC"])
+def test_a_made_up_size_that_leaves_a_convolution_no_pixel_is_passed_over(layout, groups, tmp_path):
+    count = len(layout) - 2
+    convolve = getattr(paddle.nn.functional, f"conv{count}d")
+    weight = paddle.rand([2, 2 // groups, 5, *[1] * (count - 1)])
+
+    def convolved(x):
+        x = x.reshape([1, -1, *[1] * (count - 1), 2])
+        return convolve(x, weight, groups=groups, data_format=layout)
+
+    oarlock.save(convolved, tmp_path / "model", [InputSpec([None, 2])])
+    x = paddle.rand([9, 2])
+    np.testing.assert_allclose(oarlock.load(tmp_path / "model")(x), convolved(x), atol=1e-5)

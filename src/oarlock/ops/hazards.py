@@ -1,10 +1,11 @@
-"""Checks for kernels that kill the process on a bad index. `traits` says whose each one is."""
+"""Checks for kernels that kill the process on a bad index or size. `traits` says whose they are."""
 
 from typing import Any
 
 import numpy as np
 
 from oarlock.host.eager import Tensor
+from oarlock.ops.formulas.sliding import total_paddings
 from oarlock.ops.subscripts import addressed_axes
 
 
@@ -45,3 +46,16 @@ def check_pivots(lu: Any, pivots: Any, *_: Any) -> None:
         raise IndexError(f"pivots of shape {pivots.shape} do not fit a matrix of {lu.shape}")
     if ((pivots < 1) | (pivots > rows)).numpy().any():
         raise IndexError(f"a pivot is not within 1..{rows}")
+
+
+def check_windows(x: Any, weight: Any, *options: Any) -> None:
+    """With the channels last, a convolution that leaves no pixel divides by zero."""
+    strides, paddings, algorithm, first, second, layout = options[:6]
+    if not layout.endswith("C") or algorithm == "SAME":
+        return
+    dilations = first if isinstance(first, list | tuple) else second  # The other is the groups.
+    totals = total_paddings(paddings, len(strides), algorithm)
+    for axis, size in enumerate(x.shape[1:-1]):
+        span = dilations[axis] * (weight.shape[2 + axis] - 1) + 1
+        if span - size - totals[axis] >= strides[axis]:
+            raise IndexError(f"a window of {span} does not fit an axis of size {size}")

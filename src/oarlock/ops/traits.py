@@ -147,6 +147,11 @@ def _spread_over_ranks(args: Args) -> str | None:
     return "`class_center_sample` is spread over several ranks" if args[5] != 1 else None
 
 
+_declare("conv[23]d|depthwise_conv2d", check=hazards.check_windows)
+_declare(
+    "depthwise_conv[23]d_bias",
+    check=lambda x, weight, _, *options: hazards.check_windows(x, weight, *options),
+)
 _declare("batch_norm", writes=_updated_statistics, is_versioned=False, scratch=slice(1, None))
 _declare("batch_norm", learn_together=(3, 4))
 _declare("instance_norm", learn_together=(1, 2))
