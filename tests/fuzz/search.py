@@ -2,11 +2,10 @@
 
 import mmap
 import multiprocessing
-import os
 import signal
-import warnings
 from typing import NamedTuple
 
+from fuzz.confinement import confine
 from fuzz.engines import Outcome, examine, prepare
 from fuzz.program import Program
 from fuzz.shrinking import shrunk
@@ -14,6 +13,7 @@ from fuzz.writing import program_of
 
 MOST_SECONDS, MOST_EAGER_SECONDS = 60, 3
 """Of CPU time, for one program. Eager never ends on some."""
+MOST_ADDED_MEMORY = 4 * 2**30
 _STUCK = f"died: {signal.strsignal(signal.SIGPROF)}"
 
 
@@ -38,11 +38,7 @@ class Child:
 
     def _serve(self, pipe):
         self.pipe.close()
-        warnings.simplefilter("ignore")
-        for stream in (1, 2):  # Paddle is loud about what it refuses.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-        for number in (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGTERM):
-            signal.signal(number, signal.SIG_DFL)
+        confine(MOST_ADDED_MEMORY)
         while True:
             work = pipe.recv()
             signal.setitimer(signal.ITIMER_PROF, MOST_EAGER_SECONDS)

@@ -5,12 +5,10 @@ import enum
 import mmap
 import multiprocessing
 import os
-import resource
 import signal
 import subprocess
 import sys
 import traceback
-import warnings
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -19,6 +17,7 @@ import numpy as np
 import paddle
 
 import oarlock
+from fuzz.confinement import confine, memory
 from oarlock.cli.inspect import inspect
 from oarlock.formats.errors import ModelFileError
 
@@ -103,7 +102,7 @@ class Child:
 
     def _serve(self, pipe):
         self._pipe.close()
-        _confine()
+        confine(MOST_ADDED_MEMORY)
         with mock.patch.object(subprocess, "run", _run_forked), contextlib.suppress(EOFError):
             while True:
                 inputs, stages = pipe.recv()
@@ -148,7 +147,7 @@ class Child:
     @contextlib.contextmanager
     def _reading(self, stage):
         Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
-        before = _status("VmHWM")
+        before = memory("VmHWM")
         try:
             with self._timed(stage):
                 yield
@@ -162,23 +161,8 @@ class Child:
             place = traceback.extract_tb(error.__traceback__)[-1]
             raise _Fault(f"{type(error).__name__} in {place.name}: {error!s:.200}") from None
         finally:
-            if (growth := _status("VmHWM") - before) > MOST_MEMORY_TO_READ:
+            if (growth := memory("VmHWM") - before) > MOST_MEMORY_TO_READ:
                 raise _Fault(f"large allocation: {growth >> 20} MiB")
-
-
-def _status(name):
-    """In bytes."""
-    return int(Path("/proc/self/status").read_text().partition(f"{name}:")[2].split()[0]) * 1024
-
-
-def _confine():
-    warnings.simplefilter("ignore")
-    for stream in (1, 2):  # Paddle is loud about what it refuses.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-    for name in ("SEGV", "ABRT", "FPE", "BUS", "ILL", "TERM"):
-        signal.signal(signal.Signals[f"SIG{name}"], signal.SIG_DFL)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_AS, (_status("VmSize") + MOST_ADDED_MEMORY,) * 2)
 
 
 def _call(loaded, arrays, stage):
@@ -210,6 +194,6 @@ def _run_forked(command, **_):
     code = os.waitstatus_to_exitcode(status)
     if code == -signal.SIGPROF:
         raise _Fault("stuck in Paddle's reader")
-    if (growth := usage.ru_maxrss * 1024 - _status("VmRSS")) > MOST_MEMORY_TO_READ:
+    if (growth := usage.ru_maxrss * 1024 - memory("VmRSS")) > MOST_MEMORY_TO_READ:
         raise _Fault(f"large allocation in Paddle's reader: {growth >> 20} MiB")
     return subprocess.CompletedProcess(command, code, b"", b"")
