@@ -6,6 +6,7 @@ The limits are scaled down, and a forecast shows in its message.
 import itertools
 import sys
 import time
+from unittest import mock
 
 import paddle
 import pytest
@@ -16,6 +17,7 @@ from oarlock.api import cache
 from oarlock.capture import limits
 from oarlock.capture.control import paths
 from oarlock.capture.interpreter.eager import EagerMachine
+from oarlock.capture.state import layout
 
 MILLION = 1_000_000
 
@@ -150,6 +152,22 @@ def test_arms_inside_a_loop_with_no_end_in_sight_do_not_shorten_it(monkeypatch):
         return x
 
     agrees(halve, (ramp(4),))
+
+
+def test_the_work_of_switching_paths_grows_linearly_with_the_length_of_an_arm():
+    def snapshots_for(trips):
+        def shrink(x, is_wanted):
+            if is_wanted:
+                for _ in range(trips):
+                    if x.sum() > 0.1:
+                        x = x[:] / 2
+            return x
+
+        with mock.patch.object(layout, "snapshot", wraps=layout.snapshot) as counted:
+            agrees(shrink, (ramp(4), paddle.to_tensor(True)), backend="paddle")
+        return counted.call_count
+
+    assert snapshots_for(40) < 5 * snapshots_for(10)
 
 
 def far_bound_and_near_break(x):

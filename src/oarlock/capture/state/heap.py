@@ -63,6 +63,9 @@ class Heap:
         self._kept: list[Any] = []
         self._paths: dict[str, int] = {}
         self._before: dict[int, tuple[Any, Snapshot]] = {}
+        # Of those, the ones that the present path has changed. A merge leaves out the dead, so a
+        # switch costs no more at the end of a long arm than at its start.
+        self._changed: set[int] = set()
 
     def adopt(self, value: Any, origin: Origin | None = None, path: str = "") -> Outside:
         """Registers an object as being from outside; without an origin, as a constant."""
@@ -117,17 +120,22 @@ class Heap:
 
     def touch(self, value: Any) -> Any:
         """Must come before every change to one of the trace's own objects."""
-        if self.is_forked and id(value) not in self._before:
-            self._before[id(value)] = value, layout.snapshot(value)
+        if self.is_forked:
+            self._changed.add(id(value))
+            if id(value) not in self._before:
+                self._before[id(value)] = value, layout.snapshot(value)
         return value
 
     def changes(self) -> Changes:
-        """The state of every object that differs among the paths, as it is on this one."""
-        return {key: layout.snapshot(value) for key, (value, _) in self._before.items()}
+        """The state of every object that this path has changed since the first fork."""
+        return {key: layout.snapshot(self._before[key][0]) for key in self._changed}
 
     def switch(self, changes: Changes) -> None:
-        for key, (value, before) in self._before.items():
+        changed = {key for key in changes if key in self._before}
+        for key in self._changed | changed:
+            value, before = self._before[key]
             layout.restore(value, changes.get(key, before))
+        self._changed = changed
 
     def state(self, value: Any, changes: Changes | None = None) -> Snapshot:
         """The state of an object on the path with these changes, or else on the present one."""
@@ -138,6 +146,7 @@ class Heap:
     def end_forks(self) -> None:
         self.is_forked = False
         self._before.clear()
+        self._changed.clear()
 
     def is_mutable(self, value: Any) -> bool:
         """Whether this is one of the trace's own objects, with state that may change."""
@@ -185,8 +194,9 @@ class Heap:
                 own.clear()
         self._kept.clear()
         self.namespaces.clear()
-        for table in (self.outside, self.made, self.journalled, self.anchors, self._before):
+        for table in (self.outside, self.made, self.journalled, self.anchors):
             table.clear()
+        self.end_forks()
 
 
 def _symbolic_children(value: Any) -> Iterable[Any]:

@@ -215,7 +215,8 @@ def _reshape_in_place(
         reason = f"`{kernel.name}` changes the shape or dtype of a tensor"
         raise Unsupported("aliased-write", reason)
     aliasing.refuse_shared_object(ctx, tensor)
-    tensor.become(call_kernel(ctx, kernel.name[:-1], tensor, *args, **kwargs))
+    result = call_kernel(ctx, kernel.name[:-1], tensor, *args, **kwargs)
+    ctx.heap.touch(tensor).become(result)
     return tensor
 
 
