@@ -364,10 +364,15 @@ def test_ctrl_c_stops_an_endless_loop():
     compiled = oarlock.to_static(f, full_graph=True)
     compiled(tensor([-1.0]))
     timer = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
-    timer.start()
-    with pytest.raises(KeyboardInterrupt):
-        compiled(tensor([1.0]))
-    timer.join()
+    # A shell starts its background jobs with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        timer.start()
+        with pytest.raises(KeyboardInterrupt):
+            compiled(tensor([1.0]))
+        timer.join()
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def test_two_errors_pass_through_one_handler():
