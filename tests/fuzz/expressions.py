@@ -8,6 +8,7 @@ MAKERS = []
 EXACT, SUMS, ROUNDS = "", "sums", "rounds"
 ROUGH = "rough"  # Eager has float32 constants in its float64 kernel.
 COARSE = "coarse"  # Coordinates in float32 lose more, the longer the axis is.
+_MOST_ROWS = 2000  # A list of many more takes more guard pages than a process may map.
 
 
 def maker(weight, mark, needs_float=False, rank=0):
@@ -369,8 +370,9 @@ def distance(w, x):
 def rearranging(w, x):
     axis = w.axis(x)
     is_bounded = not w.is_exported or len(set(x.dims[-1])) == 1  # Saving makes up large sizes.
+    is_short = max(x.dims[axis]) <= _MOST_ROWS
     return w.pick(
-        f"{x}.unbind({axis})[{w.pick(0, -1)}]",
+        f"{x}.unbind({axis})[{w.pick(0, -1)}]" if is_short else f"{x}.clone()",
         f"{x}.squeeze({axis})",
         f"{x}.moveaxis({axis}, {w.axis(x)})",
         f"paddle.slice({x}, [{axis}], [{w.between(-3, 2)}], [{w.pick(-1, 3, 100)}])",
