@@ -138,6 +138,12 @@ def as_gradient(x: Any) -> Any:
     return x
 
 
+def as_computed(x: Any) -> Any:
+    """On the tape, and no leaf, so that it may be written in place. It leads to no other tensor."""
+    with eager.grad_mode(True):
+        return tape.hookable(tape.as_leaf(x))
+
+
 @cache
 def _freed_zero(dtype: Any, device: str) -> Any:
     with eager.grad_mode(True):

@@ -27,6 +27,13 @@ def is_overwritten(value: Value) -> bool:
     return node is not None and node.op is call and node.attrs["kernel"].name == "overwritten"
 
 
+def before_writes(value: Value) -> Value:
+    """The value whose place on the tape this one has."""
+    while value.node and is_overwritten(value):
+        value = value.node.inputs[0]
+    return value
+
+
 def detached(x: Operand) -> Value:
     return off_tape(x.value) if _may_carry_gradient(x) else x.value
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from oarlock import progress
 from oarlock.graph import Graph
-from oarlock.host import eager, tape
+from oarlock.host import eager, gradients, tape
 from oarlock.runtime.collector import collecting_rarely
 from oarlock.runtime.relating import Relations
 from oarlock.runtime.remembering import remembered
@@ -68,6 +68,8 @@ class Training:
             numbers = results[-1].tolist() if derivative.has_numbers else []
             for place in derivative.leaves:
                 values[place].stop_gradient = False
+            for place in derivative.dead_ends:
+                values[place] = gradients.as_computed(values[place])
             for stage in derivative.stages:
                 self._attach(stage, values, numbers)
             own = values[len(inputs) : len(inputs) + derivative.result_count]

@@ -44,6 +44,7 @@ class Rebuilder(Script):
             self._fill(*self._unfilled.popleft())
         self.lines += last_lines
         self.has_vigil = effects.start_vigil(self)
+        self._tensors.standing.check(self.results)
 
     def names(self, values: Iterable[Any]) -> str:
         return "".join(

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from oarlock.capture.rebuilding.script import Script
-from oarlock.capture.state import gradients, kinds, numbers, tensors
+from oarlock.capture.rebuilding.standing import Standing
+from oarlock.capture.state import kinds, numbers, tensors
 from oarlock.capture.state.values import (
     Spread,
     Storage,
@@ -34,10 +35,10 @@ class TensorMaker:
         self._users = collections.Counter(
             x.storage for x in script.reached if type(x) is SymbolicTensor
         )
-        self._spent = gradients.Spent(self.ctx) if self.ctx.gradients else None
+        self.standing = Standing(self.ctx)
 
     def output(self, operand: Operand) -> str:
-        if self._spent and (make := self._spent.maker(operand)):
+        if not operand.stop_gradient and (make := self.standing.maker(operand.value)):
             return self.script.call(make, self.script.output(off_tape(operand.value)))
         self.script.needs_gradient |= not operand.stop_gradient
         return self.script.output(operand.value)
@@ -59,6 +60,7 @@ class TensorMaker:
             columns = (f"({self.starred(column)},)" for column in spread.columns)
             return "*" + self.script.call(_rows, self.script.constant(spread.kind), *columns)
         items = spread.items
+        self.standing.refuse_leaves(items)
         shape: Any = items.type.shape
         is_padded = None not in shape  # So that it may be empty.
         if is_padded:

@@ -51,6 +51,9 @@ def _register_hook(ctx: Context, tensor: Any, hook: Any) -> Any:
     is_late = not stores.isdisjoint(hook.__code__.co_freevars)
     if operand.stop_gradient or keeps_handle or is_late or not is_fresh:
         return FOLLOW
+    # A node would take the leaf's place, and `grad` would miss what the hook returns.
+    if (is_leaf := taping.is_leaf(tensor)) or (is_leaf is None and ctx.leaf_sites):
+        return FOLLOW
     is_heeded = not custom_gradient.is_pylayers(operand.value)
     return as_a_whole(ctx, polyfills.register_hook, tensor, hook, is_heeded)
 

@@ -68,6 +68,7 @@ def _backward(ctx: Context, outputs: Any, seeds: Any, retain_graph: Any, path: A
     reached = ancestors(ends, leaves)
     targets = [value for value in leaves if value in reached]
     _check_tape(ctx, reached - leaves.keys(), [leaves[value] for value in targets])
+    ctx.has_run_backward = True
     if not targets:
         return
     ctx.builder.location = ctx.user_location()

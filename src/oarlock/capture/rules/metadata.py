@@ -13,7 +13,6 @@ from oarlock.graph import sizes
 from oarlock.host import eager
 from oarlock.host import tensors as host
 from oarlock.host.optimizers import files_by_name
-from oarlock.ops.autograd import leaf
 
 
 def as_shape(items: Any) -> Any:
@@ -113,8 +112,9 @@ def read(ctx: Context, tensor: SymbolicTensor, name: str) -> Any:
     if name == "data":
         return tensors.call_kernel(ctx, "Tensor.detach", tensor)
     if name == "is_leaf":
-        node = tensors.operand_of(tensor).value.node
-        return stops_gradient(ctx, tensor) or (node is not None and node.op is leaf)
+        if (found := stops_gradient(ctx, tensor) or taping.is_leaf(tensor)) is None:
+            raise Unsupported("autograd-state", "whether a tensor is a leaf depends on the path")
+        return found
     kind = "autograd-state" if "grad" in name else "unsupported-op"
     raise Unsupported(kind, f"`{name}` of a tensor is read")
 

@@ -30,6 +30,7 @@ class Lessons:
     real_calls: dict[Hashable, Break] = field(default_factory=dict)  # Callees to run as a whole.
     raising_kernels: set[str] = field(default_factory=set)  # Those that refused their arguments.
     real_reshapes: set[Site] = field(default_factory=set)  # See `state.sharing`.
+    real_leaves: set[Site] = field(default_factory=set)  # See `rebuilding.standing`.
     restarts: int = 0
     ids_escape: bool = False
     inputs_overlap: bool = False
@@ -122,9 +123,11 @@ class Context:
         # Gradients
         self.started_inputs: list[Storage] = []  # Those given `stop_gradient = False`.
         self.leaves: list[SymbolicTensor] = []  # Other tensors that were given it.
+        self.leaf_sites: dict[Value, Site] = {}  # Where each of those became a leaf.
         self.gradients: dict[SymbolicTensor, list[Any]] = {}  # See `state.gradients`.
         self.original_gradients: dict[SymbolicTensor, SymbolicTensor] = {}
         self.gradient_values: set[Value] = set()  # What has been the `grad` of a leaf.
+        self.has_run_backward = False
         self.freed_values: set[Value] = set()  # What `backward` has gone through, on any path.
         self.handles: list[Any] = []  # What rules hand to polyfills, which know it by position.
         self.partial_backward: Hashable = None  # A backward being traced without some gradients.

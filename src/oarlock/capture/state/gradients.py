@@ -18,7 +18,6 @@ from oarlock.host.gradients import CLEARED, FILLED, FREED, KEPT, ZEROED
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import leaf
 from oarlock.ops.operands import Operand
-from oarlock.transforms.differentiate.activity import spread
 
 
 def _slot(ctx: Context, tensor: SymbolicTensor) -> list[Any]:
@@ -190,24 +189,3 @@ def receive(
     if reached is not None and held is None:
         new = Choice(p.cast(reached, DType.INT64), (None, new))
     _store(ctx, tensor, old, new, FILLED)
-
-
-class Spent:
-    """Tells the results that are on the tape in eager, but through which nothing can go back."""
-
-    def __init__(self, ctx: Context) -> None:
-        nodes, graph = ctx.graph.body.nodes, ctx.graph
-        leaves = {node.output for node in graph.body.walk() if node.op is leaf}
-        pairs = zip(graph.body.params, graph.inputs, strict=True)
-        sources = leaves | {param for param, passed in pairs if passed.requires_grad}
-        self.freed = spread(nodes, set(ctx.freed_values))
-        self.of_gradients = spread(nodes, set(ctx.gradient_values))
-        self.of_gradients -= spread(nodes, sources - ctx.gradient_values)
-
-    def maker(self, operand: Operand) -> Any:
-        """What puts the elements of such a result on the tape. None for any other result."""
-        if operand.stop_gradient:
-            return None
-        if operand.value in self.freed:
-            return host.as_spent
-        return host.as_gradient if operand.value in self.of_gradients else None

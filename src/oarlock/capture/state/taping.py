@@ -9,7 +9,10 @@ from oarlock.capture.state.lifting import may_record_gradients
 from oarlock.capture.state.values import Storage, SymbolicTensor
 from oarlock.graph import Input, TensorType, Value
 from oarlock.host import tape
+from oarlock.ops import primitives as p
 from oarlock.ops.autograd import leaf
+from oarlock.ops.taping import before_writes
+from oarlock.transforms.queries import is_control
 
 
 def move(ctx: Context, tensor: SymbolicTensor, value: Value) -> None:
@@ -34,11 +37,23 @@ def start_gradient(ctx: Context, tensor: SymbolicTensor) -> None:
     if tensor.origin:
         _start_gradient_of_input(ctx, tensor)
         return
+    if ctx.lessons.real_leaves and ctx.site() in ctx.lessons.real_leaves:
+        reason = "this leaf is handed out after a write, a branch or a loop"
+        raise Unsupported("autograd-state", reason)
     ctx.heap.touch(tensor).is_cut = False
     operand = tensors.operand_of(tensor)
     if operand.stop_gradient:
-        move(ctx, tensor, leaf(operand.value))
+        move(ctx, tensor, value := leaf(operand.value))
         ctx.leaves.append(tensor)
+        ctx.leaf_sites[value] = ctx.site()
+
+
+def is_leaf(tensor: SymbolicTensor) -> bool | None:
+    """Of a taped tensor that the trace has made. None if that may depend on the path."""
+    node = before_writes(tensors.operand_of(tensor).value).node
+    if node is None or is_control(node) or node.op is p.list_item:
+        return None
+    return node.op is leaf
 
 
 def _start_gradient_of_input(ctx: Context, tensor: SymbolicTensor) -> None:

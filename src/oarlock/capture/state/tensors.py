@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.capture.breaks import GuessRefused, Unsupported
+from oarlock.capture.breaks import GuessRefused, Unsupported, will_raise
 from oarlock.capture.state import aliasing, kinds, late_reads, lists, numbers, sharing
 from oarlock.capture.state.context import UNCHANGED, Context
 from oarlock.capture.state.lifting import fixed_array, grad_at_entry
@@ -28,6 +28,7 @@ from oarlock.ops.operands import (
     View,
 )
 from oarlock.ops.recording import record
+from oarlock.ops.taping import before_writes
 from oarlock.ops.traits import GETITEM, SETITEM, traits_of
 from oarlock.ops.write_back import write_through
 
@@ -245,10 +246,19 @@ def _apply_writes(arguments: _Arguments, recording: Recording, grad_enabled: boo
     for old, new in recording.writes.items():
         is_taped = grad_enabled and not (old.stop_gradient and new.stop_gradient)
         _check_write(ctx, arguments.tensors[old].storage, is_taped)
+        if is_taped and ctx.leaf_sites and _is_leaf_lost(ctx, old, new):
+            raise will_raise("a leaf that needs a gradient is written in place")
     for old, new in recording.writes.items():
         _write(ctx, arguments.tensors[old], new)
         if traits_of(arguments.kernel.name).is_versioned:
             ctx.versioned_inputs.add(arguments.tensors[old].storage)
+
+
+def _is_leaf_lost(ctx: Context, old: Operand, new: Operand) -> bool:
+    place = before_writes(old.value)
+    return (
+        place in ctx.leaf_sites and not old.stop_gradient and before_writes(new.value) is not place
+    )
 
 
 def _check_write(ctx: Context, storage: Storage, is_taped: bool) -> None:

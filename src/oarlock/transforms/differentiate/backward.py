@@ -18,7 +18,7 @@ from oarlock.graph import (
     sizes,
 )
 from oarlock.ops import primitives as p
-from oarlock.ops.autograd import custom_gradient
+from oarlock.ops.autograd import custom_gradient, leaf
 from oarlock.ops.formulas.idioms import flat
 from oarlock.transforms.differentiate.activity import spread, sure_ancestors
 from oarlock.transforms.differentiate.ages import with_orders
@@ -31,7 +31,7 @@ from oarlock.transforms.differentiate.stages import cut_into_stages, sources_of,
 from oarlock.transforms.differentiate.sums import Cotangent, either
 from oarlock.transforms.differentiate.sweep import Sweep
 from oarlock.transforms.differentiate.tapes import Recomputation, Tapes, settle, unavailable
-from oarlock.transforms.queries import free_values, reads, viewed
+from oarlock.transforms.queries import free_values, made_by, reads, viewed
 
 BACKWARD = ".backward"
 """How the name of a backward graph ends."""
@@ -98,7 +98,9 @@ class Derivative:
         self.stages = [stage for stage in self.stages if stage.inputs]
         staged = {place for stage in self.stages for place in stage.outputs}
         # These need a gradient, and pass none on to an input.
-        self.leaves = sorted({first + i for i in taped_results(captured)} - staged)
+        unstaged = [i for i in taped_results(captured) if first + i not in staged]
+        self.leaves = [first + i for i in unstaged if made_by(captured.body.results[i], leaf)]
+        self.dead_ends = [first + i for i in unstaged if first + i not in self.leaves]
         self.size_count = len(self._symbols)
         self.has_numbers = bool(self._symbols or flags)
         self.forward = self._forward(flags)

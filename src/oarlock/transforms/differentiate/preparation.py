@@ -4,13 +4,13 @@ from collections.abc import Collection, Sequence
 
 from oarlock.graph import Block, Graph, Node, Value
 from oarlock.ops import primitives as p
-from oarlock.ops.autograd import gradient, landmark
+from oarlock.ops.autograd import gradient, landmark, leaf
 from oarlock.ops.calls import call
 from oarlock.ops.traits import traits_of
 from oarlock.transforms.differentiate.activity import spread
 from oarlock.transforms.differentiate.lists import ListCounting, is_list
 from oarlock.transforms.lower import Lowering
-from oarlock.transforms.queries import viewed
+from oarlock.transforms.queries import made_by, viewed
 
 
 def prepare(graph: Graph, sources: Collection[Value]) -> Graph:
@@ -29,6 +29,7 @@ class _Preparation(Lowering):
             for node in source.body.walk()
             if node.op is gradient
             for value in (*gradient.operands(node).targets, *gradient.operands(node).stops)
+            if not made_by(value, leaf)  # It is as good as one, and must stay known as a leaf.
         }
 
     def rewrite(self, node: Node) -> Sequence[Value]:

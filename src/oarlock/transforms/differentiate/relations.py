@@ -85,8 +85,8 @@ def has_used_items(graph: Graph, items: Value) -> bool:
     return False
 
 
-def _passed_to(body: Block, ends: Iterable[Value]) -> set[Value]:
-    """The values that blocks may hand on as the `ends`, and the earlier states of such lists."""
+def handed_from(body: Block) -> dict[Value, list[Value]]:
+    """What blocks may hand on as each value, and the earlier state of each list."""
     comes_from: dict[Value, list[Value]] = {}
     for node in body.walk():
         edges = [(node.outputs, node.inputs)] if node.op is p.list_append else []
@@ -95,7 +95,11 @@ def _passed_to(body: Block, ends: Iterable[Value]) -> set[Value]:
             edges += (node.outputs, passed), (block.params, passed), (block.params, node.inputs)
         for target, source in (pair for edge in edges for pair in zip(*edge, strict=False)):
             comes_from.setdefault(target, []).append(source)
-    pending = list(ends)
+    return comes_from
+
+
+def _passed_to(body: Block, ends: Iterable[Value]) -> set[Value]:
+    comes_from, pending = handed_from(body), list(ends)
     for value in pending:
         pending += comes_from.pop(value, ())
     return set(pending)

@@ -1,0 +1,102 @@
+"""Gives a result its standing on the tape, where the graph's derivative would give it another.
+
+The derivative knows a leaf only as the value that `leaf` has made. It is still that leaf in eager
+after a write under `no_grad`, a branch or a loop.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from oarlock.capture.state.context import Context, Restart
+from oarlock.graph import Value
+from oarlock.host import gradients as host
+from oarlock.ops import primitives as p
+from oarlock.ops.autograd import leaf
+from oarlock.ops.taping import before_writes
+from oarlock.transforms.differentiate.activity import spread
+from oarlock.transforms.differentiate.relations import handed_from
+from oarlock.transforms.queries import made_by
+
+
+class Standing:
+    def __init__(self, ctx: Context) -> None:
+        self.ctx = ctx
+        self._remade: set[Value] = set()  # Leaves in whose place a new one is handed out.
+
+    def maker(self, value: Value) -> Callable[[Any], Any] | None:
+        """What puts the elements of a taped result on the tape. None if the derivative does."""
+        ctx = self.ctx
+        if not (ctx.gradients or ctx.leaf_sites) or value in ctx.leaf_sites:
+            return None
+        origins = self._origins(value)
+        if own := origins & ctx.leaf_sites.keys():
+            # A `grad` is kept for the tensor that was made, and not for one that may be it.
+            loses_grad = ctx.has_run_backward and before_writes(value) not in own
+            if loses_grad or not self._active.isdisjoint(origins - own):
+                self._leave_to_eager(own)
+            self._remade |= own
+            return host.as_gradient
+        if value in self._freed:
+            return host.as_spent
+        if value not in self._of_gradients:
+            return None
+        return host.as_gradient if any(made_by(x, leaf) for x in origins) else host.as_computed
+
+    def refuse_leaves(self, items: Value) -> None:
+        """The items of a list that grew are handed out as the rows of one tensor."""
+        sites = self.ctx.leaf_sites
+        if sites and (own := self._origins(items) & sites.keys()):
+            self._leave_to_eager(own)
+
+    def check(self, results: list[Value]) -> None:
+        """The gradient of another result would not reach a leaf that is made anew."""
+        nodes = self.ctx.graph.body.nodes
+        if self._remade and not spread(nodes, set(self._remade)).isdisjoint(results):
+            self._leave_to_eager(self._remade)
+
+    def _leave_to_eager(self, leaves: set[Value]) -> None:
+        """Made at a break, a leaf is an input of what follows, and stays the same object."""
+        self.ctx.lessons.real_leaves.update(self.ctx.leaf_sites[x] for x in leaves)
+        raise Restart
+
+    def _origins(self, value: Value) -> set[Value]:
+        """What made the tensors that it may be, or that a list holds."""
+        pending, seen, origins = [value], set(), set()
+        while pending:
+            if (value := before_writes(pending.pop())) in seen:
+                continue
+            seen.add(value)
+            if value.node and value.node.op in (p.list_append, p.list_item):
+                pending += value.node.inputs
+            elif value in self._handed_from:
+                pending += self._handed_from[value]
+            else:
+                origins.add(value)
+        return origins
+
+    @cached_property
+    def _handed_from(self) -> dict[Value, list[Value]]:
+        return handed_from(self.ctx.graph.body)
+
+    @cached_property
+    def _sources(self) -> set[Value]:
+        graph = self.ctx.graph
+        leaves = {node.output for node in graph.body.walk() if node.op is leaf}
+        pairs = zip(graph.body.params, graph.inputs, strict=True)
+        return leaves | {param for param, passed in pairs if passed.requires_grad}
+
+    @cached_property
+    def _active(self) -> set[Value]:
+        return spread(self.ctx.graph.body.nodes, set(self._sources))
+
+    @cached_property
+    def _freed(self) -> set[Value]:
+        """On the tape in eager, but nothing can go back through them."""
+        return spread(self.ctx.graph.body.nodes, set(self.ctx.freed_values))
+
+    @cached_property
+    def _of_gradients(self) -> set[Value]:
+        """On the tape only because the `grad` of a leaf is."""
+        nodes, gradients = self.ctx.graph.body.nodes, self.ctx.gradient_values
+        return spread(nodes, set(gradients)) - spread(nodes, self._sources - gradients)

@@ -1,0 +1,155 @@
+"""A result is a leaf where eager's is, and then it gets its gradient."""
+
+import paddle
+import pytest
+from against_eager import data, leaf, report, same
+
+import oarlock
+
+
+def own(x):
+    z = x.detach() * 1
+    z.stop_gradient = False
+    return z
+
+
+def computed(x, n):
+    return own(x) * 2
+
+
+def computed_on_each_path(x, n):
+    return own(x) * 2 if n > 0 else own(x + 1) * 3
+
+
+def constant_derivative(x, n):
+    return paddle.grad((x * 2).sum(), x, create_graph=True)[0]
+
+
+def computed_from_a_gradient(x, n):
+    (x * x).sum().backward()
+    return x.grad * 2
+
+
+def written(x, n):
+    z = own(x)
+    with paddle.no_grad():
+        z.add_(x)
+    return z
+
+
+def stepped(x, n):
+    z = own(x)
+    (z * z).sum().backward()
+    z.set_value(z - z.grad / 4)
+    return z
+
+
+def one_of_two(x, n):
+    return own(x) if n > 0 else own(x + 1)
+
+
+def made_on_each_trip(x, n):
+    z = own(x)
+    for _ in range(n):
+        z = own(z * 2)
+    return z
+
+
+def one_of_two_with_a_gradient(x, n):
+    z = one_of_two(x, n)
+    (z * z).sum().backward()
+    return z
+
+
+def with_a_gradient(x, n):
+    z = own(x)
+    (z * z).sum().backward()
+    return z
+
+
+def differentiated_by(x, n):
+    z = own(x)
+    paddle.grad((z * z).sum(), z)
+    return z
+
+
+def hooked(x, n):
+    z = own(x)
+    z.register_hook(lambda grad: grad * 2)
+    (z * z).sum().backward()
+    return z
+
+
+def computed_unless_no_trip(x, n):
+    z = own(x)
+    for _ in range(n):
+        z = z * 2
+    return z
+
+
+def listed(x, n):
+    items = []
+    for _ in range(n + 1):
+        items.append(own(x))
+    return items
+
+
+def seen_after(function, n):
+    x = leaf(3)
+    z, *rest = function(x, paddle.to_tensor(n))
+    z = z[-1] if isinstance(z, list) else z
+    was = [z.stop_gradient, z.is_leaf]
+    if not z.is_leaf:
+        z[0] = 1
+    sum(rest, (z * paddle.to_tensor(data(3, seed=1))).sum()).backward()
+    return [z, was, z.grad if z.is_leaf else None]
+
+
+def check(function, backend, is_whole):
+    compiled = oarlock.to_static(function, backend=backend)
+    for n in (2, 0):
+        same(seen_after(compiled, n), seen_after(function, n))
+    found = report(compiled)
+    assert {own.name for own in found.breaks} == (set() if is_whole else {"autograd-state"})
+    assert len(found.graphs) == 1 or not is_whole
+
+
+COMPUTED = [computed, computed_on_each_path, constant_derivative, computed_from_a_gradient]
+LEAVES = [written, stepped, one_of_two, made_on_each_trip]
+BREAKING = [one_of_two_with_a_gradient, hooked, computed_unless_no_trip, listed]
+backends = pytest.mark.parametrize("backend", ["native", "paddle"])
+
+
+@backends
+@pytest.mark.parametrize("make", [*COMPUTED, *LEAVES, *BREAKING])
+def test_a_result_stands_as_in_eager(make, backend):
+    check(lambda x, n: [make(x, n)], backend, make in COMPUTED + LEAVES)
+
+
+@backends
+@pytest.mark.parametrize("make", [with_a_gradient, differentiated_by, *LEAVES, *BREAKING[:2]])
+def test_a_leaf_gets_the_gradient_of_another_result(make, backend):
+    def with_loss(x, n):
+        z = make(x, n)
+        return z, (z * x).sum()
+
+    check(with_loss, backend, make not in LEAVES + BREAKING)
+
+
+@pytest.mark.parametrize("make", [computed, written, one_of_two])
+def test_is_leaf_within_the_call(make):
+    def ask(x, n):
+        return make(x, n).is_leaf
+
+    compiled, arguments = oarlock.to_static(ask), (leaf(3), paddle.to_tensor(1))
+    assert compiled(*arguments) is ask(*arguments)
+    assert bool(report(compiled).breaks) == (make is one_of_two)
+
+
+def test_a_leaf_refuses_a_write_on_the_tape():
+    def write(x):
+        return own(x).scale_(2)
+
+    for function in (write, oarlock.to_static(write)):
+        with pytest.raises(ValueError, match="can't use inplace strategy"):
+            function(leaf(3))
