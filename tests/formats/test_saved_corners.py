@@ -1,5 +1,6 @@
 """Saved programs on dtypes that have no formulas, and on sizes that data must divide."""
 
+import numpy as np
 import paddle
 import pytest
 from paddle.static import InputSpec
@@ -21,6 +22,24 @@ def test_subscripts(dtype, tmp_path):
         return z.imag() if dtype == "complex64" else z.astype("float32")
 
     survives(shuffle, [InputSpec([None, 3])], ROWS, tmp_path, PADDLE_READERS)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int16", "float16"])
+def test_steps_for_which_paddle_has_no_narrow_kernel(dtype, tmp_path):
+    def repeat(x, picks):
+        y = paddle.full_like(x, x.shape[0]) if picks[0] > 0 else x
+        rows = [x]
+        for _ in range(picks[1]):
+            rows.append(y[::-1])
+        found = paddle.concat(rows), rows[-1], x[picks], x.unbind(1)[1], x.unfold(1, 2, 1)
+        return [own.astype("float32") for own in (*found, x.diagonal(), x.flatten() * x.shape[0])]
+
+    specs = [InputSpec([None, 3], dtype), InputSpec([2], "int64")]
+    calls = [
+        (np.arange(3 * count).reshape(count, 3).astype(dtype), np.array(picks))
+        for count, picks in [(4, [1, 2]), (3, [0, 1])]
+    ]
+    survives(repeat, specs, calls, tmp_path, PADDLE_READERS)
 
 
 def test_rows_of_what_a_mask_picked(tmp_path):

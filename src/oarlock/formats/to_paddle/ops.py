@@ -10,6 +10,7 @@ from oarlock.formats.export.binding import by_name
 from oarlock.formats.export.emitter import FLAG, INT, Emitter
 from oarlock.formats.export.preparing import Traced
 from oarlock.formats.files.program import Operation, Var
+from oarlock.formats.to_paddle.widening import dtype_for
 from oarlock.graph import MOST_AXES, DType, ListType, Node, Polynomial, TensorType, Type, Value
 from oarlock.host import eager
 from oarlock.host.signatures import Parameter, Signature, signature_of
@@ -48,7 +49,7 @@ class Detached(Var):
 
 def var_of(type: Type) -> Var:
     if isinstance(type, ListType):  # Paddle wants one type for a list wherever it goes.
-        return Var(type.dtype, (-1,) * len(type.shape), "array")
+        return Var(dtype_for("array_write", type.dtype), (-1,) * len(type.shape), "array")
     return Var(type.dtype, tuple(size if isinstance(size, int) else -1 for size in type.shape))
 
 
@@ -100,6 +101,9 @@ class OpWriter(Emitter[Var]):
         self.apply(signature, arguments, [output])
         return output
 
+    def cast(self, var: Var, dtype: DType) -> Var:
+        return var if var.dtype is dtype else self.op("cast", Var(dtype, var.shape), var, dtype)
+
     def apply(
         self, signature: Signature, arguments: dict[str, Any], outputs: list[Var]
     ) -> Operation:
@@ -119,7 +123,32 @@ class OpWriter(Emitter[Var]):
             else:
                 attributes[parameter.name] = kind, value
         inputs = [operands[name] for name in signature.operands]
-        return self.add(signature.name, inputs, outputs, **attributes)
+        return self._add_widened(signature.name, inputs, outputs, attributes)
+
+    def _add_widened(
+        self, name: str, inputs: list[Var | None], outputs: list[Var], attributes: dict[str, Any]
+    ) -> Operation:
+        """If the op has no kernel for its first operand that is no flag, casts surround it."""
+        narrow = next((x.dtype for x in inputs if x and x.dtype is not DType.BOOL), DType.BOOL)
+        wide, stand_ins = dtype_for(name, narrow), {}
+
+        def stand_in(var: Var) -> Var:
+            if var.kind == "vector":
+                return Var(kind="vector", items=tuple(map(stand_in, var.items)))
+            if var.dtype is narrow:
+                stand_ins[var] = Var(wide, var.shape)
+            return stand_ins.get(var, var)
+
+        if wide is not narrow:
+            inputs = [self.cast(x, wide) if x and x.dtype is narrow else x for x in inputs]
+            outputs = list(map(stand_in, outputs))
+        operation = self.add(name, inputs, outputs, **attributes)
+        for vector in outputs:
+            if vector.kind == "vector":
+                self.add("builtin.split", [vector], vector.items)
+        for wanted, var in stand_ins.items():
+            self.op("cast", wanted, var, narrow)
+        return operation
 
     def operand(self, parameter: Parameter, kind: str, value: Any) -> Var | None:
         if isinstance(value, Value | Scalar):
@@ -156,7 +185,7 @@ class OpWriter(Emitter[Var]):
         """A value of the type that nothing reads."""
         result = var_of(type)
         if isinstance(type, ListType):
-            return self.add("create_array", [], [result], dtype=("dtype", type.dtype)).outputs[0]
+            return self.add("create_array", [], [result], dtype=("dtype", result.dtype)).outputs[0]
         return self.filled(result, 0, [max(size, 1) if size else 0 for size in result.shape])
 
     def filled(self, result: Var, value: Any, shape: Sequence[Any]) -> Var:
@@ -201,8 +230,7 @@ class OpWriter(Emitter[Var]):
 
     def as_integer(self, x: Value) -> Var:
         var = self.handles[x]
-        var = self.op("reshape", Var(x.dtype), var, []) if x.rank else var
-        return var if x.dtype is DType.INT64 else self.op("cast", INT, var, DType.INT64)
+        return self.cast(self.op("reshape", Var(x.dtype), var, []) if x.rank else var, DType.INT64)
 
     def axis_size(self, x: Var, axis: int) -> Var:
         shape = self.op("shape64", Var(DType.INT64, (len(x.shape),)), x)

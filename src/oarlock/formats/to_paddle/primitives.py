@@ -111,19 +111,21 @@ def _length(w: OpWriter, items: Var) -> Var:
 
 def _append(w: OpWriter, node: Node, items: Var, item: Var) -> Var:
     items = w.copy(items) if node in w.shared_lists else items
-    operands = [items, item, _length(w, items)]
+    operands = [items, w.cast(item, items.dtype), _length(w, items)]
     return w.add("array_write_", operands, [var_of(node.output.type)]).outputs[0]
 
 
 def _item(w: OpWriter, node: Node, items: Var, position: Var) -> Var:
     position = w.op("reshape", Var(DType.INT64, (1,)), position, [1])
-    return w.add("array_read", [items, position], [var_of(node.output.type)]).outputs[0]
+    item = Var(items.dtype, var_of(node.output.type).shape)
+    return w.cast(w.add("array_read", [items, position], [item]).outputs[0], node.output.dtype)
 
 
 def _join(w: OpWriter, node: Node, items: Var) -> Var:
-    outputs = [var_of(node.output.type), Var(DType.INT32, (-1,))]
+    outputs = [Var(items.dtype, var_of(node.output.type).shape), Var(DType.INT32, (-1,))]
     axis, stack = ("i32", node.attrs["axis"]), ("bool", node.attrs["stack"])
-    return w.add("array_to_tensor", [items], outputs, axis=axis, use_stack=stack).outputs[0]
+    w.add("array_to_tensor", [items], outputs, axis=axis, use_stack=stack)
+    return w.cast(outputs[0], node.output.dtype)
 
 
 PRIMITIVES: dict[Any, Callable[..., Var]] = {

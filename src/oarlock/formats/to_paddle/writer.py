@@ -54,9 +54,6 @@ class Writer(OpWriter):
             operation.name = "batch_norm_"
         if operation.name == "unique":
             operation.attrs["is_sorted"], operation.kinds["is_sorted"] = True, "bool"
-        for vector in outputs:
-            if vector.kind == "vector":
-                self.add("builtin.split", [vector], vector.items)
         return list(known.values())
 
     @contextmanager
