@@ -66,3 +66,16 @@ def test_a_gradient_that_takes_more_axes_than_paddle_has_is_refused(tmp_path):
     with pytest.raises(oarlock.ConversionError, match="more than the 9 axes"):
         oarlock.save(oarlock.to_static(slope), str(tmp_path / "model"), [InputSpec([2] * 5)])
     assert not list(tmp_path.iterdir())
+
+
+def test_an_arm_that_fails_at_the_made_up_sizes_is_warned_of(tmp_path):
+    def halves(x, y):
+        return x[::2] + y[:, None] if x.shape[0] % 2 else x
+
+    specs = [InputSpec([None, 3]), InputSpec([None])]
+    with pytest.warns(RuntimeWarning, match="test_saved_corners.py:.* sizes that avoid an arm"):
+        oarlock.save(halves, tmp_path / "model", specs)
+    model = oarlock.load(tmp_path / "model")
+    assert model(paddle.ones([6, 3]), paddle.ones([1])).shape == [6, 3]
+    with pytest.raises(ValueError, match="sizes that avoid an arm"):
+        model(paddle.ones([5, 3]), paddle.ones([3]))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,11 +18,12 @@ from oarlock.api.specs import (
     map_arguments,
     specs_in,
 )
-from oarlock.capture.breaks import ConversionError
+from oarlock.capture.breaks import UNTRACED_ARM, ConversionError
 from oarlock.capture.state.context import Request
 from oarlock.capture.whole import WholeTrace, trace_whole
 from oarlock.graph import Graph, Symbol, TensorType, Value
 from oarlock.host import eager
+from oarlock.ops import primitives as p
 
 # Sizes to try for a free first axis, and for other free axes. Images start large: a map that the
 # strides have shrunk to one pixel would have the trace assume that it always is.
@@ -94,8 +96,16 @@ def trace_from_specs(
             run_eagerly = functools.partial(function, *bound, *args, **kwargs)
             failures.append(_Failure(error, sum(int(x.size) for x in given), run_eagerly))
         else:
+            if for_saving:
+                _warn_of_untraced_arms(traced.graph)
             return _described(traced, given, declared)
     raise _most_telling(failures)
+
+
+def _warn_of_untraced_arms(graph: Graph) -> None:
+    for node in graph.body.walk():
+        if node.op is p.check and node.attrs["message"].startswith(UNTRACED_ARM):
+            warnings.warn(f"{node.location}: {node.attrs['message']}", RuntimeWarning, stacklevel=1)
 
 
 def _refuse_hidden_inputs(nest: Any, for_saving: bool) -> None:

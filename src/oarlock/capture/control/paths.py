@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from oarlock.capture.breaks import Break, GuessRefused, Unsupported
+from oarlock.capture.breaks import UNTRACED_ARM, Break, GuessRefused, Unsupported
 from oarlock.capture.control.branches import Disagreement, close
 from oarlock.capture.control.guessing import guess_again, raises_surely
 from oarlock.capture.control.tree import RAISES, Outcome, Path, Split, Tree, ancestors, serials
@@ -148,7 +148,8 @@ class Exploration:
         if isinstance(cause, GuessRefused) and guess_again(self.ctx, path):
             path.retry = call
         elif _is_doomed(top, top.pc - 1) or (cause.name == "raises" and raises_surely(path, cause)):
-            self._end(path, cause.reason)
+            is_made_up = isinstance(cause, GuessRefused) and self.ctx.request.sizes_are_free
+            self._end(path, UNTRACED_ARM * is_made_up + cause.reason)
         else:
             self._give_up(path, describe(self.ctx, cause))
 
