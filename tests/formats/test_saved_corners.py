@@ -5,7 +5,7 @@ import paddle
 import pytest
 from paddle.static import InputSpec
 from programs import ROWS
-from readers import PADDLE_READERS, survives
+from readers import PADDLE_READERS, survives, with_onnx_runtime
 
 import oarlock
 
@@ -79,3 +79,17 @@ def test_an_arm_that_fails_at_the_made_up_sizes_is_warned_of(tmp_path):
     assert model(paddle.ones([6, 3]), paddle.ones([1])).shape == [6, 3]
     with pytest.raises(ValueError, match="sizes that avoid an arm"):
         model(paddle.ones([5, 3]), paddle.ones([3]))
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_onnx_refuses_a_bicubic_side_that_comes_out_as_one(layout, tmp_path):
+    def halve(x):
+        return paddle.nn.functional.interpolate(x, None, 0.5, "bicubic", data_format=layout)
+
+    def image(side):
+        return np.random.default_rng(0).random((1, 4, side, 4), "float32")
+
+    specs = [InputSpec([1, 4, None, 4])]
+    run = with_onnx_runtime(survives(halve, specs, [(image(4),), (image(7),)], tmp_path))
+    with pytest.raises(Exception, match="sides of at least 2"):
+        run(image(3))

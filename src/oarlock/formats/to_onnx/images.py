@@ -10,7 +10,7 @@ from oarlock.formats.to_onnx.kernels import fixed, rule
 from oarlock.formats.to_onnx.nodes import NodeWriter
 from oarlock.formats.to_onnx.terms import Term
 from oarlock.graph import DType, Node, Size, Value
-from oarlock.graph.sizes import minimum, product
+from oarlock.graph.sizes import bounds, minimum, product
 from oarlock.ops.formula_table import only_if
 
 
@@ -186,7 +186,13 @@ def interpolation(w: NodeWriter, node: Node, x: Value, *options: Any) -> str:
         shape = w.op("Concat", w.slice(w.op("Shape", image), [0], [0], [2]), wanted, axis=0)
         return w.op("Resize", image, None, None, shape, **attributes)
 
-    return _in_layout(w, x, layout, resize)
+    result = _in_layout(w, x, layout, resize)
+    if method == "bicubic" and not aligns:  # Eager takes a single element from before the start.
+        for axis in range(1, count + 1) if layout.endswith("C") else range(2, x.rank):
+            if bounds(node.output.shape[axis])[0] < 2:
+                is_longer = w.op("Greater", w.axis_size(result, axis), w.size(1))
+                w.check(is_longer, "the model needs a bicubic result with sides of at least 2")
+    return result
 
 
 @rule("pad3d")
