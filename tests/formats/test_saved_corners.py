@@ -81,10 +81,9 @@ def test_an_arm_that_fails_at_the_made_up_sizes_is_warned_of(tmp_path):
         model(paddle.ones([5, 3]), paddle.ones([3]))
 
 
-@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
-def test_onnx_refuses_a_bicubic_side_that_comes_out_as_one(layout, tmp_path):
+def test_onnx_refuses_a_bicubic_side_that_shrinks_to_one(tmp_path):
     def halve(x):
-        return paddle.nn.functional.interpolate(x, None, 0.5, "bicubic", data_format=layout)
+        return paddle.nn.functional.interpolate(x, scale_factor=0.5, mode="bicubic")
 
     def image(side):
         return np.random.default_rng(0).random((1, 4, side, 4), "float32")

@@ -190,8 +190,9 @@ def interpolation(w: NodeWriter, node: Node, x: Value, *options: Any) -> str:
     if method == "bicubic" and not aligns:  # Eager takes a single element from before the start.
         for axis in range(1, count + 1) if layout.endswith("C") else range(2, x.rank):
             if bounds(node.output.shape[axis])[0] < 2:
-                is_longer = w.op("Greater", w.axis_size(result, axis), w.size(1))
-                w.check(is_longer, "the model needs a bicubic result with sides of at least 2")
+                least = w.size(minimum(x.shape[axis], 2))
+                fits = w.op("GreaterOrEqual", w.axis_size(result, axis), least)
+                w.check(fits, "the model needs a bicubic result with sides of at least 2")
     return result
 
 
