@@ -14,7 +14,7 @@ import numpy as np
 from oarlock.graph import DType, Polynomial, Size, Symbol, current_builder, sizes
 from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
 from oarlock.host import eager, tape
-from oarlock.host.kernels import Kernel
+from oarlock.host.kernels import Kernel, kernel_named
 from oarlock.ops.calls import leaves, map_nest, operands_in
 from oarlock.ops.formulas import formula_for
 from oarlock.ops.operands import KernelRaises, Operand, Scalar, Unrecordable
@@ -140,6 +140,7 @@ class Probe:
 
     def _attempt(self, make: Callable[[Operand], Any]) -> Outcome:
         name, check = self.kernel.name, self.traits.check
+        kernel = kernel_named(self.traits.stand_in) if self.traits.stand_in else self.kernel
         declared = operands_in([self.traits.writes(self.args), self.kwargs.get("out")])
         # Only a kernel that has no formula can surprise us with a write.
         is_unknown = formula_for(name) is None
@@ -153,7 +154,7 @@ class Probe:
             if check is not None:
                 check(*args, **kwargs)
             with eager.grad_mode(self.grad_enabled), restored:
-                result = self.kernel.function(*args, **kwargs)
+                result = kernel.function(*args, **kwargs)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             raise KernelRaises(f"`{name}` raises {type(error).__name__}: {reason}") from None

@@ -47,6 +47,7 @@ class Traits:
     checks_its_sizes: bool = False  # It has been seen to survive indices of sizes that do not fit.
     counts: tuple[int, int] | None = None  # The positions of counts, and of the rows counted.
     scores: int | None = None  # The position of the scores of boxes, of which few should be high.
+    stand_in: str | None = None  # A faster kernel to try, with the same arguments and result types.
 
 
 _DECLARED: list[tuple[str, dict[str, Any]]] = []
@@ -204,3 +205,6 @@ _declare(
 )
 # A box at 1 lies beyond the last cell of the grid.
 _declare("yolo_loss|yolov3_loss", legacy=True, safe_float=0.5)
+
+# Its time grows with the square of the axis, which is hours at the sizes that saving makes up.
+_declare("log_softmax", stand_in="softmax")
