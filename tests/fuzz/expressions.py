@@ -52,10 +52,11 @@ def cast(w, x):
 @maker(6, ROUNDS, needs_float=True)
 def function(w, x):
     name = w.pick("sigmoid", "gelu", "silu", "softplus", "elu", "hardswish", "mish", "leaky_relu")
+    root = "log" if w.is_wild else "sqrt"  # Eager's root of an infinity may be NaN.
     return w.pick(
         f"F.{name}({x})",
         f"{x}.{w.pick('tanh', 'sin', 'cos', 'erf', 'exp', 'expm1')}()",
-        f"({x} * {x} + 1).{w.pick('log', 'sqrt', 'rsqrt', 'reciprocal')}()",
+        f"({x} * {x} + 1).{w.pick('log', root, 'rsqrt', 'reciprocal')}()",
         f"{x} / ({w.like(x)}.abs() + 1)",
     )
 
