@@ -90,4 +90,8 @@ def einsum(operands: list[Value], equation: str) -> Value:
     a, b = _arranged(x, left, *batch, rows, inner), _arranged(y, right, *batch, inner, columns)
     labels = batch + rows + columns
     product = p.reshape(p.matmul(a, b) if inner else a * b, [extents[label] for label in labels])
+    # An empty sum within one operand leaves no term, so a NaN in the other must not show.
+    alone = sizes.product(extents[x] for x in extents if x not in labels + inner)
+    if not sizes.at_least(alone, 1).decided():
+        product = p.select(p.size_value(alone) > 0, product, 0)
     return _arranged(product, labels, *result)
