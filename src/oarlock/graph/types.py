@@ -45,6 +45,13 @@ class DType(enum.StrEnum):
     def itemsize(self) -> int:
         return int("".join(filter(str.isdigit, self.value)) or 8) // 8
 
+    @cached_property
+    def widened(self) -> DType:
+        """For a number of under 32 bits, the type that holds it in 32. Otherwise itself."""
+        if self.itemsize >= 4 or self is DType.BOOL:
+            return self
+        return DType.FLOAT32 if self.is_float else DType.INT32
+
     def __repr__(self) -> str:
         return self.value
 

@@ -16,6 +16,7 @@ from oarlock.ops.autograd import leaf
 from oarlock.ops.taping import before_writes
 from oarlock.transforms.differentiate.activity import spread
 from oarlock.transforms.differentiate.relations import handed_from
+from oarlock.transforms.differentiate.stages import tape_starts
 from oarlock.transforms.queries import made_by
 
 
@@ -81,10 +82,7 @@ class Standing:
 
     @cached_property
     def _sources(self) -> set[Value]:
-        graph = self.ctx.graph
-        leaves = {node.output for node in graph.body.walk() if node.op is leaf}
-        pairs = zip(graph.body.params, graph.inputs, strict=True)
-        return leaves | {param for param, passed in pairs if passed.requires_grad}
+        return tape_starts(self.ctx.graph)
 
     @cached_property
     def _active(self) -> set[Value]:

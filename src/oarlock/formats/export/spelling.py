@@ -72,9 +72,9 @@ def _binary(name: str, node: Node, x: Any, y: Any, *_: Any) -> Value:
         else:
             only_if(x.dtype.is_float or (x.dtype.is_integer and isinstance(y, int | Polynomial)))
         dtype = x.dtype
-    if dtype.is_integer and dtype.itemsize < 4 and name in ("add", "subtract", "multiply"):
+    if dtype.is_integer and dtype.widened is not dtype and name in ("add", "subtract", "multiply"):
         # Eager takes a number for these, yet has no kernel for two such tensors.
-        wide = TensorType(DType.INT32, node.output.shape)
+        wide = TensorType(dtype.widened, node.output.shape)
         operands = as_dtype(wide.dtype, x), as_dtype(wide.dtype, y)
         return as_dtype(dtype, add_call(name, wide, *operands, binds=node.binds))
     x, y = as_dtype(dtype, x), as_dtype(dtype, y)

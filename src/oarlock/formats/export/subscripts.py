@@ -127,7 +127,7 @@ def subscript_of_another_dtype(node: Node, x: Value, subscript: Any, *written: A
         return made if spelled is None else spelled
 
     if not dtype.is_complex:
-        return as_dtype(dtype, moved(list(map(_widened, operands))))
+        return as_dtype(dtype, moved([as_dtype(dtype.widened, own) for own in operands]))
     real = DType.FLOAT32 if dtype is DType.COMPLEX64 else DType.FLOAT64
     halves = [
         moved([add_call(half, TensorType(real, own.shape), own) for own in operands])
@@ -136,15 +136,11 @@ def subscript_of_another_dtype(node: Node, x: Value, subscript: Any, *written: A
     return call_like(node, "complex", *halves)
 
 
-def _widened(x: Value) -> Value:
-    return as_dtype(DType.FLOAT32 if x.dtype.is_float else DType.INT32, x)
-
-
 def windows(node: Node, x: Value, axis: Any, size: Any, step: Any) -> Value:
     only_if(type(axis) is type(size) is type(step) is int and x.rank > 0 and not node.binds)
     if x.dtype not in COMPUTABLE:
         only_if(not x.dtype.is_complex)
-        return as_dtype(x.dtype, windows(node, _widened(x), axis, size, step))
+        return as_dtype(x.dtype, windows(node, as_dtype(x.dtype.widened, x), axis, size, step))
     axis, count = axis % x.rank, node.output.shape[axis % x.rank]
     index = p.reshape(p.iota(count), [count, 1]) * step + p.iota(size)
     picked = p.gather(p.transpose(x, _masked_first(x, axis, 1)), [index])

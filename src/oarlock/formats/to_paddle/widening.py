@@ -6,11 +6,6 @@ from paddle.base import core
 
 from oarlock.graph import DType
 
-_WIDER = {
-    **dict.fromkeys([DType.UINT8, DType.INT8, DType.INT16], DType.INT32),
-    **dict.fromkeys([DType.FLOAT16, DType.BFLOAT16], DType.FLOAT32),
-}
-
 
 @cache
 def _kernels() -> dict[str, list[str]]:
@@ -19,7 +14,7 @@ def _kernels() -> dict[str, list[str]]:
 
 def dtype_for(op: str, dtype: DType) -> DType:
     """The dtype in which the op can take such a tensor."""
-    if dtype not in _WIDER or not (keys := _kernels().get(op)):
+    if dtype.widened is dtype or not (keys := _kernels().get(op)):
         return dtype
     has_kernel = f"(CPU, Undefined(AnyLayout), {dtype.value})" in keys
-    return dtype if has_kernel else _WIDER[dtype]
+    return dtype if has_kernel else dtype.widened

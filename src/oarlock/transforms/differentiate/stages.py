@@ -33,10 +33,14 @@ def sources_of(graph: Graph) -> list[Value]:
     return [*(param for param, passed in pairs if passed.requires_grad), *leaves]
 
 
+def tape_starts(graph: Graph) -> set[Value]:
+    """The inputs that need a gradient, and every leaf that the program makes."""
+    return {*sources_of(graph), *(node.output for node in graph.body.walk() if node.op is leaf)}
+
+
 def taped_results(graph: Graph) -> list[int]:
     """The results to which eager would give `stop_gradient=False`."""
-    leaves = [node.output for node in graph.body.walk() if node.op is leaf]
-    sources = {*sources_of(graph), *leaves}
+    sources = tape_starts(graph)
     active = spread(graph.body.nodes, sources) if sources else sources
     return [i for i, result in enumerate(graph.body.results) if result in active]
 
