@@ -57,7 +57,8 @@ def keep_forever(resource: Any) -> Any:
 @lru_cache(maxsize=1)
 def _linker(generation: int) -> Any:
     """LLVM keeps some 10 KB of each library for as long as its linker, so linkers are retired."""
-    return llvm.create_lljit_compiler(_machine(host_target(), False))
+    # The other linker maps each section apart, and aborts if two end up over 2 GB from each other.
+    return llvm.create_lljit_compiler(_machine(host_target(), False), use_jit_link=True)
 
 
 class Library:
