@@ -157,8 +157,13 @@ def _by_eager(program):
     return expected if is_finite or program.is_wild else None
 
 
-def _has_guessed(engine, failure):
-    """A wrong guess at a size from data is a known way to eager. Any other is a fault."""
+def _has_guessed(program, engine, failure):
+    """A wrong guess at a size from data is a known way to eager. Any other is a fault.
+
+    But for one: a constant derivative has no derivative, where eager's may have zeros.
+    """
+    if "is unused on this path" in failure.reason and "create_graph=True" in program.source():
+        return True
     nodes = (node for own in engine.compilations for node in own.trace.graph.body.walk())
     return "` raises " in failure.reason or any(node.binds for node in nodes)
 
@@ -185,7 +190,7 @@ def _fault_of(program, judge, counts):
     if name in ("native", "frozen", "paddle"):
         engine = function._engine
         failed = [cause for cause in engine.fallbacks if cause.name == "graph-failed"]
-        if failed and not _has_guessed(engine, failed[0]):
+        if failed and not _has_guessed(program, engine, failed[0]):
             return f"failed: {failed[0]}"
         counts += ["guessed wrong"] * bool(failed)
         replayed = any(own.program.replayed_because for own in engine.compilations)

@@ -12,6 +12,8 @@ import paddle
 CALLS = 3
 """A program is called so many times, with other numbers and free sizes at each."""
 EXPORTS = ("loaded", "onnx")
+LEAF = "the new leaf"
+"""Marks what is seen of a result that the call has put on the tape, if it is still on it."""
 
 
 class Given(NamedTuple):
@@ -163,7 +165,12 @@ class Subject:
         if program.mode == "backward":
             if paddle.is_tensor(loss := total(outputs)):
                 loss.backward()
-            for name, x in held.items():
+            leaves = {
+                f"{LEAF} {name}": y
+                for name, y in zip(program.outputs, outputs, strict=True)
+                if f"{name}.stop_gradient" in program.source() and not y.stop_gradient
+            }
+            for name, x in (held | leaves).items():
                 if "paddle.grad" not in program.source():  # Else zeros and none may be swapped.
                     seen[f"whether {name} has a gradient"] = x.grad is not None
                 seen[f"gradient of {name}"] = paddle.zeros_like(x) if x.grad is None else x.grad

@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 
 from fuzz.expressions import COARSE, ROUGH, ROUNDS, SUMS
-from fuzz.program import Subject
+from fuzz.program import LEAF, Subject
 
 NOISE, MARGIN, RUNS = 4, 6, 96
 """The noise in ulp, how many of its effects an answer may be off by, and the most noisy runs."""
@@ -102,6 +102,8 @@ class Judge:
         expected, allowed = self.expected[position], self.allowed[position]
         if allowed is None:
             return None
+        # What is on the tape on any path is so on all, which is a known difference.
+        seen = {name: x for name, x in seen.items() if name in expected or LEAF not in name}
         if seen.keys() != expected.keys():
             return f"there are {sorted(seen)}, in place of {sorted(expected)}"
         for name, want in expected.items():

@@ -280,6 +280,24 @@ class Writer:
                 lines += [f"    {count} += 1"]
         return lines
 
+    def leaf(self, own, x):
+        """Lines that make a new leaf of `x`."""
+        lines = [f"{own} = {x}.detach().clone()", f"{own}.stop_gradient = False"]
+        if self.chance(0.2) and self.attempt(lines[:1], own.name):
+            return [*lines, "with paddle.no_grad():", f"    {self.write(own)}"]
+        return [self.pick(lines[0], f"{own} = {x}.detach()"), lines[1]]
+
+    def slope(self, own, x):
+        """Lines that take a derivative during inference, as a model of forces does."""
+        start = self.leaf(own, x)
+        if self.is_wild or self.has_empty_tensors or not self.attempt(start, own.name):
+            return [self.assignment(own.name, x)]
+        ways = [[f"{own} = paddle.grad(total([energy]), {own})[0]  # rough"]]
+        ways += [["total([energy]).backward()", f"{own} = {own}.grad  # rough"]]
+        way = ways[0] if self.is_exported else self.pick(*ways)
+        lines = [*start, self.assignment("energy", own), *way]
+        return ["with paddle.enable_grad():", *(f"    {line}" for line in lines)]
+
     def statement(self, name, x):
         """Lines, and the name of what they define or change."""
         own, share = x._replace(name=name), self.random.random()
@@ -304,6 +322,10 @@ class Writer:
             # Eager leaves a slice of everything on the tape, so no view comes straight from it.
             copy = f"    {name} = {x} * 1"
             return ["with paddle.no_grad():", copy, f"    {self.assignment(name, own)}"], name
+        if share > 0.94 and self.mode == "backward" and x.dtype.startswith("float"):
+            return self.leaf(own, x), name
+        if share > 0.97 and self.mode == "infer" and x.dtype.startswith("float"):
+            return self.slope(own, x), name
         if share < 0.15 and self.attempt([start := f"{name} = {x}.clone()"], name):
             return [start, self.write(own)], name
         return [self.assignment(name, x)], name
@@ -366,6 +388,7 @@ class Writer:
             self.lines = [line.replace(".numpy()", ".shape") for line in self.lines]
         unused = [x for x in self.variables if not re.search(rf"\b{x}\b", text)]
         outputs = {*unused, self.variables[-1], self.pick(*self.variables[-3:])}
+        outputs |= {x for x in self.made if f"{x}.stop_gradient = False" in self.lines}
         clip = self.pick(None, "paddle.nn.ClipGradByGlobalNorm(1)", "paddle.nn.ClipGradByValue(1)")
         optimizer = f"paddle.optimizer.{self.pick(*_OPTIMIZERS)}, parameters=weights"
         optimizer += f", weight_decay={self.pick(0.0, 0.25)}, grad_clip={clip})"
