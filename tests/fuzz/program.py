@@ -62,6 +62,11 @@ class Program:
         used = set(re.findall(r"\w+", " ".join((*self.lines, *self.outputs))))
         return [name for name in self.given if name in used and name[0] == initial]
 
+    def makes_leaf(self, name):
+        """And puts no slice in its place: only in eager is a slice of all of it a leaf too."""
+        text = self.source()
+        return f"{name}.stop_gradient" in text and f"{name} = {name}[" not in text
+
     def source(self, lines=None):
         body = [f"{name} = self.{name}" for name in self.names("w")]
         body += self.lines if lines is None else lines
@@ -168,7 +173,7 @@ class Subject:
             leaves = {
                 f"{LEAF} {name}": y
                 for name, y in zip(program.outputs, outputs, strict=True)
-                if f"{name}.stop_gradient" in program.source() and not y.stop_gradient
+                if program.makes_leaf(name) and not y.stop_gradient
             }
             for name, x in (held | leaves).items():
                 if "paddle.grad" not in program.source():  # Else zeros and none may be swapped.
