@@ -75,6 +75,9 @@ class Training:
             own = values[len(inputs) : len(inputs) + derivative.result_count]
             if self._relations:
                 self._relations.show(inputs, own)
+            for position in derivative.of_inner_leaves:
+                if own[position].stop_gradient:
+                    own[position] = gradients.as_computed(own[position])
         finally:
             eager.set_grad_enabled(was_enabled)
         return tuple(own)

@@ -27,7 +27,13 @@ from oarlock.transforms.differentiate.integers import INTEGER, integer_vector
 from oarlock.transforms.differentiate.nested import expand_gradients
 from oarlock.transforms.differentiate.relations import in_order, relations
 from oarlock.transforms.differentiate.saving import can_recompute, choose_saved, operands_in_memory
-from oarlock.transforms.differentiate.stages import cut_into_stages, sources_of, taped_results
+from oarlock.transforms.differentiate.stages import (
+    cut_into_stages,
+    results_from,
+    sources_of,
+    tape_starts,
+    taped_results,
+)
 from oarlock.transforms.differentiate.sums import Cotangent, either
 from oarlock.transforms.differentiate.sweep import Sweep
 from oarlock.transforms.differentiate.tapes import Recomputation, Tapes, settle, unavailable
@@ -101,6 +107,9 @@ class Derivative:
         unstaged = [i for i in taped_results(captured) if first + i not in staged]
         self.leaves = [first + i for i in unstaged if made_by(captured.body.results[i], leaf)]
         self.dead_ends = [first + i for i in unstaged if first + i not in self.leaves]
+        # On a path where no input is behind them, a leaf that stays within the call may be.
+        inner = tape_starts(captured).difference(sources_of(captured))
+        self.of_inner_leaves = results_from(captured, inner)
         self.size_count = len(self._symbols)
         self.has_numbers = bool(self._symbols or flags)
         self.forward = self._forward(flags)

@@ -40,8 +40,11 @@ def tape_starts(graph: Graph) -> set[Value]:
 
 def taped_results(graph: Graph) -> list[int]:
     """The results to which eager would give `stop_gradient=False`."""
-    sources = tape_starts(graph)
-    active = spread(graph.body.nodes, sources) if sources else sources
+    return results_from(graph, tape_starts(graph))
+
+
+def results_from(graph: Graph, sources: set[Value]) -> list[int]:
+    active = spread(graph.body.nodes, set(sources)) if sources else sources
     return [i for i, result in enumerate(graph.body.results) if result in active]
 
 
