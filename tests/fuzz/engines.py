@@ -26,8 +26,13 @@ from oarlock.runtime import program as runtime
 from oarlock.transforms import attention
 
 _WORK_A_PART = 16
-# A known difference that the writer cannot avoid, since it hangs on where a break falls.
-_KNOWN_REFUSAL = "computed another result, and `create_graph` is set"
+# Known differences that the writer cannot avoid.
+_KNOWN_REFUSALS = (
+    "computed another result, and `create_graph` is set",  # It hangs on where a break falls.
+    "input_shape.Size() > 0 || input_shape[",  # ONNX Runtime's pooling, of an empty image.
+    "Computed output dimension is <= 0",  # Its transposed convolution, to an empty one.
+    "mode to pad dimension with a value of 0",  # Its padding, which has nothing to repeat.
+)
 
 
 class Outcome(NamedTuple):
@@ -220,7 +225,7 @@ def examine(program, note=lambda: None):
         fault = f"{type(error).__name__}: {str(error).strip()[:600]}"
         if program.engine in EXPORTS and "the model needs" in fault:  # Of its sizes.
             return refused
-        if _KNOWN_REFUSAL in fault:
+        if any(words in fault for words in _KNOWN_REFUSALS):
             return refused
         if program.engine == "onnx":  # It has many words for an index that is out of range.
             native = examine(dataclasses.replace(program, engine="native"))

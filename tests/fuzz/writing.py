@@ -98,7 +98,7 @@ class Writer:
 
     def window(self, x):
         """Its size, stride and padding."""
-        size = min(self.between(2, 3), *map(min, x.dims[2:]))
+        size = max(min(self.between(2, 3), *map(min, x.dims[2:])), 1)
         return f"{size}, {self.between(1, 2)}, {self.between(0, size // 2)}"
 
     def subscript(self, x):
