@@ -153,3 +153,18 @@ def test_a_leaf_refuses_a_write_on_the_tape():
     for function in (write, oarlock.to_static(write)):
         with pytest.raises(ValueError, match="can't use inplace strategy"):
             function(leaf(3))
+
+
+@backends
+def test_an_empty_leaf_gets_its_gradient(backend):
+    def make(x):
+        z = x.detach().clone()
+        z.stop_gradient = False
+        return z
+
+    compiled = oarlock.to_static(make, backend=backend)
+    for function in (make, compiled):
+        z = function(paddle.zeros([3, 0]))
+        z.sum().backward()
+        assert z.is_leaf and z.grad.shape == [3, 0]
+    assert len(report(compiled).graphs) == 1 and not report(compiled).breaks

@@ -52,13 +52,13 @@ def replay(graph: Graph, copies: bool = True) -> Callable[..., tuple[Any, ...] |
         if symbols is None:
             return None
         held = list(inputs)
-        taken = {0}
+        taken: set[int] = set()
         for position, (param, passed) in enumerate(params):
             given = inputs[position]
             if passed.is_number:
                 held[position] = np.array(given, param.dtype.value)
                 continue
-            taken.add(eager.memory_of(given))
+            taken.add(_owner(given))
             if is_taped and not passed.requires_grad and not given.stop_gradient:
                 held[position] = given.detach()
         with eager.grad_mode(is_taped):
@@ -114,8 +114,13 @@ def _bind(pairs: Sequence[tuple[Size, int]], binds: Sequence[Symbol], symbols: S
     return all(sizes.evaluate(size, symbols) == actual for size, actual in pairs)
 
 
+def _owner(tensor: Any) -> int:
+    """An empty tensor has no memory to share, and a needless copy of a leaf would be no leaf."""
+    return eager.memory_of(tensor) or id(tensor)
+
+
 def _fresh(result: Any, taken: set[int]) -> Any:
-    memory = eager.memory_of(result)
+    memory = _owner(result)
     if memory in taken or not result.is_contiguous() or result.offset:
         return result.clone()
     taken.add(memory)
