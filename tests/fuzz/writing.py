@@ -295,7 +295,11 @@ class Writer:
         ways = [[f"{own} = paddle.grad(total([energy]), {own})[0]  # rough"]]
         ways += [["total([energy]).backward()", f"{own} = {own}.grad  # rough"]]
         way = ways[0] if self.is_exported else self.pick(*ways)
-        lines = [*start, self.assignment("energy", own), *way]
+        energy = self.assignment("energy", own)
+        # A gradient shows ONNX's order among equals, and eager's float32 scale in a wide pool.
+        if re.search("sort|topk" if self.engine == "onnx" else "avg_pool", energy):
+            return [self.assignment(own.name, x)]
+        lines = [*start, energy, *way]
         return ["with paddle.enable_grad():", *(f"    {line}" for line in lines)]
 
     def statement(self, name, x):
