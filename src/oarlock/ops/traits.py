@@ -30,6 +30,7 @@ class Traits:
     draws: Callable[[Args], bool] | None = None  # Whether this call of a random kernel is random.
     # The positions of operands of which none gets a gradient unless all need one.
     learn_together: tuple[int, ...] = ()
+    tapes_first: bool = False  # Its backward kernel fails unless the first operand is on the tape.
 
     # Its results.
     is_window: bool = False  # They may lie within a larger piece of memory.
@@ -155,7 +156,7 @@ _declare(
 )
 _declare("batch_norm", writes=_updated_statistics, is_versioned=False, scratch=slice(1, None))
 _declare("batch_norm", learn_together=(3, 4))
-_declare("instance_norm", learn_together=(1, 2))
+_declare("instance_norm", learn_together=(1, 2), tapes_first=True)
 _declare("(dropout|rrelu)_?", draws=lambda args: args[3] is not True)
 _declare("rnn_?", draws=lambda args: args[12] is not True and args[5] != 0, scratch=slice(1, 2))
 _declare("class_center_sample", legacy=True, sized_by_data=_axis(0))
