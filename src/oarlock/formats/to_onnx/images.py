@@ -12,6 +12,9 @@ from oarlock.formats.to_onnx.terms import Term
 from oarlock.graph import DType, Node, Size, Value
 from oarlock.graph.sizes import bounds, minimum, product
 from oarlock.ops.formula_table import only_if
+from oarlock.ops.primitives.elementwise import COMPUTABLE
+
+_EXACT_SCALES = [2.0**power for power in range(-5, 6)]
 
 
 def _in_layout(w: NodeWriter, x: Value, layout: str, compute: Callable[[str], str]) -> str:
@@ -155,6 +158,15 @@ def deformable_convolution(w: NodeWriter, node: Node, x: Value, *options: Any) -
     return mixed.reshape(images, -1, height, width).name
 
 
+def _scales_exactly(x: Value, y: Value, layout: str, scales: Any) -> bool:
+    """Whether each side changes by a power of two, so that no coordinate is rounded."""
+    if scales:
+        return all(scale in _EXACT_SCALES for scale in scales)
+    sides = zip(_spatial(x, layout), _spatial(y, layout), strict=True)
+    ratios = [scale.as_integer_ratio() for scale in _EXACT_SCALES]
+    return all(any(old * up == new * down for up, down in ratios) for old, new in sides)
+
+
 @rule(*INTERPOLATIONS)
 def interpolation(w: NodeWriter, node: Node, x: Value, *options: Any) -> str:
     size, size_list, scale_tensor, layout, *given, scales, method, aligns, align_mode = options
@@ -164,6 +176,11 @@ def interpolation(w: NodeWriter, node: Node, x: Value, *options: Any) -> str:
     centred = "pytorch_half_pixel" if method == "bilinear" else "half_pixel"
     grid = centred if align_mode == 0 else "asymmetric"
     if method == "nearest":
+        # `Resize` divides where eager multiplies, and may round to the neighbour. The formula does
+        # not, but it takes no tensor for a scale, and no narrow dtype.
+        factors = None if size_list or size is not None else scales
+        is_exact = not aligns and _scales_exactly(x, node.output, layout, factors)
+        only_if(is_exact or scale_tensor is not None or x.dtype not in COMPUTABLE)
         rounding = "round_prefer_ceil" if aligns else "floor"
         attributes, grid = {"mode": "nearest", "nearest_mode": rounding}, "asymmetric"
     elif method == "bicubic":
