@@ -268,3 +268,9 @@ def test_grad_scaler_and_auto_cast_around_the_call():
 
     with pytest.warns(UserWarning):
         both(story)
+
+
+def test_looking_at_the_tape_keeps_no_node_alive():
+    y = leaf(3).exp()
+    node = weakref.ref(oarlock.host.tape.grad_fn(y))
+    assert node() is None

@@ -41,6 +41,7 @@ _ops = core.eager.ops
 _PADDLE_GRAD = inspect.unwrap(paddle.grad).__code__
 _BACKWARDS = [inspect.unwrap(f).__code__ for f in (eager.Tensor.backward, paddle.autograd.backward)]
 _keep = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
+_release = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_DecRef", ctypes.pythonapi))
 
 _unused: deque[tuple[Any, Any]] = deque(maxlen=16)
 _sent_zeros: set[int] = set()  # The nodes to which zeros are on their way, for no gradient.
@@ -108,10 +109,27 @@ class Compiled(paddle.autograd.PyLayer):
 _OWN_NODE = f"GradNodePyLayer_{Compiled.__name__}"
 
 
+def grad_fn(x: Any) -> Any:
+    """Paddle's property leaks a reference, which would keep the tape behind `x` for ever."""
+    node = x.grad_fn
+    if node is not None and _grad_fn_leaks():
+        _release(node)
+    return node
+
+
+@cache
+def _grad_fn_leaks() -> bool:
+    with eager.grad_mode(True):
+        x = _ops.exp(as_leaf(_zero()))
+    node = x.grad_fn
+    before = sys.getrefcount(node)
+    return x.grad_fn is node and sys.getrefcount(node) > before
+
+
 def _harmless(grad: Any, x: Any) -> Any:
     if grad is not None or x is None or x.is_leaf:
         return grad
-    if x.grad_fn.name() == _OWN_NODE:
+    if grad_fn(x).name() == _OWN_NODE:
         return None
     if node := _own_node_behind(x):
         _sent_zeros.add(node)
@@ -119,7 +137,7 @@ def _harmless(grad: Any, x: Any) -> Any:
 
 
 def _own_node_behind(x: Any) -> int:
-    node = x.grad_fn
+    node = grad_fn(x)
     while node is not None and node.name() == "ReshapeGradNode":
         node = node.next_functions[0]
     return node.node_ptr() if node is not None and node.name() == _OWN_NODE else 0
@@ -222,12 +240,12 @@ def on_tape(x: Any) -> Any:
 
 def leads_to(sources: Sequence[Any], targets: Sequence[Any]) -> bool:
     """Whether the tape has a path from one of the sources to another of the targets."""
-    starts = [node for x in sources if not x.is_leaf for node in x.grad_fn.next_functions]
+    starts = [node for x in sources if not x.is_leaf for node in grad_fn(x).next_functions]
     if not starts:
         return False
     with eager.grad_mode(True):
         twins = [x.clone() for x in targets if not x.stop_gradient]
-    ends = {x.grad_fn.next_functions[0].node_ptr() for x in twins}
+    ends = {grad_fn(x).next_functions[0].node_ptr() for x in twins}
     return not ends.isdisjoint(reached_from(starts))
 
 

@@ -148,7 +148,9 @@ class Probe:
         try:
             dummies = {operand: self._dummy(operand, make(operand)) for operand in self.operands}
             before = [_layout(dummy) for dummy in dummies.values()]
-            nodes = {i: x.grad_fn for i, x in enumerate(dummies.values()) if not x.stop_gradient}
+            nodes = {
+                i: tape.grad_fn(x) for i, x in enumerate(dummies.values()) if not x.stop_gradient
+            }
             contents = [dummy.numpy().tobytes() for dummy in dummies.values() if is_unknown]
             args, kwargs = map_nest(lambda x: self._argument(x, dummies), (self.args, self.kwargs))
             if check is not None:
@@ -179,7 +181,7 @@ class Probe:
 
     def _unreached(self, nodes: dict[int, Any], result: Any) -> frozenset[int]:
         """Given the nodes of the tape that made the operands."""
-        ends = [x.grad_fn for x in leaves(result) if _is_tensor(x) and not x.stop_gradient]
+        ends = [tape.grad_fn(x) for x in leaves(result) if _is_tensor(x) and not x.stop_gradient]
         if not ends or self.kernel.name.startswith("Tensor."):  # A method picks its ops by size.
             return frozenset()
         reached = tape.reached_from(ends)
