@@ -42,6 +42,17 @@ def test_steps_for_which_paddle_has_no_narrow_kernel(dtype, tmp_path):
     survives(repeat, specs, calls, tmp_path, PADDLE_READERS)
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "float16"])
+def test_the_nearest_of_narrow_pixels(dtype, tmp_path):
+    def shrink(x):
+        sides = [2, 2], [x.shape[0], 5], [7, 28]
+        return [paddle.nn.functional.interpolate(x, own).astype("float32") for own in sides]
+
+    image = np.arange(14 * 14).reshape(1, 1, 14, 14).astype(dtype)
+    calls = [(image.repeat(count, 0),) for count in (1, 2)]
+    survives(shrink, [InputSpec([None, 1, 14, 14], dtype)], calls, tmp_path)
+
+
 def test_rows_of_what_a_mask_picked(tmp_path):
     def pairs(x):
         return paddle.masked_select(x.tile([1, 2]), (x > 0).tile([1, 2])).reshape([-1, 2])

@@ -140,13 +140,15 @@ def _expand_as(node: Node, x: Value, *_: Any) -> Value:
 
 
 def _interpolation(node: Node, x: Value, *options: Any) -> Value:
-    """Sizes that vary must be operands."""
+    """Sizes that vary must be operands. Narrow pixels are widened, for the formula to pick them."""
     size, sizes, scale, layout, *wanted = options[:7]
-    only_if(any(isinstance(own, Polynomial | Scalar) for own in wanted))
-    only_if(size is None and not sizes)
-    sizes = [p.reshape(as_dtype(DType.INT32, own), [1]) for own in wanted[5 - x.rank :]]
+    if size is None and not sizes and any(isinstance(own, Polynomial | Scalar) for own in wanted):
+        sizes = [p.reshape(as_dtype(DType.INT32, own), [1]) for own in wanted[5 - x.rank :]]
+        options = (None, sizes, scale, layout, -1, -1, -1, *options[7:])
     name = node.attrs["kernel"].name
-    return call_like(node, name, x, None, sizes, scale, layout, -1, -1, -1, *options[7:])
+    dtype = x.dtype.widened if name == "nearest_interp" else x.dtype
+    wide = TensorType(dtype, node.output.shape)
+    return as_dtype(x.dtype, add_call(name, wide, as_dtype(dtype, x), *options, binds=node.binds))
 
 
 def _widens_integers(node: Node) -> bool:

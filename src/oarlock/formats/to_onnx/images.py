@@ -12,7 +12,6 @@ from oarlock.formats.to_onnx.terms import Term
 from oarlock.graph import DType, Node, Size, Value
 from oarlock.graph.sizes import bounds, minimum, product
 from oarlock.ops.formula_table import only_if
-from oarlock.ops.primitives.elementwise import COMPUTABLE
 
 _EXACT_SCALES = [2.0**power for power in range(-5, 6)]
 
@@ -177,10 +176,10 @@ def interpolation(w: NodeWriter, node: Node, x: Value, *options: Any) -> str:
     grid = centred if align_mode == 0 else "asymmetric"
     if method == "nearest":
         # `Resize` divides where eager multiplies, and may round to the neighbour. The formula does
-        # not, but it takes no tensor for a scale, and no narrow dtype.
+        # not, but it takes no tensor for a scale.
         factors = None if size_list or size is not None else scales
         is_exact = not aligns and _scales_exactly(x, node.output, layout, factors)
-        only_if(is_exact or scale_tensor is not None or x.dtype not in COMPUTABLE)
+        only_if(is_exact or scale_tensor is not None)
         rounding = "round_prefer_ceil" if aligns else "floor"
         attributes, grid = {"mode": "nearest", "nearest_mode": rounding}, "asymmetric"
     elif method == "bicubic":
