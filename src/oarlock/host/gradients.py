@@ -97,7 +97,7 @@ def is_supported() -> bool:
     with eager.grad_mode(True):
         copy = leaf.clone()
     meta = _words[id(leaf) // WORD + _META]
-    if meta < 2**16 or node_of(leaf) * WORD != copy.grad_fn.next_functions[0].node_ptr():
+    if meta < 2**16 or node_of(leaf) * WORD != tape.grad_fn(copy).next_functions[0].node_ptr():
         return False
     run_backward([copy], [], False, None)
     seen = [accumulates(leaf), is_plain_leaf(leaf)]

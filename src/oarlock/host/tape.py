@@ -225,7 +225,7 @@ def is_supported() -> bool:
 
     with eager.grad_mode(True):
         output, ctx = Probe.apply(as_leaf(_zero()))
-    node = output.grad_fn.node_ptr()
+    node = grad_fn(output).node_ptr()
     return word_at(ctx + _NODE).value == node and word_at(node + _CONTEXT).value == ctx
 
 

@@ -66,6 +66,13 @@ def instead_of(x: Value, value: Value) -> Value:
     return p.select(p.constant(True), value, x)
 
 
+def zero_if_none(count: Size, x: Value) -> Value:
+    """`x`, as a factor of that many terms. An empty sum is zero, even if the factor is NaN."""
+    if sizes.at_least(count, 1).decided():
+        return x
+    return p.select(p.size_value(count) > 0, x, 0)
+
+
 def replaced(shape: Shape, axis: int, *new: Size) -> Shape:
     return (*shape[:axis], *new, *shape[axis + 1 :])
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from oarlock.graph import DType, Value, sizes
+from oarlock.graph import DType, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.activations import clipped_logits, logsigmoid, shifted_logits
@@ -14,6 +14,7 @@ from oarlock.ops.formulas.idioms import (
     positions,
     replaced,
     with_gradient_of,
+    zero_if_none,
 )
 
 
@@ -52,8 +53,7 @@ def cross_entropy_with_softmax(
 
     softmax, log_total = p.detach(weights / total), p.log(total)
     if soft_label:  # Eager's gradient is `softmax - label`, even if the labels do not add up to 1.
-        if not sizes.at_least(classes := x.shape[axis], 1).decided():
-            log_total = p.select(p.size_value(classes) > 0, log_total, 0)
+        log_total = zero_if_none(x.shape[axis], log_total)
         fixed = p.detach(log_total)
         loss = p.reduce_sum(p.detach(label) * (fixed - clipped(shifted)), [axis])
         return softmax, loss + (log_total - fixed)

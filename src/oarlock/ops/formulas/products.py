@@ -6,7 +6,7 @@ from oarlock.graph import Size, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import as_constant, as_setting, same
-from oarlock.ops.formulas.idioms import drop_axes, insert_axis, swap_last_axes
+from oarlock.ops.formulas.idioms import drop_axes, insert_axis, swap_last_axes, zero_if_none
 from oarlock.ops.formulas.matrices import diagonal
 
 
@@ -90,8 +90,5 @@ def einsum(operands: list[Value], equation: str) -> Value:
     a, b = _arranged(x, left, *batch, rows, inner), _arranged(y, right, *batch, inner, columns)
     labels = batch + rows + columns
     product = p.reshape(p.matmul(a, b) if inner else a * b, [extents[label] for label in labels])
-    # An empty sum within one operand leaves no term, so a NaN in the other must not show.
-    alone = sizes.product(extents[x] for x in extents if x not in labels + inner)
-    if not sizes.at_least(alone, 1).decided():
-        product = p.select(p.size_value(alone) > 0, product, 0)
-    return _arranged(product, labels, *result)
+    summed_alone = sizes.product(extents[x] for x in extents if x not in labels + inner)
+    return _arranged(zero_if_none(summed_alone, product), labels, *result)

@@ -29,9 +29,8 @@ from oarlock.transforms.differentiate.relations import in_order, relations
 from oarlock.transforms.differentiate.saving import can_recompute, choose_saved, operands_in_memory
 from oarlock.transforms.differentiate.stages import (
     cut_into_stages,
-    results_from,
+    results_of_inner_leaves,
     sources_of,
-    tape_starts,
     taped_results,
 )
 from oarlock.transforms.differentiate.sums import Cotangent, either
@@ -80,7 +79,10 @@ class Derivative:
     """
 
     def __init__(self, captured: Graph) -> None:
-        self.relations = relations(captured, taped_results(captured))
+        taped = taped_results(captured)
+        # On a path where no input is behind them, a leaf that stays within the call may be.
+        self.of_inner_leaves = results_of_inner_leaves(captured)
+        self.relations = relations(captured, taped)
         if in_order(self.relations) is None:  # Then the path decides, and a last result tells.
             captured = with_orders(captured, self.relations)
         self.result_count = len(captured.body.results)
@@ -104,12 +106,9 @@ class Derivative:
         self.stages = [stage for stage in self.stages if stage.inputs]
         staged = {place for stage in self.stages for place in stage.outputs}
         # These need a gradient, and pass none on to an input.
-        unstaged = [i for i in taped_results(captured) if first + i not in staged]
+        unstaged = [i for i in taped if first + i not in staged]
         self.leaves = [first + i for i in unstaged if made_by(captured.body.results[i], leaf)]
         self.dead_ends = [first + i for i in unstaged if first + i not in self.leaves]
-        # On a path where no input is behind them, a leaf that stays within the call may be.
-        inner = tape_starts(captured).difference(sources_of(captured))
-        self.of_inner_leaves = results_from(captured, inner)
         self.size_count = len(self._symbols)
         self.has_numbers = bool(self._symbols or flags)
         self.forward = self._forward(flags)

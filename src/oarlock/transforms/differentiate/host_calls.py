@@ -49,7 +49,7 @@ class _Rerun:
     def __init__(self, node: Node, given: list[int], wanted: list[int], symbols: Any) -> None:
         self.run: Callable[..., list[Any]] = bind_call(node)
         self.count, self.given, self.wanted, self.symbols = len(node.inputs), given, wanted, symbols
-        self.taped = {*wanted, 0} if traits_of(node.attrs["kernel"].name).tapes_first else wanted
+        self.starts = {*wanted, 0} if traits_of(node.attrs["kernel"].name).tapes_first else wanted
 
     def __call__(self, tensors: Sequence[Any], values: Sequence[int]) -> list[Any]:
         seeds = tensors[self.count :]
@@ -57,7 +57,7 @@ class _Rerun:
         is_taped = eager.is_grad_enabled() and not all(x.stop_gradient for x in tensors)
         inputs = [x if is_taped else x.detach() for x in tensors[: self.count]]
         with eager.grad_mode(True):
-            for i in self.taped:
+            for i in self.starts:
                 inputs[i] = (
                     tape.as_leaf(inputs[i]) if inputs[i].stop_gradient else inputs[i].clone()
                 )

@@ -40,10 +40,15 @@ def tape_starts(graph: Graph) -> set[Value]:
 
 def taped_results(graph: Graph) -> list[int]:
     """The results to which eager would give `stop_gradient=False`."""
-    return results_from(graph, tape_starts(graph))
+    return _results_from(graph, tape_starts(graph))
 
 
-def results_from(graph: Graph, sources: set[Value]) -> list[int]:
+def results_of_inner_leaves(graph: Graph) -> list[int]:
+    """The results that follow from a leaf which the program makes and does not hand out."""
+    return _results_from(graph, tape_starts(graph).difference(sources_of(graph)))
+
+
+def _results_from(graph: Graph, sources: set[Value]) -> list[int]:
     active = spread(graph.body.nodes, set(sources)) if sources else sources
     return [i for i, result in enumerate(graph.body.results) if result in active]
 
