@@ -297,7 +297,8 @@ class Writer:
         way = ways[0] if self.is_exported else self.pick(*ways)
         energy = self.assignment("energy", own)
         # A gradient shows ONNX's order among equals, and eager's float32 scale in a wide pool.
-        if re.search("sort|topk" if self.engine == "onnx" else "avg_pool", energy):
+        shows_order = self.engine == "onnx" and re.search("sort|topk", energy)
+        if shows_order or (x.dtype == "float64" and "avg_pool" in energy):
             return [self.assignment(own.name, x)]
         lines = [*start, energy, *way]
         return ["with paddle.enable_grad():", *(f"    {line}" for line in lines)]
