@@ -28,6 +28,17 @@ def test_a_branch_that_fits_no_made_up_sizes_is_refused_by_save(tmp_path):
         oarlock.save(halves, tmp_path / "model", [InputSpec([None]), InputSpec([None])])
 
 
+def test_made_up_zeros_that_would_kill_eager_give_an_error(tmp_path):
+    def picked(x, mask, places):
+        y = paddle.concat([x, x]) if x.sum() > 0 else x
+        return (y * x)[mask].topk(2, 1)[0].clone()[places, places]
+
+    specs = [InputSpec([3, 2]), InputSpec([3], "bool"), InputSpec([4], "int64")]
+    with pytest.raises(IndexError, match="out of range for an axis of size 0") as caught:
+        oarlock.save(picked, tmp_path / "model", specs)
+    assert "zeros made from the input_spec" in caught.value.__notes__[0]
+
+
 @pytest.mark.parametrize(
     ("mode", "count"), [("linear", 1), ("bilinear", 2), ("bicubic", 2), ("trilinear", 3)]
 )

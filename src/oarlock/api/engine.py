@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from oarlock.api.cache import SegmentCache, Station
+from oarlock.api.specs import FunctionSpec
 from oarlock.capture.breaks import Break
 from oarlock.capture.interpreter.eager import EagerMachine
 from oarlock.capture.interpreter.tracebacks import call_while_handling, drop_own_frames
@@ -88,8 +89,12 @@ class Engine(SegmentCache):
 
     @functools.cached_property
     def _careful(self) -> Engine:
-        """Takes over where eager would die of an index, and makes such ops one by one, checked."""
-        engine = Engine(self.spec, "paddle", full_graph=False)
+        return Engine.careful(self.spec)
+
+    @classmethod
+    def careful(cls, spec: FunctionSpec) -> Engine:
+        """For where eager would die of an index. It makes such ops one by one, checked."""
+        engine = cls(spec, "paddle", full_graph=False)
         engine._checks_indices = True
         return engine
 

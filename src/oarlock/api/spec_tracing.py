@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle.static import InputSpec
 
+from oarlock.api.engine import Engine
 from oarlock.api.specs import (
     FunctionSpec,
     argument_leaves,
@@ -62,7 +63,7 @@ class SpecTrace:
 class _Failure(NamedTuple):
     error: ConversionError
     size: int  # Of all the inputs together.
-    run_eagerly: Callable[[], Any]
+    run: Callable[[], Any]
 
 
 def output_name(position: int) -> str:
@@ -93,8 +94,9 @@ def trace_from_specs(
         try:
             traced = trace_whole(function, (*bound, *args), kwargs, request)
         except ConversionError as error:
-            run_eagerly = functools.partial(function, *bound, *args, **kwargs)
-            failures.append(_Failure(error, sum(int(x.size) for x in given), run_eagerly))
+            # Zeros may lead to an index that kills eager, as after a mask that picks nothing.
+            run = functools.partial(Engine.careful(spec).run, function, (*bound, *args), kwargs)
+            failures.append(_Failure(error, sum(int(x.size) for x in given), run))
         else:
             if for_saving:
                 _warn_of_untraced_arms(traced.graph)
@@ -157,7 +159,7 @@ def _most_telling(failures: list[_Failure]) -> Exception:
     largest = max(failures, key=lambda own: own.size).error.cause
     if best.error.cause.name == "raises":
         try:
-            best.run_eagerly()
+            best.run()
         except Exception as error:
             error.add_note(
                 "The inputs were zeros made from the input_spec, with a large size for None."
