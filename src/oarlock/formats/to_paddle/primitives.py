@@ -16,8 +16,9 @@ from oarlock.ops import primitives as p
 def _reshape(w: OpWriter, node: Node, x: Var) -> Var:
     source, type = node.inputs[0], node.output.type
     before, after = source.shape, node.output.shape
-    if source.node and source.node.op is p.constant:
-        return w.constant(source.node.attrs["value"].reshape(var_of(type).shape))
+    is_fixed = all(isinstance(size, int) for size in after)  # An empty one may have free sizes.
+    if is_fixed and source.node and source.node.op is p.constant:
+        return w.constant(source.node.attrs["value"].reshape(after))
     request = reshape_request(before, after)
     if not all(isinstance(size, int) for size in request):
         if axes := added_axes(before, after):
