@@ -391,6 +391,8 @@ class Writer:
         text = " ".join(line.partition("=")[2] for line in self.lines)
         if text.count("paddle.grad") > 1:  # Past a break, zeros and no gradient may be swapped.
             self.lines = [line.replace(".numpy()", ".shape") for line in self.lines]
+        if "create_graph=True" in text:  # Eager's second derivative of it lacks a term.
+            self.lines = [line.replace(".multiply_(", ".subtract_(") for line in self.lines]
         unused = [x for x in self.variables if not re.search(rf"\b{x}\b", text)]
         outputs = {*unused, self.variables[-1], self.pick(*self.variables[-3:])}
         outputs |= {x for x in self.made if f"{x}.stop_gradient = False" in self.lines}
