@@ -264,3 +264,29 @@ def test_higher_orders_that_only_paddles_tape_has_name_the_way_out():
         with pytest.raises(OSError, match='backend="paddle"'):
             story(oarlock.to_static(f))
         same(story(oarlock.to_static(f, backend="paddle")), story(f))
+
+
+@pytest.mark.parametrize("used", range(4))
+@pytest.mark.parametrize("breaks", [0, 1])
+def test_views_of_views_keep_their_memory_and_their_gradients(used, breaks):
+    def views(x):
+        base = x * 2
+        wide = base.unsqueeze(0)
+        part = wide[:, 1:]
+        chain = base, wide, part, part.transpose([0, 2, 1])
+        y = chain[used] * 3
+        if breaks:
+            y.numpy()
+        return y + 1, *chain
+
+    def story(f):
+        y, *chain = f(leaf(3, 2))
+        loss = y.sum() + (chain[-1] * 5).sum()
+        found = [paddle.grad(loss, own, retain_graph=True)[0] for own in chain]
+        with paddle.no_grad():
+            chain[0].scale_(7.0)
+        return found, chain
+
+    compiled = oarlock.to_static(views)
+    same(story(compiled), story(views))
+    check_native(compiled, graphs=1 + breaks, breaks=breaks)

@@ -209,6 +209,15 @@ def attach_bare(inputs: Sequence[Any], outputs: Sequence[Any], pull_back: PullBa
     return Compiled.apply(entry, [_blank(), entry.witness, *inputs, entry.anchor])
 
 
+def on_memory_of(view: Any, x: Any) -> Any:
+    """`view`, with the place on the tape of `x`, which has the same elements."""
+    if 0 in x.shape:
+        return x
+    twin = x[...]  # It shares the state of autograd. A backward pass may yet read `x` itself.
+    view._share_underline_tensor_to(twin)
+    return twin
+
+
 def hookable(bare: Any) -> Any:
     """A view of a node's output, whose hooks can change its gradient."""
     return _ops.reshape(bare, bare.shape)

@@ -16,7 +16,7 @@ from oarlock.capture.state.values import (
     SymbolicTensor,
 )
 from oarlock.graph import Polynomial, TensorType, Value
-from oarlock.host import eager
+from oarlock.host import eager, tape
 from oarlock.host import tensors as host
 from oarlock.host.gradients import refusing_hooks
 from oarlock.ops import primitives as p
@@ -80,16 +80,36 @@ class TensorMaker:
             return self._pick(storage, older, own)
         if is_alone and not older and (operand.strides is None or not tensor.views):
             return self.output(operand)
-        if tensor.views and not operand.stop_gradient and operand.value in self._operands:
-            return self.output(operand)  # A new view would not lead to what used this one.
+        # On the tape, a new view would not lead to what used this one.
+        is_used = bool(tensor.views) and not operand.stop_gradient
+        is_used = is_used and operand.value in self._operands
+        if is_used and is_alone and not older:
+            return self.output(operand)
         # Whoever gets it can see that it is a view, so it has to be one.
-        name = self.script.name(storage)
-        name = self._pick(storage, older, name) if older else name
-        for view in tensor.views:
-            name = self._view(view, name, not operand.stop_gradient)
+        if parent := self._parent(tensor):
+            name, views = self.script.name(parent), tensor.views[len(parent.views) :]
+        else:
+            name, views = self.script.name(storage), tensor.views
+            name = self._pick(storage, older, name) if older else name
+        for view in views:
+            name = self._view(view, name, not (operand.stop_gradient or is_used))
+        if is_used:
+            return self.script.call(tape.on_memory_of, name, self.output(operand))
         if operand.stop_gradient and tensor.is_cut:
             name = f"{name}.detach()"
         return name
+
+    def _parent(self, tensor: SymbolicTensor) -> SymbolicTensor | None:
+        """The nearest view that is handed out too, through which its gradient has to pass."""
+        found = (self._taped_views.get((tensor.storage, id(view))) for view in tensor.views[-2::-1])
+        return None if tensor.operand.stop_gradient else next(filter(None, found), None)
+
+    @functools.cached_property
+    def _taped_views(self) -> dict[tuple[Storage, int], SymbolicTensor]:
+        """By their storage and their last step."""
+        views = (x for x in self.script.reached if type(x) is SymbolicTensor and x.views)
+        taped = (x for x in views if not (x.operand.stop_gradient or x.is_cut))
+        return {(x.storage, id(x.views[-1])): x for x in taped}
 
     @functools.cached_property
     def _twins(self) -> dict[Storage, list[Storage]]:
