@@ -63,9 +63,13 @@ class Program:
         return [name for name in self.given if name in used and name[0] == initial]
 
     def makes_leaf(self, name):
-        """And puts no slice in its place: only in eager is a slice of all of it a leaf too."""
-        text = self.source()
-        return f"{name}.stop_gradient" in text and f"{name} = {name}[" not in text
+        """And puts nothing in its place that has a `grad` only in eager.
+
+        That is a slice of all of it, or a new tensor that a write may have put on the tape.
+        """
+        _, made, rest = self.source().rpartition(f"{name}.stop_gradient")
+        is_written = re.search(rf"{name} = .*^ *{name}(\[|\.\w+_\()", rest, re.S | re.M)
+        return bool(made) and f"{name} = {name}[" not in self.source() and not is_written
 
     def source(self, lines=None):
         body = [f"{name} = self.{name}" for name in self.names("w")]
