@@ -268,7 +268,8 @@ def test_higher_orders_that_only_paddles_tape_has_name_the_way_out():
 
 @pytest.mark.parametrize("used", range(4))
 @pytest.mark.parametrize("breaks", [0, 1])
-def test_views_of_views_keep_their_memory_and_their_gradients(used, breaks):
+@pytest.mark.parametrize("backend", [None, "paddle"])
+def test_views_of_views_keep_their_memory_and_their_gradients(used, breaks, backend):
     def views(x):
         base = x * 2
         wide = base.unsqueeze(0)
@@ -287,6 +288,9 @@ def test_views_of_views_keep_their_memory_and_their_gradients(used, breaks):
             chain[0].scale_(7.0)
         return found, chain
 
-    compiled = oarlock.to_static(views)
+    compiled = oarlock.to_static(views, backend=backend)
     same(story(compiled), story(views))
-    check_native(compiled, graphs=1 + breaks, breaks=breaks)
+    found = report(compiled)
+    assert (len(found.graphs), len(found.breaks)) == (1 + breaks, breaks)
+    if backend is None:
+        check_native(compiled, graphs=1 + breaks, breaks=breaks)

@@ -58,11 +58,11 @@ def replay(graph: Graph, copies: bool = True) -> Callable[..., tuple[Any, ...] |
             if passed.is_number:
                 held[position] = np.array(given, param.dtype.value)
                 continue
-            taken.add(_owner(given))
+            taken.update((id(given), _owner(given)))
             if is_taped and not passed.requires_grad and not given.stop_gradient:
                 held[position] = given.detach()
         with eager.grad_mode(is_taped):
-            results = map(as_tensor, body(held, {}, symbols))
+            results = [*map(as_tensor, body(held, {}, symbols))]
             return tuple(_fresh(x, taken) if copies else x for x in results)
 
     return run
@@ -120,10 +120,15 @@ def _owner(tensor: Any) -> int:
 
 
 def _fresh(result: Any, taken: set[int]) -> Any:
-    memory = _owner(result)
-    if memory in taken or not result.is_contiguous() or result.offset:
+    """`taken` has the `id` and the memory of each input, and of each result so far."""
+    if id(result) in taken:
         return result.clone()
-    taken.add(memory)
+    if _owner(result) in taken or not result.is_contiguous() or result.offset:
+        taken.add(id(result))
+        if result.is_leaf:
+            return result.clone()
+        return tape.on_memory_of(result.detach().clone(), result)  # A hook sees all its uses.
+    taken.update((id(result), _owner(result)))
     return result
 
 
