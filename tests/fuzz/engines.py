@@ -217,17 +217,15 @@ def examine(program, note=lambda: None):
             fault = _fault_of(program, judge, counts)
     except Refused:
         return refused
-    except IndexError as error:
-        if "out of range for an axis" in str(error):  # Eager does not check all indices.
-            return Outcome(counts=("invalid",))
-        fault = f"IndexError: {error}"
     except Exception as error:
+        if isinstance(error, IndexError) and "out of range for an axis" in str(error):
+            return Outcome(counts=("invalid",))  # Eager does not check all indices.
         fault = f"{type(error).__name__}: {str(error).strip()[:600]}"
         if program.engine in EXPORTS and "the model needs" in fault:  # Of its sizes.
             return refused
         if any(words in fault for words in _KNOWN_REFUSALS):
             return refused
-        if program.engine == "onnx":  # It has many words for an index that is out of range.
+        if program.engine in EXPORTS:  # They have many words for an index that is out of range.
             native = examine(dataclasses.replace(program, engine="native"))
             if "invalid" in native.counts:
                 return native
