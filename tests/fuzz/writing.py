@@ -26,6 +26,8 @@ _SHARES = {
     ("step", "native"): 4,
 }
 _NESTED = ["if", "if", "for", "while", "def"]
+# Eager's lack a term, so other ops take their places.
+_FAULTY_SECOND_DERIVATIVES = {".multiply_(": ".subtract_(", "maximum(": "add(", "minimum(": "add("}
 _OPTIMIZERS = [
     "SGD(0.125",
     "Momentum(0.125, 0.5",
@@ -391,8 +393,9 @@ class Writer:
         text = " ".join(line.partition("=")[2] for line in self.lines)
         if text.count("paddle.grad") > 1:  # Past a break, zeros and no gradient may be swapped.
             self.lines = [line.replace(".numpy()", ".shape") for line in self.lines]
-        if "create_graph=True" in text:  # Eager's second derivative of it lacks a term.
-            self.lines = [line.replace(".multiply_(", ".subtract_(") for line in self.lines]
+        if "create_graph=True" in text:
+            for faulty, sound in _FAULTY_SECOND_DERIVATIVES.items():
+                self.lines = [line.replace(faulty, sound) for line in self.lines]
         unused = [x for x in self.variables if not re.search(rf"\b{x}\b", text)]
         outputs = {*unused, self.variables[-1], self.pick(*self.variables[-3:])}
         outputs |= {x for x in self.made if f"{x}.stop_gradient = False" in self.lines}
