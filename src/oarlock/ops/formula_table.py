@@ -1,13 +1,13 @@
 """The tables of formulas and shape rules, and how the call of a kernel uses its own."""
 
 import inspect
-import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
 from oarlock.graph import Block, Node, Shape, Value, current_builder
 from oarlock.ops.calls import fill_slots, leaves
+from oarlock.ops.primitives.base import OperandsRefused
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -70,10 +70,29 @@ def formula_for(kernel: str) -> Callable[..., Any] | None:
 
 
 @cache
-def _parameter_count(function: Callable[..., Any]) -> int:
-    parameters = inspect.signature(function).parameters.values()
-    is_open = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
-    return sys.maxsize if is_open else len(parameters)
+def _accepts(function: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
+
+
+def applied(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """What a formula or a shape rule gives for a kernel's arguments, or else raises Declined.
+
+    It declines arguments that it has no parameters for, and operands that a primitive refuses.
+    Any other exception is a fault of the function.
+    """
+    kwargs = {ALIASES.get(key, key): kwargs[key] for key in kwargs if key not in ("name", "out")}
+    if not _accepts(function, len(args), tuple(kwargs)):
+        ends_in_name = bool(args) and isinstance(args[-1], str | None)  # As public functions do.
+        only_if(ends_in_name and _accepts(function, len(args) - 1, tuple(kwargs)))
+        args = args[:-1]
+    try:
+        return function(*args, **kwargs)
+    except OperandsRefused as refusal:
+        raise Declined from refusal
 
 
 def expand(attrs: dict[str, Any], inputs: Sequence[Value]) -> tuple[list[Node], list[Value]] | None:
@@ -82,16 +101,12 @@ def expand(attrs: dict[str, Any], inputs: Sequence[Value]) -> tuple[list[Node], 
     if function is None:
         return None
     args, kwargs = fill_slots((attrs["args"], attrs["kwargs"]), inputs)
-    kwargs = {ALIASES.get(key, key): kwargs[key] for key in kwargs if key not in ("name", "out")}
-    count = _parameter_count(function)
-    if len(args) == count + 1 and isinstance(args[count], str | None):
-        args = args[:count]  # The `name` that public functions take last.
     builder = current_builder()
     assumed = len(builder.graph.conditions)
     try:
         with builder.inside(Block()) as block:
-            values = leaves(function(*args, **kwargs))
-    except (Declined, TypeError, OverflowError):  # Primitives refuse operands with the last two.
+            values = leaves(applied(function, args, kwargs))
+    except Declined:
         del builder.graph.conditions[assumed:]
         return None
     results = attrs.get("results", ())

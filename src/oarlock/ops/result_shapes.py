@@ -23,7 +23,7 @@ from oarlock.graph import (
 from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import fill_slots, frozen, leaves, operands_in
-from oarlock.ops.formula_table import SHAPE_RULES, Declined
+from oarlock.ops.formula_table import SHAPE_RULES, Declined, applied
 from oarlock.ops.formulas import expand
 from oarlock.ops.operands import KernelRaises, Scalar, Unrecordable
 from oarlock.ops.probing import Found, Probe
@@ -124,8 +124,8 @@ def _by_rule(attrs: dict[str, Any], inputs: Sequence[Value]) -> list[Shape]:
     if rule is None or attrs["kwargs"]:
         return []
     try:
-        shapes = rule(*fill_slots(attrs["args"], inputs))
-    except (Declined, TypeError):  # A varying number where the rule computes with sizes.
+        shapes = applied(rule, fill_slots(attrs["args"], inputs), {})
+    except Declined:
         return []
     return shapes if all(isinstance(size, int | Polynomial) for size in leaves(shapes)) else []
 

@@ -49,8 +49,9 @@ class Rehearsal:
             return
         if not sizes.symbols_in(node.attrs) <= {*symbols, *node.binds}:
             return
+        step = step_of(node)
         try:
-            outputs = step_of(node)([values[x] for x in node.inputs], values, symbols)
+            outputs = step([values[x] for x in node.inputs], values, symbols)
         except Exception:  # Eager may stop here too, so what follows is not safe to run.
             self._has_failed = True
         else:

@@ -34,12 +34,12 @@ def full_like(x: Value, value: Any, dtype: Any = None, place: Any = None) -> Val
     return p.broadcast(as_number(value, as_dtype(dtype, x.dtype)), x.shape)
 
 
-formula("full_")(lambda x, *arguments: full(*arguments))
+formula("full_")(lambda x, shape, value, dtype, place=None: full(shape, value, dtype, place))
 formula("full_with_tensor")(lambda value, shape, dtype: full(shape, value, dtype))
-formula("zeros", "empty")(lambda shape, *options: full(shape, 0, *options))
-formula("ones")(lambda shape, *options: full(shape, 1, *options))
-formula("zeros_like", "empty_like")(lambda x, *options: full_like(x, 0, *options))
-formula("ones_like")(lambda x, *options: full_like(x, 1, *options))
+formula("zeros", "empty")(lambda shape, dtype, place=None: full(shape, 0, dtype, place))
+formula("ones")(lambda shape, dtype, place=None: full(shape, 1, dtype, place))
+formula("zeros_like", "empty_like")(lambda x, dtype=None, place=None: full_like(x, 0, dtype, place))
+formula("ones_like")(lambda x, dtype=None, place=None: full_like(x, 1, dtype, place))
 formula("fill")(lambda x, value: instead_of(x, full_like(x, value)))
 
 formula("assign", "Tensor.clone", "Tensor.contiguous")(lambda x: x)

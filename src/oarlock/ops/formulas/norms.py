@@ -28,9 +28,10 @@ def _per_channel(x: Value, axis: int, scale: Value | None, bias: Value | None) -
 
 @formula("layer_norm")
 def layer_norm(
-    x: Value, scale: Value | None, bias: Value | None, epsilon: Any, begin: int
+    x: Value, scale: Value | None, bias: Value | None, epsilon: Any, begin: Any
 ) -> Value:
-    only_if(0 <= as_constant(begin) < x.rank)
+    begin = as_constant(begin)
+    only_if(0 <= begin < x.rank)
     y, _, _ = _standardised(x, range(begin, x.rank), epsilon)
     y = y if scale is None else y * p.reshape(scale, x.shape[begin:])
     return y if bias is None else y + p.reshape(bias, x.shape[begin:])

@@ -78,7 +78,13 @@ for _kernel, _fold in _FOLDS.items():
 
 formula("mean_all")(lambda x: _reduced(average, x))
 formula("squared_l2_norm")(lambda x: p.reduce_sum(flat(x * x), [0]))
-formula("allclose")(lambda *arguments: _reduced(p.reduce_min, isclose(*arguments)))
+
+
+@formula("allclose")
+def allclose(
+    x: Value, y: Value, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
+) -> Value:
+    return _reduced(p.reduce_min, isclose(x, y, rtol, atol, equal_nan))
 
 
 @formula("sum")

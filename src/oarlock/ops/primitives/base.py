@@ -9,6 +9,10 @@ from oarlock.graph import Node, Op, TensorType, Value, current_builder
 Array: TypeAlias = np.ndarray[Any, Any]
 
 
+class OperandsRefused(TypeError):
+    """A primitive is not defined for these dtypes, shapes or attributes."""
+
+
 class Primitive(Op):
     """An op with one tensor as its result. Calling it adds a node to the current builder."""
 
@@ -35,4 +39,4 @@ class Primitive(Op):
     def expect(self, condition: bool, problem: str, *subjects: object) -> None:
         """The subjects fill the `{}` of the problem. They are slow to format, so that waits."""
         if not condition:
-            raise TypeError(f"{self.name}: {problem.format(*subjects)}")
+            raise OperandsRefused(f"{self.name}: {problem.format(*subjects)}")

@@ -5,13 +5,16 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph import DType, Node, Size, TensorType, Value
-from oarlock.ops.primitives.base import Array, Primitive
+from oarlock.ops.primitives.base import Array, OperandsRefused, Primitive
 
 
 class Constant(Primitive):
     def __call__(self, value: Any, dtype: DType | None = None) -> Value:
-        with np.errstate(all="ignore"):
-            array = np.array(value, dtype and dtype.value, order="C")
+        try:
+            with np.errstate(all="ignore"):
+                array = np.array(value, dtype and dtype.value, order="C")
+        except OverflowError as error:
+            raise OperandsRefused(f"{self.name}: {error}") from None
         array.flags.writeable = False
         return self.emit(value=array)
 
