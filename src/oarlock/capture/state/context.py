@@ -56,6 +56,7 @@ class Request:
     name: str = "main"
     checks_indices: bool = False  # Kernels that a bad index would kill the process in are breaks.
     sizes_are_free: bool = False  # No guard may fix a symbolic size: the graph has to serve all.
+    least_size: int = 1  # Of a free axis. A compiled call with an empty one gets another graph.
     thawed: set[int] | None = None  # If given, weights are frozen unless their `id` is in it.
 
 
