@@ -232,7 +232,7 @@ def _lift_tensor(ctx: Context, origin: Origin, tensor: Any) -> SymbolicTensor:
     shape: list[Size] = list(real_shape)
     free = _free_axes(ctx, origin, tensor, real_shape)
     for axis in sorted(free):
-        symbol = Symbol(real_shape[axis], low=1)
+        symbol = Symbol(real_shape[axis], low=ctx.request.least_size)
         shape[axis] = symbol.size
         if not ctx.request.sizes_are_free:
             ctx.symbol_origins[symbol] = functools.partial(_read_size, guards, origin, axis)
