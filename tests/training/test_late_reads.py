@@ -94,7 +94,9 @@ def test_state_that_changes_between_the_passes_is_an_error(make, place):
     for value in (2.0, 3.0):
         write(value)
         same(gradient(compiled), gradient(f))
-    with pytest.raises(OSError, match=r"(?i)`(strength|schedule)` has changed since the forward"):
+    with pytest.raises(
+        RuntimeError, match=r"(?i)`(strength|schedule)` has changed since the forward"
+    ):
         gradient(compiled, lambda: write(5.0))
 
 
@@ -103,7 +105,7 @@ def test_the_mark_that_the_error_advises_gives_eagers_gradient(make):
     read, write = in_a_cell()
     f = make(read)
     write(2.0)
-    with pytest.raises(OSError, match="marked `force_dynamic`"):
+    with pytest.raises(RuntimeError, match="marked `force_dynamic`"):
         gradient(oarlock.to_static(f, backend="paddle"), lambda: write(5.0))
     marked = oarlock.marker.force_dynamic(f)
     compiled = oarlock.to_static(lambda x: marked(x * 1), backend="paddle")
@@ -140,7 +142,7 @@ def test_a_coefficient_that_the_call_sets_first_is_one_native_graph():
         write(0.0)
         same(gradient(lambda x, strength=strength: compiled(x, strength)), wanted)
     check_native(compiled, graphs=2)
-    with pytest.raises(OSError, match="has changed"):
+    with pytest.raises(RuntimeError, match="has changed"):
         gradient(lambda x: compiled(x, 3.0), lambda: write(4.0))
 
 

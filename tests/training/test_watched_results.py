@@ -95,10 +95,10 @@ def test_a_watched_result_that_cannot_be_computed_again_is_an_error():
     def noisy(x, w, count):
         return recurrence(x + paddle.rand(x.shape), w, count)
 
-    with pytest.raises(OSError, match="draws random numbers"):
+    with pytest.raises(RuntimeError, match="draws random numbers"):
         by_hooks(oarlock.to_static(noisy), 2)
     output, state, _ = oarlock.to_static(either_way)(leaf(2, 3), leaf(3, 3), paddle.to_tensor(2))
-    with pytest.raises(OSError, match="`create_graph` is set"):
+    with pytest.raises(RuntimeError, match="`create_graph` is set"):
         paddle.grad(output, state, create_graph=True)
 
 
@@ -246,7 +246,7 @@ def test_an_item_of_a_list_that_the_loop_went_on_from_cannot_be_watched():
         return x.grad
 
     compiled = held_to_eager(f, story, 1)
-    with pytest.raises(OSError, match="watches an item of a list"):
+    with pytest.raises(RuntimeError, match="watches an item of a list"):
         story(compiled, 0)
 
 
@@ -261,7 +261,7 @@ def test_higher_orders_that_only_paddles_tape_has_name_the_way_out():
         return paddle.grad(paddle.grad(f(x), x, create_graph=True), x)
 
     for f in (growing, lambda x: paddle.acos(x * 0.1) * x):
-        with pytest.raises(OSError, match='backend="paddle"'):
+        with pytest.raises(RuntimeError, match='backend="paddle"'):
             story(oarlock.to_static(f))
         same(story(oarlock.to_static(f, backend="paddle")), story(f))
 

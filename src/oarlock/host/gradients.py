@@ -11,6 +11,7 @@ from typing import Any, Final
 from paddle.base import core
 
 from oarlock.host import eager, tape, tensors
+from oarlock.host.errors import restore_in_caller, uninterrupted_entry
 from oarlock.host.memory import WORD
 
 KEPT: Final = "kept"
@@ -27,6 +28,12 @@ _META = object.__basicsize__ // WORD + 2  # The word of a tensor that has its `A
 _NODE = 3  # The word of that which has the node.
 _HOOK_COUNT, _REDUCE_HOOKS = 100, 117  # Words of the node: a size, and the start of a vector.
 _IS_CLEARED = 114 * WORD + 1  # A byte of the node.
+
+_WATCHED_ITEM = (
+    "a hook or `retain_grads` watches an item of a list that a tensor's loop has built in "
+    "a compiled function, and would miss the gradient of the item's uses within that. "
+    "Register the hook in the loop, or let a Python number count the trips"
+)
 
 _words: Any = (ctypes.c_uint64 * 2**54).from_address(0)
 _bytes: Any = (ctypes.c_uint8 * 2**57).from_address(0)
@@ -67,13 +74,14 @@ def refusing_hooks(rows: list[Any]) -> list[Any]:
     return rows
 
 
+@uninterrupted_entry
 def _refuse_hooks(node: int, _: Any) -> None:
-    if is_watched(node, own_hooks=1):
-        raise RuntimeError(
-            "a hook or `retain_grads` watches an item of a list that a tensor's loop has built in "
-            "a compiled function, and would miss the gradient of the item's uses within that. "
-            "Register the hook in the loop, or let a Python number count the trips"
-        )
+    try:
+        if is_watched(node, own_hooks=1):
+            raise RuntimeError(_WATCHED_ITEM)
+    except BaseException as error:
+        restore_in_caller(error)
+        raise
 
 
 def is_unmarked(leaf: Any) -> bool:

@@ -10,7 +10,7 @@ Paddle's one such node is that of `PyLayer`, and it has five faults that are men
 - It refuses a gradient for an argument that `paddle.grad` has no use for, and does not say which
   those are. It judges a list by its first item, so all inputs are in one, behind a blank.
 - Every error becomes an OSError. So a stale tensor is reported by an ordinary op upstream, and
-  a MemoryError is put back by `errors.py`.
+  any other error is put back by `errors.py`.
 """
 
 import ctypes
@@ -28,7 +28,7 @@ from paddle.base import core
 
 from oarlock.graph import DType
 from oarlock.host import eager
-from oarlock.host.errors import restore_in_caller
+from oarlock.host.errors import restore_in_caller, uninterrupted_entry
 from oarlock.host.memory import WORD, word_at
 
 PullBack: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
@@ -58,6 +58,10 @@ class StaleTensor(RuntimeError):
     """A tensor that the backward pass reads has been changed in place, or freed."""
 
 
+class _FreedGraph(StaleTensor, SystemError):
+    """Eager raises a SystemError for it."""
+
+
 class _Entry:
     """Not a list or a tuple, in which Paddle would take the tensors for inputs."""
 
@@ -70,9 +74,10 @@ class _Entry:
     pull_back: PullBack
     witness: Any
 
+    @uninterrupted_entry  # With no call in it, it cannot swallow a KeyboardInterrupt.
     def __del__(self, unused: Any = _unused) -> None:  # At exit, the module's names go first.
         if self.anchor is not None:  # Nothing went backward, so the next node may have these.
-            unused.append((self.anchor, self.witness))
+            unused += [(self.anchor, self.witness)]
 
 
 class Compiled(paddle.autograd.PyLayer):
@@ -82,30 +87,39 @@ class Compiled(paddle.autograd.PyLayer):
         outputs, entry.outputs = entry.outputs, ()
         return tuple(outputs)
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        entry = ctx.entry
-        if entry.anchor is not None:
-            entry.anchor._register_grad_hook(partial(_restore, ctx))
-            entry.anchor = None  # Its hook holds the context.
-        if entry.precondition:
-            entry.precondition()
-        if _sent_zeros and (node := word_at(id(ctx) + _NODE).value) in _sent_zeros:
-            _sent_zeros.discard(node)
-            grads = tuple(map(_unless_negative_zeros, grads))
-        try:
-            found = entry.pull_back(grads)
-        except MemoryError as error:
-            restore_in_caller(error)
+
+@uninterrupted_entry
+def _backward(ctx: Any, *grads: Any) -> Any:
+    try:
+        return _input_gradients(ctx, grads)
+    except BaseException as error:
+        restore_in_caller(error)
+        raise
+
+
+def _input_gradients(ctx: Any, grads: Sequence[Any]) -> list[Any]:
+    entry = ctx.entry
+    if (anchor := entry.anchor) is not None:
+        hook = partial(_after_backward, ctx)
+        entry.anchor = None  # Its hook holds the context.
+        anchor._register_grad_hook(hook)
+    if entry.precondition:
+        entry.precondition()
+    if _sent_zeros and (node := word_at(id(ctx) + _NODE).value) in _sent_zeros:
+        _sent_zeros.discard(node)
+        grads = tuple(map(_unless_negative_zeros, grads))
+    try:
+        results = entry.pull_back(grads)
+    except StaleTensor:
+        if is_within_paddle_grad():  # It would not run the witness's op.
             raise
-        except StaleTensor:
-            if is_within_paddle_grad():  # It would not run the witness's op.
-                raise
-            entry.witness._bump_inplace_version()
-            found = [x if x is None else _zeros_unless_leaf(x) for x in entry.inputs]
-        return [None, _zero(), *map(_harmless, found, entry.inputs), None]
+        entry.witness._bump_inplace_version()
+        results = [x if x is None else _zeros_unless_leaf(x) for x in entry.inputs]
+    return [None, _zero(), *map(_harmless, results, entry.inputs), None]
 
 
+# Paddle calls this method of the context. Its own would be a frame outside the `try`.
+Compiled._backward_function.backward = _backward
 _OWN_NODE = f"GradNodePyLayer_{Compiled.__name__}"
 
 
@@ -161,19 +175,29 @@ def _unless_negative_zeros(grad: Any) -> Any:
 
 
 def _freed(grads: Sequence[Any]) -> Sequence[Any]:
-    raise StaleTensor("the graph is freed; pass retain_graph=True to the first backward")
+    raise _FreedGraph("the graph is freed; pass retain_graph=True to the first backward")
 
 
-def _restore(ctx: Any, _: Any) -> None:
+@uninterrupted_entry
+def _after_backward(ctx: Any, _: Any) -> None:
+    try:
+        _restore_context(ctx)
+        caller = sys._getframe(1)  # Paddle tells the node nothing of `retain_graph`.
+        if caller.f_code in _BACKWARDS and not caller.f_locals["retain_graph"]:
+            entry = ctx.entry
+            entry.pull_back, entry.inputs = _freed, [None] * len(entry.inputs)
+            entry.precondition = None
+    except BaseException as error:
+        _restore_context(ctx)
+        restore_in_caller(error)
+        raise
+
+
+def _restore_context(ctx: Any) -> None:
     place = word_at(word_at(id(ctx) + _NODE).value + _CONTEXT)
     if not place.value:
         _keep(ctx)
         place.value = id(ctx)
-    caller = sys._getframe(1)  # Paddle tells the node nothing of `retain_graph`.
-    if caller.f_code in _BACKWARDS and not caller.f_locals["retain_graph"]:
-        entry = ctx.entry
-        entry.pull_back, entry.inputs = _freed, [None] * len(entry.inputs)
-        entry.precondition = None
 
 
 @cache
@@ -199,6 +223,7 @@ def attach_bare(inputs: Sequence[Any], outputs: Sequence[Any], pull_back: PullBa
     `pull_back` must not hold the outputs themselves. It is dropped once it can run no more.
     """
     entry = _Entry()
+    entry.anchor = None  # In case of an interrupt.
     entry.inputs, entry.outputs, entry.pull_back = inputs, outputs, pull_back
     entry.precondition = precondition.get()
     try:

@@ -1,0 +1,83 @@
+"""What a signal handler raises comes out of a backward pass as it is."""
+
+import functools
+import operator
+import signal
+from _thread import interrupt_main
+
+import paddle
+import pytest
+from against_eager import check_native, leaf, same
+
+import oarlock
+from oarlock.host import tape
+
+
+class Deadline(Exception):
+    def __init__(self, *, seconds):
+        self.seconds = seconds
+
+
+@pytest.fixture(params=[KeyboardInterrupt(), SystemExit(3), Deadline(seconds=5)], ids=repr)
+def error(request):
+    def handler(*_):
+        raise request.param
+
+    old = signal.signal(signal.SIGINT, handler)
+    yield request.param
+    signal.signal(signal.SIGINT, old)
+
+
+@functools.cache
+def compiled_sine():
+    return oarlock.to_static(lambda x: x.sin(), full_graph=True)
+
+
+def interrupting_hook():
+    """It has no Python frame, so the signal waits for the next callback."""
+    return functools.partial(next, map(interrupt_main, [signal.SIGINT]))
+
+
+@pytest.mark.parametrize("asks_paddle_grad", [False, True])
+def test_a_signal_that_arrives_before_the_node(error, asks_paddle_grad):
+    x = leaf(3)
+    y = compiled_sine()(x)
+    hook = y._register_grad_hook(interrupting_hook())
+    with pytest.raises(type(error)) as raised:
+        paddle.grad(y, x, retain_graph=True) if asks_paddle_grad else y.backward(retain_graph=True)
+    assert raised.value is error and paddle.is_grad_enabled()
+    y._remove_grad_hook(hook)
+    y.backward()
+    same(x.grad, x.cos())
+    check_native(compiled_sine())
+
+
+def test_a_signal_that_arrives_right_after_the_node(error, monkeypatch):
+    """The node has lost its context by then, and the next pass would kill the process."""
+    x, keep = leaf(3), tape._keep
+    y = compiled_sine()(x)
+
+    def interrupt(ctx):
+        monkeypatch.setattr(tape, "_keep", keep)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(tape, "_keep", interrupt)
+    with pytest.raises(type(error)):
+        y.backward(retain_graph=True)
+    y.backward()
+    same(x.grad, x.cos())
+
+
+def test_a_signal_that_arrives_as_a_node_is_freed(error):
+    results = [compiled_sine()(leaf(3))]
+    with pytest.raises(type(error)):
+        list(map(operator.call, [interrupt_main, results.clear]))
+        signal.getsignal(signal.SIGINT)
+
+
+def test_paddle_grad_through_a_freed_graph_raises_eagers_error():
+    for run in (paddle.sin, compiled_sine()):
+        y = run(x := leaf(3))
+        y.backward()
+        with pytest.raises(SystemError):
+            paddle.grad(y, x)
