@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from oarlock.capture.rebuilding.script import Script
 from oarlock.capture.rebuilding.standing import Standing
 from oarlock.capture.state import kinds, numbers, tensors
@@ -67,6 +69,8 @@ class TensorMaker:
             items = p.list_append(items, p.undefined(TensorType(items.dtype, shape)))
         stacked = self.output(Operand(p.list_join(items, 0, True), None, spread.stop_gradient))
         rows = f"{stacked}.tolist()" if spread.kind in numbers.DTYPES else f"{stacked}.unbind()"
+        if issubclass(spread.kind, np.generic):
+            rows = f"list({stacked}.numpy())"
         if not spread.stop_gradient and has_used_items(self.ctx.graph, spread.items):
             rows = self.script.call(refusing_hooks, rows)
         return f"*{rows}[:-1]" if is_padded else f"*{rows}"

@@ -62,11 +62,12 @@ def describe(item: Any) -> tuple[Any, ...] | None:
         forms = tuple(map(describe, columns))
         return None if None in forms else (item.kind if type(item) is Spread else type(item), forms)
     if type(item) is Spread:
-        return item.kind in numbers.DTYPES, item.items.dtype, item.items.rank, item.device
+        kind = item.kind if item.kind in numbers.DTYPES else False
+        return kind, item.items.dtype, item.items.rank, item.device
     if type(item) is SymbolicTensor:
         return False, item.operand.value.dtype, item.operand.value.rank, item.operand.device
     kind = numbers.kind_of(item)
-    return (True, numbers.DTYPES[kind], 0, "cpu") if kind else None
+    return (kind, numbers.DTYPES[kind], 0, "cpu") if kind else None
 
 
 def columns_of(item: Any) -> Sequence[Any]:

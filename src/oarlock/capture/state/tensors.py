@@ -113,7 +113,8 @@ class _Arguments:
         self.may_retry |= is_early
         if number.kind is float:
             return Scalar(numbers.as_value(ctx, number), number.hint)
-        self.has_late_ints |= not is_early and any(s.low <= 0 for s in numbers.symbols_of(number))
+        from_data = numbers.symbols_of(number) - set(ctx.graph.body.binds)
+        self.has_late_ints |= not is_early and any(s.low <= 0 for s in from_data)
         self.has_outside_ints |= is_early and any(s.low < 0 for s in numbers.symbols_of(number))
         return numbers.graph_size(ctx, number)
 
