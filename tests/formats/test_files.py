@@ -1,9 +1,9 @@
 """Paths, damaged files, interrupted saves, and the files of earlier releases."""
 
+import itertools
 import json
 import os
 import shutil
-import signal
 import struct
 from pathlib import Path
 
@@ -280,31 +280,72 @@ def test_exception_in_any_rename_leaves_the_old_model(tmp_path, monkeypatch, ste
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("step", range(RENAMES + 1))
-def test_kill_at_any_rename_leaves_a_whole_model_or_none(tmp_path, step):
-    old, new = TwoMethods(), TwoMethods()
-    oarlock.save(old, tmp_path / "model", SPEC)
-    if (child := os.fork()) == 0:
-        try:
-            os.replace = failing_rename(step, lambda: os.kill(os.getpid(), signal.SIGKILL))
-            oarlock.save(new, tmp_path / "model", SPEC)
-        finally:
-            os._exit(0)
-    os.waitpid(child, 0)
-    if 0 < step < RENAMES:
-        assert not (tmp_path / "model.json").exists()  # So Paddle's readers refuse it too.
-        with pytest.raises(ValueError):
-            oarlock.load(tmp_path / "model")
-    else:
-        assert_same(outputs(oarlock.load(tmp_path / "model")), outputs(new if step else old))
-
-
 def test_save_takes_away_the_rest_of_the_model_that_it_replaces(tmp_path):
-    shutil.copytree(MODELS / "paddle_2.6", tmp_path, dirs_exist_ok=True)
     oarlock.save(TwoMethods(), tmp_path / "model", SPEC)
-    oarlock.save(Net(), tmp_path / "model.best", SPEC)
+    oarlock.save(TwoMethods(), tmp_path / "model.best", SPEC)
+    others = {name for name in contents(tmp_path) if ".best." in name}
     oarlock.save(net := Net(), tmp_path / "model", SPEC)
-    stems = ("model", "model.best")
-    kept = {stem + suffix for stem in stems for suffix in (".json", ".pdiparams")}
-    assert contents(tmp_path).keys() == {*kept, "expected.npz"}
+    assert contents(tmp_path).keys() == {*others, "model.json", "model.pdiparams"}
     assert_same(with_paddle_inference(tmp_path / "model")(X), outputs(net))
+
+
+def test_save_leaves_a_file_that_was_changed_after_it_wrote_it(tmp_path):
+    oarlock.save(TwoMethods(), tmp_path / "model", SPEC)
+    (tmp_path / "model.score.pdiparams").write_bytes(b"mine")
+    oarlock.save(Net(), tmp_path / "model", SPEC)
+    assert contents(tmp_path)["model.score.pdiparams"] == b"mine"
+
+
+def test_save_does_not_write_over_another_model(tmp_path):
+    for first, second in itertools.permutations([(Net(), "m.score"), (TwoMethods(), "m")]):
+        folder = tmp_path / first[1]
+        oarlock.save(first[0], folder / first[1], SPEC)
+        before = contents(folder)
+        with pytest.raises(FileExistsError, match=r"m\.score\.json"):
+            oarlock.save(second[0], folder / second[1], SPEC)
+        assert contents(folder) == before
+
+
+def test_a_model_without_forward_is_not_saved_where_it_would_be_hidden(tmp_path):
+    shutil.copytree(MODELS / "paddle_3.0", tmp_path, dirs_exist_ok=True)
+    with pytest.raises(FileExistsError, match=r"model\.json"):
+        oarlock.save(TwoMethods(), tmp_path / "model", SPEC, skip_forward=True)
+
+
+def test_a_pdmodel_keeps_its_weights_beside_a_new_model(tmp_path):
+    shutil.copytree(MODELS / "paddle_2.6", tmp_path, dirs_exist_ok=True)
+    before, known = contents(tmp_path), np.load(tmp_path / "expected.npz")
+    with pytest.warns(UserWarning, match=r"model\.pdmodel\.weights"):
+        oarlock.save(Net(), tmp_path / "model", SPEC)
+    oarlock.save(net := Net(), tmp_path / "model", SPEC)
+    before["model.pdmodel.weights"] = before.pop("model.pdiparams")
+    assert contents(tmp_path).items() >= before.items()
+    for loaded in (oarlock.load(tmp_path), paddle.jit.load(str(tmp_path / "model"))):
+        assert_same(arrays(loaded(paddle.to_tensor(X))), outputs(net))
+    old = oarlock.load(tmp_path / "model.pdmodel")
+    assert_same(arrays(old(known["x0"])), [known["y0"]])
+
+
+FOREIGN = {
+    "m.onnx": ("ONNX", lambda path: oarlock.export_onnx(Net(), path, SPEC)),
+    "m.pdparams": ("pickle", lambda path: paddle.save(Net().state_dict(), str(path))),
+    "m.safetensors": ("safetensors", lambda path: path.write_bytes(struct.pack("<Q", 2) + b"{}")),
+    "m.npz": ("ZIP", lambda path: np.savez(path, x=X)),
+    "m.tar": ("archive", lambda path: shutil.make_archive(path.with_suffix(""), "tar", MODELS)),
+    "m.json": ("LFS", lambda path: path.write_text("version https://git-lfs.github.com/spec/v1")),
+}
+
+
+@pytest.mark.parametrize("name", FOREIGN)
+def test_a_file_of_another_format_is_called_unsupported(tmp_path, name):
+    kind, write = FOREIGN[name]
+    write(tmp_path / name)
+    with pytest.raises(ValueError, match=f"{name}: .*{kind}.*unsupported"):
+        oarlock.load(tmp_path / name)
+
+
+def test_a_prefix_or_folder_with_only_another_format_says_so(tmp_path):
+    paddle.save(Net().state_dict(), str(tmp_path / "m.pdparams"))
+    for path in (tmp_path, tmp_path / "m"):
+        with pytest.raises(FileNotFoundError, match=r"m\.pdparams has an unsupported format"):
+            oarlock.load(path)

@@ -3,19 +3,31 @@
 import json
 import struct
 from collections.abc import Iterator, Sequence, Set
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from oarlock.formats.atomic import committed_files
 from oarlock.formats.errors import Malformed, MissingFileError, ModelFileError
 from oarlock.formats.files import pdmodel, pir_json, protobuf
-from oarlock.formats.files.locating import SEPARATE, WEIGHTS_SUFFIX, Location, locate
+from oarlock.formats.files.foreign import refuse_other_formats
+from oarlock.formats.files.locating import (
+    KEPT_SUFFIX,
+    SEPARATE,
+    WEIGHTS_SUFFIX,
+    Location,
+    as_path,
+    locate,
+    without_suffix,
+)
 from oarlock.formats.files.program import Program, Var, declared_weights
 from oarlock.formats.files.record import KEY, Layout, Record, record_of
+from oarlock.formats.files.replacing import is_taken_from_pdmodel
 from oarlock.formats.files.weights import WeightsFile
 
 _LONGEST_PROBLEM = 400
+_MOST_READS = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +67,43 @@ def _brief(text: str) -> str:
 
 
 def read_model(path: Any, model_filename: Any = None, params_filename: Any = None) -> Model:
-    where = locate(path, model_filename, params_filename)
+    """It takes no lock, and reads again if a save has moved the files meanwhile."""
+    given = as_path(path)
+    if model_filename is not None and given.is_dir():
+        given /= as_path(model_filename, "model_filename")
+    for _ in range(_MOST_READS):
+        before = _identities(given)
+        try:
+            where = locate(path, model_filename, params_filename)
+            model = _read(where)
+        except (ModelFileError, FileNotFoundError):
+            if _identities(given) == before:
+                raise
+            continue
+        if all(method.record for method in model.methods.values()):
+            return model  # Its checksums show that it is of one save.
+        changed = {name for name, _ in before ^ _identities(given)}
+        if not any(name.startswith(where.prefix) or name in model.weights for name in changed):
+            return model
+    raise ModelFileError(f"cannot load {given}: its files keep changing")
+
+
+def _identities(path: Path) -> set[tuple[str, Any]]:
+    """The names of the files that may be a model's, each with what a rename changes."""
+    starts = {path.parent: "" if SEPARATE in path.name else without_suffix(path.name), path: ""}
+    identities = set()
+    for folder, start in starts.items():
+        with suppress(OSError):
+            for name, source in committed_files(folder).items():
+                if name.startswith(start):
+                    status = source.stat()
+                    # The number of a deleted file is used again. Logs are written all the time.
+                    changed = status.st_ctime_ns if name.endswith(".json") else 0
+                    identities.add((name, (source, status.st_ino, changed)))
+    return identities
+
+
+def _read(where: Location) -> Model:
     methods = _methods(where)
     weights: dict[str, Any] = {}
     declared = declared_weights(method.program for method in methods.values())
@@ -74,12 +122,13 @@ def _type(var: Var) -> tuple[Any, ...]:
     return var.dtype, var.shape
 
 
-def _method(path: Path) -> Method:
+def _method(where: Location, path: Path) -> Method:
     with blaming(path):
+        refuse_other_formats(source := where.source(path))
         if path.suffix != ".json":
-            program, document, stored = pdmodel.decode(path.read_bytes())
+            program, document, stored = pdmodel.decode(source.read_bytes())
             return Method(path, program, json.dumps(document), stored, None)
-        document = pir_json.parse(path.read_bytes())
+        document = pir_json.parse(source.read_bytes())
         record = record_of(document)
         program = pir_json.decode(document)
         return Method(path, program, json.dumps(document), sorted(program.weights), record)
@@ -90,12 +139,12 @@ def _methods(where: Location) -> dict[str, Method]:
     if where.main is None:
         found = _without_forward(where, others)
     else:
-        found = {"forward": _method(where.main)}
+        found = {"forward": _method(where, where.main)}
     first = next(iter(found.values()))
     if first.record is None:
         for name, path in others.items():
             if _is_foreign_method(path, where):
-                found[name] = _method(path)
+                found[name] = _method(where, path)
         return found
     if where.main and "forward" not in first.record.methods[:1]:
         # The file of one method, given by its own name.
@@ -103,7 +152,7 @@ def _methods(where: Location) -> dict[str, Method]:
     for name in first.record.methods:
         if name not in found:
             suffix = where.suffix if name == "forward" else f".{name}{where.suffix}"
-            found[name] = _method(where.named(where.prefix + suffix))
+            found[name] = _method(where, where.named(where.prefix + suffix))
         record = found[name].record
         if record is None or record.model != first.record.model:
             raise ModelFileError(f"{found[name].path} was not saved together with {first.path}")
@@ -113,7 +162,8 @@ def _methods(where: Location) -> dict[str, Method]:
 def _without_forward(where: Location, others: dict[str, Path]) -> dict[str, Method]:
     """What `skip_forward` saved. Only a record can tell that from a model that lost a file."""
     for name, path in others.items():
-        if _has_record(path) and (method := _method(path)).record and name in method.record.methods:
+        method = _method(where, path) if _has_record(where.source(path)) else None
+        if method and method.record and name in method.record.methods:
             return {name: method}
     raise MissingFileError(f"{where.prefix}.json is missing from {where.folder}")
 
@@ -130,7 +180,7 @@ def _is_foreign_method(path: Path, where: Location) -> bool:
     if path.suffix != ".json":
         return True
     try:
-        return KEY not in pir_json.parse(path.read_bytes())
+        return KEY not in pir_json.parse(where.source(path).read_bytes())
     except Malformed:
         return path.stem + WEIGHTS_SUFFIX in where.files
 
@@ -143,7 +193,8 @@ def _read_weights(
     if files and record is not None and len(record.weights) != len(files):
         raise ModelFileError(f"{method.path} does not list its weights files properly")
     for position, (path, held) in enumerate(files):
-        with blaming(path), path.open("rb") as file:
+        with blaming(path), where.source(path).open("rb") as file:
+            refuse_other_formats(where.source(path))
             found = WeightsFile(file)
             if record is None and len(found.entries) == len(declared) > len(held):
                 held = sorted(declared)  # Paddle's `combine_params`.
@@ -176,6 +227,14 @@ def _weights_files(
         return [(where.weights or where.named(where.prefix + WEIGHTS_SUFFIX), names)]
     if record is None and own not in where.files and known >= set(names):
         return []
+    is_old = method.path.suffix == ".pdmodel"
+    if named is None and is_old and is_taken_from_pdmodel(where, method.path.stem):
+        if (kept := method.path.stem + KEPT_SUFFIX) not in where.files:
+            raise ModelFileError(
+                f"cannot load {method.path}: {own} was saved with {where.prefix}.json, and not"
+                " with it. Name its weights file with `params_filename`"
+            )
+        own = kept
     return [(named or where.named(own), names)]
 
 
@@ -195,11 +254,12 @@ def _check_types(
 
 def _properties(where: Location) -> dict[str, Any]:
     """From Paddle's `.meta` file. The numbers are those of its `property.proto`."""
-    if (path := where.files.get(where.prefix + ".meta")) is None:
+    path = where.folder / (where.prefix + ".meta")
+    if path.name not in where.files:
         return {}
     found = {}
     with blaming(path):
-        for entry in map(protobuf.fields, protobuf.fields(path.read_bytes())[1]):
+        for entry in map(protobuf.fields, protobuf.fields(where.source(path).read_bytes())[1]):
             try:
                 floats = [x for (x,) in struct.iter_unpack("<f", b"".join(entry[3] + entry[7]))]
             except (TypeError, struct.error):

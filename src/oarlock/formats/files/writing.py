@@ -2,18 +2,20 @@
 
 import json
 import re
-from collections.abc import Iterator
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from oarlock.formats.atomic import Replacement
-from oarlock.formats.errors import Malformed
+from oarlock.formats.atomic import Replacement, committed_files
 from oarlock.formats.files import pir_json, weights
-from oarlock.formats.files.locating import SEPARATE, WEIGHTS_SUFFIX, Location, listing
+from oarlock.formats.files.locating import KEPT_SUFFIX, SEPARATE, WEIGHTS_SUFFIX, Location
 from oarlock.formats.files.program import Program, declared_weights
-from oarlock.formats.files.record import Layout, Record, digest_of, record_of, sealed
+from oarlock.formats.files.record import Layout, Record, digest_of, sealed
+from oarlock.formats.files.replacing import check_room, is_taken_from_pdmodel, retired_files
 from oarlock.host.programs import serialized_properties
+
+_CHUNK = 2**22
 
 
 def write_model(
@@ -33,11 +35,14 @@ def write_model(
             name: replace(own, weights=declared | own.weights) for name, own in programs.items()
         }
     documents = {name: pir_json.encode(program) for name, program in programs.items()}
-    with Replacement(prefix.parent) as files:
+    with Replacement(prefix.parent, stem + ".json") as files:
+        where = Location(prefix.parent, stem, ".json", committed_files(prefix.parent), None)
+        check_room(where, [name + ".json" for name in stems.values()])
         written: dict[str, dict[str, Any]] = {}
 
         def stored(file: str, names: list[str]) -> dict[str, Any]:
             if file not in written:
+                _keep_pdmodel_weights(files, where, file)
                 pairs = ((declared[name].dtype, tensors[name]) for name in names)
                 written[file] = files.write(file, weights.encoded(pairs))
             return written[file]
@@ -52,28 +57,29 @@ def write_model(
                 sums[method] = [stored(file, names)] if names else []
         if properties:
             qualified = {f"{owner}.{name}": value for name, value in properties.items()}
-            files.write(stem + ".meta", [serialized_properties(qualified)])
+            written[stem + ".meta"] = files.write(
+                stem + ".meta", [serialized_properties(qualified)]
+            )
         model = digest_of([documents, sums, properties])
         for method in reversed(programs):  # `forward` is the first, and must come last.
             record = Record(model, list(programs), layout, sums[method], properties)
             text = json.dumps(sealed(documents[method], record), separators=(",", ":"))
-            files.write(stems[method] + ".json", [text.encode("ascii")])
-        files.commit(list(_earlier_files(prefix.parent, stem)))
+            file = stems[method] + ".json"
+            written[file] = files.write(file, [text.encode("ascii")])
+        files.commit(retired_files(where, written))
 
 
-def _earlier_files(folder: Path, stem: str) -> Iterator[str]:
-    """Those of the model that is replaced, which would make a mixture with the new."""
-    yield from (stem + suffix for suffix in (".json", ".pdmodel"))
-    where = Location(folder, stem, ".json", listing(folder), None)
-    for method, path in where.methods().items():
-        try:
-            record = record_of(pir_json.parse(path.read_bytes()))
-        except Malformed:
-            continue
-        # Another model may go by such a name. Its record then has no such method.
-        if record is not None and method in record.methods:
-            yield from (path.name, path.stem + WEIGHTS_SUFFIX)
-    yield from (stem + suffix for suffix in (WEIGHTS_SUFFIX, WEIGHTS_SUFFIX + ".info", ".meta"))
+def _keep_pdmodel_weights(files: Replacement, where: Location, name: str) -> None:
+    """A `.pdmodel` and a `.json` of one prefix have the same name for their weights."""
+    stem = name.removesuffix(WEIGHTS_SUFFIX)
+    if {name, stem + ".pdmodel"} <= where.files.keys() and not is_taken_from_pdmodel(where, stem):
+        with where.files[name].open("rb") as old:
+            files.write(stem + KEPT_SUFFIX, iter(lambda: old.read(_CHUNK), b""), where.files[name])
+        warnings.warn(
+            f"{where.folder / name} held the weights of {stem}.pdmodel. They are kept in"
+            f" {stem}{KEPT_SUFFIX}, which `oarlock.load` finds and other readers must be given",
+            stacklevel=5,
+        )
 
 
 def file_safe(name: str) -> str:

@@ -1,0 +1,91 @@
+"""What a save does about the files that are there already. It deletes only its own."""
+
+import hashlib
+from collections.abc import Container, Iterable
+from pathlib import Path
+
+from oarlock.formats.errors import Malformed
+from oarlock.formats.files import pir_json
+from oarlock.formats.files.locating import KEPT_SUFFIX, WEIGHTS_SUFFIX, Location
+from oarlock.formats.files.record import Layout, Record, record_of
+
+
+def retired_files(where: Location, written: Container[str]) -> list[str]:
+    """The files of earlier saves under the prefix that are not written again, programs first.
+
+    Weights that are no longer as they were saved are someone else's.
+    """
+    programs, others = [], set()
+    for path in filter(None, (where.main, *where.methods().values())):
+        record = _record(where, path.name)
+        if record and _prefix_of(where, path.name, record) == where.prefix:
+            programs.append(path.name)
+            for name, sums in zip(
+                _weights_files(where, path, record), record.weights, strict=False
+            ):
+                if name not in written and _digest(where, name) == sums.get("sha256"):
+                    others.add(name)
+            if record.properties:
+                others.add(where.prefix + ".meta")
+    return [name for name in (*programs, *sorted(others)) if name not in written]
+
+
+def check_room(where: Location, programs: Iterable[str]) -> None:
+    """Raises FileExistsError if programs of these names would ruin another model, or be hidden."""
+    names = list(programs)
+    for name in names:
+        record = _record(where, name)
+        if record and (prefix := _prefix_of(where, name, record)) != where.prefix:
+            raise FileExistsError(
+                f"cannot write {where.folder / name}: it is a file of the model {prefix!r}."
+                " Choose another name, or delete that model"
+            )
+    if where.prefix + ".json" not in names:
+        for name in (where.prefix + ".json", where.prefix + ".pdmodel"):
+            if name in where.files and not _record(where, name):
+                raise FileExistsError(
+                    f"cannot save a model without `forward` beside {where.folder / name}, which"
+                    " would be loaded in its place. Choose another name, or delete that file"
+                )
+
+
+def is_taken_from_pdmodel(where: Location, stem: str) -> bool:
+    """Whether the weights file of this stem is a `.json`'s, and no longer its `.pdmodel`'s."""
+    weights, names = stem + WEIGHTS_SUFFIX, (stem + ".json", where.prefix + ".json")
+    records = [record for name in names if (record := _record(where, name))]
+    if stem + KEPT_SUFFIX in where.files:
+        is_foreign = not records and stem + ".json" in where.files
+        if is_foreign or weights not in where.files:
+            return True
+    listed = [sums.get("sha256") for record in records for sums in record.weights]
+    return bool(listed) and _digest(where, weights) in listed
+
+
+def _digest(where: Location, name: str) -> str:
+    if name not in where.files:
+        return ""
+    with where.files[name].open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _record(where: Location, name: str) -> Record | None:
+    try:
+        return record_of(pir_json.parse(where.files[name].read_bytes()))
+    except (KeyError, Malformed):
+        return None
+
+
+def _prefix_of(where: Location, name: str, record: Record) -> str:
+    """`m.best.json` is the method `best` of the model `m`, or the `forward` of `m.best`."""
+    stem = name.removesuffix(".json")
+    prefix, _, method = stem.rpartition(".")
+    if not prefix or method == "forward" or method not in record.methods:
+        return stem
+    other = _record(where, f"{stem}.{method}.json")
+    return stem if other and other.model == record.model else prefix
+
+
+def _weights_files(where: Location, path: Path, record: Record) -> list[str]:
+    if record.layout is Layout.SEPARATE:
+        return sorted(pir_json.decode(pir_json.parse(where.source(path).read_bytes())).weights)
+    return [(where.prefix if record.layout is Layout.COMBINED else path.stem) + WEIGHTS_SUFFIX]
