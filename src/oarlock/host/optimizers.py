@@ -2,6 +2,8 @@
 
 import copy
 import importlib
+import importlib.util
+import sys
 import types
 from typing import Any
 
@@ -10,6 +12,7 @@ from paddle.base import core, framework
 from paddle.base.layer_helper import LayerHelper
 from paddle.optimizer import Optimizer, lr
 
+from oarlock import locks
 from oarlock.host import eager
 
 optimization_pass = Optimizer._create_optimization_pass
@@ -20,6 +23,10 @@ SCHEDULER_STEPS = (lr.LRScheduler.step, lr.CosineAnnealingWarmRestarts.step)
 _MOVING = ("last_epoch", "last_lr", "T_cur", "T_i")
 _TABLES = ("_accumulators", "_master_weights", "_learning_rate_map", "_already_create_accumulator")
 _NAME_READERS = ("paddle.optimizer.", "paddle.incubate.optimizer.")
+_LAZY_MODULES = (
+    "paddle.optimizer.fusion_utils",
+    "paddle.distributed.auto_parallel.fully_shard_fusion",  # From Paddle 3.3.1 on.
+)
 
 
 def varying_attributes(value: Any) -> tuple[str, ...]:
@@ -41,8 +48,10 @@ def is_step(module: str, function: str) -> bool:
 def load_lazy_parts() -> None:
     """What the first step of a process makes of Paddle itself, so that a trace need not."""
     distributed.get_world_size()
-    importlib.import_module("paddle.distributed.auto_parallel.fully_shard_fusion")
-    importlib.import_module("paddle.optimizer.fusion_utils")
+    with locks.delaying_fork:  # A module has a lock while it is imported.
+        for name in _LAZY_MODULES:
+            if name not in sys.modules and importlib.util.find_spec(name):
+                importlib.import_module(name)
 
 
 def state_tables(optimizer: Any) -> list[Any]:
