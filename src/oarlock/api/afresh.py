@@ -8,6 +8,7 @@ from paddle.nn import Layer
 from oarlock.api.conversion import to_static
 from oarlock.api.engine import Engine
 from oarlock.api.static_function import StaticFunction
+from oarlock.host.modes import refuse_static_mode
 from oarlock.runtime.program import Backend
 
 _E = TypeVar("_E", bound=Engine)
@@ -20,6 +21,7 @@ class Subject:
         if isinstance(callable, type) or not builtins.callable(callable):
             kind = "a class" if isinstance(callable, type) else type(callable).__name__
             raise TypeError(f"callable must be a Layer or a function, not {kind}")
+        refuse_static_mode("a compiled call")
         is_layer = isinstance(callable, Layer)
         target = callable.forward if is_layer else callable
         self.compiled = target if isinstance(target, StaticFunction) else to_static(target)

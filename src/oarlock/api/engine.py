@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from oarlock.api.cache import SegmentCache, Station
-from oarlock.api.specs import FunctionSpec
+from oarlock.api.specs import FunctionSpec, argument_leaves
 from oarlock.capture.breaks import Break
 from oarlock.capture.interpreter.eager import EagerMachine
 from oarlock.capture.interpreter.tracebacks import call_while_handling, drop_own_frames
@@ -15,6 +15,7 @@ from oarlock.capture.rules.output import take_log
 from oarlock.capture.segments import ENTRY, Miss, Pause, Point
 from oarlock.graph import GraphFailure
 from oarlock.host.collectives import Receipt, redeeming
+from oarlock.host.modes import is_static_value, refuse_static_mode, rules_out_graphs
 from oarlock.ops.primitives import require
 
 MOST_SPARES = 3
@@ -33,6 +34,8 @@ class Engine(SegmentCache):
 
     def run_from(self, station: Station, values: tuple[Any, ...]) -> Any:
         while True:
+            if rules_out_graphs():
+                return self._run_uncompiled(station, values)
             outcome: Any = None
             compiled = len(self.compilations)
             try:
@@ -70,6 +73,15 @@ class Engine(SegmentCache):
     def _run_again(self, station: Station, values: tuple[Any, ...], is_fatal: bool) -> Any:
         if is_fatal:
             return self._careful.run_from(self._careful._station(station.point), values)
+        return self._finish_eagerly(station, values)
+
+    def _run_uncompiled(self, station: Station, values: tuple[Any, ...]) -> Any:
+        """Under static mode, or `FLAGS_check_nan_inf`."""
+        if station.point is ENTRY and not any(map(is_static_value, argument_leaves(values[1:3]))):
+            refuse_static_mode(f"the compiled `{self.name}`")
+        return self._finish_eagerly(station, values)
+
+    def _finish_eagerly(self, station: Station, values: tuple[Any, ...]) -> Any:
         if station.point is ENTRY:
             return values[0](*values[1], **values[2])
         return self._run_eagerly(station.point, values, only_callee=False).result

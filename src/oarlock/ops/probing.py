@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oarlock import locks
 from oarlock.graph import DType, Polynomial, Size, Symbol, current_builder, sizes
 from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
-from oarlock.host import eager, tape
+from oarlock.host import eager, modes, tape
 from oarlock.host.kernels import Kernel, kernel_named
 from oarlock.ops.calls import leaves, map_nest, operands_in
 from oarlock.ops.formulas import formula_for
@@ -41,7 +42,7 @@ class Outcome(NamedTuple):
     unreached: frozenset[int]  # The operands that need a gradient and get none, such as labels.
 
 
-outcomes: dict[Hashable, Outcome | Unrecordable] = {}
+outcomes: dict[bytes, Outcome | Unrecordable] = {}
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ class Probe:
             raise Unrecordable(reason)
         if self.symbols is not None and self._may_trust_its_sizes():
             raise Unrecordable(f"`{self.kernel.name}` is not tried at other sizes")
-        key = self.kernel.name, self.grad_enabled, self.nudge, self._key((self.args, self.kwargs))
+        call = self.kernel.name, self.grad_enabled, self.nudge, self._key((self.args, self.kwargs))
+        key = hashlib.sha256(ascii(call).encode()).digest()  # The disk cache must not see the call.
         outcome = outcomes.get(key)
         if outcome is None:
             try:
@@ -139,6 +141,10 @@ class Probe:
             return self._attempt(partial(self._made_up, is_plain=False))
 
     def _attempt(self, make: Callable[[Operand], Any]) -> Outcome:
+        with locks.delaying_fork, modes.nan_check_off():
+            return self._observed(make)
+
+    def _observed(self, make: Callable[[Operand], Any]) -> Outcome:
         name, check = self.kernel.name, self.traits.check
         kernel = kernel_named(self.traits.stand_in) if self.traits.stand_in else self.kernel
         declared = operands_in([self.traits.writes(self.args), self.kwargs.get("out")])

@@ -19,6 +19,7 @@ from oarlock.api.inspecting.rendering import render
 from oarlock.api.spec_tracing import SpecTrace, trace_from_specs
 from oarlock.api.specs import Call, as_specs
 from oarlock.capture.breaks import ConversionError
+from oarlock.host import jit
 
 
 class Introspection:
@@ -45,9 +46,10 @@ class Introspection:
     ) -> SpecTrace:
         instance = self.class_instance
         function = type(instance).__call__ if with_hook and instance is not None else self._function
-        return trace_from_specs(
-            function, instance, self._engine.spec, input_spec, keywords, for_saving
-        )
+        with jit.dynamic_mode():
+            return trace_from_specs(
+                function, instance, self._engine.spec, input_spec, keywords, for_saving
+            )
 
     def _program(self, input_spec: Any, keywords: Any, with_hook: bool) -> ConcreteProgram:
         return concrete_program(self._trace(input_spec, keywords, with_hook), self._function)

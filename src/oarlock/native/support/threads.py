@@ -8,6 +8,7 @@ import ctypes
 import os
 import re
 
+from oarlock.host.modes import omp_num_threads
 from oarlock.native.assembly import WORD, Function, Index, Int, least
 from oarlock.native.jit import keep_forever
 from oarlock.native.support import atomics
@@ -48,7 +49,7 @@ def _forget_workers() -> None:
     _pool[_BUSY] = _pool[_STARTED] = 0
 
 
-_asked = re.match(r"\s*([0-9]{1,9})\s*(,|$)", os.environ.get("OMP_NUM_THREADS", ""))
+_asked = re.match(r"\s*([0-9]{1,9})\s*(,|$)", omp_num_threads())
 set_num_threads(min(max(int(_asked[1]), 1), MOST_THREADS) if _asked else 1)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_workers)
