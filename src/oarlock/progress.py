@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TextIO
 
+from oarlock import locks
+
 QUIET_SECONDS = 2.0
 _REDRAW_SECONDS = 0.2
 _STAGES = ("capture", "differentiate", "lower", "simplify", "fuse", "generate", "llvm", "link")
@@ -43,8 +45,9 @@ class _Line(threading.Thread):
         return text[: (os.get_terminal_size(self.terminal.fileno()).columns or 80) - 1]
 
     def _draw(self, text: str) -> None:
-        self.terminal.write("\r" + text)
-        self.terminal.flush()
+        with locks.delaying_fork:  # The stream has a lock.
+            self.terminal.write("\r" + text)
+            self.terminal.flush()
 
 
 _line: ContextVar[_Line | None] = ContextVar("progress", default=None)

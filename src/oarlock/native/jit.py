@@ -11,6 +11,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from oarlock import locks
 from oarlock.native.disk_cache import cached
 from oarlock.native.target import Target, host_target
 
@@ -18,6 +19,9 @@ _LIBRARIES_A_LINKER = 64
 _LEAST_ROOM, _ROOM_A_CHARACTER = 2**24, 32  # In bytes; the second is by the length of the IR.
 _serials = itertools.count()
 _METH_FASTCALL = 0x80
+
+# llvmlite holds it in each call, and a child could not use LLVM if it were forked within one.
+locks.delay_forks_by(llvm.ffi.lib._lock)
 
 
 class _MethodDefinition(ctypes.Structure):

@@ -15,7 +15,7 @@ from oarlock.native.entry.machine import Failure, Machine
 from oarlock.native.entry.objects import Objects
 from oarlock.native.kernels.choosing import generate_kernel
 from oarlock.native.kernels.frame import Routine
-from oarlock.native.planning.launches import Launch
+from oarlock.native.planning.launches import STORE, Launch
 from oarlock.native.planning.lifetimes import Plan
 from oarlock.native.planning.steps import Action
 from oarlock.native.planning.views import Kind, Storage, View
@@ -39,6 +39,7 @@ class Driver:
         self.machine = Machine(self.function)
         self.objects = Objects(self.machine)
         self.work = 0  # Since the GIL was last released.
+        self.has_written_input = False  # From then on, Ctrl-C would leave an update half made.
 
     def generate(self, graph: Graph, plan: Plan) -> None:
         function, machine = self.function, self.machine
@@ -102,8 +103,12 @@ class Driver:
             machine.provide(scratch)
         self.work += launch.work if isinstance(launch.work, int) else WORK_UNDER_GIL
         if self.work >= WORK_UNDER_GIL:
-            machine.support("drop_gil", machine.call_state)
+            if self.has_written_input:
+                machine.support("drop_gil", machine.call_state)
+            else:
+                machine.attempt("poll", machine.call_state)
             self.work = 0
+        self.has_written_input |= _writes_input(launch)
         start = machine.address(scratch.whole()) if offsets else 0
         words = [*map(machine.address, launch.places), *map(machine.size, launch.parameters)]
         if routine.task:
@@ -233,6 +238,11 @@ class Driver:
         machine.bind(node.binds, self.sizes_across(body.results[1:], node.outputs))
         for storage in params:
             machine.forget(storage)
+
+
+def _writes_input(launch: Launch) -> bool:
+    stores = (x for x in launch.kernel.instructions if x.op == STORE)
+    return any(launch.places[x.places[0]].storage.kind is Kind.INPUT for x in stores)
 
 
 def _lay_out_scratch(routine: Routine, folded: Shape) -> tuple[Storage, list[Size]]:
