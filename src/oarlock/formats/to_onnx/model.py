@@ -27,7 +27,7 @@ def write_onnx(traced: Traced, path: Path, opset: int) -> None:
     if type(opset) is not int or not OLDEST_OPSET <= opset <= newest:
         raise ValueError(f"opset_version must be from {OLDEST_OPSET} to {newest}, not {opset!r}")
     model, weights = _model(traced, opset)
-    with Replacement(path.parent) as files:
+    with Replacement(path.parent, path.name) as files:
         is_large = sum(len(_bytes(tensor)) for _, tensor in weights) > MOST_INLINE_BYTES
         if is_large:
             files.write(f"{path.name}.data", _external(weights, f"{path.name}.data"))
