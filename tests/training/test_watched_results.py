@@ -163,8 +163,7 @@ def test_no_gradient_passes_from_one_compiled_call_to_another():
         return x.grad, w.grad
 
     same(story(oarlock.to_static), story(lambda f: f))
-    with pytest.warns(RuntimeWarning, match="zeros where eager may give it none"):
-        story(lambda f: f if f is first else oarlock.to_static(f))
+    same(story(lambda f: f if f is first else oarlock.to_static(f)), story(lambda f: f))
 
 
 def test_the_path_and_the_used_results_together_decide_what_gets_a_gradient():

@@ -60,6 +60,17 @@ def is_plain_parameter(x: Any) -> bool:
     return tensors.is_parameter(x) and is_supported() and is_plain_leaf(x)
 
 
+def recipient(x: Any) -> int:
+    """Names what cannot be told that `x` has no gradient: an op or a hook. 0 if there is none.
+
+    The outputs of one node of `tape.py` have the same name, since a gradient for any will do.
+    """
+    node = node_of(x)
+    if x.is_leaf:
+        return id(x) if node and _words[node + _HOOK_COUNT] else 0
+    return node if tape.is_bare(x) else id(x)
+
+
 def is_watched(node: int, own_hooks: int = 0) -> bool:
     """Whether a hook, or the `paddle.grad` that is running, asks what reaches a node."""
     return _words[node + _HOOK_COUNT] > own_hooks or node in map(

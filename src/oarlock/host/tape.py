@@ -7,6 +7,7 @@ Paddle's one such node is that of `PyLayer`, and it has five faults that are men
 - It ignores what the hooks of its outputs return. So each output goes through a `reshape`.
 - An absent gradient kills the process if an op is to take it. So an op gets negative zeros, which
   add to nothing, and which a node of this kind behind a `reshape` takes for no gradient again.
+  The caller sees to it that such an op gets a real gradient as well.
 - It refuses a gradient for an argument that `paddle.grad` has no use for, and does not say which
   those are. It judges a list by its first item, so all inputs are in one, behind a blank.
 - Every error becomes an OSError. So a stale tensor is reported by an ordinary op upstream, and
@@ -141,13 +142,16 @@ def _grad_fn_leaks() -> bool:
 
 
 def _harmless(grad: Any, x: Any) -> Any:
-    if grad is not None or x is None or x.is_leaf:
+    if grad is not None or x is None or x.is_leaf or is_bare(x):
         return grad
-    if grad_fn(x).name() == _OWN_NODE:
-        return None
     if node := _own_node_behind(x):
         _sent_zeros.add(node)
     return _ops.full(x.shape, -0.0, x.dtype, x.place)
+
+
+def is_bare(x: Any) -> bool:
+    """Whether a tensor that is no leaf is the output of a node of this module."""
+    return grad_fn(x).name() == _OWN_NODE
 
 
 def _own_node_behind(x: Any) -> int:

@@ -8,14 +8,14 @@ to the tensor behind that one, since the native pass will add it once more.
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
+from graphlib import TopologicalSorter
 from typing import Any
 
 from oarlock.graph import Graph
 from oarlock.host import eager, gradients, tape
 from oarlock.ops.calls import call
 from oarlock.runtime.replay import replay
-from oarlock.transforms.differentiate.relations import in_order
 
 _REFUSAL = (
     "a hook or `paddle.grad` watches a result of `{}` from which a tensor's loop or `if` computed "
@@ -25,12 +25,13 @@ _REFUSAL = (
 
 class Relations:
     def __init__(self, graph: Graph, pairs: list[tuple[int, int]]) -> None:
-        self.graph, self.pairs, self.earlier = graph, pairs, in_order(pairs)
+        self.graph, self.pairs = graph, pairs
+        self._on_path = lru_cache(self._earlier_results)
         self.tensors = [i for i, passed in enumerate(graph.inputs) if not passed.is_number]
 
     def show(self, inputs: Sequence[Any], results: list[Any]) -> None:
         """Replaces the related results, which are `bare`, by those that the user is to get."""
-        ordered = self.earlier or self._on_path(results.pop().tolist())
+        ordered = self._on_path(*results.pop().tolist())
         bare, versions = list(results), self._versions(inputs)
         for position, earlier in ordered.items():
             result = bare[position]
@@ -43,11 +44,13 @@ class Relations:
                 (result,) = tape.attach_bare(sources, [tape.hookable(result.detach())], pull_back)
             results[position] = tape.hookable(result)
 
-    def _on_path(self, orders: list[int]) -> dict[int, list[int]]:
-        """A result can be computed only from an older one."""
-        found = in_order(pair for pair, order in zip(self.pairs, orders, strict=True) if order > 0)
-        assert found is not None
-        return found | {i: [] for pair in self.pairs for i in pair if i not in found}
+    def _earlier_results(self, *orders: int) -> dict[int, list[int]]:
+        """For each result in the pairs, the earliest first, those that it was computed from."""
+        earlier: dict[int, list[int]] = {i: [] for pair in self.pairs for i in pair}
+        for (source, result), order in zip(self.pairs, orders, strict=True):
+            if order > 0:
+                earlier[result].append(source)
+        return {i: earlier[i] for i in TopologicalSorter(earlier).static_order()}
 
     def _versions(self, inputs: Sequence[Any]) -> list[int]:
         return [inputs[i].inplace_version for i in self.tensors]

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import os
 import threading
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from oarlock import progress
-from oarlock.graph import Graph
+from oarlock.graph import Graph, GraphFailure
 from oarlock.host import eager, gradients, tape
 from oarlock.runtime.collector import collecting_rarely
 from oarlock.runtime.relating import Relations
 from oarlock.runtime.remembering import remembered
-from oarlock.transforms.differentiate import BACKWARD, Derivative, NotDifferentiable, Stage
+from oarlock.transforms.differentiate import Derivative, NotDifferentiable, Stage
 
 if TYPE_CHECKING:
     from oarlock.runtime.program import Program
@@ -30,11 +29,6 @@ MOST_PULLBACKS = 256
 _MODIFIED = "a tensor used in gradient computation has been modified by an inplace operation"
 _NO_HIGHER_ORDER = (
     '`{}` has no gradient of its own, because {}. Pass backend="paddle" to `to_static`'
-)
-_ZEROS = (
-    "an input of a compiled function gets a gradient of zeros where eager may give it none, as "
-    "it matters only to a result of a tensor's loop or `if` that got no gradient. Optimizers with "
-    'weight decay or momentum tell the two apart. Pass backend="paddle" to `to_static`'
 )
 
 
@@ -52,7 +46,6 @@ class Training:
         self.derivative, self.name, self.compile = derivative, name, compile
         self.forward = compile(derivative.forward)
         self._relations = Relations(graph, derivative.relations) if derivative.relations else None
-        self.is_first_order = not graph.name.endswith(BACKWARD)
         self._pullbacks: dict[Any, tuple[Program, list[int]]] = {}
         self._lock = threading.RLock()
 
@@ -89,10 +82,16 @@ class Training:
             places = [i for i in places if i not in flags or numbers[count + flags[i]]]
             places = [i for i in places if not values[i].stop_gradient]
             ends = [i for i in ends if i not in flags or numbers[count + flags[i]]]
-        if places and ends:
-            node = _Pass(self, stage, values, places, numbers[:count])
-            outputs = [values[i] for i in ends]
-            taped = tape.attach_bare(node.inputs, outputs, partial(node.pull_back_outputs, ends))
+        if not (places and ends):
+            return
+        saved = _Pass(self, stage, values, numbers[:count])
+        groups = [(places, ends)]
+        if stage.unshared:
+            groups = _by_recipients(stage, values, places, ends, numbers[count:])
+        for places, ends in groups:
+            inputs, outputs = [values[i] for i in places], [values[i] for i in ends]
+            pull_back = partial(saved.pull_back, places, inputs, ends)
+            taped = tape.attach_bare(inputs, outputs, pull_back)
             for place, output in zip(ends, taped, strict=True):
                 values[place] = output if place in stage.bare else tape.hookable(output)
 
@@ -123,31 +122,45 @@ class Training:
         return [self.pullback(stage, tuple(stage.outputs))[0] for stage in self.derivative.stages]
 
 
+def _by_recipients(
+    stage: Stage, values: list[Any], places: list[int], ends: list[int], flags: list[int]
+) -> list[tuple[list[int], list[int]]]:
+    """The inputs and outputs of each node that a stage needs on this path.
+
+    Paddle runs every op and hook that an edge leads to. So outputs share a node only if they
+    depend on the same ones. In `u * 2, v * 2`, the op that made `v` must not run for the first.
+    """
+    names = {
+        i: name for i in places if i in stage.unshared and (name := gradients.recipient(values[i]))
+    }
+    if not names:
+        return [(places, ends)]
+    groups: dict[frozenset[int], tuple[set[int], list[int]]] = {}
+    for end in ends:
+        if used := stage.dependencies[end].on_path(flags).intersection(places):
+            key = frozenset([name for i, name in names.items() if i in used])
+            inputs, outputs = groups.setdefault(key, (set(), []))
+            inputs |= used
+            outputs.append(end)
+    return [([i for i in places if i in used], outputs) for used, outputs in groups.values()]
+
+
 class _Pass:
     """What one run of one stage keeps for its backward."""
 
-    __slots__ = ("inputs", "places", "saved", "sizes", "stage", "training", "versions")
+    __slots__ = ("saved", "sizes", "stage", "training", "versions")
 
-    def __init__(
-        self, training: Training, stage: Stage, values: list[Any], places: list[int], sizes: Any
-    ) -> None:
-        self.training, self.stage, self.places, self.sizes = training, stage, places, sizes
-        self.inputs = [values[i] for i in places]
+    def __init__(self, training: Training, stage: Stage, values: list[Any], sizes: Any) -> None:
+        self.training, self.stage, self.sizes = training, stage, sizes
         self.saved = saved = [values[i] for i in stage.saved]
         for i in stage.own_outputs:  # The output will hold the node, which holds this.
             saved[i] = saved[i].detach()
         self.versions = [saved[i].inplace_version for i in stage.exposed]
 
-    def pull_back_outputs(self, outputs: Sequence[int], grads: Sequence[Any]) -> list[Any]:
-        found = self.pull_back(outputs, grads)
-        # By identity, since `None in found` would compare each tensor with it.
-        if self.training.is_first_order and id(None) in map(id, found):
-            pairs = zip(found, self.inputs, strict=True)
-            if any(grad is None and tape.minds_zeros(x) for grad, x in pairs):
-                warnings.warn(_ZEROS, RuntimeWarning, stacklevel=1)
-        return found
-
-    def pull_back(self, outputs: Sequence[int], grads: Sequence[Any]) -> list[Any]:
+    def pull_back(
+        self, places: list[int], inputs: list[Any], outputs: Sequence[int], grads: Sequence[Any]
+    ) -> list[Any]:
+        """The gradients of a node's `inputs`, which are at `places`."""
         saved = self.saved
         if self.versions != [saved[i].inplace_version for i in self.stage.exposed]:
             raise tape.StaleTensor(_MODIFIED)
@@ -156,32 +169,45 @@ class _Pass:
             grad if grad.is_contiguous() else grad.clone() for grad in grads if grad is not None
         ]
         if not given:
-            return [None] * len(self.inputs)
+            return [None] * len(inputs)
         taped: _Taped = ()
         if eager.is_grad_enabled():  # As under `create_graph`.
-            saved = self._saved_on_tape()
+            saved = self._saved_on_tape(places, inputs)
             arguments = (*self.sizes, *saved, *given)
             taped = tuple(
                 (False, False) if getattr(x, "stop_gradient", True) else (True, tape.minds_zeros(x))
                 for x in arguments
             )
         program, yields = self.training.pullback(self.stage, seeds, taped)
-        results = program.run(*self.sizes, *saved, *given)
+        try:
+            results = program.run(*self.sizes, *saved, *given)
+        except GraphFailure as failure:  # There is no eager code to run in its place.
+            raise failure.error or failure.__cause__ or RuntimeError(str(failure)) from None
         if results is None:
             raise tape.StaleTensor(_MODIFIED)
         found = dict(zip(yields, results, strict=False))
         if len(results) > len(yields):
             flags = results[-1].tolist()
             found = {i: found[i] for i, is_reached in zip(yields, flags, strict=True) if is_reached}
-        return [found.get(place) for place in self.places]
+        return [found.get(place) for place in places]
 
-    def _saved_on_tape(self) -> list[Any]:
-        """The saved values, as outputs of a second node that leads to the same inputs."""
+    def _saved_on_tape(self, places: list[int], inputs: list[Any]) -> list[Any]:
+        """The saved values, as outputs of further nodes that lead to the same inputs."""
         stage, saved = self.stage, list(self.saved)
-        if stage.derived:
-            outputs = [saved[i].detach() for i in stage.derived]
-            pull_back = partial(self.pull_back, [stage.saved[i] for i in stage.derived])
-            taped = tape.attach_bare(self.inputs, outputs, pull_back)
-            for i, value in zip(stage.derived, taped, strict=True):
-                saved[i] = value
+        minding = {i for i, x in zip(places, inputs, strict=True) if gradients.recipient(x)}
+        unused = {index: set(minding) for index in stage.derived}
+        for place in minding:
+            for index in self.training.derivative.saved_from(stage, place):
+                unused[index].remove(place)
+        groups: dict[frozenset[int], list[int]] = {}
+        for index, skipped in unused.items():
+            groups.setdefault(frozenset(skipped), []).append(index)
+        for left_out, indices in groups.items():
+            kept = {i: x for i, x in zip(places, inputs, strict=True) if i not in left_out}
+            if kept:
+                sources, ends = list(kept.values()), [stage.saved[i] for i in indices]
+                pull_back = partial(self.pull_back, list(kept), sources, ends)
+                taped = tape.attach_bare(sources, [saved[i].detach() for i in indices], pull_back)
+                for i, value in zip(indices, taped, strict=True):
+                    saved[i] = value
         return saved

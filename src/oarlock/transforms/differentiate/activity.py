@@ -27,6 +27,11 @@ def carriers(node: Node) -> list[Value]:
     return reads(node) if node.blocks else node.inputs
 
 
+def gradient_sources(value: Value) -> list[Value]:
+    """The values to which the node that made this one may pass its gradient."""
+    return list(filter(is_inexact, carriers(value.node))) if value.node else []
+
+
 def spread(nodes: Iterable[Node], active: set[Value]) -> set[Value]:
     """Adds to `active` what the nodes compute from it, and gives it back."""
     for node in nodes:

@@ -1,19 +1,21 @@
-"""Makes a graph tell which of two tensors that its blocks hand on was made first."""
+"""Makes a graph tell the age and the lineage of the tensors that its blocks hand on."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 from oarlock.graph import Block, Builder, DType, Graph, Node, Value
 from oarlock.ops import primitives as p
+from oarlock.transforms.differentiate.activity import gradient_sources
 from oarlock.transforms.differentiate.integers import INTEGER, integer_vector
 from oarlock.transforms.queries import handed_on, is_control
 from oarlock.transforms.rewriting import Rewriter
 
 
-def with_orders(graph: Graph, pairs: Sequence[tuple[int, int]]) -> Graph:
-    """A copy with one more result: a vector with the `Ages.order` of each pair of results."""
+def with_lineage(graph: Graph, pairs: Sequence[tuple[int, int]]) -> Graph:
+    """A copy with one more result: a vector with the `Lineage.order` of each pair of results."""
     graph = Rewriter(graph).run()
-    ages, results = Ages(graph), graph.body.results
-    orders = [ages.order(results[a], results[b]) for a, b in pairs]
+    lineage, results = Lineage(graph), graph.body.results
+    orders = [lineage.order(results[a], results[b]) for a, b in pairs]
     with Builder(graph):
         results.append(integer_vector(orders))
     return graph
@@ -44,10 +46,14 @@ class Ages:
             return self.signs[0]
         last = max(a, b, key=self.times.__getitem__)
         if (node := self.makers[last]) is None or not is_control(node):
-            return self.signs[1 if last is b else -1]
+            return self._of_later(a, b) if last is b else self.signs[-1]
         if (a, b) not in self.orders:
             (self._add_output if last.node else self._add_param)(node, a, b)
         return self.orders[a, b]
+
+    def _of_later(self, a: Value, b: Value) -> Value:
+        """The order, if `b` is an input or the result of an op, and comes after `a`."""
+        return self.signs[1]
 
     def _add_output(self, node: Node, a: Value, b: Value) -> None:
         for block in node.blocks:
@@ -69,3 +75,38 @@ class Ages:
     def _of_sources(self, a: Value, b: Value, targets: list[Value], sources: list[Value]) -> Value:
         source_of = dict(zip(targets, sources, strict=False))
         return self.order(source_of.get(a, a), source_of.get(b, b))
+
+
+class Lineage(Ages):
+    """Its `order` is 1 only if a gradient of `b` reaches `a`, and else -1 for two tensors."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self.graph = graph
+        blocks = [graph.body, *(block for node in graph.body.walk() for block in node.blocks)]
+        self.homes = {node: block for block in blocks for node in block.nodes}
+
+    def _of_later(self, a: Value, b: Value) -> Value:
+        if b.node is None:
+            return self.signs[-1]
+        if (a, b) not in self.orders:
+            orders = dict.fromkeys(self.order(a, x) for x in self._operands(a, b))
+            with Builder(self.graph) as builder, builder.inside(Block()) as added:
+                closest = reduce(p.maximum, orders, self.signs[-1])
+                self.orders[a, b] = p.select(closest < 0, self.signs[-1], self.signs[1])
+            nodes = self.homes[b.node].nodes
+            after = nodes.index(b.node) + 1
+            nodes[after:after] = added.nodes
+        return self.orders[a, b]
+
+    def _operands(self, a: Value, b: Value) -> list[Value]:
+        """What `b` is computed from, back to `a`, to older values, or to the edge of a block."""
+        pending, seen, ends = [b], {b}, []
+        for value in pending:
+            if value.node is None or is_control(value.node) or self.times[value] <= self.times[a]:
+                ends.append(value)
+            else:
+                fresh = [x for x in gradient_sources(value) if x not in seen]
+                seen.update(fresh)
+                pending += fresh
+        return ends

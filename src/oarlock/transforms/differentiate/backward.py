@@ -18,14 +18,14 @@ from oarlock.graph import (
     sizes,
 )
 from oarlock.ops import primitives as p
-from oarlock.ops.autograd import custom_gradient, leaf
+from oarlock.ops.autograd import custom_gradient, leaf, presence
 from oarlock.ops.formulas.idioms import flat
-from oarlock.transforms.differentiate.activity import spread, sure_ancestors
-from oarlock.transforms.differentiate.ages import with_orders
+from oarlock.transforms.differentiate.activity import ancestors, spread, sure_ancestors
+from oarlock.transforms.differentiate.ages import with_lineage
 from oarlock.transforms.differentiate.finishing import finished
 from oarlock.transforms.differentiate.integers import INTEGER, integer_vector
 from oarlock.transforms.differentiate.nested import expand_gradients
-from oarlock.transforms.differentiate.relations import in_order, relations
+from oarlock.transforms.differentiate.relations import relations
 from oarlock.transforms.differentiate.saving import can_recompute, choose_saved, operands_in_memory
 from oarlock.transforms.differentiate.stages import (
     cut_into_stages,
@@ -38,8 +38,15 @@ from oarlock.transforms.differentiate.sweep import Sweep
 from oarlock.transforms.differentiate.tapes import Recomputation, Tapes, settle, unavailable
 from oarlock.transforms.queries import free_values, made_by, reads, viewed
 
-BACKWARD = ".backward"
-"""How the name of a backward graph ends."""
+
+class Dependencies(NamedTuple):
+    """The inputs of a stage that the gradient of one of its outputs reaches."""
+
+    always: frozenset[int]
+    flags: dict[int, int]  # Those that it reaches on some paths, and the flag that tells.
+
+    def on_path(self, flags: Sequence[int]) -> frozenset[int]:
+        return self.always.union([i for i, flag in self.flags.items() if flags[flag]])
 
 
 @dataclass(eq=False)
@@ -59,6 +66,8 @@ class Stage:
     # For an input that a path may not use, and an output that may depend on no input.
     flags: dict[int, int] = field(default_factory=dict)
     bare: set[int] = field(default_factory=set)  # Outputs that get no view for the sake of hooks.
+    dependencies: dict[int, Dependencies] = field(default_factory=dict)  # By output, if several.
+    unshared: set[int] = field(default_factory=set)  # Inputs that some output may not depend on.
 
 
 class Pullback(NamedTuple):
@@ -83,8 +92,8 @@ class Derivative:
         # On a path where no input is behind them, a leaf that stays within the call may be.
         self.of_inner_leaves = results_of_inner_leaves(captured)
         self.relations = relations(captured, taped)
-        if in_order(self.relations) is None:  # Then the path decides, and a last result tells.
-            captured = with_orders(captured, self.relations)
+        if self.relations:  # The path decides which of them hold, and a last result tells.
+            captured = with_lineage(captured, self.relations)
         self.result_count = len(captured.body.results)
         marked, outputs = cut_into_stages(captured)
         self._graph = graph = expand_gradients(marked, sources_of(marked))
@@ -100,6 +109,7 @@ class Derivative:
         self._ends |= {x: self._values.index(x) for x in sources_of(graph)}
         self._saved: dict[Stage, list[Value]] = {}
         self._symbols: list[Symbol] = []
+        self._computed: dict[int, set[Value]] = {}
         flags: list[Value] = []
         for stage in self.stages:
             self._plan(stage, flags)
@@ -119,10 +129,13 @@ class Derivative:
         results = enumerate(captured.body.results)
         return {i for i, x in results if not custom_gradient.is_pylayers(x)} - related
 
+    def _stops(self, stage: Stage) -> dict[Value, int]:
+        return {x: i for x, i in self._ends.items() if i not in stage.outputs}
+
     def _sweep(self, stage: Stage, seeds: Sequence[int]) -> tuple[Block, dict[int, Cotangent]]:
         """A block that takes the seeds' gradients, and in it those of the stage's inputs."""
         graph, seeded = self._graph, [self._values[i] for i in seeds]
-        stops = {x: i for x, i in self._ends.items() if i not in stage.outputs}
+        stops = self._stops(stage)
         block = Block([Value(x.type) for x in seeded])
         with Builder(graph) as builder, builder.inside(block):
             sweep = Sweep(spread(graph.body.nodes, set(sources_of(graph))), self._tapes, stops)
@@ -141,22 +154,44 @@ class Derivative:
             stage.flags = {i: len(flags) + n for n, i in enumerate(uncertain)}
             flags += self._in_forward(block, uncertain.values())
         if len(stage.outputs) > 1:
-            self._flag_outputs(stage, flags)
+            self._find_dependencies(stage, flags)
         self._save(stage, self._needed(block, found))
         bound = [*self._graph.body.binds, *(s for n in self._graph.body.nodes for s in n.binds)]
         used = _symbols_used(self._closed(stage, block, found, bound))
         self._symbols += [s for s in bound if s in used and s not in self._symbols]
 
-    def _flag_outputs(self, stage: Stage, flags: list[Value]) -> None:
-        sources = set(sources_of(self._graph))
+    def _find_dependencies(self, stage: Stage, flags: list[Value]) -> None:
+        """Also flags the outputs that may depend on no input at all."""
+        graph, stops = self._graph, self._stops(stage)
+        sources, inputs = set(sources_of(graph)), {x for x in stops if stops[x] in stage.inputs}
+        plain = {i for i, passed in enumerate(graph.inputs) if not passed.minds_zeros}
+        is_masked = any(node.op is presence for node in graph.body.walk())
         for place in stage.outputs:
-            if sources.isdisjoint(sure_ancestors([self._values[place]])):
-                block, found = self._sweep(stage, [place])
-                with Builder(self._graph) as builder, builder.inside(block):
-                    flag = either(list(found.values())) if found else None
-                if flag is not None:
-                    stage.flags[place] = len(flags)
-                    flags += self._in_forward(block, [flag])
+            output = self._values[place]
+            possible = {stops[x] for x in inputs & ancestors([output], stops)}
+            sure = {stops[x] for x in inputs & sure_ancestors([output], stops) if not is_masked}
+            may_be_constant = sources.isdisjoint(sure_ancestors([output]))
+            stage.dependencies[place] = Dependencies(frozenset(possible), {})
+            if not (may_be_constant or possible - sure - plain):
+                continue
+            block, grads = self._sweep(stage, [place])
+            wanted = {i: x.reached for i, x in grads.items() if x.reached is not None}
+            wanted = {i: flag for i, flag in wanted.items() if i not in plain}
+            numbers = {i: len(flags) + n for n, i in enumerate(wanted)}
+            stage.dependencies[place] = Dependencies(frozenset(grads.keys() - wanted), numbers)
+            with Builder(graph) as builder, builder.inside(block):
+                flag = either(list(grads.values())) if grads and may_be_constant else None
+            if flag is not None:
+                stage.flags[place], wanted[place] = len(flags) + len(wanted), flag
+            flags += self._in_forward(block, wanted.values()) if wanted else []
+        shared = frozenset.intersection(*(x.always for x in stage.dependencies.values()))
+        stage.unshared = set(stage.inputs) - shared
+
+    def saved_from(self, stage: Stage, place: int) -> list[int]:
+        """Those of the stage's `derived` values that may be computed from one of its inputs."""
+        if place not in self._computed:
+            self._computed[place] = spread(self._graph.body.nodes, {self._values[place]})
+        return [i for i in stage.derived if self._saved[stage][i] in self._computed[place]]
 
     def _save(self, stage: Stage, needed: list[Value]) -> None:
         body = self._graph.body
@@ -228,7 +263,7 @@ class Derivative:
         reports: bool = False,
     ) -> Graph:
         """The block as a graph of its own, in which what was not saved is computed again."""
-        source, graph = self._graph, Graph(f"{self._graph.name}{BACKWARD}")
+        source, graph = self._graph, Graph(f"{self._graph.name}.backward")
         for symbol in symbols:
             graph.add_input(INTEGER, Input(is_number=True, symbol=symbol))
         with Builder(source) as builder, builder.inside(block):

@@ -5,7 +5,6 @@ Whatever else was computed from that tensor does not go through the result in th
 """
 
 from collections.abc import Collection, Iterable, Sequence
-from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple, TypeAlias
 
 from oarlock.graph import Block, Graph, Node, Value
@@ -47,17 +46,6 @@ def relations(graph: Graph, taped: Sequence[int]) -> list[tuple[int, int]]:
     ):
         return []
     return [(j, i) for i in earlier for j in earlier[i]]
-
-
-def in_order(pairs: Iterable[tuple[int, int]]) -> dict[int, list[int]] | None:
-    """For each result in the pairs, the earliest first, those before it. None for a cycle."""
-    earlier: dict[int, list[int]] = {}
-    for source, result in pairs:
-        earlier.setdefault(result, []).append(source)
-    try:
-        return {i: earlier.get(i, []) for i in TopologicalSorter(earlier).static_order()}
-    except CycleError:
-        return None
 
 
 def possible_twins(graph: Graph, values: Collection[Value]) -> dict[Value, set[Value]]:

@@ -3,7 +3,9 @@
 One node would do for most programs, but the tape can be seen. If one result is computed from
 another, then hooks on that one and `paddle.grad` by it must see all its gradient. And results
 that share nothing can each be given a `backward()` of their own. An input that is no plain leaf
-must not be reached from a result that does not depend on it, for it would have to get zeros.
+must not be reached from a result that does not depend on it, for it would have to get zeros. Nor
+must another result. What a cut cannot part, `runtime/training.py` does by giving a stage several
+nodes, each of which goes back over it.
 """
 
 from collections import defaultdict
@@ -79,9 +81,10 @@ def cut_into_stages(graph: Graph) -> tuple[Graph, list[list[int]]]:
 
 
 def _kinds(graph: Graph, results: list[Value]) -> dict[Value, frozenset[Value]]:
-    """For each result, the inputs that it depends on and that mind zeros."""
+    """For each result, the other results that it depends on, and such inputs as mind zeros."""
     pairs = zip(graph.body.params, graph.inputs, strict=True)
     minding = frozenset(param for param, passed in pairs if passed.minds_zeros)
+    minding |= {x for node in graph.body.nodes for x in carriers(node)}.intersection(results)
     return {x: minding and minding & ancestors([x]) for x in results}
 
 
