@@ -81,3 +81,14 @@ def test_paddle_grad_through_a_freed_graph_raises_eagers_error():
         y.backward()
         with pytest.raises(SystemError):
             paddle.grad(y, x)
+
+
+def test_a_nan_check_that_starts_between_the_passes():
+    y = compiled_sine()(leaf(3))
+    seed = paddle.full([3], float("nan"))
+    paddle.set_flags({"FLAGS_check_nan_inf": True})
+    try:
+        with pytest.raises(RuntimeError, match="NAN or INF"):
+            y.backward(seed)
+    finally:
+        paddle.set_flags({"FLAGS_check_nan_inf": False})

@@ -1,13 +1,60 @@
 """Keeps the gradients of a graph where eager's tape has them, when a call is not on that tape."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from oarlock.graph import Value, current_builder
+from oarlock.graph import Node, Value, current_builder
 from oarlock.host.kernels import kernel_named
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import Slot, call
+from oarlock.ops.calls import Slot, call, leaves
 from oarlock.ops.operands import Operand
+from oarlock.ops.traits import GETITEM, SETITEM
+
+
+class IntegerEdges(NamedTuple):
+    """The positions of a call's integer and bool inputs and outputs that gradients pass through.
+
+    A call has them as its attribute `integer_edges`, unless there are none.
+    """
+
+    inputs: tuple[int, ...] = ()
+    outputs: tuple[int, ...] = ()
+
+
+def is_inexact(value: Value) -> bool:
+    return value.dtype.is_float or value.dtype.is_complex
+
+
+def integer_edges(node: Node) -> IntegerEdges | None:
+    return node.attrs.get("integer_edges")
+
+
+def mark_integer_edges(node: Node, inputs: Sequence[int], outputs: Sequence[int]) -> None:
+    """Given the positions of the inputs and the outputs that are on the tape, of any dtype."""
+    edges = IntegerEdges(
+        tuple(i for i in inputs if not is_inexact(node.inputs[i])),
+        tuple(i for i in outputs if not is_inexact(node.outputs[i])),
+    )
+    if inputs and outputs and any(edges):
+        node.attrs["integer_edges"] = edges
+
+
+def mark_recorded_call(
+    node: Node, operands: Sequence[Any], is_taped: Sequence[bool], result: Any
+) -> None:
+    """`operands` has an Operand for each input that Paddle's tape may lead to from `result`.
+
+    A subscript gets no gradient. Nor do the indices that follow the values of `topk` pass any.
+    """
+    is_subscripted = node.attrs["kernel"].name in (GETITEM, SETITEM)
+    subscript = leaves(node.attrs["args"][1]) if is_subscripted else []
+    indices = {x.index for x in subscript if type(x) is Slot}
+    inputs = [i for i, x in enumerate(operands) if type(x) is Operand and not x.stop_gradient]
+    outputs = [i for i, taped in enumerate(is_taped) if taped]
+    if type(result) is tuple:
+        outputs = [i for i in outputs if i == 0 or is_inexact(node.outputs[i])]
+    mark_integer_edges(node, [i for i in inputs if i not in indices], outputs)
 
 
 def _may_carry_gradient(x: Operand) -> bool:
@@ -55,5 +102,7 @@ def on_tape_of(old: Operand, new: Operand) -> Operand:
     if _may_carry_gradient(old):
         kernel = kernel_named("overwritten")
         attrs = {"kernel": kernel, "args": (Slot(0), Slot(1)), "kwargs": {}, "results": (0,)}
-        value = current_builder().add(call, [old.value, value], [old.value.type], attrs).output
+        node = current_builder().add(call, [old.value, value], [old.value.type], attrs)
+        mark_integer_edges(node, [0], [0])
+        value = node.output
     return replace(old, value=value)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from oarlock import progress
+from oarlock import locks, progress
 from oarlock.graph import Graph, GraphFailure
-from oarlock.host import eager, gradients, tape
+from oarlock.host import eager, gradients, modes, tape
 from oarlock.runtime.collector import collecting_rarely
 from oarlock.runtime.relating import Relations
 from oarlock.runtime.remembering import remembered
@@ -47,7 +46,7 @@ class Training:
         self.forward = compile(derivative.forward)
         self._relations = Relations(graph, derivative.relations) if derivative.relations else None
         self._pullbacks: dict[Any, tuple[Program, list[int]]] = {}
-        self._lock = threading.RLock()
+        self._lock = locks.ForkSafeLock()
 
     def run(self, *inputs: Any) -> tuple[Any, ...] | None:
         derivative, was_enabled = self.derivative, eager.is_grad_enabled()
@@ -189,6 +188,7 @@ class _Pass:
         if len(results) > len(yields):
             flags = results[-1].tolist()
             found = {i: found[i] for i, is_reached in zip(yields, flags, strict=True) if is_reached}
+        modes.check_for_nan(found.values())
         return [found.get(place) for place in places]
 
     def _saved_on_tape(self, places: list[int], inputs: list[Any]) -> list[Any]:
