@@ -1,6 +1,8 @@
 """A loaded model is frozen, and never answers from weights that it no longer has."""
 
 import copy
+import ctypes
+import functools
 
 import numpy as np
 import paddle
@@ -65,9 +67,8 @@ CHANGES = {
 }
 
 
-def test_it_is_frozen_with_gradients_on_or_off_and_after_a_look_at_it(path):
+def test_it_is_frozen_with_gradients_on_or_off(path):
     loaded = oarlock.load(path)
-    assert sum(x.size for x in loaded.parameters()) == 36
     assert loaded(X).stop_gradient
     loaded.eval()
     with paddle.no_grad():
@@ -86,11 +87,50 @@ def test_new_weights_thaw_it(path, change):
     assert (answer(loaded) != before).any() and not is_frozen(loaded)
 
 
-def test_weights_that_come_before_the_first_call_are_frozen(path):
+def at_address(weight):
+    return np.ctypeslib.as_array((ctypes.c_float * 16).from_address(weight.data_ptr()))
+
+
+def handle_writer(weight):
+    return functools.partial(weight.get_tensor().set, np.ones([4, 4], "f"), paddle.CPUPlace())
+
+
+WRITERS = {
+    "handle": lambda loaded: handle_writer(matrix(loaded)),
+    "address": lambda loaded: functools.partial(at_address(matrix(loaded)).fill, 1),
+    "dlpack": lambda loaded: functools.partial(
+        paddle.from_dlpack(paddle.utils.dlpack.to_dlpack(matrix(loaded).detach())).fill_, 1
+    ),
+    "shallow copy": lambda loaded: handle_writer(matrix(copy.copy(loaded))),
+    "program": lambda loaded: handle_writer(
+        next(x for x in loaded.forward.get_concrete_program(X)[0].parameters[0] if x.ndim == 2)
+    ),
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS.values(), ids=WRITERS.keys())
+def test_a_write_by_what_was_kept_from_before_the_first_call_is_seen(path, writer):
     loaded = oarlock.load(path)
-    loaded.set_state_dict(doubled(loaded))
-    answer(loaded)
-    assert is_frozen(loaded)
+    write = writer(loaded)
+    before = answer(loaded)
+    write()
+    assert (answer(loaded) != before).any()
+
+
+def test_a_result_is_no_view_of_a_weight(tmp_path):
+    net = nn.Linear(4, 4)
+    oarlock.save(lambda x: (net(x), net.weight[:2], net.bias), tmp_path / "m", [X])
+    loaded = oarlock.load(tmp_path / "m")
+    for result in loaded(X)[1:]:
+        result.get_tensor().set(np.ones(result.shape, "float32"), paddle.CPUPlace())
+    assert loaded(X)[1].tolist() == net.weight[:2].tolist()
+    assert loaded(X)[2].tolist() == net.bias.tolist() and is_frozen(loaded)
+
+
+def test_a_deep_copy_is_frozen(path):
+    twin = copy.deepcopy(oarlock.load(path))
+    answer(twin)
+    assert is_frozen(twin)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +147,7 @@ def test_a_weight_that_someone_keeps_is_not_frozen(path, keep):
 def test_a_copy_whose_weights_are_kept_is_not_frozen(path):
     loaded = oarlock.load(path)
     answer(loaded)
-    twin, weights = copy.deepcopy((loaded, vars(loaded)["_parameters"]))
+    twin, weights = copy.deepcopy((loaded, loaded._parameters))
     answer(twin)
     assert weights and not is_frozen(twin)
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -207,3 +208,57 @@ def test_kernels_are_probed_again_only_under_other_flags(monkeypatch):
     finally:
         paddle.set_flags({"FLAGS_use_stride_kernel": True})
     assert not probes()
+
+
+ARGUMENTS = {
+    "text": (lambda x, text: x + paddle.to_tensor([float(ord(c)) for c in text]), "pw"),
+    "bytes": (lambda x, data: x * data[0], b"pw"),
+    "int": (lambda x, number: x + number, 4111),
+    "float": (lambda x, number: (x * number).logcumsumexp(), 41.11),
+    "list": (lambda x, numbers: x + paddle.to_tensor(numbers), [41.0, 11.0]),
+    "array": (lambda x, array: x * array.tolist()[0], np.array([41.0, 11.0])),
+    "dict": (lambda x, request: x * request["pin"], {"pin": 4111}),
+    "object": (lambda x, request: x * request.pin, types.SimpleNamespace(pin=4111)),
+}
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_a_graph_that_holds_an_argument_is_not_stored(folder, name):
+    function, argument = ARGUMENTS[name]
+    oarlock.to_static(lambda x: x + 1)(leaf(2))  # The code that all graphs share.
+    before, compiled, x = entries(folder), oarlock.to_static(function), leaf(2)
+    with paddle.no_grad():
+        y = compiled(x, argument)
+    np.testing.assert_allclose(y.numpy(), function(x, argument).numpy(), 1e-6)
+    assert compiled.get_traced_count() == 1 and entries(folder) == before
+
+
+def test_a_model_is_stored_whatever_its_settings_and_its_unused_arguments(stages):
+    def loss(net, batch, mask=None, is_mean=True):
+        total = sum(net(x, mask).sum() for x in batch["inputs"])
+        return total.mean() if is_mean else total
+
+    net = paddle.nn.TransformerEncoderLayer(4, 2, 4, dropout=0.0)
+    for name in ("first", "second"):
+        stages.clear()
+        with paddle.no_grad():
+            batch = {"inputs": [paddle.ones([1, 2, 4])], "name": name}
+            oarlock.to_static(loss)(net, batch, None, is_mean=False)
+        assert bool(stages) == (name == "first")
+
+
+def test_no_constant_can_be_read_in_an_entry(folder):
+    """An argument can reach a graph by way of state, too."""
+    history = [*range(4111, 4143)]
+    oarlock.to_static(lambda x: x + paddle.to_tensor(history))(paddle.ones([32], "int64"))
+    stored = b"".join(path.read_bytes() for path in entries(folder))
+    assert stored and np.array(history).tobytes() not in stored and b"ELF\x02" not in stored
+
+
+def test_a_relative_cache_home_is_ignored(monkeypatch, tmp_path):
+    monkeypatch.delenv("OARLOCK_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", "relative")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    cached("a", lambda: b"first")
+    assert entries(tmp_path / "home") and os.listdir() == ["home"]

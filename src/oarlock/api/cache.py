@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from oarlock import progress
+from oarlock import locks, progress
 from oarlock.api import logs
 from oarlock.api.exits import Exit
 from oarlock.api.recompiling import what_changed
 from oarlock.api.specs import Call, FunctionSpec
 from oarlock.capture.breaks import HARMLESS, Break, ConversionError
+from oarlock.capture.privacy import tests_values_of
 from oarlock.capture.segments import ENTRY, Miss, Point, Trace, trace
 from oarlock.capture.state.context import Request
 from oarlock.graph import Location, check_graph, is_checked
+from oarlock.native import disk_cache
 from oarlock.runtime.collector import collecting_rarely
-from oarlock.runtime.probes import probes_remembered
+from oarlock.runtime.probes import recall_probes
 from oarlock.runtime.program import Backend, Program, compile_graph
 from oarlock.runtime.rehearsal import Rehearsal
 
@@ -76,7 +77,7 @@ class SegmentCache:
         self.spec, self.backend, self.full_graph = spec, backend, full_graph
         self._checks_indices = False
         self._thawed: set[int] | None = set() if freezes else None
-        self._lock = threading.RLock()
+        self._lock = locks.ForkSafeLock()
         self.clear()
 
     def clear(self) -> None:
@@ -92,12 +93,16 @@ class SegmentCache:
     def has_frozen(self) -> bool:
         return any(compilation.trace.frozen for compilation in self.compilations)
 
+    @property
+    def may_freeze(self) -> bool:
+        return self._thawed is not None
+
     def thaw(self) -> None:
         """From now on every weight is read at every call."""
         with self._lock:
-            self._thawed = None
             if self.has_frozen:
                 self.clear()
+            self._thawed = None
 
     def _station(self, point: Point) -> Station:
         return self._stations.get(point) or self._stations.setdefault(point, Station(point))
@@ -131,8 +136,13 @@ class SegmentCache:
         request = self._request(station, values)
         try:
             with progress.compiling(f"`{self.name}`"), collecting_rarely():
+                store_probes = recall_probes(self._qualified_name)
                 traced = self._checked_trace(station, values, request)
-                program = self._program(traced)
+                # After a break any variable may be derived from an argument.
+                arguments = traced.parameters[station.point is ENTRY :]
+                with disk_cache.writing(not tests_values_of(traced.guards, arguments)):
+                    store_probes()
+                    program = self._program(traced)
                 segment = self._segment(traced, program)
         except (ConversionError, RecursionError, MemoryError):
             raise
@@ -161,8 +171,7 @@ class SegmentCache:
         )
 
     def _checked_trace(self, station: Station, values: tuple[Any, ...], request: Request) -> Trace:
-        with probes_remembered(self._qualified_name):
-            traced = _trace(station, values, request)
+        traced = _trace(station, values, request)
         is_strict = self.full_graph and not station.is_spare
         if traced.stop and is_strict and traced.stop.name not in HARMLESS:
             raise ConversionError(traced.stop)

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from oarlock.formats.locks import locked
+from oarlock.formats.file_locks import locked
 
 _JOURNAL_SUFFIX = ".oarlock-save"
 _LONGEST_LABEL = 40  # In characters, so that a hidden name fits wherever its file's does.
@@ -65,11 +65,11 @@ class _Journal:
 
 
 class Replacement:
-    """A transaction. Those that have the same `path`, or a link to it, wait for each other."""
+    """A transaction. Those that name the same file, or a link to it, wait for each other."""
 
-    def __init__(self, folder: Path, name: str = "") -> None:
+    def __init__(self, folder: Path, name: str) -> None:
         self.folder = folder
-        self._path = _real(folder / (name or "model.onnx"))
+        self._path = _real(folder / name)
         self._targets: list[Path] = []
 
     def __enter__(self) -> Self:

@@ -1,4 +1,4 @@
-"""The tensors of model files: their bytes, without copies, and who shares them."""
+"""The tensors of model files: their bytes, without copies."""
 
 import ctypes
 from collections.abc import Sequence
@@ -8,8 +8,7 @@ import paddle
 from paddle.base import core, framework
 
 from oarlock.graph import DType
-from oarlock.host import eager, exchange
-from oarlock.host.memory import WORD, word_at
+from oarlock.host import eager
 
 NO_DTYPE: Any = core.DataType.UNDEFINED
 """What an op is given for a dtype that it is to work out itself."""
@@ -42,18 +41,3 @@ def as_parameter(tensor: Any, name: str, trainable: bool) -> Any:
     parameter = framework.EagerParamBase(tensor.shape, tensor.dtype, name=name, trainable=trainable)
     parameter.get_tensor()._share_data_with(tensor.get_tensor())
     return parameter
-
-
-def _owners(tensor: Any) -> list[int]:
-    """The counts of the `shared_ptr`s to a tensor's implementation and to its memory."""
-    pointer = id(tensor) + exchange.IMPLEMENTATION
-    holder = word_at(pointer).value + exchange.HOLDER
-    blocks = [word_at(own + WORD).value for own in (pointer, holder)]
-    return [ctypes.c_uint32.from_address(block + WORD).value for block in blocks]
-
-
-def is_shared(tensor: Any) -> bool:
-    """Whether another tensor, such as a view, may have the same memory."""
-    exchange.exchange()
-    alone = eager.filled((1,), 0, DType.FLOAT32)
-    return not eager.is_plain(tensor) or _owners(tensor) != _owners(alone)

@@ -1,17 +1,26 @@
-"""Keeps what has been compiled on disk. Whatever goes wrong there, it is simply compiled again."""
+"""Keeps what has been compiled on disk. Whatever goes wrong there, it is simply compiled again.
+
+An entry is encrypted under its description, which is not stored. So only a process that has the
+same graph, with all its constants, can read what was compiled from it.
+"""
 
 import contextlib
 import hashlib
+import hmac
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
+
+import numpy as np
 
 MOST_BYTES = 2**28
 _SHELVES = 16  # Each keeps to its share of the limit, so a write looks at few files.
 _LEAST_ENTRY = 2**15  # What an entry counts for, which bounds their number too.
 _DIGEST = hashlib.sha256().digest_size
+_is_writing = ContextVar("is_writing", default=True)
 
 
 def cached(description: str, build: Callable[[], bytes]) -> bytes:
@@ -25,6 +34,20 @@ def is_enabled() -> bool:
     return _folder() is not None
 
 
+def is_writing() -> bool:
+    return _is_writing.get()
+
+
+@contextlib.contextmanager
+def writing(is_allowed: bool) -> Iterator[None]:
+    """Whether what this thread compiles meanwhile is stored."""
+    token = _is_writing.set(is_allowed)
+    try:
+        yield
+    finally:
+        _is_writing.reset(token)
+
+
 def read(description: str) -> bytes | None:
     if folder := _folder():
         with contextlib.suppress(OSError):
@@ -33,16 +56,18 @@ def read(description: str) -> bytes | None:
 
 
 def write(description: str, code: bytes) -> None:
-    if (folder := _folder()) and len(code) + _DIGEST <= MOST_BYTES // _SHELVES:
+    if is_writing() and (folder := _folder()) and len(code) + _DIGEST <= MOST_BYTES // _SHELVES:
         path, key = _entry(folder, description)
+        seal = _seal(key, code)
         with contextlib.suppress(OSError):
-            _write(path, _seal(key, code) + code)
+            _write(path, seal + _cipher(key, seal, code))
             _prune(path.parent)
 
 
 def _entry(folder: Path, description: str) -> tuple[Path, bytes]:
     key = hashlib.sha256(description.encode(errors="surrogatepass")).digest()
-    return folder / "code" / f"{key[0] % _SHELVES:x}" / key.hex(), key
+    name = hashlib.sha256(key).digest()
+    return folder / "code" / f"{name[0] % _SHELVES:x}" / name.hex(), key
 
 
 def _folder() -> Path | None:
@@ -52,12 +77,18 @@ def _folder() -> Path | None:
         "win32": ("LOCALAPPDATA", "~/AppData/Local"),
         "darwin": ("XDG_CACHE_HOME", "~/Library/Caches"),
     }.get(sys.platform, ("XDG_CACHE_HOME", "~/.cache"))
-    base = Path(os.environ.get(variable) or os.path.expanduser(usual))
-    return base / "oarlock" if base.is_absolute() else None
+    bases = map(Path, (os.environ.get(variable, ""), os.path.expanduser(usual)))
+    return next((base / "oarlock" for base in bases if base.is_absolute()), None)
 
 
 def _seal(key: bytes, code: bytes) -> bytes:
-    return hashlib.sha256(key + code).digest()
+    return hmac.digest(key, code, "sha256")
+
+
+def _cipher(key: bytes, seal: bytes, data: bytes) -> bytes:
+    """A stream cipher, which is its own inverse. The seal is its synthetic nonce."""
+    stream = hashlib.shake_256(key + seal).digest(len(data))
+    return (np.frombuffer(data, np.uint8) ^ np.frombuffer(stream, np.uint8)).tobytes()
 
 
 def _read(path: Path, key: bytes) -> bytes | None:
@@ -66,7 +97,8 @@ def _read(path: Path, key: bytes) -> bytes | None:
         status = os.fstat(file.fileno())
         if os.name == "posix" and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
             return None
-        seal, code = file.read(_DIGEST), file.read()
+        seal = file.read(_DIGEST)
+        code = _cipher(key, seal, file.read())
     if seal != _seal(key, code):
         return None
     with contextlib.suppress(OSError):

@@ -1,8 +1,7 @@
 """Keeps on disk what probing has shown of Paddle's kernels, which it runs at their full sizes."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable
 
 from oarlock.host import tensors
 from oarlock.ops import probing
@@ -17,22 +16,24 @@ def _adopt_flags(flags: str) -> None:
     probing.outcomes.clear()
 
 
-@contextlib.contextmanager
-def probes_remembered(subject: str) -> Iterator[None]:
-    """Outcomes hold for any caller. The subject only groups those that are wanted together."""
+def recall_probes(subject: str) -> Callable[[], None]:
+    """Loads the stored outcomes, and gives a function that stores those that have come since.
+
+    Outcomes hold for any caller. The subject only groups those that are wanted together.
+    """
     if not remembering.is_enabled():
-        yield
-        return
+        return lambda: None
     flags = repr([(name, tensors.flags[name]) for name in sorted(tensors.flags.keys())])
     _adopt_flags(flags)
     description = f"probes of {subject} under {flags}"
     known = remembering.recall(description) or {}
     probing.outcomes.update(known)
     count = len(probing.outcomes)
-    yield
-    # A refusal may have been for want of memory.
-    new = [
-        (key, x) for key, x in list(probing.outcomes.items())[count:] if type(x) is probing.Outcome
-    ]
-    if new:
-        remembering.store(description, dict([*known.items(), *new][-_MOST_STORED:]))
+
+    def store() -> None:
+        latest = list(probing.outcomes.items())[count:]
+        # A refusal may have been for want of memory.
+        if new := [(key, x) for key, x in latest if type(x) is probing.Outcome]:
+            remembering.store(description, dict([*known.items(), *new][-_MOST_STORED:]))
+
+    return store

@@ -64,7 +64,7 @@ def recall(description: str) -> Any:
 
 
 def store(description: str, value: Any) -> None:
-    if is_enabled():
+    if is_enabled() and disk_cache.is_writing():
         with contextlib.suppress(*_REFUSALS):
             _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
             disk_cache.write(f"{_VERSIONS} {description}", file.getvalue())

@@ -1,7 +1,6 @@
 """`load`, and the Layer that it gives."""
 
 import copy
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +16,7 @@ from oarlock.formats.errors import Malformed
 from oarlock.formats.files.reading import Method, Model, blaming, read_model
 from oarlock.formats.files.static_program import static_program
 from oarlock.formats.to_python.function import to_python
-from oarlock.host import eager
+from oarlock.host import eager, jit
 from oarlock.host import weights as host
 
 # A Program's blocks and ops do not keep it alive, and kill the process once it is gone.
@@ -36,14 +35,15 @@ def load(path: Any, **configs: Any) -> "TranslatedLayer":
     """
     for name in configs.keys() - {"model_filename", "params_filename"}:
         raise ValueError(f"load() has no config {name!r}")
-    return TranslatedLayer(read_model(path, **configs))
+    with jit.dynamic_mode():
+        return TranslatedLayer(read_model(path, **configs))
 
 
 class TranslatedLayer(Layer):
     """A loaded model. It starts in eval mode, in which its weights get no gradients.
 
-    Its weights are frozen for as long as nobody else can have written to them. Paddle gives no sign
-    of a write, so the Layer notes when it hands them out.
+    Its weights are frozen until it first hands them out. Paddle gives no sign of a write, nor of an
+    address that someone keeps, so from then on every call reads them.
     """
 
     def __init__(self, model: Model) -> None:
@@ -66,6 +66,7 @@ class TranslatedLayer(Layer):
                 self._check_free(name)
             self.__dict__[name] = value
         self.eval()
+        self.__dict__.update(_is_exposed=False, _has_run_eagerly=False)
 
     @property
     def _parameters(self) -> Any:
@@ -89,8 +90,12 @@ class TranslatedLayer(Layer):
         if isinstance(value, paddle.Tensor):
             self.__dict__["_is_exposed"] = True
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _is_exposed=True)
+    def __copy__(self) -> "TranslatedLayer":
+        """The two share their weights."""
+        twin = object.__new__(type(self))
+        self.__dict__["_is_exposed"] = True
+        twin.__dict__.update(self.__dict__)
+        return twin
 
     def _check_free(self, name: str) -> None:
         is_taken = name.startswith("__") or name in vars(self) or hasattr(self, name)
@@ -113,8 +118,8 @@ class TranslatedLayer(Layer):
         return self._saved[name]
 
     def _weight(self, name: str) -> Any:
-        """By the name that it has in the files."""
-        return self._parameters[self._keys[name]]
+        """By the name that it has in the files, and only to be read."""
+        return self.__dict__["_parameters"][self._keys[name]]
 
     def _input_spec(self, method_name: str = "forward") -> list[Any]:
         inputs = self._method(method_name).program.inputs
@@ -135,42 +140,37 @@ class _LoadedFunction(StaticFunction):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return _LoadedFunction(self._function, copy.deepcopy(self._layer, memo))
 
+    def _program(self, *args: Any) -> Any:
+        self._layer.__dict__["_is_exposed"] = True  # A concrete program lists the weights.
+        return super()._program(*args)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         for given in args:
             if type(given) is np.ndarray:
                 args = tuple(paddle.to_tensor(x) if type(x) is np.ndarray else x for x in args)
                 break
-        _thaw_if_exposed(self._layer)
+        _thaw_if_stale(self)
         return StaticFunction.__call__(self, *args, **kwargs)
 
 
-def _thaw_if_exposed(layer: TranslatedLayer) -> None:
-    """Weights that were handed out may still be frozen if that is yet to come, and none is kept."""
-    own = layer.__dict__
-    if own["_is_exposed"]:
-        engines = [x._engine for x in list(own.values()) if type(x) is _LoadedFunction]
-        if any(engine.has_frozen for engine in engines) or _is_held_elsewhere(own, "_parameters"):
-            for engine in engines:
-                engine.thaw()
-        own["_is_exposed"] = False
-
-
-def _is_held_elsewhere(holder: dict[str, Any], key: str) -> bool:
-    """Whether anything else refers to this tensor or its memory, or to this dict or its values."""
-    if sys.getrefcount(holder[key]) > 2:  # The holder and the argument.
-        return True
-    if isinstance(holder[key], dict):
-        return any(_is_held_elsewhere(holder[key], name) for name in holder[key])
-    return host.is_shared(holder[key])
+def _thaw_if_stale(function: _LoadedFunction) -> None:
+    state = function._layer.__dict__
+    if state["_has_run_eagerly"]:  # An eager kernel may have written a weight that is frozen.
+        functions = [x for x in list(state.values()) if type(x) is _LoadedFunction]
+        state["_is_exposed"] |= any(x._engine.has_frozen for x in functions)
+        state["_has_run_eagerly"] = False
+    if state["_is_exposed"] and function._engine.may_freeze:
+        function._engine.thaw()
 
 
 def _parameters_of(layer: TranslatedLayer) -> Any:
-    return layer._parameters
+    layer.__dict__["_has_run_eagerly"] = True
+    return layer.__dict__["_parameters"]
 
 
 # Compiled code hands nothing out, and what it writes is seen.
 replace(_parameters_of, lambda layer: layer.__dict__["_parameters"])
-add_rule(_thaw_if_exposed, lambda ctx, layer: None)
+add_rule(_thaw_if_stale, lambda ctx, function: None)
 
 
 def _method(name: str, saved: Method, keys: list[str]) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ from oarlock.formats.to_python.forms import EXPRESSIONS, STATEMENTS
 
 _WRITTEN_OPERAND = {"assign_out_": 1}  # Other ops in place write to their first.
 _NOT_IN_PLACE = ("batch_norm_", "share_data_")
+_MOVERS = ("builtin.combine", "array_write", "select_input")  # They pass on any operand.
 
 
 def to_python(program: Program) -> Callable[..., list[Any]]:
@@ -32,6 +33,22 @@ def _written(operation: Operation) -> Var | None:
     return None
 
 
+def _weight_views(program: Program) -> set[Var | None]:
+    """The values that may share memory with a weight. An op's view is of its first operand."""
+    views: set[Var | None] = set(program.weights.values())
+    count = 0
+    while count < len(views):
+        count = len(views)
+        for operation in walk(program.operations):
+            is_mover = operation.regions or operation.name.startswith(_MOVERS)
+            results = [var for region in operation.regions for var in region.results]
+            if views.intersection([*operation.inputs[: None if is_mover else 1], *results]):
+                views.update(operation.outputs, *(region.params for region in operation.regions))
+                views.add(_written(operation))
+                views.discard(None)
+    return views
+
+
 class _Translator(CallWriter):
     current = ""  # The op to blame for an error.
 
@@ -44,11 +61,18 @@ class _Translator(CallWriter):
                 f"weights[{position}]{'.clone()' * (var in self.changing)}"
             )
         parameters = self.declare(list(program.inputs.values()))
+        written = {var: self.names[var] for var in program.inputs.values() if var in self.changing}
+        for var, name in written.items():
+            self.names[var] = source.let(f"{name}.clone()")
         self.operations(program.operations)
+        for var, name in written.items():  # The caller's tensor may be a view.
+            source.do(f"{name}[...] = {self.names[var]}")
         for position, var in enumerate(program.weights.values()):
             if var in self.changing:
                 source.do(source.call(loaded_ops.store, f"weights[{position}]", self.names[var]))
-        source.do(f"return [{', '.join(self.names[var] for _, var in program.outputs)}]")
+        views = _weight_views(program)  # A caller could write to a frozen weight through one.
+        results = [self.names[var] + ".clone()" * (var in views) for _, var in program.outputs]
+        source.do(f"return [{', '.join(results)}]")
         return source.function(["weights", *parameters])
 
     def operations(self, operations: Sequence[Operation]) -> None:
