@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,12 +18,11 @@ from oarlock.api.specs import (
     map_arguments,
     specs_in,
 )
-from oarlock.capture.breaks import UNTRACED_ARM, ConversionError
+from oarlock.capture.breaks import ConversionError
 from oarlock.capture.state.context import Request
 from oarlock.capture.whole import WholeTrace, trace_whole
 from oarlock.graph import Graph, Symbol, TensorType, Value
 from oarlock.host import eager
-from oarlock.ops import primitives as p
 
 # Sizes to try for a free first axis, and for other free axes. Images start large: a map that the
 # strides have shrunk to one pixel would have the trace assume that it always is.
@@ -90,7 +88,9 @@ def trace_from_specs(
             id(tensor): frozenset(axis for axis, size in enumerate(own.shape) if is_free(size))
             for tensor, own in zip(given, declared, strict=True)
         }
-        request = Request({}, free_axes, spec.positional_names, name, sizes_are_free=True)
+        least = 0 if for_saving else 1
+        names = spec.positional_names
+        request = Request({}, free_axes, names, name, sizes_are_free=True, least_size=least)
         try:
             traced = trace_whole(function, (*bound, *args), kwargs, request)
         except ConversionError as error:
@@ -98,16 +98,8 @@ def trace_from_specs(
             run = functools.partial(Engine.careful(spec).run, function, (*bound, *args), kwargs)
             failures.append(_Failure(error, sum(int(x.size) for x in given), run))
         else:
-            if for_saving:
-                _warn_of_untraced_arms(traced.graph)
             return _described(traced, given, declared)
     raise _most_telling(failures)
-
-
-def _warn_of_untraced_arms(graph: Graph) -> None:
-    for node in graph.body.walk():
-        if node.op is p.check and node.attrs["message"].startswith(UNTRACED_ARM):
-            warnings.warn(f"{node.location}: {node.attrs['message']}", RuntimeWarning, stacklevel=1)
 
 
 def _refuse_hidden_inputs(nest: Any, for_saving: bool) -> None:
@@ -185,7 +177,7 @@ def _described(traced: WholeTrace, given: list[Any], declared: list[InputSpec]) 
 
 
 def _type_of(spec: InputSpec) -> TensorType:
-    shape = tuple(Symbol(2, low=1).size if is_free(size) else size for size in spec.shape)
+    shape = tuple(Symbol(2).size if is_free(size) else size for size in spec.shape)
     dtype = eager.dtype_of(spec.dtype)
     assert dtype is not None
     return TensorType(dtype, shape)

@@ -25,9 +25,6 @@ REMEDIES = {
     "internal-error": "Please report this. The code runs eagerly, so its result is right.",
 }
 
-UNTRACED_ARM = "the model needs sizes that avoid an arm, where with made-up sizes "
-"""Starts the message of a check that stands for an arm which a saved model lacks."""
-
 HARMLESS = frozenset({"raises", "overlapping-inputs", "gradient-varies"})
 """These depend on the call rather than on the code, so `full_graph=True` lets them pass."""
 

@@ -53,14 +53,16 @@ class Tracer(Machine):
             self.frames[-1].stack.append(ctx.narrowed(result) if type(result) is Choice else result)
 
     def _refuse_fixed_sizes(self, made: Tail) -> None:
-        conditions = self.ctx.graph.conditions
-        for condition in conditions[self._conditions_seen :]:
-            if condition.relation == "==" and len(sizes.symbols_in(condition)) == 1:
-                doubled = {symbol: symbol.hint * 2 for symbol in sizes.symbols_in(condition)}
-                if not condition.evaluate(doubled):
+        conditions = self.ctx.builder.required
+        fresh, self._conditions_seen = conditions[self._conditions_seen :], len(conditions)
+        for condition in fresh:
+            symbols = sizes.symbols_in(condition)
+            is_on_input = len(symbols) == 1 and symbols <= set(self.ctx.graph.body.binds)
+            if condition.relation == "==" and is_on_input and condition.evaluate():
+                others = [{s: n} for s in symbols for n in (s.hint * 2, s.hint - 1) if n > 0]
+                if others and not any(map(condition.evaluate, others)):
                     reason = "this line works for only one value of a size that was declared free"
                     raise Stop(Unsupported("varying-value", reason), made)
-        self._conditions_seen = len(conditions)
 
     def make(self, pending: Tail) -> None:
         """Makes a call outside of any step."""

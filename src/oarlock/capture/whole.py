@@ -8,6 +8,7 @@ from typing import Any
 from paddle.distributed.fleet.meta_parallel import RNGStatesTracker
 
 from oarlock.capture.breaks import Break, ConversionError
+from oarlock.capture.control import arm_sizes
 from oarlock.capture.rules.table import FOLLOW, rule
 from oarlock.capture.segments import ENTRY, Segment, attempts
 from oarlock.capture.state import dicts, kinds, layout, lists, numbers, tensors
@@ -46,6 +47,8 @@ def trace_whole(function: Any, args: tuple[Any, ...], kwargs: Any, request: Requ
             raising_kernels.update(ctx.lessons.raising_kernels)
             raise ConversionError(ending.stop)
         results: list[Value] = []
+        if request.least_size == 0:
+            arm_sizes.annotate(ctx)
         structure = _structure(ctx, ending.result, results)
         if len(ctx.input_tensors) != len(ctx.graph.inputs):
             reason = "the graph depends on a number that Python computes anew for each call"

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 from oarlock.graph.ir import OPS, Block, Graph, Location, Node, Op, Value
+from oarlock.graph.premises import Premises
 from oarlock.graph.sizes import Condition, Symbol, symbols_in
 from oarlock.graph.types import Type
 
@@ -37,6 +38,9 @@ class Builder:
         self.location: Location | None = None
         self.is_strict = False  # In an arm, of a graph that no other will stand in for.
         self.witness: Witness | None = None
+        self.premises = Premises()
+        self.displaced: dict[Symbol, int] = {}  # The hints that those of the premises replace.
+        self.required: list[Condition] = []  # On any path.
 
     def __enter__(self) -> Builder:
         self._token = _current.set(self)
@@ -52,6 +56,14 @@ class Builder:
             yield block
         finally:
             self.block = outer
+
+    def assume(self, premises: Premises) -> None:
+        """Puts these in the place of the present premises, and their hints on the symbols."""
+        for symbol, hint in self.displaced.items():
+            symbol.expect(hint)
+        self.premises, self.displaced = premises, {s: s.hint for s in premises.hints}
+        for symbol, hint in premises.hints.items():
+            symbol.expect(hint)
 
     def add(
         self,
@@ -90,11 +102,12 @@ class Builder:
         """Makes the graph refuse, or fail on, every run in which the condition is false."""
         if condition.decided() or condition in self.graph.conditions:
             return
+        if self.premises.imply(condition):
+            return
+        self.required.append(condition)
         # An arm that is not taken must not keep the graph from serving other inputs.
-        symbols = symbols_in(condition)
-        fixes_size = condition.relation == "==" and len(symbols) == 1
-        is_local = self.is_strict and not fixes_size
-        if condition.evaluate() and symbols <= set(self.graph.body.binds) and not is_local:
+        is_on_inputs = symbols_in(condition) <= set(self.graph.body.binds)
+        if condition.evaluate() and is_on_inputs and not self.is_strict:
             self.graph.conditions.append(condition)
         else:
             self.add(OPS["require"], [], [], {"condition": condition})

@@ -54,9 +54,23 @@ class Rewriter:
             new.results = self.inline(block)
         return new
 
+    def copy_block_of(self, node: Node, block: Block) -> Block:
+        """A block of a saved model is rewritten under the premises that it was traced with."""
+        if "premises" not in node.attrs:
+            return self.copy_block(block)
+        builder = self.builder
+        premises, is_strict = builder.premises, builder.is_strict
+        builder.assume(node.attrs["premises"][node.blocks.index(block)])
+        builder.is_strict = True
+        try:
+            return self.copy_block(block)
+        finally:
+            builder.assume(premises)
+            builder.is_strict = is_strict
+
     def copy(self, node: Node, blocks: Sequence[Block] | None = None) -> list[Value]:
         if blocks is None:
-            blocks = [self.copy_block(block) for block in node.blocks]
+            blocks = [self.copy_block_of(node, block) for block in node.blocks]
         self.builder.location = node.location
         inputs, types = self.mapped(node.inputs), [output.type for output in node.outputs]
         return self.builder.add(node.op, inputs, types, node.attrs, blocks, node.binds).outputs

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from oarlock.capture.breaks import UNTRACED_ARM, Break, GuessRefused, Unsupported
+from oarlock.capture.breaks import Break, GuessRefused, Unsupported
+from oarlock.capture.control import arm_sizes
 from oarlock.capture.control.branches import Disagreement, close
 from oarlock.capture.control.guessing import guess_again, raises_surely
 from oarlock.capture.control.tree import RAISES, Outcome, Path, Split, Tree, ancestors, serials
@@ -93,8 +94,12 @@ class Exploration:
                 self._advance(path)
         if self.tree.root is None:
             return []
+        return self._close(self.tree.root)
+
+    def _close(self, node: Path | Split) -> list[Outcome]:
         self._suspend()
-        return close(self.ctx, self.tree.root)
+        arm_sizes.enter(self.ctx, node)
+        return close(self.ctx, node)
 
     # Running one path
 
@@ -112,6 +117,7 @@ class Exploration:
             ctx.heap.end_forks()
         self.current, ctx.facts, ctx.builder.block = path, path.facts, path.block
         ctx.builder.is_strict = ctx.request.sizes_are_free and path.block is not ctx.graph.body
+        arm_sizes.enter(ctx, path)
         ctx.machine.frames = path.state.frames
 
     def _advance(self, path: Path) -> None:
@@ -145,11 +151,13 @@ class Exploration:
 
     def _break_under_fork(self, path: Path, cause: Unsupported, call: Tail) -> None:
         top = path.state.frames[-1]
-        if isinstance(cause, GuessRefused) and guess_again(self.ctx, path):
+        is_made_up = isinstance(cause, GuessRefused) and self.ctx.request.sizes_are_free
+        retry = arm_sizes.try_others if is_made_up else guess_again
+        is_sure = arm_sizes.are_forced(path) if is_made_up else raises_surely(path, cause)
+        if isinstance(cause, GuessRefused) and retry(self.ctx, path):
             path.retry = call
-        elif _is_doomed(top, top.pc - 1) or (cause.name == "raises" and raises_surely(path, cause)):
-            is_made_up = isinstance(cause, GuessRefused) and self.ctx.request.sizes_are_free
-            self._end(path, UNTRACED_ARM * is_made_up + cause.reason)
+        elif _is_doomed(top, top.pc - 1) or (cause.name == "raises" and is_sure):
+            self._end(path, cause.reason)
         else:
             self._give_up(path, describe(self.ctx, cause))
 
@@ -256,6 +264,8 @@ class Exploration:
         self._refuse_excess(path, split)
         self._suspend()
         self.tree.fork(path, split, fork, call)
+        if ctx.request.sizes_are_free:
+            arm_sizes.choose(ctx, split)
 
     def _refuse_excess(self, path: Path, split: Split) -> None:
         """Some programs fork without end, or double their paths at every step."""
@@ -278,8 +288,7 @@ class Exploration:
     def _gather(self, twins: list[Path]) -> None:
         chains = [ancestors(path) for path in twins]
         top = next(split for split in chains[0] if all(split in chain for chain in chains))
-        self._suspend()
-        self._replace(top, close(self.ctx, top), top.site)
+        self._replace(top, self._close(top), top.site)
 
     def _replace(self, old: Path | Split, outcomes: list[Outcome], site: Site) -> None:
         for path, _ in outcomes:

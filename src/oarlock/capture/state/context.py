@@ -12,7 +12,8 @@ from oarlock.capture.interpreter.frames import Frame, Routine
 from oarlock.capture.state.guards import Guards
 from oarlock.capture.state.heap import Heap
 from oarlock.capture.state.values import Choice, Origin, Storage, SymbolicTensor, may_be_absent
-from oarlock.graph import Builder, Graph, Location, Symbol, Value
+from oarlock.graph import Block, Builder, Graph, Location, Symbol, Value
+from oarlock.graph.premises import Premises
 from oarlock.ops import primitives as p
 from oarlock.ops.operands import Operand
 
@@ -98,6 +99,7 @@ class Context:
         self.builder = Builder(self.graph)
         self.machine: Any = None
         self.facts: dict[Hashable, Any] = {}  # What the forks of this path have settled.
+        self.premises: dict[Block, Premises] = {}  # Those that each block was traced under.
         self.calls = 0  # Frames so far.
         self.work = 0  # Kernel calls so far.
         self.open_loops = self.forks = 0

@@ -38,10 +38,6 @@ def prepared(traced: Traced, has_form: Callable[[Node], bool]) -> Graph:
     """Calls for which `has_form` is false give way to their formulas, where they have any."""
     spelled = remove_dead_code(Spelling(without_autograd(traced.graph)).run())
     graph = simplify(lower(spelled, keep=lambda node: has_form(node) or _is_native_only(node)))
-    # Formulas assume again, and for the whole graph, what the trace assumed only within an arm.
-    local = {node.attrs["condition"] for node in spelled.body.walk() if node.op is p.require}
-    local -= set(traced.graph.conditions)
-    graph.conditions[:] = [own for own in graph.conditions if own not in local]
     required: list[tuple[Condition, Any]] = [(condition, None) for condition in graph.conditions]
     required += [(n.attrs["condition"], n.location) for n in graph.body.nodes if n.op is p.require]
     names = traced.size_names()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.graph import Size, Value, sizes
+from oarlock.graph import Size, Value, current_builder, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import (
@@ -43,9 +43,12 @@ def reshape(x: Value, shape: Any) -> Value:
         only_if(0 not in wanted[x.rank :])
         wanted = [x.shape[axis] if size == 0 else size for axis, size in enumerate(wanted)]
     if -1 in wanted:
-        given = -sizes.product(wanted)
-        only_if(at_least(given, 1))
-        wanted = _with_rest(wanted, sizes.product(x.shape) // given)
+        given, total = -sizes.product(wanted), sizes.product(x.shape)
+        # Eager cancels an empty axis too: [0, 5, 8] as [0, -1] is [0, 40].
+        cancels = sizes.symbols_in(given) <= set(current_builder().graph.body.binds)
+        cancels = cancels and given != 0 and total // given * given == total
+        only_if(at_least(given, 0 if cancels else 1))
+        wanted = _with_rest(wanted, total // given)
     return p.reshape(x, wanted)
 
 

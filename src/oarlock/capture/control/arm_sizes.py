@@ -1,0 +1,118 @@
+"""Traces each arm of a saved model at made-up sizes that take it.
+
+A compiled call can leave an arm to eager or to another graph. A saved model has only the one.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from oarlock.capture.control.tree import Path, Split, ancestors
+from oarlock.capture.state.context import Context
+from oarlock.graph import Block, Condition, Symbol, TensorType, sizes
+from oarlock.graph.premises import Hints, Premises, hints_meeting, hold_at, value_at
+from oarlock.ops import primitives as p
+
+_MOST_ELEMENTS = 2**26  # Of a tensor that other hints make larger. Probes allocate it.
+_GROWTHS = (8, 8)
+
+
+def _premises(node: Path | Split) -> Premises:
+    return node.facts.get(Premises) or Premises()
+
+
+def enter(ctx: Context, node: Path | Split) -> None:
+    if ctx.request.sizes_are_free:
+        ctx.premises[node.block] = _premises(node)
+        ctx.builder.assume(_premises(node))
+
+
+def choose(ctx: Context, split: Split) -> None:
+    """Gives the arms of a new split their premises. The end of a loop has no code to trace."""
+    if split.condition is None:
+        return
+    around = _premises(split)
+    for path, test in zip(split.children, (split.condition, split.condition.negated()), strict=True):
+        hints = None if split.is_of_iterator or test.evaluate() else _meeting(ctx, split, test)
+        path.facts[Premises] = Premises((*around.conditions, test), {**around.hints, **(hints or {})})
+
+
+def try_others(ctx: Context, path: Path) -> bool:
+    """After a kernel has refused the hints, moves to others that take the same arm."""
+    premises, kept = _premises(path), _kept(ctx, path)
+    for attempt, hints in enumerate(_other_hints(ctx, path), 1):
+        is_new = any(symbol.hint != hint for symbol, hint in hints.items())
+        if attempt > path.guesses and is_new and hold_at(kept, hints) and _fit(ctx, path, hints):
+            path.guesses = attempt
+            path.facts[Premises] = replace(premises, hints={**premises.hints, **hints})
+            return True
+    return False
+
+
+def are_forced(path: Path) -> bool:
+    """Whether the tests on this path leave a size no choice, as `if n == 0` does."""
+    premises = _premises(path)
+    is_taken = all(condition.evaluate() for condition in premises.conditions)
+    return is_taken and any(
+        symbol.hint == 0 or premises.imply(sizes.equal(symbol.size, symbol.hint))
+        for symbol in sizes.symbols_in(premises.conditions)
+    )
+
+
+def annotate(ctx: Context) -> None:
+    """Leaves the premises on the branches and loops, since formulas ask about sizes again."""
+    for node in ctx.graph.body.walk():
+        if node.blocks:
+            traced = (ctx.premises.get(block, Premises()) for block in node.blocks)
+            premises = [replace(x, hints={**ctx.builder.displaced, **x.hints}) for x in traced]
+            node.attrs = {**node.attrs, "premises": tuple(premises)}
+
+
+def _other_hints(ctx: Context, path: Path) -> Iterator[Hints]:
+    premises, displaced = _premises(path), ctx.builder.displaced
+    unmet = next((test for test in premises.conditions if not test.evaluate()), None)
+    yield (unmet and _meeting(ctx, path, unmet)) or {}
+    # Sizes that were equal before the test may have to stay so.
+    symbols = _symbols(ctx, path)
+    moved = {old: symbol.hint for symbol, old in displaced.items()}
+    yield {s: moved[s.hint] for s in symbols if s.hint in moved and s not in displaced}
+    kept = _kept(ctx, path)
+    for growth in _GROWTHS:
+        larger: dict[Symbol, int] = {}
+        for hint in sorted({symbol.hint for symbol in symbols}):
+            alike = {symbol: hint * growth for symbol in symbols if symbol.hint == hint}
+            for group in (alike, *({symbol: hint * growth} for symbol in alike)):
+                if hold_at(kept, larger | group) and _fit(ctx, path, larger | group):
+                    larger |= group
+        yield larger
+
+
+def _meeting(ctx: Context, node: Path | Split, test: Condition) -> Hints | None:
+    hints = hints_meeting(test, _kept(ctx, node))
+    return hints if hints and _fit(ctx, node, hints) else None
+
+
+def _blocks(ctx: Context, node: Path | Split) -> list[Block]:
+    return [*dict.fromkeys([ctx.graph.body, node.block, *(x.block for x in ancestors(node))])]
+
+
+def _symbols(ctx: Context, node: Path | Split) -> list[Symbol]:
+    bound = [symbol for block in _blocks(ctx, node) for x in block.nodes for symbol in x.binds]
+    return [*ctx.graph.body.binds, *bound]
+
+
+def _kept(ctx: Context, node: Path | Split) -> list[Condition]:
+    """What the code so far relies on, and the present hints meet."""
+    nodes = (x for block in _blocks(ctx, node) for x in block.nodes)
+    required = [x.attrs["condition"] for x in nodes if x.op is p.require]
+    conditions = [*ctx.graph.conditions, *required, *_premises(node).conditions]
+    return [condition for condition in dict.fromkeys(conditions) if hold_at([condition], {})]
+
+
+def _fit(ctx: Context, node: Path | Split, hints: Hints) -> bool:
+    """Whether the tensors so far stay small enough to make up."""
+    if all(hint <= symbol.hint for symbol, hint in hints.items()):
+        return True
+    outputs = (value for block in _blocks(ctx, node) for x in block.nodes for value in x.outputs)
+    types = {value.type for value in (*ctx.graph.body.params, *outputs)}
+    counts = {type.size for type in types if isinstance(type, TensorType)}
+    return all(value_at(n, hints) <= max(_MOST_ELEMENTS, sizes.hint(n)) for n in counts)
