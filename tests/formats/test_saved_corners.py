@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle.static import InputSpec
-from programs import ROWS
+from programs import ROWS, data
 from readers import PADDLE_READERS, survives, with_onnx_runtime
 
 import oarlock
@@ -79,17 +79,13 @@ def test_a_gradient_that_takes_more_axes_than_paddle_has_is_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_an_arm_that_fails_at_the_made_up_sizes_is_warned_of(tmp_path):
+def test_an_arm_that_fails_at_the_made_up_sizes_is_traced_at_others(tmp_path):
     def halves(x, y):
         return x[::2] + y[:, None] if x.shape[0] % 2 else x
 
     specs = [InputSpec([None, 3]), InputSpec([None])]
-    with pytest.warns(RuntimeWarning, match="test_saved_corners.py:.* sizes that avoid an arm"):
-        oarlock.save(halves, tmp_path / "model", specs)
-    model = oarlock.load(tmp_path / "model")
-    assert model(paddle.ones([6, 3]), paddle.ones([1])).shape == [6, 3]
-    with pytest.raises(ValueError, match="sizes that avoid an arm"):
-        model(paddle.ones([5, 3]), paddle.ones([3]))
+    calls = [(data(6, 3), data(1)), (data(5, 3), data(3))]
+    survives(halves, specs, calls, tmp_path)
 
 
 def test_onnx_refuses_a_bicubic_side_that_shrinks_to_one(tmp_path):

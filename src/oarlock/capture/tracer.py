@@ -15,7 +15,8 @@ from oarlock.capture.state import kinds, objects
 from oarlock.capture.state.context import NO_RESULT, Context, Fork, Tail
 from oarlock.capture.state.lifting import read
 from oarlock.capture.state.values import GLOBALS, Choice, SymbolicTensor, Unread, may_be_absent
-from oarlock.graph import sizes
+from oarlock.graph import Condition, sizes
+from oarlock.ops import primitives as p
 
 
 class Tracer(Machine):
@@ -23,7 +24,6 @@ class Tracer(Machine):
         super().__init__(frames)
         self.ctx = ctx
         self.limits = Limits(ctx)
-        self._conditions_seen = 0
         self.generators: list[tuple[Generator, Any]] = []  # With the call that made each.
         ctx.machine = self
         for frame in frames:
@@ -39,6 +39,8 @@ class Tracer(Machine):
     def invoke(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         ctx = self.ctx
         self.limits.count_call(self.frames, function, args)
+        block = ctx.builder.block
+        seen = len(ctx.graph.conditions), len(block.nodes)
         while True:
             try:
                 result = call(ctx, function, args, kwargs)
@@ -48,21 +50,29 @@ class Tracer(Machine):
                 break
             function, args, kwargs = result.function, result.args, result.kwargs
         if ctx.request.sizes_are_free:
-            self._refuse_fixed_sizes(Tail(function, args, kwargs))
+            local = [x.attrs["condition"] for x in block.nodes[seen[1] :] if x.op is p.require]
+            assumed = ctx.graph.conditions[seen[0] :] + local
+            self._refuse_fixed_sizes(assumed, Tail(function, args, kwargs))
         if result is not NO_RESULT:
             self.frames[-1].stack.append(ctx.narrowed(result) if type(result) is Choice else result)
 
-    def _refuse_fixed_sizes(self, made: Tail) -> None:
-        conditions = self.ctx.builder.required
-        fresh, self._conditions_seen = conditions[self._conditions_seen :], len(conditions)
-        for condition in fresh:
+    def _refuse_fixed_sizes(self, assumed: list[Condition], made: Tail) -> None:
+        for condition in assumed:
             symbols = sizes.symbols_in(condition)
-            is_on_input = len(symbols) == 1 and symbols <= set(self.ctx.graph.body.binds)
-            if condition.relation == "==" and is_on_input and condition.evaluate():
-                others = [{s: n} for s in symbols for n in (s.hint * 2, s.hint - 1) if n > 0]
-                if others and not any(map(condition.evaluate, others)):
+            if not (symbols <= set(self.ctx.graph.body.binds) and condition.evaluate()):
+                continue
+            if condition.relation == "==" and len(symbols) == 1:
+                others = [{s: s.hint * factor} for s in symbols for factor in (2, 3)]
+                if not any(map(condition.evaluate, others)):
                     reason = "this line works for only one value of a size that was declared free"
                     raise Stop(Unsupported("varying-value", reason), made)
+            is_saved, name = (
+                self.ctx.request.least_size == 0,
+                getattr(made.function, "__name__", ""),
+            )
+            if condition.relation == "!=" and is_saved and "squeeze" in name:
+                reason = "the rank after `squeeze` depends on whether a free size is 1"
+                raise Stop(Unsupported("varying-value", reason), made)
 
     def make(self, pending: Tail) -> None:
         """Makes a call outside of any step."""

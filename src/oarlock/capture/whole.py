@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from paddle.distributed.fleet.meta_parallel import RNGStatesTracker
@@ -61,6 +61,10 @@ def trace_whole(function: Any, args: tuple[Any, ...], kwargs: Any, request: Requ
     try:
         return attempts(request, attempt)
     except ConversionError as error:
+        if error.cause.name == "paths-disagree" and request.least_size == 0:
+            # With no trip of a loop, its result may still be None. No file can return that.
+            with contextlib.suppress(ConversionError):
+                return attempts(replace(request, enters_loops=True), attempt)
         if error.cause.name == "raises" and "reshape" in raising_kernels:
             with contextlib.suppress(ConversionError):
                 return attempts(request, lambda ctx: attempt(ctx, _Divisible()))

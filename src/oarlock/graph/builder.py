@@ -40,7 +40,6 @@ class Builder:
         self.witness: Witness | None = None
         self.premises = Premises()
         self.displaced: dict[Symbol, int] = {}  # The hints that those of the premises replace.
-        self.required: list[Condition] = []  # On any path.
 
     def __enter__(self) -> Builder:
         self._token = _current.set(self)
@@ -104,7 +103,6 @@ class Builder:
             return
         if self.premises.imply(condition):
             return
-        self.required.append(condition)
         # An arm that is not taken must not keep the graph from serving other inputs.
         is_on_inputs = symbols_in(condition) <= set(self.graph.body.binds)
         if condition.evaluate() and is_on_inputs and not self.is_strict:

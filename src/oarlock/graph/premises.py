@@ -56,6 +56,12 @@ class Premises:
         return int(low) if low == high else Symbol(symbol.hint, low, high).size
 
 
+def holds_unless_empty(condition: Condition) -> bool:
+    """Whether it is sure to hold if each symbol that may be 0 is at least 1."""
+    symbols = [symbol for symbol in sizes.symbols_in(condition) if symbol.low == 0]
+    return Premises(tuple(sizes.at_least(symbol.size, 1) for symbol in symbols)).imply(condition)
+
+
 def value_at(size: Size, hints: Hints) -> int:
     """The size, if these hints replace those of their symbols."""
     return sizes.evaluate(size, {s: hints.get(s, s.hint) for s in sizes.symbols_in(size)})

@@ -51,6 +51,7 @@ class _SimplifyingBuilder(Builder):
     @contextmanager
     def inside(self, block: Block) -> Iterator[Block]:
         self.scopes.append(_Scope(block, self.opens_loop, defined={*block.params, *block.binds}))
+        self.scopes[-1].has_requirement = bool(self.premises.conditions) and not self.opens_loop
         try:
             with super().inside(block):
                 yield block
@@ -109,7 +110,7 @@ class _Simplification(Rewriter):
         blocks = []
         for block in node.blocks:
             self.builder.opens_loop = node.op is p.loop
-            blocks.append(self.copy_block(block))
+            blocks.append(self.copy_block_of(node, block))
         outputs = self.copy(node, blocks)
         if node.op is not p.branch:
             return outputs

@@ -5,15 +5,24 @@ A compiled call can leave an arm to eager or to another graph. A saved model has
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import combinations
 
 from oarlock.capture.control.tree import Path, Split, ancestors
 from oarlock.capture.state.context import Context
 from oarlock.graph import Block, Condition, Symbol, TensorType, sizes
-from oarlock.graph.premises import Hints, Premises, hints_meeting, hold_at, value_at
+from oarlock.graph.premises import (
+    Hints,
+    Premises,
+    hints_meeting,
+    hold_at,
+    holds_unless_empty,
+    value_at,
+)
 from oarlock.ops import primitives as p
 
 _MOST_ELEMENTS = 2**26  # Of a tensor that other hints make larger. Probes allocate it.
 _GROWTHS = (8, 8)
+_MOST_RECENT = 3
 
 
 def _premises(node: Path | Split) -> Premises:
@@ -31,9 +40,19 @@ def choose(ctx: Context, split: Split) -> None:
     if split.condition is None:
         return
     around = _premises(split)
-    for path, test in zip(split.children, (split.condition, split.condition.negated()), strict=True):
+    for path, test in zip(
+        split.children, (split.condition, split.condition.negated()), strict=True
+    ):
         hints = None if split.is_of_iterator or test.evaluate() else _meeting(ctx, split, test)
-        path.facts[Premises] = Premises((*around.conditions, test), {**around.hints, **(hints or {})})
+        path.facts[Premises] = Premises(
+            (*around.conditions, test), {**around.hints, **(hints or {})}
+        )
+
+
+def skips_loop_if_empty(split: Split) -> bool:
+    """Whether this is the test for a first trip, which only an empty input fails."""
+    test = split.condition
+    return split.is_of_iterator and test is not None and holds_unless_empty(test)
 
 
 def try_others(ctx: Context, path: Path) -> bool:
@@ -75,7 +94,10 @@ def _other_hints(ctx: Context, path: Path) -> Iterator[Hints]:
     symbols = _symbols(ctx, path)
     moved = {old: symbol.hint for symbol, old in displaced.items()}
     yield {s: moved[s.hint] for s in symbols if s.hint in moved and s not in displaced}
+    # The kernel may want two sizes to agree that are far from it.
     kept = _kept(ctx, path)
+    for wanted in _recent_equations(path):
+        yield _meeting(ctx, path, wanted) or {}
     for growth in _GROWTHS:
         larger: dict[Symbol, int] = {}
         for hint in sorted({symbol.hint for symbol in symbols}):
@@ -84,6 +106,14 @@ def _other_hints(ctx: Context, path: Path) -> Iterator[Hints]:
                 if hold_at(kept, larger | group) and _fit(ctx, path, larger | group):
                     larger |= group
         yield larger
+
+
+def _recent_equations(path: Path) -> list[Condition]:
+    """Claims that one of the arm's latest sizes equals another."""
+    values = [x for node in path.block.nodes[-_MOST_RECENT:] for x in node.outputs]
+    shapes = [x.shape for x in reversed(values) if isinstance(x.type, TensorType)]
+    free = dict.fromkeys(size for shape in shapes for size in shape if not isinstance(size, int))
+    return [sizes.equal(a, b) for a, b in combinations(list(free)[:_MOST_RECENT], 2)]
 
 
 def _meeting(ctx: Context, node: Path | Split, test: Condition) -> Hints | None:

@@ -266,6 +266,8 @@ class Exploration:
         self.tree.fork(path, split, fork, call)
         if ctx.request.sizes_are_free:
             arm_sizes.choose(ctx, split)
+        if ctx.request.enters_loops and arm_sizes.skips_loop_if_empty(split):
+            self._end(split.children[1], "the model needs an input that is not empty")
 
     def _refuse_excess(self, path: Path, split: Split) -> None:
         """Some programs fork without end, or double their paths at every step."""
@@ -281,7 +283,7 @@ class Exploration:
             return
         self._give_up(path if above else split, Break("paths-disagree", reason, split.location))
 
-    def _end(self, path: Path, message: str) -> None:
+    def _end(self, path: Path | Split, message: str) -> None:
         self.current = None
         self.tree.end(path, message)
 

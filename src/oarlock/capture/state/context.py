@@ -58,6 +58,7 @@ class Request:
     checks_indices: bool = False  # Kernels that a bad index would kill the process in are breaks.
     sizes_are_free: bool = False  # No guard may fix a symbolic size: the graph has to serve all.
     least_size: int = 1  # Of a free axis. A compiled call with an empty one gets another graph.
+    enters_loops: bool = False  # The graph may fail where an empty input would skip a loop.
     thawed: set[int] | None = None  # If given, weights are frozen unless their `id` is in it.
 
 

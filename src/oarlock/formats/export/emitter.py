@@ -48,7 +48,7 @@ class Emitter(Generic[Handle]):
     def __init__(self, traced: Traced) -> None:
         self.size_names = traced.size_names()
         self.handles: dict[Value, Handle] = {}
-        self._sizes: ChainMap[Size, Handle] = ChainMap()
+        self._sizes: ChainMap[Size | tuple[Any, ...], Handle] = ChainMap()
         self._axes: ChainMap[Size, tuple[Handle, int]] = ChainMap()
 
     def call(self, node: Node) -> Sequence[Handle]:
@@ -203,10 +203,12 @@ class Emitter(Generic[Handle]):
         """Sizes, Scalars and tensors of one element, as a vector of int64."""
         if all(isinstance(item, int) for item in items):
             return self.constant(np.array(items, "int64"))
-        values = [item.value if isinstance(item, Scalar) else item for item in items]
-        return self.stack_integers(
-            [self.as_integer(x) if isinstance(x, Value) else self.size(x) for x in values]
-        )
+        values = tuple(item.value if isinstance(item, Scalar) else item for item in items)
+        if values not in self._sizes:
+            self._sizes[values] = self.stack_integers(
+                [self.as_integer(x) if isinstance(x, Value) else self.size(x) for x in values]
+            )
+        return self._sizes[values]
 
 
 def unbroadcast(operands: Sequence[Value]) -> list[Value]:

@@ -7,6 +7,7 @@ from typing import Any
 from oarlock.formats.errors import not_exportable
 from oarlock.formats.export.spelling import Spelling
 from oarlock.graph import Condition, Graph, Node, Value, sizes
+from oarlock.graph.premises import holds_unless_empty
 from oarlock.ops import primitives as p
 from oarlock.transforms.dead_code import remove_dead_code
 from oarlock.transforms.differentiate import without_autograd
@@ -61,12 +62,16 @@ def _drop_idle_conditions(graph: Graph) -> None:
     """
     requires = [node for node in graph.body.walk() if node.op is p.require]
     conditions = [*graph.conditions, *(node.attrs["condition"] for node in requires)]
+    # Such as `min(n, 1) == 1` for `x - x[:1]`. With no rows, the op broadcasts as in eager.
+    sure = {c for c in conditions if c.relation == "==" and holds_unless_empty(c)}
+    conditions = [condition for condition in conditions if condition not in sure]
     idle = {condition for condition in conditions if _equates_two_sizes(condition)}
     others = [node.attrs for node in graph.body.walk() if node.op is not p.require]
     used = sizes.symbols_in([others, [own for own in conditions if own not in idle]])
     while needed := {own for own in idle if sizes.symbols_in(own) & used}:
         idle -= needed
         used |= sizes.symbols_in(list(needed))
+    idle |= sure
     graph.conditions[:] = [own for own in graph.conditions if own not in idle]
     dropped = {node for node in requires if node.attrs["condition"] in idle}
     for block in [graph.body, *(own for node in graph.body.walk() for own in node.blocks)]:

@@ -23,18 +23,23 @@ def added_axes(shorter: Sequence[Size], longer: Sequence[Size]) -> list[int] | N
     return None if rest else added
 
 
-def reshape_request(before: Sequence[Size], after: Sequence[Size]) -> list[Size]:
-    """The new shape, with 0 for "as before" and -1 for "the rest" where that saves computing."""
+def reshape_request(
+    before: Sequence[Size], after: Sequence[Size], copies_if_empty: bool = True
+) -> list[Size]:
+    """The new shape, with 0 for "as before" and -1 for "the rest" where that saves computing.
+
+    There is no rest beside an empty axis. Paddle also takes 0 literally if the tensor is empty.
+    """
+    free = [axis for axis, size in enumerate(after) if not isinstance(size, int)]
+    if 0 in after:
+        return list(after)
+    if len(free) == 1:
+        return [-1 if axis in free else size for axis, size in enumerate(after)]
+    copied = [axis for axis in free if axis < len(before) and before[axis] == after[axis]]
     is_filled = all(sizes.bounds(size)[0] >= 1 for size in before)
-    request = list(after)
-    for axis, (old, new) in enumerate(zip(before, after, strict=False)):
-        if is_filled and old == new and not isinstance(new, int):
-            request[axis] = 0
-    unknown = [axis for axis, size in enumerate(request) if not isinstance(size, int)]
-    if len(unknown) == 1 and 0 not in after:
-        request[unknown[0]] = -1
-        return request
-    return list(after) if unknown else request
+    if (copied == free and copies_if_empty) or (is_filled and len(free) - len(copied) <= 1):
+        return [0 if axis in copied else -1 if axis in free else n for axis, n in enumerate(after)]
+    return list(after)
 
 
 def window(node: Node) -> tuple[list[int], list[Size], list[Size], list[int]]:

@@ -129,8 +129,12 @@ def _filled(node: Node, value: Any) -> Value:
     return p.broadcast(p.reshape(number, ()), node.output.shape)
 
 
-def _reshape(node: Node, x: Value, *_: Any) -> Value:
+def _reshape(node: Node, x: Value, shape: Any = None, *_: Any) -> Value:
+    """A request with 0 for "as before" stays, since it spares computing several free sizes."""
     only_if(not node.binds)
+    if node.attrs["kernel"].name == "reshape" and isinstance(shape, list | tuple):
+        free = sum(not isinstance(size, int) for size in node.output.shape)
+        only_if(free < 2 or any(type(size) is not int for size in shape))
     return x if x.type == node.output.type else p.reshape.emit(x, shape=node.output.shape)
 
 

@@ -8,11 +8,13 @@ from oarlock.formats.export.binding import Bound, bound
 from oarlock.formats.files.program import Region, Var
 from oarlock.formats.to_paddle.ops import OpWriter, var_of
 from oarlock.formats.to_paddle.primitives import PRIMITIVES
-from oarlock.graph import MOST_AXES, Block, DType, Node, Polynomial, Value
+from oarlock.graph import MOST_AXES, Block, DType, Node, Polynomial, TensorType, Type, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import call, leaves
 from oarlock.ops.formula_table import Declined
 from oarlock.ops.operands import Scalar
+
+_MOST_PADDED_AXES = 6  # That Paddle's `pad` takes.
 
 
 def has_form(node: Node) -> bool:
@@ -78,16 +80,31 @@ class Writer(OpWriter):
         return found
 
     def branch(self, node: Node) -> list[Var]:
-        regions = []
+        regions, axes = [], [_axes_to_pad(value.type) for value in node.outputs]
         for block in node.blocks:
             with self.region() as region:
-                region.results = self.owned(self.block(block))
+                region.results = self.owned(list(map(self.padded, self.block(block), axes)))
             regions.append(region)
-        outputs = [var_of(value.type) for value in node.outputs]
+        outputs = [
+            _padded_var(var_of(x.type), at) for x, at in zip(node.outputs, axes, strict=True)
+        ]
         self.add("if", [self.handles[node.inputs[0]]], outputs).regions = regions
         for output, *results in zip(outputs, *(x.results for x in regions), strict=True):
             output.stop_gradient = all(result.stop_gradient for result in results)
-        return outputs
+        return list(map(self.cropped, outputs, axes, (var_of(x.type) for x in node.outputs)))
+
+    def padded(self, var: Var, axes: list[int]) -> Var:
+        """Paddle Inference leaves a block's result as it last was if the new one is empty."""
+        if not axes:
+            return var
+        widths = [n for axis in range(len(var.shape)) for n in (0, int(axis in axes))]
+        return self.op("pad", _padded_var(var, axes), var, widths, 0)
+
+    def cropped(self, var: Var, axes: list[int], like: Var) -> Var:
+        if not axes:
+            return var
+        count = len(axes)
+        return self.op("slice", like, var, axes, [0] * count, [-1] * count, [1] * count, [])
 
     def loop(self, node: Node) -> list[Var]:
         """Paddle's loop tests first, and carries all its results."""
@@ -147,6 +164,18 @@ class Writer(OpWriter):
         last = self.repeat(test(starts), starts, [value.type for value in block.params], body)
         with self.scope():
             return through(branch.blocks[1], last)
+
+
+def _axes_to_pad(type: Type) -> list[int]:
+    """Those that may be empty."""
+    if not isinstance(type, TensorType) or len(type.shape) > _MOST_PADDED_AXES:
+        return []
+    return [axis for axis, size in enumerate(type.shape) if sizes.bounds(size)[0] < 1]
+
+
+def _padded_var(var: Var, axes: list[int]) -> Var:
+    shape = (n + 1 if axis in axes and n >= 0 else n for axis, n in enumerate(var.shape))
+    return Var(var.dtype, tuple(shape), var.kind)
 
 
 def _tested_first(body: Block) -> tuple[list[Node], Node, list[Node]] | None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph import DType, Shape, Size, Value, current_builder, sizes
+from oarlock.graph.premises import holds_unless_empty
 from oarlock.ops import primitives as p
 from oarlock.ops.contents import known_elements
 from oarlock.ops.formula_table import formula, only_if
@@ -46,12 +47,32 @@ def _span(item: slice, size: Size) -> tuple[Size, int, Size]:
         at = as_size(given, low=-math.inf)
         if isinstance(at, int) and at >= _ENDLESS and not isinstance(size, int):
             return high
+        if _has_open_sign(at):
+            return sizes.maximum(sizes.minimum(_from_start(at, size), high), low)
         return sizes.minimum(at, high) if at_least(at, 0) else sizes.maximum(at + size, low)
 
     start = bound(item.start, low if step > 0 else high)
     stop = bound(item.stop, high if step > 0 else low)
-    distance = sizes.maximum(stop - start if step > 0 else start - stop, 0)
+    # The start as it was given, so that `x[1:]` and `x[:-1]` have one length.
+    first = item.start if type(item.start) is int and 0 <= item.start < _ENDLESS else start
+    distance = sizes.maximum(stop - first if step > 0 else start - stop, 0)
     return start, step, (distance + abs(step) - 1) // abs(step)
+
+
+def _has_open_sign(at: Size) -> bool:
+    """Only a saved model has inputs that may be empty, and it cannot guard their sizes."""
+    if isinstance(at, int) or sizes.at_least(at, 0).decided() is not None:
+        return False
+    inputs = current_builder().graph.body.binds
+    return any(symbol.low == 0 and symbol in inputs for symbol in sizes.symbols_in(at))
+
+
+def _from_start(at: Size, size: Size) -> Size:
+    """A position of either sign, counted from the start."""
+    is_ahead = holds_unless_empty(sizes.at_least(at, 0))
+    if is_ahead and all(sizes.substitute(size, {s: 0}) == 0 for s in sizes.symbols_in(at)):
+        return at  # As `n - 1` on an axis of `n`, which is negative only if there is nothing.
+    return at + size * sizes.minimum(sizes.maximum(-at, 0), 1)
 
 
 def _index(item: Any, size: Size) -> Size | Value:
@@ -94,7 +115,10 @@ class _Selection:
                 picks[len(self.view_shape)] = wrapped(index, shape[axis])
                 self.view_shape.append(shape[axis])
             else:
-                at = index if at_least(index, 0) else index + shape[axis]
+                if _has_open_sign(index):
+                    at = _from_start(index, shape[axis])
+                else:
+                    at = index if at_least(index, 0) else index + shape[axis]
                 only_if(at_least(at, 0) and at_least(shape[axis] - 1, at))
                 spans.append((at, 1, 1))
         self.starts = [start for start, _, _ in spans]
