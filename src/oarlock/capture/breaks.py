@@ -21,11 +21,13 @@ REMEDIES = {
     "too-large": "Compile a smaller part, such as the body of the loop.",
     "recompile-limit": "Pass what changes as a tensor or a number, or keep it the same.",
     "graph-failed": "None is needed if the call raises. Otherwise keep tensor sizes in step.",
+    "cache-miss": "None is needed: calls that find the result in the cache do not break.",
+    "nan-check": "Turn `FLAGS_check_nan_inf` off to run compiled code.",
     "not-exportable": "Compute it with other ops, or outside the saved model.",
     "internal-error": "Please report this. The code runs eagerly, so its result is right.",
 }
 
-HARMLESS = frozenset({"raises", "overlapping-inputs", "gradient-varies"})
+HARMLESS = frozenset({"raises", "overlapping-inputs", "gradient-varies", "cache-miss"})
 """These depend on the call rather than on the code, so `full_graph=True` lets them pass."""
 
 

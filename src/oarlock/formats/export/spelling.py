@@ -55,7 +55,11 @@ class Spelling(Rewriter):
         if name in (traits.GETITEM, traits.SETITEM) and node.inputs[0].dtype not in COMPUTABLE:
             rule = subscript_of_another_dtype
         rule = rule or (_function_of_integers if name and _widens_integers(node) else None)
-        if rule is None or node.attrs["kwargs"] or len(node.outputs) != 1:
+        if rule is None or len(node.outputs) != 1:
+            return self.copy(node)
+        if any(
+            key != "name" and (key, x) != ("out", None) for key, x in node.attrs["kwargs"].items()
+        ):
             return self.copy(node)
         args = fill_slots(node.attrs["args"], self.mapped(node.inputs))
         if (value := unless_declined(rule, node, *args)) is None:

@@ -98,13 +98,15 @@ class Writer(OpWriter):
         if not axes:
             return var
         widths = [n for axis in range(len(var.shape)) for n in (0, int(axis in axes))]
-        return self.op("pad", _padded_var(var, axes), var, widths, 0)
+        result = _padded_var(var, axes)
+        return self.op("pad", result, self.cast(var, result.dtype), widths, 0)
 
     def cropped(self, var: Var, axes: list[int], like: Var) -> Var:
         if not axes:
             return var
-        count = len(axes)
-        return self.op("slice", like, var, axes, [0] * count, [-1] * count, [1] * count, [])
+        count, result = len(axes), Var(var.dtype, like.shape)
+        self.op("slice", result, var, axes, [0] * count, [-1] * count, [1] * count, [])
+        return self.cast(result, like.dtype)
 
     def loop(self, node: Node) -> list[Var]:
         """Paddle's loop tests first, and carries all its results."""
@@ -175,7 +177,8 @@ def _axes_to_pad(type: Type) -> list[int]:
 
 def _padded_var(var: Var, axes: list[int]) -> Var:
     shape = (n + 1 if axis in axes and n >= 0 else n for axis, n in enumerate(var.shape))
-    return Var(var.dtype, tuple(shape), var.kind)
+    wide = DType.INT32 if var.dtype is DType.BOOL else var.dtype.widened
+    return Var(wide if axes else var.dtype, tuple(shape), var.kind)
 
 
 def _tested_first(body: Block) -> tuple[list[Node], Node, list[Node]] | None:
