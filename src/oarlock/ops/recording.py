@@ -20,7 +20,14 @@ from oarlock.ops.operands import (
 from oarlock.ops.probing import Found, Outcome, Probe
 from oarlock.ops.result_shapes import result_shapes
 from oarlock.ops.subscripts import gives_a_view
-from oarlock.ops.taping import all_or_none_taped, cut, detached, is_overwritten, on_tape_of
+from oarlock.ops.taping import (
+    all_or_none_taped,
+    cut,
+    detached,
+    is_overwritten,
+    mark_recorded_call,
+    on_tape_of,
+)
 from oarlock.ops.traits import GETITEM, traits_of
 
 
@@ -163,10 +170,11 @@ def _add_node(probe: Probe, outcome: Outcome, positions: tuple[int, ...]) -> lis
     cuts_all = any(is_inexact) and not any(is_taped)
     untaped = set(probe.operands if cuts_all else (probe.operands[i] for i in outcome.unreached))
     inputs = [detached(x) if type(x) is Operand and x in untaped else x.value for x in slots]
-    outputs = current_builder().add(call, inputs, types, attrs, binds=fresh).outputs
+    node = current_builder().add(call, inputs, types, attrs, binds=fresh)
+    mark_recorded_call(node, [None if x in untaped else x for x in slots], is_taped, outcome.result)
     return [
         p.detach(value) if inexact and not taped and not cuts_all else value
-        for value, inexact, taped in zip(outputs, is_inexact, is_taped, strict=True)
+        for value, inexact, taped in zip(node.outputs, is_inexact, is_taped, strict=True)
     ]
 
 
