@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 
 from oarlock.host.exchange import exchange
-from oarlock.native import jit
+from oarlock.native import disk_cache, jit
 from oarlock.native.assembly import Module
 from oarlock.native.support import boundary, buffers, checks, guard_pages, spares, threads
 from oarlock.native.target import host_target
@@ -22,7 +22,8 @@ def support_addresses() -> dict[str, int]:
         function = module.function(f"oarlock.{write.__name__}", ["i64"] * arity)
         write(function, *function.integers())
         function.give()
-    code = jit.object_code(str(module), module.target, optimise=True)
+    with disk_cache.writing(True):  # It holds nothing of the call that first needs it.
+        code = jit.object_code(str(module), module.target, optimise=True)
     imports = exchange()._asdict() | checks.ADDRESSES | threads.ADDRESSES
     library = jit.keep_forever(jit.link([code], imports, module.functions))
     return {name: library[name] for name in module.functions}
