@@ -77,6 +77,7 @@ def test_nan_check_sees_a_nan_that_no_result_shows(monkeypatch, by_name):
     check_nan(False)
     assert compiled(x).all()
     assert len(compiled._engine.compilations) == 1
+    assert [x.name for x in compiled._engine.fallbacks] == ["nan-check"]
 
 
 def test_nan_check_that_the_call_turns_on():

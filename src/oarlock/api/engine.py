@@ -15,7 +15,7 @@ from oarlock.capture.rules.output import take_log
 from oarlock.capture.segments import ENTRY, Miss, Pause, Point
 from oarlock.graph import GraphFailure
 from oarlock.host.collectives import Receipt, redeeming
-from oarlock.host.modes import is_static_value, refuse_static_mode, rules_out_graphs
+from oarlock.host.modes import checks_for_nan, is_static_value, refuse_static_mode, rules_out_graphs
 from oarlock.ops.primitives import require
 
 MOST_SPARES = 3
@@ -79,6 +79,8 @@ class Engine(SegmentCache):
         """Under static mode, or `FLAGS_check_nan_inf`."""
         if station.point is ENTRY and not any(map(is_static_value, argument_leaves(values[1:3]))):
             refuse_static_mode(f"the compiled `{self.name}`")
+        if checks_for_nan():
+            self._note(Break("nan-check", "Paddle checks the result of every op", None))
         return self._finish_eagerly(station, values)
 
     def _finish_eagerly(self, station: Station, values: tuple[Any, ...]) -> Any:

@@ -50,6 +50,10 @@ def is_static_value(item: Any) -> bool:
     return issubclass(type(item), pir.Value | framework.Variable)
 
 
+def checks_for_nan() -> bool:
+    return bool(_nan_check.value)
+
+
 def check_for_nan(tensors: Iterable[Any]) -> None:
     """Under `FLAGS_check_nan_inf`, does for each tensor what Paddle does for an op's result."""
     if _nan_check.value:
