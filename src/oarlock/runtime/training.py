@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from oarlock import locks, progress
 from oarlock.graph import Graph, GraphFailure
 from oarlock.host import eager, gradients, modes, tape
+from oarlock.native import disk_cache
 from oarlock.runtime.collector import collecting_rarely
 from oarlock.runtime.relating import Relations
 from oarlock.runtime.remembering import remembered
@@ -46,6 +47,7 @@ class Training:
         self.forward = compile(derivative.forward)
         self._relations = Relations(graph, derivative.relations) if derivative.relations else None
         self._pullbacks: dict[Any, tuple[Program, list[int]]] = {}
+        self._is_stored = disk_cache.is_writing()  # As the forward graph was.
         self._lock = locks.ForkSafeLock()
 
     def run(self, *inputs: Any) -> tuple[Any, ...] | None:
@@ -100,7 +102,12 @@ class Training:
         """The program, and the places of the inputs whose gradients it gives."""
         key = stage, seeds, taped
         if (found := self._pullbacks.get(key)) is None:
-            with self._lock, progress.compiling("a backward pass"), collecting_rarely():
+            with (
+                self._lock,
+                progress.compiling("a backward pass"),
+                collecting_rarely(),
+                disk_cache.writing(self._is_stored),
+            ):
                 progress.reach("differentiate")
                 which = f"pullback {self.name} {self.derivative.stages.index(stage)} {seeds}"
                 make = partial(self.derivative.pullback, stage, seeds)
@@ -189,6 +196,8 @@ class _Pass:
             flags = results[-1].tolist()
             found = {i: found[i] for i, is_reached in zip(yields, flags, strict=True) if is_reached}
         modes.check_for_nan(found.values())
+        for grad in found.values():
+            grad.stop_gradient = False  # As that of an op's gradient is.
         return [found.get(place) for place in places]
 
     def _saved_on_tape(self, places: list[int], inputs: list[Any]) -> list[Any]:

@@ -28,7 +28,6 @@ from oarlock.host import tensors as host
 from oarlock.ops.autograd import Backward, Presence, custom_gradient, leaf
 from oarlock.ops.calls import call
 from oarlock.ops.collectives import is_collective
-from oarlock.transforms.differentiate.activity import is_inexact
 from oarlock.transforms.queries import reads
 
 _MOST_OPTIONAL_GRADIENTS = 3
@@ -129,9 +128,8 @@ def _choose_taped(ctx: Context, application: _Application, marks: Any) -> None:
             application.outputs[position] = output
         if output.origin or output in application.taped:
             raise Unsupported("autograd-state", "a PyLayer returns a tensor that it did not make")
-        if is_inexact(operand.value):
-            application.taped.append(output)
-            application.results.append(operand.value)
+        application.taped.append(output)
+        application.results.append(operand.value)
 
 
 def _cases(count: int, fills_zeros: bool) -> list[Presence]:

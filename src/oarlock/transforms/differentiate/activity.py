@@ -1,19 +1,27 @@
-"""Which values a gradient can flow through."""
+"""Which values a gradient can flow through.
+
+An integer or a bool has one only where a call's `integer_edges` say so, and through the ops that
+hand a tensor on as it is. So the masks and indices within a formula have none.
+"""
 
 from collections.abc import Container, Iterable, Iterator
 
 from oarlock.graph import Block, Node, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import custom_gradient, gradient, leaf
-from oarlock.transforms.queries import reads
+from oarlock.ops.calls import call
+from oarlock.ops.taping import integer_edges, is_inexact
+from oarlock.transforms.queries import is_control, reads
 
 
 class NotDifferentiable(Exception):
     """The graph's gradient cannot be a graph. Paddle's tape has to take it."""
 
 
-def is_inexact(value: Value) -> bool:
-    return value.dtype.is_float or value.dtype.is_complex
+def _hands_on(node: Node) -> bool:
+    """Whether it passes gradients of any dtype."""
+    is_computation = isinstance(node.op, p.Primitive) or node.op in (call, gradient)
+    return not is_computation or node.op in (p.reshape, p.broadcast)
 
 
 def carriers(node: Node) -> list[Value]:
@@ -24,12 +32,41 @@ def carriers(node: Node) -> list[Value]:
         return custom_gradient.sources(node)
     if node.op is gradient and not node.attrs["create_graph"]:
         return []
-    return reads(node) if node.blocks else node.inputs
+    if node.blocks:
+        return reads(node)
+    if _hands_on(node):
+        return node.inputs[: 1 if node.op is p.list_item else 2]
+    integers = edges.inputs if (edges := integer_edges(node)) else ()
+    return [x for i, x in enumerate(node.inputs) if is_inexact(x) or i in integers]
+
+
+def differentiable_outputs(node: Node) -> list[Value]:
+    """Those from which the node may pass a gradient on."""
+    if _hands_on(node):
+        return [] if node.op is p.list_length else node.outputs
+    integers = edges.outputs if (edges := integer_edges(node)) else ()
+    return [x for i, x in enumerate(node.outputs) if is_inexact(x) or i in integers]
 
 
 def gradient_sources(value: Value) -> list[Value]:
     """The values to which the node that made this one may pass its gradient."""
-    return list(filter(is_inexact, carriers(value.node))) if value.node else []
+    node = value.node
+    if node is None or not (is_inexact(value) or value in differentiable_outputs(node)):
+        return []
+    if is_control(node) and is_inexact(value) and not any(map(_reads_integers, _walk(node))):
+        return list(filter(is_inexact, carriers(node)))
+    return carriers(node)
+
+
+def _walk(node: Node) -> Iterator[Node]:
+    return Block(nodes=[node]).walk()
+
+
+def _reads_integers(node: Node) -> bool:
+    """Whether it passes the gradient of a float to an integer or a bool."""
+    if node.op is not custom_gradient and not integer_edges(node):
+        return False
+    return any(map(is_inexact, node.outputs)) and not all(map(is_inexact, carriers(node)))
 
 
 def spread(nodes: Iterable[Node], active: set[Value]) -> set[Value]:
@@ -42,7 +79,7 @@ def spread(nodes: Iterable[Node], active: set[Value]) -> set[Value]:
         elif node.op is p.loop:
             _spread_loop(node, active)
         elif not active.isdisjoint(carriers(node)):
-            active.update(filter(is_inexact, node.outputs))
+            active.update(differentiable_outputs(node))
     return active
 
 
@@ -65,14 +102,14 @@ def _spread_loop(node: Node, active: set[Value]) -> None:
 def ancestors(values: Iterable[Value], stops: Iterable[Value] = ()) -> set[Value]:
     """The values, and all that a gradient may reach from them, short of entering a block."""
     found, pending, ends = set(values), list(values), set(stops)
-    seen: set[Node] = set()
+    seen: set[tuple[Node | None, bool]] = set()
     while pending:
         value = pending.pop()
-        if value.node is not None and value.node not in seen and value not in ends:
-            seen.add(value.node)
-            fresh = [x for x in carriers(value.node) if is_inexact(x) and x not in found]
-            found.update(fresh)
-            pending += fresh
+        if (key := (value.node, is_inexact(value))) not in seen and value not in ends:
+            sources = gradient_sources(value)
+            seen.update([key] if sources else [])
+            pending += [x for x in sources if x not in found]
+            found.update(sources)
     return found
 
 
@@ -85,7 +122,7 @@ def sure_ancestors(
     while pending:
         value = pending.pop()
         if value.node and value not in stops and (nodes is None or value.node in nodes):
-            fresh = set(filter(is_inexact, _sure_carriers(value.node, value))) - found
+            fresh = set(_sure_carriers(value.node, value)) - found
             found.update(fresh)
             pending += fresh
     return found
@@ -96,7 +133,7 @@ def _sure_carriers(node: Node, output: Value) -> Iterable[Value]:
         yields = [set(case[1]) for case in node.attrs["cases"]] or [set()]
         return [custom_gradient.sources(node)[i] for i in set.intersection(*yields)]
     if not node.blocks:
-        return carriers(node)
+        return gradient_sources(output)
 
     def behind(block: Block, position: int) -> set[Value]:
         return sure_ancestors([block.results[position]], within=block)

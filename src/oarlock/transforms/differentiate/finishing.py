@@ -6,6 +6,7 @@ from oarlock.graph import Graph, Node, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import custom_gradient, landmark, leaf, presence
 from oarlock.transforms.dead_code import remove_dead_code
+from oarlock.transforms.differentiate import host_calls
 from oarlock.transforms.differentiate.activity import NotDifferentiable
 from oarlock.transforms.differentiate.lists import counted_append
 from oarlock.transforms.differentiate.tapes import unavailable
@@ -29,6 +30,9 @@ class _Finishing(Rewriter):
         inputs = self.mapped(node.inputs)
         if node.op is counted_append:
             return self.builder.add(p.list_append, inputs[:2], [node.output.type]).outputs
+        is_final = not self.keeps_gradients and host_calls.is_integer_gradient(node)
+        if is_final and (grads := host_calls.in_primitives(node, inputs)) is not None:
+            return grads
         is_for_gradients = node.op is custom_gradient or node.op is presence
         if node.op is landmark or (is_for_gradients and not self.keeps_gradients):
             return inputs[: len(node.outputs)]

@@ -8,7 +8,9 @@ from oarlock.host import eager, tape
 from oarlock.host.kernels import Kernel, kernel_named
 from oarlock.ops.calls import Slot, call
 from oarlock.ops.execution import bind_call
+from oarlock.ops.taping import integer_edges, mark_integer_edges
 from oarlock.ops.traits import traits_of
+from oarlock.transforms.differentiate import integer_calls
 from oarlock.transforms.differentiate.activity import NotDifferentiable
 
 # The arguments of each `*_grad` kernel are so many of the forward ones, the result if it is
@@ -29,7 +31,10 @@ def pull_back(node: Node, grads: dict[int, Value], wanted: list[int]) -> list[Va
         raise NotDifferentiable("the gradient of `embedding` is sparse")
     count, needs_result = _GRAD_KERNELS.get(kernel.name, (0, False))
     fits = args[:count] == tuple(map(Slot, range(count))) and len(node.inputs) == count
-    if count and fits and not node.attrs["kwargs"]:
+    if kernel.name == "cast":
+        inputs, results = [grads[0]], (0,)
+        args = Slot(0), eager.PADDLE_DTYPES[node.inputs[0].dtype]
+    elif count and fits and not node.attrs["kwargs"]:
         inputs = [*node.inputs, *node.outputs[:needs_result], grads[0]]
         kernel = kernel_named(f"{kernel.name}_grad")
         args, results = (*map(Slot, range(len(inputs))), *args[count:]), tuple(wanted)
@@ -40,7 +45,23 @@ def pull_back(node: Node, grads: dict[int, Value], wanted: list[int]) -> list[Va
         args = ([*map(Slot, range(len(inputs)))], [symbol.size for symbol in symbols])
         results = tuple(range(len(wanted)))
     attrs = {"kernel": kernel, "args": args, "kwargs": {}, "results": results}
-    return current_builder().add(call, inputs, [node.inputs[i].type for i in wanted], attrs).outputs
+    new = current_builder().add(call, inputs, [node.inputs[i].type for i in wanted], attrs)
+    if integer_edges(node):  # For a derivative of higher order.
+        taped = [i for i in range(len(inputs)) if i in wanted or i >= len(inputs) - len(grads)]
+        mark_integer_edges(new, taped, range(len(wanted)))
+    return new.outputs
+
+
+def is_integer_gradient(node: Node) -> bool:
+    return bool(integer_edges(node)) and type(node.attrs["kernel"].function) is _Rerun
+
+
+def in_primitives(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
+    """What a node that `is_integer_gradient` computes, if it needs no gradient of its own."""
+    rerun = node.attrs["kernel"].function
+    if len(rerun.given) > 1:
+        return None
+    return integer_calls.pull_back(rerun.attrs, inputs[:-1], inputs[-1], rerun.wanted)
 
 
 class _Rerun:
@@ -48,6 +69,7 @@ class _Rerun:
 
     def __init__(self, node: Node, given: list[int], wanted: list[int], symbols: Any) -> None:
         self.run: Callable[..., list[Any]] = bind_call(node)
+        self.attrs = node.attrs
         self.count, self.given, self.wanted, self.symbols = len(node.inputs), given, wanted, symbols
         self.starts = {*wanted, 0} if traits_of(node.attrs["kernel"].name).tapes_first else wanted
 

@@ -7,6 +7,7 @@ from oarlock.ops import primitives as p
 from oarlock.ops.autograd import custom_gradient, gradient, leaf, presence
 from oarlock.transforms.differentiate.activity import NotDifferentiable, ancestors, spread
 from oarlock.transforms.differentiate.finishing import finished
+from oarlock.transforms.differentiate.host_calls import is_integer_gradient
 from oarlock.transforms.differentiate.preparation import prepare
 from oarlock.transforms.differentiate.sums import Cotangent
 from oarlock.transforms.differentiate.sweep import Sweep
@@ -24,7 +25,8 @@ def without_autograd(graph: Graph) -> Graph:
     with NotDifferentiable; any other keeps its calls of Paddle's kernels.
     """
     ops = {node.op for node in graph.body.walk()}
-    if ops.isdisjoint([gradient, custom_gradient, leaf, presence]):
+    has_integers = any(map(is_integer_gradient, graph.body.walk()))
+    if not has_integers and ops.isdisjoint([gradient, custom_gradient, leaf, presence]):
         return graph
     return finished(expand_gradients(graph, []) if gradient in ops else graph)
 

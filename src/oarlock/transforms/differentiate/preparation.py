@@ -6,6 +6,8 @@ from oarlock.graph import Block, Graph, Node, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import gradient, landmark, leaf
 from oarlock.ops.calls import call
+from oarlock.ops.primitives.elementwise import NUMBERS
+from oarlock.ops.taping import integer_edges, is_inexact
 from oarlock.ops.traits import traits_of
 from oarlock.transforms.differentiate.activity import spread
 from oarlock.transforms.differentiate.lists import ListCounting, is_list
@@ -42,7 +44,19 @@ class _Preparation(Lowering):
     def _lowered(self, node: Node) -> Sequence[Value]:
         if node.op is p.branch:
             return self.copy(node, [self._arm(block) for block in node.blocks])
+        if integer_edges(node) and not self.active.isdisjoint(node.outputs):
+            return self._integer_call(node)
+        if node.op is p.detach and not is_inexact(node.output) and node.inputs[0] in self.active:
+            return [landmark(leaf(*self.mapped(node.inputs)))]  # The simplifier would drop it.
         return super().rewrite(node)
+
+    def _integer_call(self, node: Node) -> Sequence[Value]:
+        """It is lowered only once its gradient has been taken, which follows eager's ops."""
+        inputs, types = self.mapped(node.inputs), [x.type for x in node.outputs]
+        if any(x.dtype not in NUMBERS for x in node.outputs):
+            # Equal calls must not be merged, since their gradients could not be added.
+            inputs = list(map(landmark, inputs))
+        return self.builder.add(call, inputs, types, node.attrs, binds=node.binds).outputs
 
     def _arm(self, block: Block) -> Block:
         """A `select` in the place of a branch would give the other side zeros, and not nothing."""

@@ -9,7 +9,8 @@ from typing import NamedTuple, TypeAlias
 
 from oarlock.graph import Block, Graph, Node, Value
 from oarlock.ops import primitives as p
-from oarlock.transforms.differentiate.activity import ancestors, carriers, is_inexact
+from oarlock.ops.taping import is_inexact
+from oarlock.transforms.differentiate.activity import ancestors, carriers, differentiable_outputs
 from oarlock.transforms.queries import handed_on, is_control
 
 
@@ -28,7 +29,8 @@ def relations(graph: Graph, taped: Sequence[int]) -> list[tuple[int, int]]:
 
     There are none if the stages show every relation.
     """
-    results = {i: graph.body.results[i] for i in taped}
+    # A relation costs a sum of gradients on the tape, which Paddle has not for integers.
+    results = {i: graph.body.results[i] for i in taped if is_inexact(graph.body.results[i])}
     if len(results) < 2 or not any(x.node and is_control(x.node) for x in results.values()):
         return []
     search = _Search(graph.body, results.values())
@@ -66,7 +68,7 @@ def has_used_items(graph: Graph, items: Value) -> bool:
             used = [*node.inputs, *(x for block in node.blocks for x in block.results)]
             if not own.isdisjoint(used):
                 return True
-        elif node not in appends and any(map(is_inexact, node.outputs)):
+        elif node not in appends and differentiable_outputs(node):
             reads_item = node.op is p.list_item and node.inputs[0] in lists
             if reads_item or not own.isdisjoint(carriers(node)):
                 return True
@@ -111,7 +113,7 @@ class _Search:
             sources = carriers(node)
             for twins, later in state.values():
                 if not (twins.isdisjoint(sources) and later.isdisjoint(sources)):
-                    later.update(filter(is_inexact, node.outputs))
+                    later.update(differentiable_outputs(node))
             state.update((x, _Kin({x}, set())) for x in node.outputs if x in self.followed)
         return state
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TypeAlias
 
 from oarlock.graph import Block, Node, TensorType, Value, current_builder
@@ -10,7 +10,8 @@ from oarlock.ops import primitives as p
 from oarlock.ops.autograd import custom_gradient, landmark, presence
 from oarlock.ops.calls import call
 from oarlock.ops.collectives import communicates
-from oarlock.ops.primitives.elementwise import FLOATS
+from oarlock.ops.primitives.elementwise import NUMBERS
+from oarlock.ops.taping import integer_edges, is_inexact
 from oarlock.transforms.differentiate import control, host_calls, lists
 from oarlock.transforms.differentiate.activity import NotDifferentiable, ancestors, carriers
 from oarlock.transforms.differentiate.lists import is_list
@@ -21,10 +22,10 @@ from oarlock.transforms.queries import made_by, viewed
 Given: TypeAlias = dict[Value, Cotangent]
 
 
-def _expect_floats(values: Collection[Value]) -> None:
+def _expect_numbers(values: Iterable[Value]) -> None:
     """Other dtypes only pass from one host call to the next."""
     for value in values:
-        if value.dtype not in FLOATS:
+        if value.dtype not in NUMBERS:
             raise NotDifferentiable(f"gradients of {value.dtype} would have to be added")
 
 
@@ -38,14 +39,19 @@ class Sweep:
         self.active, self.tapes, self.stops = active, tapes, stops
         self.terms: dict[Value, list[Cotangent]] = {}
         self.builder = current_builder()
+        self.is_nested = False
         self.last_to_communicate: Node | None = None
 
     def nested(self, active: set[Value]) -> Sweep:
-        return Sweep(active, self.tapes)
+        inner = Sweep(active, self.tapes)
+        inner.is_nested = True
+        return inner
 
     def give(self, value: Value, cotangent: Cotangent) -> None:
         if value not in self.active:
             return
+        if self.is_nested and not is_inexact(value):
+            _expect_numbers([value])
         if isinstance(value.type, TensorType):
             cotangent = fitted(cotangent, value.type)
         else:
@@ -57,7 +63,7 @@ class Sweep:
         if terms is None:
             return None
         if len(terms) > 1 or terms[0].reached is not None:
-            _expect_floats([value])
+            _expect_numbers([value])
         terms[:] = [lists.total_of_rows(value, terms) if is_list(value) else total(terms)]
         return terms[0]
 
@@ -70,7 +76,8 @@ class Sweep:
             self.builder.location = node.location
             given = {x: found for x in outputs if (found := self.total(x)) is not None}
             if node.blocks:
-                _expect_floats(self.active.intersection([*carriers(node), *node.outputs]))
+                edges = self.active.intersection([*carriers(node), *node.outputs])
+                _expect_numbers(filter(is_inexact, edges))
             if node.op is p.branch:
                 control.pull_back_branch(self, node, given)
             elif node.op is p.loop:
@@ -85,8 +92,9 @@ class Sweep:
     def _primitive(self, node: Node, given: Cotangent) -> None:
         if node.op is p.select and (mask := made_by(viewed(node.inputs[0]), presence)):
             given = Cotangent(given.value, given.flag & mask.inputs[0])
+        sources = self.active.intersection(carriers(node))
         for position, operand in enumerate(node.inputs):
-            if operand not in self.active or (node.op is known and position):
+            if operand not in sources or (node.op is known and position):
                 continue
             if node.op is landmark or node.op is known:
                 grad = given.value
@@ -107,7 +115,9 @@ class Sweep:
     def _host_call(self, node: Node, given: Given) -> None:
         given, reached = self._merged(given)
         grads = {i: given[x].value for i, x in enumerate(node.outputs) if x in given}
-        wanted = [i for i, x in enumerate(node.inputs) if x in self.active]
+        integers = edges.inputs if (edges := integer_edges(node)) else ()
+        wanted = [i for i, x in enumerate(node.inputs) if is_inexact(x) or i in integers]
+        wanted = [i for i in wanted if node.inputs[i] in self.active]
         for i, grad in zip(wanted, host_calls.pull_back(node, grads, wanted), strict=True):
             self.give(node.inputs[i], Cotangent(grad, reached))
 
