@@ -8,6 +8,7 @@ import paddle
 from oarlock.graph import Polynomial, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import map_nest
+from oarlock.ops.primitives.elementwise import straight_through
 
 
 def _moved(op):
@@ -58,6 +59,12 @@ def _first_maximum(x, axes):
     return x.flatten().index_select(first.flatten()).reshape(first.shape)
 
 
+def _straight_through(value, carrier):
+    result = carrier.clone()
+    result.get_tensor().set(value.numpy(), paddle.CPUPlace())
+    return result
+
+
 MOVEMENTS = (p.reshape, p.transpose, p.broadcast, p.strided_slice, p.update_slice, p.concat)
 NAMESAKES = [
     *("add", "subtract", "multiply", "divide", "maximum", "minimum", "matmul", "remainder"),
@@ -72,6 +79,7 @@ ON_TAPE = {
     p.rint: paddle.round,
     p.select: paddle.where,
     p.detach: paddle.Tensor.detach,
+    straight_through: _straight_through,
     p.contiguous: lambda x: x,
     **{op: _linear(op) for op in (p.pad, p.windows, p.overlap_add)},
     p.running_sum: paddle.cumsum,

@@ -12,7 +12,7 @@ import numpy as np
 
 from oarlock.graph import DType, Node, Op, Size, Value, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.primitives.elementwise import COMPUTABLE
+from oarlock.ops.primitives.elementwise import COMPUTABLE, straight_through
 from oarlock.transforms.queries import before_broadcast, made_by, may_fail, uniform_value
 
 # A rule gives a value of the node's type to use in its place, or None.
@@ -236,6 +236,12 @@ def _select_by_a_constant(node: Node) -> Value | None:
     if (flag := uniform_value(condition)) is None:
         return None
     return chosen if flag else other
+
+
+@_rule(straight_through, drops_operand=True)
+def _without_carrier(node: Node) -> Value | None:
+    detached = made_by(node.inputs[0], p.detach)
+    return (detached or node).inputs[0]
 
 
 @_rule(p.select)

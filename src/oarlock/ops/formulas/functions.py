@@ -8,7 +8,16 @@ from oarlock.graph import DType, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import as_constant, as_number, as_setting
-from oarlock.ops.formulas.idioms import as_float, clipped, expm1, filled, is_finite, is_nan, log1p
+from oarlock.ops.formulas.idioms import (
+    as_float,
+    clipped,
+    expm1,
+    filled,
+    is_finite,
+    is_nan,
+    log1p,
+    with_gradient_of,
+)
 
 Unary: TypeAlias = Callable[[Value], Value]
 
@@ -19,6 +28,11 @@ def _real(kernel: str, function: Unary) -> None:
 
 def _rounding(kernel: str, function: Unary) -> None:
     formula(kernel)(lambda x: function(x) if x.dtype.is_float else x)
+
+
+def _flat(x: Value, value: Value) -> Value:
+    """`value`, with eager's gradient for a step function: a product with zero, which may be NaN."""
+    return with_gradient_of(value, x * 0) if x.dtype.is_float else value
 
 
 def _sinh(x: Value) -> Value:
@@ -51,8 +65,8 @@ _real("atanh", lambda x: 0.5 * (log1p(x) - log1p(-x)))
 _real("erf", p.erf)
 _real("sigmoid", p.sigmoid)
 
-_rounding("floor", p.floor)
-_rounding("ceil", lambda x: -p.floor(-x))
+_rounding("floor", lambda x: _flat(x, p.floor(x)))
+_rounding("ceil", lambda x: _flat(x, -p.floor(-x)))
 _rounding("trunc", lambda x: p.select(x < 0, -p.floor(-x), p.floor(x)))
 _rounding("rint", p.rint)
 
@@ -76,13 +90,13 @@ def isinf(x: Value) -> Value:
 @formula("sign")
 def sign(x: Value) -> Value:
     unit = p.cast(x > 0, x.dtype) - p.cast(x < 0, x.dtype)
-    return p.select(is_nan(x), x, unit)
+    return _flat(x, p.select(is_nan(x), x, unit))
 
 
 @formula("round")
 def round_(x: Value, decimals: Any = 0) -> Value:
     only_if(as_constant(decimals) == 0)
-    return p.rint(x) if x.dtype.is_float else x
+    return _flat(x, p.rint(x)) if x.dtype.is_float else x
 
 
 @formula("stanh")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from oarlock.graph import DType, Shape, Size, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import only_if
+from oarlock.ops.primitives.elementwise import straight_through
 from oarlock.ops.primitives.movement import narrow as narrow
 
 
@@ -56,9 +57,8 @@ def expm1(x: Value) -> Value:
 
 
 def with_gradient_of(value: Value, carrier: Value) -> Value:
-    """`value`, whose gradient goes to `carrier` instead, wherever that is finite."""
-    finite = p.select(is_finite(carrier), carrier, 0)
-    return p.detach(value) - (p.detach(finite) - finite)
+    """`value`, whose gradient goes to `carrier` instead."""
+    return straight_through(p.detach(value), carrier)
 
 
 def instead_of(x: Value, value: Value) -> Value:

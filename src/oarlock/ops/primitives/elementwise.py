@@ -132,6 +132,23 @@ class Select(Lanewise):
         return self(node.inputs[0], grad, 0) if position == 1 else self(node.inputs[0], 0, grad)
 
 
+class StraightThrough(Lanewise):
+    """The first operand, whose gradient goes to the second. The simplifier leaves the first."""
+
+    def __call__(self, value: Value, carrier: Value) -> Value:
+        return self.emit(*_broadcast_all([value, carrier]))
+
+    def infer(self, value: TensorType, carrier: TensorType) -> TensorType:
+        self.expect(value == carrier and value.dtype in FLOATS, "{} for {}", value, carrier)
+        return value
+
+    def evaluate(self, value: Array, carrier: Array) -> Array:
+        return value
+
+    def pull_back(self, node: Node, grad: Value, position: int) -> Value:
+        return grad if position else zeros(grad.type)
+
+
 def _refusing_zero(divide: Callable[..., Any]) -> Callable[..., Any]:
     """Integer division by zero fails the graph."""
 
@@ -212,6 +229,7 @@ def _by_exponent(grad: Value, out: Value, x: Value, y: Value) -> Value:
 
 cast = Cast("cast")
 select = Select("select")
+straight_through = StraightThrough("straight_through")
 
 add = Elementwise("add", np.add, NUMBERS, operator.add, slopes=(_passed, _passed), onnx="Add")
 subtract = Elementwise(
