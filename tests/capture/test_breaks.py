@@ -239,8 +239,7 @@ def test_a_flag_of_numpy_is_inverted_as_numpy_does(test):
     def f(x):
         return -x if ~test(x.sum().item()) else x + 1
 
-    calls = (ramp(2),), (ramp(2) + np.inf,)
-    agrees(f, *calls, graphs=None, breaks=["varying-value"])
+    agrees(f, (ramp(2),), (ramp(2) + np.inf,))
 
 
 def test_a_builtin_that_lacks_an_argument_raises():

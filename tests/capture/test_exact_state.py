@@ -204,7 +204,7 @@ def written_through_a_view_at_a_break(x, _):
         (counted_at, ["outside-state"]),
         (counted_in_a_branch, ["outside-state"]),
         (resized, ["outside-state"]),
-        (written_through_a_view_at_a_break, ["outside-state", "varying-value"]),
+        (written_through_a_view_at_a_break, ["varying-value"]),
     ],
 )
 def test_a_write_to_an_array_is_made_once_and_in_its_memory(function, breaks):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import time
+import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -23,8 +24,9 @@ from oarlock.capture.limits import TooLarge
 from oarlock.capture.polyfills.opcodes import enter
 from oarlock.capture.rebuilding.objects import Rebuilder
 from oarlock.capture.rules.kernels import checked_call
+from oarlock.capture.rules.stand_ins import public_type
 from oarlock.capture.rules.whole_calls import leave_whole_call
-from oarlock.capture.state import aliasing, sharing
+from oarlock.capture.state import aliasing, lifetimes, sharing
 from oarlock.capture.state.context import Context, Lessons, Request, Restart, Tail
 from oarlock.capture.state.guards import VARIABLE, Guards
 from oarlock.capture.state.late_reads import Vigil
@@ -174,7 +176,10 @@ class Segment:
             Unread(ctx.guards.variable(code, path), value)
             for code, path, value in zip(self.parameters, paths, values, strict=True)
         ]
-        self.tracer = Tracer(ctx, point.frames(unread))
+        frames = point.frames(unread)
+        if point is not ENTRY:
+            lifetimes.start_segment(ctx, frames)
+        self.tracer = Tracer(ctx, frames)
 
     def explore(self) -> Ending:
         ctx, tracer = self.ctx, self.tracer
@@ -221,6 +226,7 @@ class Segment:
         if whole and whole.entry and call.function is not checked_call:
             ctx.lessons.real_calls[whole.routine, whole.entry[0]] = cause
             raise Restart
+        lifetimes.keep_at_break(ctx, call)
         values = ctx.frame_roots()
         rebuilder = self._rebuilder([*values, call.function, call.args, call.kwargs], call.args)
         aliasing.refuse_copies(ctx, rebuilder.reached, cause)
@@ -241,7 +247,9 @@ class Segment:
                 reason = "a generator is dropped inside a `try` or a `with`"
             else:
                 continue
-            ctx.lessons.real_calls[call] = Break("unsupported-code", reason, call[0].location(0))
+            made = public_type(generator)
+            key = call if made is types.GeneratorType or made in ctx.lessons.real_calls else made
+            ctx.lessons.real_calls[key] = Break("unsupported-code", reason, call[0].location(0))
             raise Restart
         return rebuilder
 
@@ -257,6 +265,7 @@ class Segment:
     ) -> Trace:
         ctx = self.ctx
         rebuilder.finish()
+        aliasing.refuse_copied_arrays(ctx, rebuilder.reached)
         aliasing.guard_written_inputs(ctx)
         aliasing.guard_identities(ctx)
         sharing.before_exit(ctx, rebuilder.reached_tensors, rebuilder.is_break)

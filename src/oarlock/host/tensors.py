@@ -88,14 +88,19 @@ def _span(tensor: Any) -> tuple[int, int]:
     shape, width = tensor.shape, tensor.element_size()
     if 0 in shape:
         return 0, 0
-    steps = [(size - 1) * stride for size, stride in zip(shape, tensor.strides, strict=True)]
-    start = tensor.data_ptr()
-    low = start + width * sum(step for step in steps if step < 0)
-    return low, start + width * (sum(step for step in steps if step > 0) + 1)
+    return _byte_range(tensor.data_ptr(), shape, [step * width for step in tensor.strides], width)
 
 
-def overlap(tensors: Sequence[Any], facts: Sequence[tuple[int | None, bool]]) -> bool:
-    """Whether a written tensor may share memory with any other tensor.
+def _byte_range(start: int, shape: Any, strides: Any, width: int) -> tuple[int, int]:
+    steps = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    low = start + sum(step for step in steps if step < 0)
+    return low, start + sum(step for step in steps if step > 0) + width
+
+
+def overlap(
+    tensors: Sequence[Any], facts: Sequence[tuple[int | None, bool]], arrays: Sequence[Any] = ()
+) -> bool:
+    """Whether a written tensor may share memory with any other tensor, or with a NumPy array.
 
     The `facts` of each are its bytes, if it is known to be contiguous, and whether it is written.
     """
@@ -103,6 +108,9 @@ def overlap(tensors: Sequence[Any], facts: Sequence[tuple[int | None, bool]]) ->
         (start := x.data_ptr(), start + size, is_written) if size else (*_span(x), is_written)
         for x, (size, is_written) in zip(tensors, facts, strict=True)
     ]
+    for x in arrays:
+        if x.size:
+            spans.append((*_byte_range(x.ctypes.data, x.shape, x.strides, x.itemsize), False))
     spans.sort(key=itemgetter(0))
     end = written_end = 0
     for low, high, is_written in spans:

@@ -122,10 +122,11 @@ class Position:
     scope: Scope
     pc: int
     depth: int  # Of the stack.
+    kept: frozenset[int] = frozenset()  # Slots that are saved even if they are not read again.
 
     @property
     def live_slots(self) -> list[int]:
-        return live_slots(self.routine, self.pc)
+        return live_slots(self.routine, self.pc, self.kept)
 
     def value_names(self) -> list[str]:
         """A name for each of the values of `Frame.save`."""
@@ -134,13 +135,13 @@ class Position:
         return [*names, *stack, "<exception>", "<generator>"]
 
 
-def live_slots(routine: Routine, pc: int) -> list[int]:
+def live_slots(routine: Routine, pc: int, kept: frozenset[int]) -> list[int]:
     """The slots that may be read from `pc` on, or by a handler of the instruction before it."""
     live = routine.flow.live
     mask = live[pc]
     if pc and (handler := routine.instructions[pc - 1].handler):
         mask |= live[handler.target]
-    return [slot for slot in range(len(routine.names)) if mask >> slot & 1]
+    return [slot for slot in range(len(routine.names)) if mask >> slot & 1 or slot in kept]
 
 
 _activations = itertools.count()
@@ -158,6 +159,7 @@ class Frame:
     activation: int = field(default_factory=_activations.__next__)  # The same in its copies.
     entry: tuple[int, int] | None = None  # How many calls and tensor ops had been traced before.
     trips: dict[int, tuple[int, int]] = field(default_factory=dict)  # See `control.paths`.
+    kept: frozenset[int] = frozenset()  # See `state.lifetimes`.
 
     def copy(self) -> Frame:
         return replace(
@@ -174,15 +176,15 @@ class Frame:
 
     @property
     def position(self) -> Position:
-        return Position(self.routine, self.scope, self.pc, len(self.stack))
+        return Position(self.routine, self.scope, self.pc, len(self.stack), self.kept)
 
     def save(self) -> tuple[Any, ...]:
         """The values that matter from here on."""
-        live = [self.locals[slot] for slot in live_slots(self.routine, self.pc)]
+        live = [self.locals[slot] for slot in live_slots(self.routine, self.pc, self.kept)]
         return (*live, *self.stack, self.exception, self.generator)
 
     def load(self, values: tuple[Any, ...] | list[Any]) -> None:
-        slots = live_slots(self.routine, self.pc)
+        slots = live_slots(self.routine, self.pc, self.kept)
         self.locals = [ABSENT] * len(self.routine.names)
         for slot, value in zip(slots, values, strict=False):
             self.locals[slot] = value
@@ -190,7 +192,7 @@ class Frame:
 
     @classmethod
     def restore(cls, position: Position, values: tuple[Any, ...] | list[Any]) -> Frame:
-        frame = cls(position.routine, position.scope, [], pc=position.pc)
+        frame = cls(position.routine, position.scope, [], pc=position.pc, kept=position.kept)
         frame.load(values)
         return frame
 

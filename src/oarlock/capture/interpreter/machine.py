@@ -91,6 +91,8 @@ class Machine:
                 return
             self.pop_frame()
             is_new = True
+            if frame.generator is not None and frame.routine.is_polyfill:
+                self.set_field(frame.generator, "_has_failed", True)
             if frame.routine.code.co_name == "__getattr__" and isinstance(error, AttributeError):
                 self._name_attribute(error, frame)
             if frame.generator is not None and isinstance(error, StopIteration):

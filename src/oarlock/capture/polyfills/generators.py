@@ -10,13 +10,22 @@ def is_unstarted(position: Any) -> bool:
     return position.routine.instructions[position.pc - 1].op == "make_generator"
 
 
+def resume_failed(generator: Any) -> None:
+    """An iterator of `itertools` outlives an exception, which a generator cannot."""
+    raise RuntimeError(
+        "compiled code cannot go on with an iterator of `itertools` after both a break and an "
+        "exception; make the iterator outside the compiled function"
+    )
+
+
 class Generator:
-    __slots__ = ("__weakref__", "_position", "_values", "gi_code", "gi_running")
+    __slots__ = ("__weakref__", "_has_failed", "_position", "_values", "gi_code", "gi_running")
 
     def __init__(self, code: CodeType) -> None:
         self.gi_code = code
         self.gi_running = False
         self._position: Any = None  # None once it has ended.
+        self._has_failed = False  # It is a polyfill's, and an exception has ended it.
         self._values: tuple[Any, ...] = ()
 
     def _resume(self, value: Any, is_error: bool) -> Any:
@@ -36,6 +45,8 @@ class Generator:
         if self.gi_running:
             raise ValueError("generator already executing")
         if self._position is None:
+            if self._has_failed:
+                resume_failed(self)
             raise StopIteration
         if value is not None and is_unstarted(self._position):
             raise TypeError("can't send non-None value to a just-started generator")

@@ -1,5 +1,6 @@
 """Iterators whose state is in plain attributes, where it can be forked, merged and rebuilt."""
 
+import collections
 import operator
 from typing import Any, Self
 
@@ -9,6 +10,20 @@ from oarlock.capture.polyfills.markers import ABSENT, DONE
 def prefer_branch(flag: bool) -> bool:
     """Asks that a test on a symbolic size be made in the graph, rather than by a guard."""
     return flag
+
+
+def is_unchanged(container: Any, members: tuple[Any, ...]) -> bool:
+    """Whether a dict, a set or a deque still has just these keys or items."""
+    if isinstance(container, set):
+        return set.__eq__(container, set(members))
+    if isinstance(container, collections.deque):
+        return [*map(id, collections.deque.__iter__(container))] == [*map(id, members)]
+    base: Any = collections.OrderedDict if isinstance(container, collections.OrderedDict) else dict
+    return tuple(base.__iter__(container)) == members
+
+
+def leave_to_cpython() -> None:
+    """Asks that the function with this loop run eagerly, if it has not yet passed a break."""
 
 
 class Iterator:
@@ -95,30 +110,64 @@ class RangeIterator(Iterator):
 class TableIterator(Iterator):
     """Over the keys, values or items of a dict, or over a set."""
 
-    __slots__ = ("index", "kind", "order", "table")
+    __slots__ = ("index", "kind", "members", "order", "step", "table")
 
-    def __init__(self, table: Any, keys: tuple[Any, ...], kind: str) -> None:
-        self.table, self.order, self.kind, self.index = table, keys, kind, 0
+    def __init__(self, table: Any, keys: tuple[Any, ...], kind: str, step: int = 1) -> None:
+        self.table, self.members, self.kind, self.index = table, keys, kind, 0
+        self.order, self.step = keys if step > 0 else keys[::-1], step
 
     def advance(self, default: Any) -> Any:
         table, index = self.table, self.index
         if table is None:
             return default
-        is_set = self.kind == "set"
-        if (set.__len__(table) if is_set else dict.__len__(table)) != len(self.order):
-            raise RuntimeError(f"{'Set' if is_set else 'dictionary'} changed size during iteration")
+        if not is_unchanged(table, self.members):
+            self._refuse_change()
         if index == len(self.order):
             self.table = None
             return default
         self.index = index + 1
         key = self.order[index]
-        if is_set or self.kind == "keys":
+        if self.kind == "set" or self.kind == "keys":
             return key
         value = dict.__getitem__(table, key)
         return value if self.kind == "values" else (key, value)
 
+    def _refuse_change(self) -> None:
+        table, is_set = self.table, self.kind == "set"
+        if isinstance(table, collections.OrderedDict):
+            if self.index < len(self.order):
+                raise RuntimeError("OrderedDict mutated during iteration")
+        elif (set.__len__(table) if is_set else dict.__len__(table)) != len(self.order):
+            raise RuntimeError(f"{'Set' if is_set else 'dictionary'} changed size during iteration")
+        else:
+            leave_to_cpython()  # What comes next depends on the layout of the hash table.
+            raise RuntimeError("dictionary keys changed during iteration")
+
     def __length_hint__(self) -> int:
         return len(self.order) - self.index
+
+
+class DequeIterator(Iterator):
+    __slots__ = ("index", "members", "sequence", "step")
+
+    def __init__(self, items: Any, members: tuple[Any, ...], step: int) -> None:
+        self.sequence, self.members, self.step, self.index = items, members, step, 0
+
+    def advance(self, default: Any) -> Any:
+        items, index, count = self.sequence, self.index, len(self.members)
+        if index == count and self.step < 0:
+            return default
+        if not is_unchanged(items, self.members):
+            if collections.deque.__len__(items) != count:
+                raise RuntimeError("deque mutated during iteration")
+            leave_to_cpython()  # It lets an item be set, but not the deque be rotated.
+        if index == count:
+            return default
+        self.index = index + 1
+        return collections.deque.__getitem__(items, index if self.step > 0 else -1 - index)
+
+    def __length_hint__(self) -> int:
+        return len(self.members) - self.index
 
 
 class Reversed(Iterator):

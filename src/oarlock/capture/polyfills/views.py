@@ -51,7 +51,7 @@ class TableView:
 
     def __reversed__(self) -> Any:
         table = table_of(self)
-        return TableIterator(table, stored_keys(table)[::-1], kind_of(self))
+        return TableIterator(table, stored_keys(table), kind_of(self), -1)
 
     def __len__(self) -> int:
         return dict.__len__(table_of(self))

@@ -1,6 +1,7 @@
 """Makes a real object of each value of a trace that outlives it."""
 
 import collections
+import itertools
 import types
 from collections.abc import Iterable
 from typing import Any
@@ -8,14 +9,16 @@ from typing import Any
 import numpy as np
 
 from oarlock.capture.interpreter.eager import LiveGenerator
-from oarlock.capture.polyfills import protocols, views
+from oarlock.capture.polyfills import iterators, protocols, views
 from oarlock.capture.polyfills.builtins import Range
 from oarlock.capture.polyfills.generators import Generator
+from oarlock.capture.polyfills.itertools import Count
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rebuilding import effects
 from oarlock.capture.rebuilding.script import Script
 from oarlock.capture.rebuilding.tensors import TensorMaker
 from oarlock.capture.state import kinds, layout, numbers
+from oarlock.capture.state.aliasing import memory_owner
 from oarlock.capture.state.context import Context, Restart
 from oarlock.capture.state.values import (
     Choice,
@@ -35,6 +38,10 @@ class Rebuilder(Script):
         self.has_vigil = False  # The lines use `vigil`, under which the graph is to run.
         self._unfilled: collections.deque[tuple[str, Any]] = collections.deque()
         self._tensors = TensorMaker(self)
+        # An iterator that an older object holds stays a polyfill, which later calls can trace.
+        returned = () if is_break else [x for x in self.reached if type(x) in _REAL_ITERATORS]
+        held = set(map(id, ctx.heap.reachable(ctx.heap.roots()))) if returned else set()
+        self._returned = set(map(id, returned)) - held
         effects.update_inputs(self)
 
     def finish(self) -> None:
@@ -67,7 +74,8 @@ class Rebuilder(Script):
                 self.lines.append(f"o{len(self.lines)} = {expression}")
                 expression = f"o{len(self.lines) - 1}"
             self.named[id(value)] = expression, value
-            if self.ctx.heap.is_mutable(value) and type(value) not in _BUILT_WHOLE:
+            is_whole = type(value) in _BUILT_WHOLE or id(value) in self._returned
+            if self.ctx.heap.is_mutable(value) and not is_whole:
                 self._unfilled.append((expression, value))
         return self.named[id(value)][0]
 
@@ -91,11 +99,24 @@ class Rebuilder(Script):
         if (parts := kinds.parts_of(value)) is not None:
             return self.call(kinds.assemble, self.constant(cls), f"({self.names(parts)})")
         if cls is np.ndarray:
-            return f"{self.constant(value.copy(order='K'))}.copy(order='K')"
+            return self._array(value)
+        if id(value) in self._returned:
+            function, *fields = _REAL_ITERATORS[cls]
+            return self.call(function, self.names(getattr(value, field) for field in fields))
         if cls in _STAND_INS:
             function, *fields = _STAND_INS[cls]
             return self.call(function, self.names(getattr(value, field) for field in fields))
         return self._shell(value) if self.ctx.heap.is_mutable(value) else self.constant(value)
+
+    def _array(self, array: Any) -> str:
+        """Arrays that share memory are views of one copy of it."""
+        owner = memory_owner(array)
+        arrays = (x for x in self.reached if type(x) is np.ndarray and x is not array)
+        if array is owner or not any(memory_owner(other) is owner for other in arrays):
+            return f"{self.constant(array.copy(order='K'))}.copy(order='K')"
+        offset = array.ctypes.data - owner.ctypes.data
+        form = array.shape, array.dtype, offset, array.strides, array.flags.writeable
+        return self.call(_array_view, self.name(owner), *map(self.constant, form))
 
     def _shell(self, value: Any) -> str:
         cls: Any = LiveGenerator if type(value) is Generator else type(value)
@@ -142,7 +163,8 @@ class Rebuilder(Script):
             return self.call(host.ElementCount, self.call(host.Size, self.name(number.shape)))
         if numbers.is_early(self.ctx, number):
             return numbers.origin_of(self.ctx, number).code
-        return f"{self.output(numbers.as_value(self.ctx, number))}.item()"
+        item = f"{self.output(numbers.as_value(self.ctx, number))}.item()"
+        return self.call(number.kind, item) if number.kind in numbers.BUILTIN_KINDS else item
 
 
 _STAND_INS: dict[type, tuple[Any, ...]] = {
@@ -152,6 +174,17 @@ _STAND_INS: dict[type, tuple[Any, ...]] = {
     protocols.Super: (super, "__thisclass__", "__self__"),
 }
 _BUILT_WHOLE = {*_STAND_INS, SymbolicTensor, Storage}
+_REAL_ITERATORS: dict[type, tuple[Any, ...]] = {
+    iterators.Zip: (lambda sources, strict: zip(*sources, strict=strict), "sources", "strict"),
+    iterators.Map: (
+        lambda function, rows: map(function, *rows.__reduce__()[1]),
+        "function",
+        "source",
+    ),
+    iterators.Enumerate: (enumerate, "source", "count"),
+    iterators.Filter: (filter, "test", "source"),
+    Count: (itertools.count, "value", "step"),
+}
 
 
 def _bind_builtin(method: Any, owner: Any) -> Any:
@@ -160,6 +193,14 @@ def _bind_builtin(method: Any, owner: Any) -> Any:
     if type(method) is types.ClassMethodDescriptorType:
         return method.__get__(None, owner)
     return types.MethodType(method, owner)
+
+
+def _array_view(
+    owner: Any, shape: Any, dtype: Any, offset: int, strides: Any, is_writable: bool
+) -> Any:
+    view: Any = np.ndarray(shape, dtype, owner.ravel("K").view(np.uint8), offset, strides)
+    view.flags.writeable = is_writable
+    return view
 
 
 def _bounded(items: Any, length: int | None) -> Any:

@@ -1,7 +1,7 @@
 """Keeps writes to NumPy arrays right.
 
-A write that cannot be made once, while tracing, meets a read-only array and becomes a break. At a
-break each array of the trace's is copied on its own, so such code must take its views for real.
+A write that cannot be made once, while tracing, meets a read-only array and becomes a break. A view
+that the guards take is one of a copy, so code that writes must take its views for real.
 """
 
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.capture.breaks import Unsupported
+from oarlock.capture.state.aliasing import memory_owner
 from oarlock.capture.state.context import Context, Restart
 
 
@@ -25,8 +26,8 @@ def viewed_by(result: Any, own: list[Any], arguments: Any) -> list[Any]:
     if not own:
         return []
     given = set(map(id, _arrays_in(arguments)))
-    made = [array for array in _arrays_in(result) if id(array) not in given]
-    return [array for array in own if any(np.may_share_memory(array, view) for view in made)]
+    owners = {id(memory_owner(array)) for array in _arrays_in(result) if id(array) not in given}
+    return [array for array in own if id(memory_owner(array)) in owners]
 
 
 def note_views(ctx: Context, viewed: list[Any], varies: bool) -> None:
@@ -35,6 +36,7 @@ def note_views(ctx: Context, viewed: list[Any], varies: bool) -> None:
     if varies:  # Each call takes this view of a copy, which a later write would not reach.
         for array in viewed:
             array.flags.writeable = False
+            ctx.varying_views.append(memory_owner(array))
 
 
 def _arrays_in(nest: Any) -> list[Any]:

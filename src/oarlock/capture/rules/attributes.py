@@ -35,9 +35,7 @@ def _own_dict(ctx: Context, owner: Any) -> dict[str, Any] | None:
 def _find_on_instance(ctx: Context, owner: Any, name: str) -> Any:
     cls = type_of(owner)
     attribute = lookup(ctx, cls, name)
-    # Guarding against it for every method of every tensor would cost more than all other guards.
-    may_be_shadowed = type(owner) is not SymbolicTensor or type(attribute) not in METHODS
-    if may_be_shadowed and not is_data_descriptor(ctx, attribute):
+    if not is_data_descriptor(ctx, attribute):
         if name == "__dict__" and issubclass(cls, threading.local):
             return objects.instance_dict(ctx, owner)
         table = _own_dict(ctx, owner)

@@ -7,9 +7,8 @@ import types
 from typing import Any
 
 import numpy as np
-import paddle
 
-from oarlock.capture.breaks import Unsupported, will_raise
+from oarlock.capture.breaks import Break, Unsupported, will_raise
 from oarlock.capture.interpreter.arguments import bind_arguments, default_of
 from oarlock.capture.interpreter.bytecode import UnknownOpcode
 from oarlock.capture.interpreter.eager import LiveGenerator
@@ -18,12 +17,11 @@ from oarlock.capture.interpreter.frames import (
     Routine,
     Scope,
     ignore_code,
-    is_library,
     routine_of,
 )
 from oarlock.capture.polyfills import generators, opcodes
 from oarlock.capture.polyfills.markers import ABSENT, NULL
-from oarlock.capture.rules import attributes, kernels, metadata
+from oarlock.capture.rules import attributes, caches, kernels, metadata
 from oarlock.capture.rules.folding import fold, natively
 from oarlock.capture.rules.table import (
     FOLLOW,
@@ -33,12 +31,12 @@ from oarlock.capture.rules.table import (
     method,
     rule,
 )
-from oarlock.capture.state import dicts, forms, kinds, objects
-from oarlock.capture.state.context import NO_RESULT, UNCHANGED, Context, Refused, Tail
+from oarlock.capture.rules.whole_calls import run_callers_eagerly
+from oarlock.capture.state import dicts, forms, kinds, lifetimes, objects
+from oarlock.capture.state.context import NO_RESULT, Context, Refused, Tail
 from oarlock.capture.state.guards import brief
 from oarlock.capture.state.heap import Outside
 from oarlock.capture.state.lifting import pin, read, trust
-from oarlock.capture.state.tensors import is_grad_enabled
 from oarlock.capture.state.values import Choice, SymbolicTensor, Varying
 from oarlock.host import jit
 from oarlock.host import tensors as host
@@ -66,12 +64,13 @@ _C_METHODS = (
     types.ClassMethodDescriptorType,
 )
 _ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
-_CachedFunction = type(functools.cache(len))
 _DISPATCH = functools.singledispatch(len).dispatch.__code__
 
 
 def call(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The result of a call, a `Tail` to go on with, or NO_RESULT once a frame has been pushed."""
+    if ctx.finalizable:
+        lifetimes.break_if_dropped(ctx, (function, *args, *kwargs.values()))
     function = ctx.resolve(function)
     cls = type(function)
     if cls is types.MethodType:
@@ -104,8 +103,8 @@ def call(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
         return _call_c(ctx, function, args, kwargs)
     if cls is Varying and function.shape is not None:
         return natively(metadata.call_size, function, *args, **kwargs)
-    if cls is _CachedFunction:
-        return _call_cached(ctx, function, args, kwargs)
+    if cls is caches.CachedFunction:
+        return caches.call_cached(ctx, function, args, kwargs)
     if issubclass(cls, type) and kinds.makes_data(function):
         return fold(ctx, function, args, kwargs)
     return attributes.special(ctx, function, "__call__", *args, **kwargs)
@@ -137,30 +136,6 @@ def _call_c(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str
     raise Unsupported("unknown-function", f"`{name}` is a C function that is not traced")
 
 
-def _call_cached(ctx: Context, function: Any, args: Any, kwargs: Any) -> Any:
-    """Asking a cache again changes nothing, so the guards can do it, if nothing came before."""
-    entry = ctx.heap.outside.get(id(function))
-    code = getattr(function.__wrapped__, "__code__", None)
-    has_effects = ctx.heap.journalled or ctx.events or ctx.written_inputs or ctx.heap.is_forked
-    if entry is None or code is None or (has_effects and not is_library(code)):
-        raise Unsupported("outside-state", "a cached function is called after other effects")
-    function = pin(ctx, entry.origin, function)
-    if ctx.modes["grad"] != UNCHANGED:
-        function = _in_grad_mode(function, is_grad_enabled(ctx))
-    return fold(ctx, function, args, kwargs, query=True)
-
-
-def _in_grad_mode(function: Any, is_enabled: bool) -> Any:
-    """Guards run in the caller's mode, and what a cache computes there it keeps."""
-
-    @functools.wraps(function)
-    def switched(*args: Any, **kwargs: Any) -> Any:
-        with paddle.set_grad_enabled(is_enabled):
-            return function(*args, **kwargs)
-
-    return switched
-
-
 def _call_python(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     entry, code = ctx.heap.outside.get(id(function)), function.__code__
     if entry and _is_forced_dynamic(function, args):
@@ -183,6 +158,9 @@ def _call_python(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dic
             return fold(ctx, pin(ctx, entry.origin, function), args, kwargs, query=True)
         if routine.is_library and entry and _is_pure(function):
             return fold(ctx, pin(ctx, entry.origin, function), args, kwargs)
+        if "f_locals" in code.co_names and not routine.is_library:
+            reason = f"`{code.co_name}` may read the variables of its callers"
+            run_callers_eagerly(ctx, Break("unsupported-code", reason, ctx.user_location()))
         _check_followable(routine, function)
     if cause := ctx.lessons.real_calls.get((routine, ctx.calls)):
         raise Refused(cause)

@@ -66,7 +66,7 @@ def _is_instance(ctx: Context, cls: Any, subject: Any, /) -> Any:
 def _is_subclass(ctx: Context, cls: Any, subject: Any, /) -> Any:
     if not issubclass(type(subject), type):
         raise will_raise("`issubclass` is given what is not a class")
-    return any(base is cls for base in kinds.mro(subject))
+    return any(base is cls for base in objects.guarded_mro(ctx, subject))
 
 
 @rule(abc.ABCMeta.__subclasscheck__)

@@ -35,10 +35,17 @@ def _convert(ctx: Context, cls: Any, hooks: tuple[str, ...], /, *args: Any, **kw
             return special(ctx, args[0], "__round__", *args[1:], **kwargs)
         return fold(ctx, cls, args, kwargs)
     (value,) = args
+    numpy_kind = numbers.kind_of(value)
+    if numpy_kind in numbers.BUILTIN_KINDS and hasattr(numpy_kind, hooks[0]):
+        value = numbers.as_builtin(ctx, value)
     kind = numbers.kind_of(value) if type(value) is Varying else None
     if kind in (int, bool) and cls is not float:
         return numbers.integer(numbers.size_of(ctx, value))
-    if kind and not numbers.is_early(ctx, value) and cls is not operator.index:
+    if (
+        kind in (bool, int, float)
+        and not numbers.is_early(ctx, value)
+        and cls is not operator.index
+    ):
         if cls is float:
             return numbers.late(numbers.as_value(ctx, value, float), float(value.hint))
         rounding = {math.floor: p.floor, math.ceil: lambda x: -p.floor(-x), round: p.rint}

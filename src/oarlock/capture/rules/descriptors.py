@@ -11,7 +11,7 @@ from oarlock.capture.rules import metadata
 from oarlock.capture.rules.folding import fold
 from oarlock.capture.rules.stand_ins import public_type
 from oarlock.capture.rules.table import FOLLOW, add_rule, method
-from oarlock.capture.state import kinds, layout, objects
+from oarlock.capture.state import kinds, layout, objects, overflow
 from oarlock.capture.state.context import Context, tail
 from oarlock.capture.state.kinds import is_data, type_of
 from oarlock.capture.state.lifting import trust
@@ -82,9 +82,11 @@ def _read(ctx: Context, field: Any, owner: Any) -> Any:
     if name == "__class__":
         return public_type(owner)
     if type(owner) is SymbolicTensor:
+        if name == "shape":
+            overflow.note_shape(ctx, owner.operand.value.shape)
         return metadata.read(ctx, owner, name)
     if issubclass(type(owner), type) and name in _FIXED_FOR_CLASSES:
-        return trust(ctx, field.__get__(owner))
+        return objects.class_field(ctx, owner, field)
     if is_data(owner):
         return fold(ctx, getattr, (owner, name), {})
     if name == "__dict__":

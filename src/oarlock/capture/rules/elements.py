@@ -43,11 +43,12 @@ def _only_element(ctx: Context, tensor: Any) -> Value:
     return p.reshape(value, ())
 
 
-def _number(value: Value) -> Any:
+def _number(ctx: Context, value: Value) -> Any:
     if value.dtype is DType.BOOL and isinstance(test := known_flag(value), Condition):
         return Varying(bool, test.evaluate(), condition=test, prefers_branch=True)
-    if (known := known_elements(value)) is None:
-        return numbers.late(value)
+    known = known_elements(value)
+    if known is None or (type(known[0]) is Polynomial and value.dtype.is_float):
+        return numbers.from_data(ctx, value)
     return numbers.integer(known[0]) if type(known[0]) is Polynomial else known[0]
 
 
@@ -65,7 +66,7 @@ def item(ctx: Context, tensor: Any, /, *index: Any) -> Any:
         origin = ctx.guards.method_result(tensor.origin, "item")
         return lift(ctx, origin, tensors.real_tensor(ctx, tensor).item(), varies=True)
     if not index:
-        return _number(_only_element(ctx, tensor))
+        return _number(ctx, _only_element(ctx, tensor))
     value = readable(ctx, tensor)
     value = p.reshape(value, [sizes.product(value.shape)]) if len(index) == 1 else value
     if len(index) != value.rank or any(kinds.type_of(i) is not int for i in index):
@@ -75,9 +76,9 @@ def item(ctx: Context, tensor: Any, /, *index: Any) -> Any:
         if not all(i >= 0 and ctx.builder.holds(sizes.at_least(n, i + 1)) for i, n in pairs):
             raise will_raise("`item` is given an index out of range")
         return _number(
-            p.reshape(p.strided_slice(value, index, [1] * len(index), [1] * len(index)), ())
+            ctx, p.reshape(p.strided_slice(value, index, [1] * len(index), [1] * len(index)), ())
         )
-    return _number(p.gather(value, [numbers.as_value(ctx, i) for i in index]))
+    return _number(ctx, p.gather(value, [numbers.as_value(ctx, i) for i in index]))
 
 
 @rule(host.Tensor.__bool__, host.Tensor.__nonzero__)
@@ -86,7 +87,7 @@ def _truth(ctx: Context, tensor: Any) -> Any:
     key = type(tensor) is SymbolicTensor and ("truth", tensors.operand_of(tensor).value)
     if (known := ctx.facts.get(key)) is None:
         value = _only_element(ctx, tensor)
-        known = _number(value if value.dtype == DType.BOOL else value > 0)
+        known = _number(ctx, value if value.dtype == DType.BOOL else value > 0)
         ctx.facts[key] = known  # So that a second test of the tensor finds the path's answer.
     return known
 
@@ -112,7 +113,7 @@ def _as_int(ctx: Context, tensor: Any) -> Any:
 @rule(host.Tensor.__float__)
 def _as_float(ctx: Context, tensor: Any) -> Any:
     _refuse_axes(tensor)
-    return _number(p.cast(_only_element(ctx, tensor), DType.FLOAT64))
+    return _number(ctx, p.cast(_only_element(ctx, tensor), DType.FLOAT64))
 
 
 @rule(paddle.tolist, host.Tensor.tolist)
@@ -124,5 +125,5 @@ def to_list(ctx: Context, x: Any) -> Any:
     flat = p.reshape(value, [math.prod(shape)])
     found = np.empty(math.prod(shape), object)
     for i in range(len(found)):
-        found[i] = _number(p.reshape(p.strided_slice(flat, [i], [1], [1]), ()))
+        found[i] = _number(ctx, p.reshape(p.strided_slice(flat, [i], [1], [1]), ()))
     return found.reshape(shape).tolist()

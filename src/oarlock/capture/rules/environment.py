@@ -1,6 +1,7 @@
 """What code can ask of the interpreter itself: a call, a class, its exception or a module."""
 
 import builtins as python
+import gc
 import importlib.util
 import sys
 import threading
@@ -16,6 +17,7 @@ from oarlock.capture.rules.folding import fold, queried
 from oarlock.capture.rules.table import FOLLOW, add_rule, add_rule_with, method, rule
 from oarlock.capture.state import dicts, forms
 from oarlock.capture.state.context import Context, Tail
+from oarlock.capture.state.heap import Outside
 from oarlock.capture.state.lifting import lift
 
 
@@ -70,6 +72,17 @@ def _import(
 
 @rule(method(weakref.ref, "__call__"))
 def _dereference(ctx: Context, reference: Any, /) -> Any:
+    referent = weakref.ref.__call__(reference)
+    if referent is not None and any(_may_let_go(x, referent) for x in ctx.heap.journalled.values()):
+        raise Unsupported("outside-state", "a weak reference is read after its object is dropped")
     origin = ctx.heap.outside[id(reference)].origin
     found = ctx.guards.read(forms.Call(origin.code), f"{origin.path}()")
-    return lift(ctx, found, weakref.ref.__call__(reference))
+    return lift(ctx, found, referent)
+
+
+def _may_let_go(entry: Outside, value: Any) -> bool:
+    """Whether the journal of an older object may replace its reference to the value."""
+    if entry.written is not None:
+        keys = [*entry.written, *(entry.removed or ())]
+        return any(dict.get(entry.value, key) is value for key in keys)
+    return any(part is value for part in gc.get_referents(entry.value))

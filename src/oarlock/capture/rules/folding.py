@@ -4,6 +4,7 @@ On constants the call is made once, now. On what varies it is made again by ever
 guards, and its result is one more value from outside.
 """
 
+import decimal
 from typing import Any
 
 import numpy as np
@@ -43,11 +44,13 @@ class Reader:
         ctx = self.ctx
         value = ctx.resolve(value)
         cls = type(value)
+        if cls is decimal.Decimal:  # What is computed from it depends on the thread's context.
+            self.has_outside = True
         if cls is not tuple and kinds.is_constant(value):
             return value
         if cls is Varying:
-            if value.kind is bool and not numbers.is_early(ctx, value):
-                return numbers.decide(ctx, value)
+            if value.kind in (bool, np.bool_) and not numbers.is_early(ctx, value):
+                return numbers.specialize(ctx, value)
             numbers.origin_of(ctx, value)
             self.has_varying = True
             return value.hint
@@ -88,7 +91,7 @@ class Reader:
         if type(value) is Varying:
             if numbers.is_early(ctx, value):
                 return numbers.origin_of(ctx, value).code
-            return repr(numbers.decide(ctx, value))
+            return ctx.guards.constant(numbers.specialize(ctx, value))
         if type(value) is np.ndarray:
             entry = ctx.heap.outside.get(id(value))
             return entry.origin.code if entry else f"{ctx.guards.constant(value.copy())}.copy()"
@@ -132,6 +135,9 @@ def fold(
     real_args = [reader.real(argument) for argument in args]
     real_kwargs = {name: reader.real(argument) for name, argument in kwargs.items()}
     varies = query or reader.has_varying or reader.has_outside
+    for argument in (*args, *kwargs.values()) if reader.own_arrays else ():
+        if kinds.type_of(argument) is str:  # A dtype or an order decides between a view and a copy.
+            numbers.specialize(ctx, argument)
     code = reader.call_code(function, args, kwargs) if varies else ""
     if varies and reader.has_arrays:  # The call that every run repeats must write to no array.
         real_args, real_kwargs = arrays.map_arrays(arrays.read_only, (real_args, real_kwargs))
@@ -178,7 +184,7 @@ def fold_constants(ctx: Context, function: Any, *args: Any, **kwargs: Any) -> An
         real_args, real_kwargs = reader.real(args), reader.real(kwargs)
     except Unsupported:
         return NotImplemented
-    if reader.has_varying or reader.has_arrays:
+    if reader.has_varying or reader.has_arrays or reader.has_outside:
         return NotImplemented
     return natively(function, *real_args, **real_kwargs)
 

@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.capture.breaks import Unsupported, will_raise
+from oarlock.capture.breaks import Break, Unsupported, will_raise
 from oarlock.capture.polyfills import builtins, iterators, protocols
 from oarlock.capture.polyfills import tensors as tensor_polyfills
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules.attributes import special
-from oarlock.capture.rules.containers import members
+from oarlock.capture.rules.containers import members, stored
 from oarlock.capture.rules.folding import fold, fold_constants, natively
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, replace, rule
+from oarlock.capture.rules.whole_calls import run_callers_eagerly
 from oarlock.capture.state import arithmetic, kinds, numbers
 from oarlock.capture.state.context import Context, Tail, tail
+from oarlock.capture.state.keys import as_key
 from oarlock.capture.state.kinds import is_data, type_of
 from oarlock.capture.state.objects import lookup
 from oarlock.capture.state.values import SymbolicTensor, Varying
@@ -94,6 +96,23 @@ def _reversed(ctx: Context, value: Any, /) -> Any:
         return special(ctx, value, "__reversed__")
     special(ctx, value, "__getitem__")
     return tail(iterators.Reversed, len, operator.getitem, value)
+
+
+@rule(iterators.is_unchanged)
+def _is_unchanged(ctx: Context, container: Any, members: tuple[Any, ...]) -> bool:
+    present = stored(ctx, container)
+    if issubclass(type(container), set):
+        return set(present) == {as_key(ctx, member) for member in members}
+    if issubclass(type(container), dict):
+        return present == [as_key(ctx, member) for member in members]
+    pairs = zip(present, members, strict=False)
+    return len(present) == len(members) and all(a is b or kinds.same_atom(a, b) for a, b in pairs)
+
+
+@rule(iterators.leave_to_cpython)
+def _leave_to_cpython(ctx: Context) -> None:
+    reason = "a container is changed in a loop over it"
+    run_callers_eagerly(ctx, Break("outside-state", reason, ctx.user_location()))
 
 
 def _aggregate(ctx: Context, function: Any, polyfill: Any, /, *args: Any, **kwargs: Any) -> Any:

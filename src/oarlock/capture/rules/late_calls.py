@@ -26,6 +26,7 @@ _TEXT_MAKERS = {
 }
 _WITH_TEMPLATE = {*map(id, (operator.mod, str.__mod__, str.format))}
 _TROUBLESOME: dict[type, Any] = {float: math.nan, int: -1, bool: True, str: ""}
+_TROUBLESOME |= {x: x(_TROUBLESOME[builtin]) for x, builtin in numbers.BUILTIN_KINDS.items()}
 """If text can be made of these, it can be made of any value of the type."""
 
 
@@ -82,19 +83,19 @@ def _text(ctx: Context, function: Any, args: Any, kwargs: Any) -> Varying | None
 
 def _number(ctx: Context, function: Any, args: tuple[Any, ...]) -> Varying | None:
     """Not for ints alone: a loop that counts them is better unrolled. No file holds such a call."""
-    has_float = any(numbers.is_late(ctx, x) and x.kind is float for x in args)
+    has_float = any(numbers.is_late(ctx, x) and issubclass(x.kind, float) for x in args)
     if not has_float or ctx.request.sizes_are_free or not all(map(numbers.kind_of, args)):
         return None
     try:
         hint = function(*(getattr(x, "hint", x) for x in args))
     except (TypeError, ValueError, OverflowError):
         return None
-    if (kind := numbers.kind_of(hint)) is None:
+    if (kind := np.float64 if type(hint) is np.float64 else numbers.kind_of(hint)) is None:
         return None
-    dtype = numbers.DTYPES[kind]
+    dtype, classes = numbers.DTYPES[kind], [kinds.type_of(x) for x in args]
 
     def run(*real: Any) -> Any:
-        return eager.from_array(np.array(function(*real), dtype.value))
+        return eager.from_array(np.array(function(*map(operator.call, classes, real)), dtype.value))
 
     ctx.builder.location = ctx.user_location()
     inputs = [numbers.as_value(ctx, x) for x in args]
@@ -103,4 +104,5 @@ def _number(ctx: Context, function: Any, args: tuple[Any, ...]) -> Varying | Non
         "args": tuple(Slot(index, True) for index in range(len(args))),
         **{"kwargs": {}, "results": (0,), "writes": ()},
     }
-    return numbers.late(ctx.builder.add(call, inputs, [TensorType(dtype, ())], attrs).output, hint)
+    value = ctx.builder.add(call, inputs, [TensorType(dtype, ())], attrs).output
+    return numbers.as_kind(numbers.from_data(ctx, value, hint), kind)

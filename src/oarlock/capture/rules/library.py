@@ -7,16 +7,17 @@ import operator
 import types
 from typing import Any
 
+from oarlock.capture.breaks import Break
+from oarlock.capture.polyfills import generators, library
 from oarlock.capture.polyfills import itertools as polyfills
-from oarlock.capture.polyfills import library
 from oarlock.capture.rules.folding import folded
-from oarlock.capture.rules.table import add_rule, add_rule_with, method, replace
-from oarlock.capture.state.context import Context, Tail, tail
+from oarlock.capture.rules.stand_ins import ITERTOOLS, public_type
+from oarlock.capture.rules.table import FOLLOW, add_rule, add_rule_with, method, replace, rule
+from oarlock.capture.state.context import Context, Refused, Restart, Tail, tail
 
 _POLYFILLS: dict[Any, Any] = {
     itertools.count: polyfills.Count,
     itertools.repeat: polyfills.Repeat,
-    method(itertools.chain, "from_iterable"): polyfills.chain_from,
     method(functools.partial, "__call__"): library.call_partial,
     method(types.SimpleNamespace, "__init__"): library.start_namespace,
     functools.cached_property.__get__: library.get_cached,
@@ -26,9 +27,29 @@ _POLYFILLS: dict[Any, Any] = {
 }
 for _function, _polyfill in _POLYFILLS.items():
     replace(_function, _polyfill)
+
+
+def _make_iterator(ctx: Context, cls: type, polyfill: Any, /, *args: Any, **kwargs: Any) -> Tail:
+    if cause := ctx.lessons.real_calls.get(cls):
+        raise Refused(cause)
+    return Tail(polyfill, args, kwargs)
+
+
+@rule(generators.resume_failed)
+def _resume_failed(ctx: Context, generator: Any) -> Any:
+    if (cls := public_type(generator)) in ctx.lessons.real_calls:
+        return FOLLOW
+    reason = f"a `{cls.__name__}` is used again after an exception"
+    ctx.lessons.real_calls[cls] = Break("outside-state", reason, ctx.user_location())
+    raise Restart
+
+
+_from_iterable = method(itertools.chain, "from_iterable")
+add_rule_with(_from_iterable, _make_iterator, itertools.chain, polyfills.chain_from)
 for _name in vars(itertools).keys() & vars(polyfills).keys():
     if not _name.startswith("_"):
-        replace(getattr(itertools, _name), getattr(polyfills, _name))
+        _function = getattr(itertools, _name)
+        add_rule_with(_function, _make_iterator, ITERTOOLS[_name], getattr(polyfills, _name))
 add_rule_with(polyfills.index_tuples, folded, polyfills.index_tuples)
 add_rule(operator.call, lambda ctx, function, /, *args, **kwargs: Tail(function, args, kwargs))
 

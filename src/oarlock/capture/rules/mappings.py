@@ -67,8 +67,8 @@ def _table_length(ctx: Context, table: Any, /) -> int:
 
 
 def _iterate_table(ctx: Context, step: int, table: Any, /) -> Any:
-    keys = tuple(dicts.keys_of(ctx, table))[::step]
-    return ctx.heap.own(iterators.TableIterator(table, keys, "keys"))
+    keys = tuple(dicts.keys_of(ctx, table))
+    return ctx.heap.own(iterators.TableIterator(table, keys, "keys", step))
 
 
 def _update(ctx: Context, table: Any, /, *args: Any, **named: Any) -> Any:

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.capture.polyfills import builtins
+from oarlock.capture.polyfills import builtins, protocols
 from oarlock.capture.rules.arrays import refuse_write
 from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.folding import fold, fold_constants
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, rule
-from oarlock.capture.state import kinds
+from oarlock.capture.state import arithmetic, kinds, numbers
 from oarlock.capture.state.context import Context, Tail, tail
 from oarlock.capture.state.lifting import pin
 from oarlock.capture.state.values import SymbolicTensor, Varying
@@ -44,7 +44,10 @@ def _product(ctx: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     factors = members(ctx, args[0]) if len(args) == 1 else None
     are_sizes = factors and all(kinds.type_of(factor) is int for factor in factors)
     if are_sizes and not kwargs and Varying in map(type, factors or ()):
-        return tail(builtins.prod, factors)
+        if function is math.prod:
+            return tail(builtins.prod, factors)
+        if abs(math.prod(getattr(x, "hint", x) for x in factors or ())) < 2**63:
+            return tail(protocols.then, np.int64, builtins.prod, factors)
     if function is np.prod:
         return fold(ctx, function, args, kwargs)
     result = fold_constants(ctx, function, *args, **kwargs)
@@ -53,13 +56,29 @@ def _product(ctx: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _numpy_test(ctx: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     number = args[0] if len(args) == 1 and type(args[0]) is Varying else None
-    if number and number.kind is int:
+    if number and number.kind in (int, np.int64):
         return function(0)
-    if number and number.value is not None and not ctx.lessons.inverts_flags:
-        return tail(getattr(math, function.__name__), *args)
+    if number and number.value is not None:
+        return numbers.as_kind(arithmetic.compute(ctx, function.__name__, number), np.bool_)
     return fold(ctx, function, args, kwargs)
 
 
+def _make_scalar(ctx: Context, kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or len(args) != 1 or type(number := args[0]) is not Varying or number.origin:
+        return FOLLOW
+    is_alike = number.kind in (kind, numbers.BUILTIN_KINDS[kind])
+    fits = number.kind is not int or abs(number.hint) < 2**63
+    return numbers.as_kind(number, kind) if is_alike and fits else FOLLOW
+
+
+@rule(np.generic.item)
+def _item(ctx: Context, scalar: Any, /, *args: Any) -> Any:
+    is_computed = numbers.kind_of(scalar) in numbers.BUILTIN_KINDS
+    return numbers.as_builtin(ctx, scalar) if is_computed and not args else FOLLOW
+
+
+for _kind in numbers.BUILTIN_KINDS:
+    add_rule_with(_kind, _make_scalar, _kind)
 for _function in (np.prod, math.prod):
     add_rule_with(_function, _product, _function)
 for _test in (np.isfinite, np.isnan, np.isinf):

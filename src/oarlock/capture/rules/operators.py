@@ -2,9 +2,11 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 import operator
 import types
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +19,7 @@ from oarlock.capture.rules.attributes import special
 from oarlock.capture.rules.folding import fold
 from oarlock.capture.rules.table import add_rule_with, method, replace, rule
 from oarlock.capture.state import arithmetic, dicts, kinds, numbers
-from oarlock.capture.state.context import Context, Restart, Tail, tail
+from oarlock.capture.state.context import Context, Tail, tail
 from oarlock.capture.state.kinds import is_data, type_of
 from oarlock.capture.state.lifting import fixed_array
 from oarlock.capture.state.objects import lookup
@@ -30,25 +32,15 @@ _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rsh
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 _DATA_TYPES = (*kinds.SCALARS, np.generic, np.ndarray, frozenset, range, type)
 _SEQUENCES = (list, tuple, collections.deque, str, bytes)
-
-
-def _as_number(ctx: Context, value: Any, other: Any) -> Any:
-    """Next to a number that only the graph knows, a NumPy scalar counts as Python's."""
-    if not numbers.is_late(ctx, other) or ctx.lessons.inverts_flags:
-        return value
-    if type(value) is Varying:
-        return numbers.as_builtin(ctx, value)
-    return value.item() if isinstance(value, np.float64 | np.int64) else value
+_UNIQUE: dict[type, Any] = {int: range(-5, 257), tuple: [()], np.bool_: (False, True)}
 
 
 def _on_data(ctx: Context, function: Any, name: str, *operands: Any) -> Any:
     if Varying in map(type, operands):
-        first, last = operands[0], operands[-1]
-        plain = [_as_number(ctx, x, last if x is first else first) for x in operands]
-        if (result := arithmetic.compute(ctx, name, *plain)) is not NotImplemented:
+        if (result := arithmetic.compute(ctx, name, *operands)) is not NotImplemented:
             return result
         kinds_ = {type_of(operand) for operand in operands}
-        if name in ("eq", "ne") and kinds_ & numbers.DTYPES.keys() and kinds_ & {str, type(None)}:
+        if name in ("eq", "ne") and kinds_ & {bool, int, float} and kinds_ & {str, type(None)}:
             return name == "ne"
     return fold(ctx, function, operands, {})
 
@@ -153,10 +145,6 @@ def _equal_by_default(ctx: Context, a: Any, b: Any, /) -> Any:
 
 
 def _unary(ctx: Context, function: Any, name: str, operand: Any, /) -> Any:
-    is_flag = type_of(operand) is bool and numbers.is_late(ctx, operand)
-    if name == "invert" and is_flag and not ctx.lessons.inverts_flags:
-        ctx.lessons.inverts_flags = True
-        raise Restart
     if is_data(operand):
         return _on_data(ctx, function, name, operand)
     return special(ctx, operand, f"__{name}__")
@@ -201,6 +189,8 @@ def _divmod(ctx: Context, a: Any, b: Any, /) -> Any:
 @rule(bool)
 def _bool(ctx: Context, value: Any = False, /) -> Any:
     """Gives a flag that may vary. Only a jump needs it settled."""
+    if numbers.kind_of(value) in numbers.BUILTIN_KINDS:
+        value = numbers.as_builtin(ctx, value)
     cls = type_of(value)
     if cls is bool:
         return value
@@ -240,7 +230,8 @@ def _not(ctx: Context, value: Any, /) -> Any:
     if type(flag) is not Varying:
         return not flag
     if isinstance(flag.condition, Condition):
-        return dataclasses.replace(flag, hint=not flag.hint, condition=flag.condition.negated())
+        condition, inverse = flag.condition.negated(), None if flag.value is None else ~flag.value
+        return dataclasses.replace(flag, hint=not flag.hint, condition=condition, value=inverse)
     if flag.value is None or flag.value in ctx.facts:
         return not numbers.decide(ctx, flag)
     return numbers.late(p.bit_not(flag.value), not flag.hint)
@@ -250,16 +241,18 @@ def _not(ctx: Context, value: Any, /) -> Any:
 def _prefer_branch(ctx: Context, flag: Any) -> Any:
     """Only for the sizes of tensors: an int from outside is better served by unrolling."""
     if type(flag) is Varying and any(symbol.low > 0 for symbol in numbers.symbols_of(flag)):
-        return Varying(bool, flag.hint, condition=flag.condition, prefers_branch=True)
+        return dataclasses.replace(flag, prefers_branch=True)
     return flag
 
 
 @rule(operator.is_)
 def _is(ctx: Context, a: Any, b: Any, /) -> bool:
-    if a is b:
-        return True
     if type_of(a) is not type_of(b):
         return False
+    if not ctx.frames[-1].routine.is_library and _has_copies(a) and _has_copies(b):
+        return _is_same_value(ctx, a, b)
+    if a is b:
+        return True
     if Varying in (type(a), type(b)):
         return kinds.same_atom(numbers.specialize(ctx, a), numbers.specialize(ctx, b))
     if not kinds.is_constant(a):
@@ -270,6 +263,45 @@ def _is(ctx: Context, a: Any, b: Any, /) -> bool:
         elif type(a) is SymbolicTensor:
             metadata.refuse_if_linked(a, b)
     return False
+
+
+def _has_copies(value: Any) -> bool:
+    """Whether another object may be equal to this one, and so pass the same guards."""
+    if type(value) is Varying:
+        return value.kind not in (bool, np.bool_)
+    is_value = kinds.is_scalar(value) or type(value) in (tuple, frozenset, range)
+    return is_value and kinds.is_constant(value) and value not in _UNIQUE.get(type(value), ())
+
+
+def _places(value: Any, code: str, lifted: Any) -> Iterator[str]:
+    """Expressions for the value within what was read at `code`."""
+    if lifted is value:
+        yield code
+    elif type(lifted) is tuple:
+        for index, item in enumerate(lifted):
+            yield from _places(value, f"{code}[{index}]", item) if kinds.is_constant(item) else ()
+
+
+def _is_same_value(ctx: Context, a: Any, b: Any) -> bool:
+    """`a is b`, which the guards ask of every place that either may have been read from."""
+    if a is b and type(a) is Varying:
+        return True
+    left, right = numbers.specialize(ctx, a), numbers.specialize(ctx, b)
+    if not (kinds.same_atom(left, right) and _has_copies(left)):
+        return kinds.same_atom(left, right)
+    firsts, seconds = (
+        [place for code, lifted in ctx.lifted.items() for place in _places(value, code, lifted)]
+        for value in (a, b)
+    )
+    if a is b:  # Found in one place only, it may have been compared with a literal.
+        firsts, seconds = firsts[:1], firsts[1:]
+    if firsts or seconds:
+        constants = ctx.guards.constant((left, right))
+        pairs = itertools.product(firsts or [f"{constants}[0]"], seconds or [f"{constants}[1]"])
+        for first, second in pairs:
+            words = f"two equal values are {'one object' if left is right else 'two objects'}"
+            ctx.guards.require(f"({first} is {second}) is {left is right}", words)
+    return left is right
 
 
 @rule(operator.is_not)

@@ -177,8 +177,14 @@ def _iterate(ctx: Context, base: Any, items: Any, /) -> Any:
     return ctx.heap.own(iterators.SequenceIterator(items, length, item_at))
 
 
+def _iterate_deque(ctx: Context, step: int, items: Any, /) -> Any:
+    expect(collections.deque, items)
+    return ctx.heap.own(iterators.DequeIterator(items, tuple(stored(ctx, items)), step))
+
+
+add_rule_with(method(collections.deque, "__iter__"), _iterate_deque, 1)
+add_rule_with(method(collections.deque, "__reversed__"), _iterate_deque, -1)
 for _base in SEQUENCES:
-    add_rule_with(method(_base, "__iter__"), _iterate, _base)
     add_rule_with(
         method(_base, "__contains__"), _search, "__contains__", sequences.sequence_contains
     )
@@ -188,8 +194,8 @@ for _base in SEQUENCES:
     for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
         add_rule_with(method(_base, f"__{_name}__"), compare, _base, getattr(operator, _name))
 for _base in (list, tuple):
+    add_rule_with(method(_base, "__iter__"), _iterate, _base)
     add_rule_with(method(_base, "__getitem__"), item, method(_base, "__getitem__"))
     add_rule_with(method(_base, "__add__"), _concatenate, _base)
-for _base in (list, collections.deque):
-    replace(method(_base, "__reversed__"), iterators.Reversed, _base.__len__, _base.__getitem__)
+replace(method(list, "__reversed__"), iterators.Reversed, list.__len__, list.__getitem__)
 replace(method(list, "sort"), sequences.sort)

@@ -1,8 +1,11 @@
 """The builtin types that objects of the polyfills pass for."""
 
+import collections
 import itertools
 import types
 from typing import Any
+
+import numpy as np
 
 from oarlock.capture.interpreter.eager import LiveGenerator
 from oarlock.capture.polyfills import iterators, protocols
@@ -27,7 +30,7 @@ STOOD_FOR: dict[type, type] = {
     own_itertools.Count: itertools.count,
     own_itertools.Repeat: itertools.repeat,
 }
-_ITERTOOLS: dict[str, type] = {
+ITERTOOLS: dict[str, type] = {
     **{name: cls for name, cls in vars(itertools).items() if isinstance(cls, type)},
     "chain_from": itertools.chain,
     "_sliced": itertools.islice,
@@ -36,11 +39,38 @@ _ITERTOOLS: dict[str, type] = {
 """By the function of the polyfills that has the code of a generator."""
 
 
+def _container_iterator(value: Any) -> Any:
+    """CPython's iterator over a container of the same class, if that is what the value is."""
+    match value:
+        case iterators.RangeIterator():
+            return iter(range(0))
+        case iterators.SubscriptIterator():
+            return iter(np.zeros(0))
+        case iterators.CallIterator():
+            return iter(int, 0)
+        case iterators.DequeIterator():
+            return (iter if value.step > 0 else reversed)(collections.deque())
+        case iterators.TableIterator(kind="set"):
+            return iter(set())
+        case iterators.TableIterator():
+            table = (layout.container_base(type(value.table)) or dict)()
+            return (iter if value.step > 0 else reversed)(real_view(table, value.kind))
+        case iterators.Reversed():
+            return reversed([]) if value.item_at is list.__getitem__ else None
+        case iterators.SequenceIterator():
+            items = value.sequence
+            base = next((x for x in (list, tuple) if issubclass(type(items), x)), None)
+            return iter(base() if base else items if type(items) in (str, bytes) else np.zeros(0))
+    return None
+
+
 def public_type(value: Any) -> type:
     """The type that the program should see, also of an object that stands in for a builtin one."""
     cls = type_of(value)
     if cls is TableView:
         return type(real_view(layout.container_base(type(value.table))(), value.kind))
+    if issubclass(cls, iterators.Iterator) and (example := _container_iterator(value)) is not None:
+        return type(example)
     if issubclass(cls, Generator) and value.gi_code.co_filename == own_itertools.__file__:
-        return _ITERTOOLS.get(value.gi_code.co_qualname.partition(".")[0], types.GeneratorType)
+        return ITERTOOLS.get(value.gi_code.co_qualname.partition(".")[0], types.GeneratorType)
     return STOOD_FOR.get(cls, cls)

@@ -38,3 +38,11 @@ def leave_whole_call(ctx: Context, cause: Break) -> None:
     case = ctx.partial_backward
     ctx.lessons.real_calls[case if case and cause.name == "raises" else calls[0]] = cause
     raise Restart
+
+
+def run_callers_eagerly(ctx: Context, cause: Break) -> None:
+    """The trace starts again, to make the outermost call that began in this segment for real."""
+    for frame in ctx.frames:
+        if frame.entry and not frame.routine.is_polyfill:
+            ctx.lessons.real_calls[frame.routine, frame.entry[0]] = cause
+            raise Restart

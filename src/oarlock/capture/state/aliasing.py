@@ -48,6 +48,9 @@ def refuse_shared_object(ctx: Context, tensor: SymbolicTensor) -> None:
         is_other = type(other) is SymbolicTensor and other is not tensor
         if is_other and not own.isdisjoint(identities(ctx, other)):
             _refuse(ctx, tensor.storage.aliases | other.storage.aliases, "a tensor is changed")
+        is_listed = type(other) is Spread and not other.links.isdisjoint(tensor.storage.aliases)
+        if is_listed and not tensor.views:
+            _refuse(ctx, tensor.storage.aliases, "a tensor is changed")
 
 
 def refuse_copies(ctx: Context, reached: list[Any], cause: Break) -> None:
@@ -61,14 +64,20 @@ def refuse_copies(ctx: Context, reached: list[Any], cause: Break) -> None:
         links = value.links if type(value) in (Storage, Spread) else frozenset()
         if any(other.origin or holders[other] > 1 for other in links & copied):
             _keep_apart(ctx, _storages(value), cause)
-    _refuse_copies_of_arrays(ctx, reached)
 
 
-def _refuse_copies_of_arrays(ctx: Context, reached: list[Any]) -> None:
-    """Nor may arrays that share memory. The next trace leaves it to real code to take views."""
-    own = [x for x in reached if type(x) is np.ndarray and id(x) not in ctx.heap.outside]
-    owners = {id(array if array.base is None else array.base) for array in own}
-    if len(owners) < len(own) and not ctx.lessons.writes_arrays:
+def memory_owner(array: Any) -> Any:
+    """The array of which this one is a view, or else itself."""
+    base = array
+    while (base := getattr(base, "base", None)) is not None:
+        array = base if type(base) is np.ndarray else array
+    return array
+
+
+def refuse_copied_arrays(ctx: Context, reached: list[Any]) -> None:
+    """A view that varies is one of a copy, so no other holder of that memory may outlive it."""
+    holders = collections.Counter(id(memory_owner(x)) for x in reached if type(x) is np.ndarray)
+    if any(holders[id(owner)] > 1 for owner in ctx.varying_views):
         ctx.lessons.writes_arrays = True
         raise Restart
 
@@ -103,16 +112,19 @@ def _keep_apart(ctx: Context, storages: frozenset[Storage], cause: Break) -> Non
 
 
 def guard_written_inputs(ctx: Context) -> None:
-    """In a graph no two inputs share memory, so a write to one would not reach the other."""
+    """A write to an input would not reach another input, or an array, that shares its memory."""
     if not ctx.written_inputs:
         return
     inputs = [x for _, x in ctx.input_tensors.values()]
     facts = [(_fixed_bytes(x), x.storage in ctx.written_inputs) for x in inputs]
-    if host.overlap([real for real, _ in ctx.input_tensors.values()], facts):
+    arrays = [entry for entry in ctx.heap.outside.values() if type(entry.value) is np.ndarray]
+    reals = [real for real, _ in ctx.input_tensors.values()]
+    if host.overlap(reals, facts, [entry.value for entry in arrays]):
         ctx.lessons.inputs_overlap = True
         raise Restart
     codes, constant = ", ".join(x.origin.code for x in inputs if x.origin), ctx.guards.constant
-    test = f"not {constant(host.overlap)}([{codes}], {constant(facts)})"
+    array_codes = ", ".join(entry.origin.code for entry in arrays)
+    test = f"not {constant(host.overlap)}([{codes}], {constant(facts)}, [{array_codes}])"
     ctx.guards.require(test, "no input that is written shares memory with another")
 
 

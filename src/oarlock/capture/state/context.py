@@ -36,7 +36,6 @@ class Lessons:
     ids_escape: bool = False
     inputs_overlap: bool = False
     writes_arrays: bool = False  # A write to a NumPy array is a break. See `rules.arrays`.
-    inverts_flags: bool = False  # `~` tells a bool of NumPy's from the one that a graph gives.
     enables_gradients: bool = False  # The code turns on the grad mode that its caller had off.
 
     def avoid(self, site: Site, cause: Break) -> None:
@@ -148,6 +147,14 @@ class Context:
         self.asked_views: dict[Hashable, Any] = {}  # The chains that it has guarded, by `id`.
         self.own_ids: set[int] = set()  # What `id` gave for the trace's own objects.
         self.has_spreads = False
+
+        # How large ints may be. See `state.overflow`.
+        self.magnitudes: dict[Symbol, int] = {}  # Known bounds on absolute values.
+        self.shapes: set[frozenset[Symbol]] = set()  # The symbols of each shape that was read.
+        self.has_wide_ints = False  # Any other symbol may be near the limit of an int64.
+
+        self.varying_views: list[Any] = []  # The arrays of which the guards take a view.
+        self.finalizable: list[Any] = []  # See `state.lifetimes`.
 
     @property
     def frames(self) -> list[Frame]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.polyfills.markers import ABSENT
-from oarlock.capture.state import forms, late_reads, layout
+from oarlock.capture.state import forms, late_reads, layout, lifetimes
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.guards import Guards, brief
 from oarlock.capture.state.heap import Outside
@@ -97,7 +97,14 @@ def _is_placeholder(ctx: Context, table: Any, key: Any) -> bool:
     return is_ordered and ctx.present(dict.get(stored, key)) is ABSENT
 
 
+def _before_overwrite(ctx: Context, table: Any, key: Any) -> None:
+    entry = ctx.heap.outside.get(id(table))
+    if entry and _journalled_item(ctx, entry, key) is entry:
+        lifetimes.before_overwrite(dict.get(table, key))
+
+
 def set_item(ctx: Context, table: Any, key: Any, value: Any) -> None:
+    _before_overwrite(ctx, table, key)
     late_reads.before_write(ctx, table, key, value)
     if _is_placeholder(ctx, table, key):  # On this path the key is new, and so goes last.
         delete_item(ctx, table, key)
@@ -110,6 +117,7 @@ def set_item(ctx: Context, table: Any, key: Any, value: Any) -> None:
 
 
 def delete_item(ctx: Context, table: Any, key: Any) -> None:
+    _before_overwrite(ctx, table, key)
     late_reads.before_write(ctx, table, key, ABSENT)
     if entry := ctx.heap.outside.get(id(table)):
         ctx.heap.identify(table)

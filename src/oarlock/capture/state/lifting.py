@@ -97,6 +97,7 @@ def may_record_gradients(ctx: Context) -> bool:
 def early_symbol(ctx: Context, origin: Origin, hint: int) -> Symbol:
     symbol = Symbol(hint, -np.inf)
     ctx.symbol_origins[symbol] = lambda: origin
+    ctx.has_wide_ints = True
     return symbol
 
 

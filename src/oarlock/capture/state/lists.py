@@ -5,7 +5,7 @@ import operator
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported
-from oarlock.capture.state import forms, late_reads, layout
+from oarlock.capture.state import forms, late_reads, layout, lifetimes
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.heap import Outside
 from oarlock.capture.state.keys import as_key
@@ -74,6 +74,8 @@ def contents(ctx: Context, items: Any, changing: bool = False, growing: bool = F
         if entry.mirror is None and not changing:
             return base(original, *extra)
         if changing:
+            for item in original:
+                lifetimes.before_overwrite(item)
             ctx.heap.identify(items)
         if base is list:
             items = ctx.heap.journal(entry, "mirror", lambda: [Unread(entry.origin, entry.value)])

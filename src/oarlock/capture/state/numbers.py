@@ -1,5 +1,6 @@
 """Values that vary. An early one is known before the graph runs; a late one is computed by it."""
 
+import dataclasses
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.capture.breaks import Unsupported
-from oarlock.capture.state import forms
+from oarlock.capture.state import forms, overflow
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.lifting import early_symbol, require_equal
 from oarlock.capture.state.values import Origin, Varying
@@ -24,7 +25,10 @@ from oarlock.graph import (
 )
 from oarlock.ops import primitives as p
 
+BUILTIN_KINDS: dict[type, type] = {np.bool_: bool, np.int64: int, np.float64: float}
+"""The NumPy scalars that a graph can compute, with the Python number that holds the same."""
 DTYPES: dict[type, DType] = {bool: DType.BOOL, int: DType.INT64, float: DType.FLOAT64}
+DTYPES |= {kind: DTYPES[builtin] for kind, builtin in BUILTIN_KINDS.items()}
 DATA_HINT = 3
 """What a number that comes from data is taken to be, where some value is needed."""
 
@@ -53,12 +57,35 @@ def late(value: Value, hint: Any = None) -> Varying:
     return integer(late_size(value, hint))
 
 
+def from_data(ctx: Context, value: Value, hint: Any = None) -> Varying:
+    """`late`, for a value that may be any of its dtype."""
+    number = late(value, hint)
+    if value.dtype is DType.INT64:
+        # A check after each step of each counter would bloat a saved model.
+        ctx.has_wide_ints |= not ctx.request.sizes_are_free
+    elif number.size is not None:
+        ctx.magnitudes |= dict.fromkeys(symbols_of(number), 256**value.dtype.itemsize)
+    return number
+
+
 def kind_of(value: Any) -> type | None:
-    """bool, int or float, for a value that a graph can hold as a number."""
+    """One of `DTYPES`, for a value that a graph can hold as a number.
+
+    Of NumPy's scalars, that is only one which the trace has computed.
+    """
     cls = value.kind if type(value) is Varying else type(value)
     if cls is int and type(value) is int and not -(2**63) <= value < 2**63:
         return None
+    if cls in BUILTIN_KINDS and (type(value) is not Varying or value.origin):
+        return None
     return cls if cls in DTYPES else None
+
+
+def as_kind(number: Any, kind: type) -> Any:
+    """A number that has no origin as a NumPy scalar of the same dtype, or the reverse."""
+    if type(number) is not Varying:
+        return kind(number)
+    return dataclasses.replace(number, kind=kind, hint=kind(number.hint), shape=None)
 
 
 def symbols_of(number: Varying) -> set[Symbol]:
@@ -85,6 +112,9 @@ def origin_of(ctx: Context, number: Varying) -> Origin:
         raise _late_error(ctx, number)
     if number.origin:
         return number.origin
+    if number.kind in BUILTIN_KINDS:
+        code, path = origin_of(ctx, as_builtin(ctx, number))
+        return ctx.guards.read(ctx.guards.call(number.kind, code), path)
     size = number.condition.size if number.condition else number.size
     assert size is not None
     if not number.condition and isinstance(size, Polynomial) and size.symbol:
@@ -110,6 +140,8 @@ def specialize(ctx: Context, number: Any) -> Any:
         return number
     if number.kind is bool:
         return decide(ctx, number)
+    if kind_of(number) in BUILTIN_KINDS:
+        return number.kind(specialize(ctx, as_builtin(ctx, number)))
     if number.size is not None and _holds_for_inputs(ctx, sizes.equal(number.size, number.hint)):
         return number.hint
     return require_equal(ctx, origin_of(ctx, number), number.hint)
@@ -155,6 +187,7 @@ def bind_symbols(ctx: Context, symbols: Iterable[Symbol]) -> None:
 def size_of(ctx: Context, number: Any) -> Size:
     """An int or a bool as a size."""
     if type(number) is not Varying:
+        ctx.has_wide_ints |= abs(int(number)) > overflow.LIMIT
         return int(number)
     if number.size is not None:
         return number.size
@@ -164,7 +197,11 @@ def size_of(ctx: Context, number: Any) -> Size:
         return early_symbol(ctx, converted, int(number.hint)).size
     key = "size", number.condition or number.value  # A fork repeats calls, which must agree.
     if key not in ctx.facts:
-        ctx.facts[key] = late_size(as_value(ctx, number), int(number.hint), 0)
+        value = as_value(ctx, number)
+        is_flag = value.dtype is DType.BOOL
+        ctx.facts[key] = late_size(value, int(number.hint), 0 if is_flag else -math.inf)
+        if is_flag:
+            ctx.magnitudes |= dict.fromkeys(sizes.symbols_in(ctx.facts[key]), 1)
     return ctx.facts[key]
 
 
@@ -195,10 +232,12 @@ def as_value(ctx: Context, number: Any, kind: type | None = None) -> Value:
 
 def as_builtin(ctx: Context, number: Varying) -> Varying:
     """A NumPy scalar as the Python number that a kernel would take it for."""
-    if number.kind in DTYPES or not issubclass(number.kind, np.integer | np.floating):
-        return number
     if issubclass(number.kind, np.integer):
         return integer(size_of(ctx, number))
+    if kind_of(number) in BUILTIN_KINDS:
+        return as_kind(number, BUILTIN_KINDS[number.kind])
+    if not issubclass(number.kind, np.floating):
+        return number
     origin = origin_of(ctx, number)
     converted = ctx.guards.read(ctx.guards.call(float, origin.code), origin.path)
     return Varying(float, float(number.hint), origin=converted)

@@ -5,7 +5,7 @@ import types
 from typing import Any
 
 from oarlock.capture.polyfills.markers import ABSENT
-from oarlock.capture.state import forms, kinds, late_reads, layout
+from oarlock.capture.state import forms, kinds, late_reads, layout, lifetimes
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.guards import brief
 from oarlock.capture.state.heap import Outside
@@ -52,8 +52,11 @@ def original_field(ctx: Context, entry: Outside, field: Any) -> Any:
 
 
 def set_field(ctx: Context, owner: Any, field: Any, value: Any) -> None:
+    entry = ctx.heap.entry(owner)
+    if entry and _is_variable(owner, field) and field not in (entry.fields or ()):
+        lifetimes.before_overwrite(layout.get_field(owner, field))
     late_reads.before_write(ctx, owner, field, value)
-    if entry := ctx.heap.entry(owner):
+    if entry:
         ctx.heap.identify(owner)
         ctx.heap.journal(entry, "fields")[field] = value
     else:
@@ -91,12 +94,39 @@ def _shows_its_dict(ctx: Context, cls: type, descriptor: Any) -> bool:
     )
 
 
+def _may_change(cls: type) -> bool:
+    """Whether a program may rename the class or give it other bases. None does that to Paddle's."""
+    module = kinds.class_dict(cls).get("__module__")
+    is_library = type(module) is str and module.startswith(("paddle.", "oarlock."))
+    return not (is_library or kinds.is_immutable_class(cls))
+
+
+def class_field(ctx: Context, cls: type, field: Any) -> Any:
+    """What a descriptor of `type` gives, such as `__name__` or `__bases__`."""
+    value, guards = field.__get__(cls), ctx.guards
+    if _may_change(cls) and type(value) in (str, tuple):
+        owner, path = guards.constant(cls), f"{brief(cls)}.{field.__name__}"
+        code: forms.Form = forms.Attribute(owner, field.__name__)
+        if type(cls) is not type:  # A metaclass may hide the descriptor.
+            code = guards.call(field.__get__, owner)
+        expected = guards.constant(value), guards.constant(kinds.same_atom)
+        guards.require(forms.Alike(guards.read(code, path).code, *expected), f"{path} is the same")
+    return trust(ctx, value)
+
+
+def guarded_mro(ctx: Context, cls: type) -> tuple[type, ...]:
+    key = id(cls), "<mro>"
+    if key not in ctx.lookups:
+        ctx.lookups[key] = class_field(ctx, cls, vars(type)["__mro__"])
+    return ctx.lookups[key]
+
+
 def lookup(ctx: Context, cls: type, name: str, after: type | None = None) -> Any:
     """An attribute of a class as its MRO gives it, before any descriptor acts; or ABSENT."""
     key = id(cls), name
     if after is None and key in ctx.lookups and not ctx.open_backwards:
         return ctx.lookups[key]
-    bases, is_settled = kinds.mro(cls), after is None
+    bases, is_settled = guarded_mro(ctx, cls), after is None
     found = ABSENT
     for base in bases[bases.index(after) + 1 :] if after else bases:
         entry = ctx.heap.outside.get(id(base))

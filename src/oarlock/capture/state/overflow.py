@@ -1,13 +1,19 @@
-"""Tells whether arithmetic on ints that are known before the call stays within an int64.
+"""Bounds on ints that vary. Python's ints grow where the int64 of a graph would wrap.
 
-Python's ints grow where those of a graph would wrap.
+Every int of a trace fits an int64. Where an operation on them cannot be shown to keep that so,
+guards bound its operands, Python computes it, or the graph checks it.
 """
 
 import math
 
 from oarlock.capture.state.context import Context
-from oarlock.graph import Size, Symbol, sizes
+from oarlock.graph import Polynomial, Shape, Size, Symbol, sizes
 
+INT64_MAX = 2**63 - 1
+LIMIT = 2**63 - 2**52
+"""What a graph checks a result against. That leaves room for 2**36 steps that need no check."""
+STEP = 2**16
+_MOST_ELEMENTS = 2**42  # Of a tensor.
 _LIMITS = [2**bits for bits in range(56, 0, -8)]  # Few, so that expressions share their guards.
 _HEADROOM = 256  # An int that is near its limit would soon fail the guard.
 
@@ -24,9 +30,51 @@ def stays_small(ctx: Context, size: Size) -> bool:
         return False
     if any(hints[symbol] * _HEADROOM > limit for symbol in outside):
         return False
-    for code, path in (ctx.symbol_origins[symbol]() for symbol in outside):
+    for symbol in outside:
+        code, path = ctx.symbol_origins[symbol]()
+        ctx.magnitudes[symbol] = min(limit, ctx.magnitudes.get(symbol, limit))
         ctx.guards.require(f"{-limit} <= {code} <= {limit}", f"abs({path}) <= {limit}")
     return True
+
+
+def note_shape(ctx: Context, shape: Shape) -> None:
+    symbols = (size.symbol for size in shape if isinstance(size, Polynomial))
+    ctx.shapes.add(frozenset(symbol for symbol in symbols if symbol and symbol.low >= 0))
+
+
+def magnitude(ctx: Context, size: Size, unknown: int | None = None) -> int:
+    """A bound on the absolute value. `unknown` is that of a symbol which nothing bounds."""
+    unknown = unknown or (2**63 if ctx.has_wide_ints else LIMIT)
+    symbols = sizes.symbols_in(size)
+    limits = {symbol: ctx.magnitudes.get(symbol, unknown) for symbol in symbols}
+    if not symbols:
+        return _largest(size, limits)
+    shapes = [*ctx.shapes, *(sizes.symbols_in(x.type.shape) for x in ctx.graph.body.params)]
+    axes = symbols.intersection(frozenset().union(*shapes))
+    bound = _largest(size, limits | dict.fromkeys(axes, _MOST_ELEMENTS))
+    # The sizes of one tensor cannot all be large at once.
+    if any(axes <= shape for shape in shapes) and all(_degree(size, axis) == 1 for axis in axes):
+        return min(bound, _largest(size, limits | dict.fromkeys(axes, 1)) * _MOST_ELEMENTS)
+    return bound
+
+
+def divides_safely(ctx: Context, quotient: Size, dividend: Size) -> bool:
+    """Whether the normal form of a quotient divides nothing that may have wrapped."""
+    terms = quotient.terms if isinstance(quotient, Polynomial) else ()
+    divisions = [x for atoms, _ in terms for x in atoms if isinstance(x, sizes.Compound)]
+    sides = {side for division in divisions for side in (division.left, division.right)}
+    return all(side == dividend or magnitude(ctx, side) <= INT64_MAX for side in sides)
+
+
+def _degree(size: Size, symbol: Symbol) -> int:
+    """How fast the size may grow with the symbol."""
+
+    def of_atom(atom: sizes.Atom) -> int:
+        if isinstance(atom, Symbol):
+            return atom is symbol
+        return max(_degree(atom.left, symbol), _degree(atom.right, symbol))
+
+    return 0 if isinstance(size, int) else max(sum(map(of_atom, atoms)) for atoms, _ in size.terms)
 
 
 def _largest(size: Size, limits: dict[Symbol, int]) -> int:

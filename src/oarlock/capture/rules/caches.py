@@ -1,0 +1,124 @@
+"""Functions under `functools.lru_cache`.
+
+Guards look into the cache without calling the function. A hit is one more value from outside. A
+miss is a break, so that the function runs in its place among the effects and random draws.
+"""
+
+import ctypes
+import functools
+import gc
+import sys
+import types
+from typing import Any
+
+import paddle
+
+from oarlock.capture.breaks import Unsupported, will_raise
+from oarlock.capture.interpreter.frames import is_library
+from oarlock.capture.rules.table import method, rule
+from oarlock.capture.rules.whole_calls import whole_calls
+from oarlock.capture.state import forms, kinds, numbers
+from oarlock.capture.state.context import Context
+from oarlock.capture.state.keys import as_key, key_code
+from oarlock.capture.state.lifting import lift, pin
+from oarlock.capture.state.tensors import is_grad_enabled
+from oarlock.capture.state.values import Varying
+
+CachedFunction = type(functools.cache(len))
+
+
+class _CacheView:
+    """The table of a cached function, with keys and entries as in `_functoolsmodule.c`."""
+
+    def __init__(self, function: Any) -> None:
+        parts = gc.get_referents(function)
+        position = max(i for i, part in enumerate(parts) if type(part) is object)
+        self.table, self.wrapped, self.separator = parts[position - 2 : position + 1]
+        options = function.cache_parameters()
+        self.is_typed, self.is_bounded = options["typed"], options["maxsize"] is not None
+
+    def key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not (self.is_typed or kwargs) and len(args) == 1 and type(args[0]) in (int, str):
+            return args[0]
+        key = (*args, self.separator, *sum(kwargs.items(), ())) if kwargs else args
+        return (*key, *map(type, (*args, *kwargs.values()))) if self.is_typed else key
+
+
+def _result_in(link: Any) -> Any:
+    """An entry of a bounded cache is a link of a list, whose last word is the result."""
+    address = id(link) + type(link).__basicsize__ - ctypes.sizeof(ctypes.py_object)
+    return ctypes.py_object.from_address(address).value
+
+
+@rule(method(CachedFunction, "__get__"))
+def _bind(ctx: Context, function: Any, owner: Any, cls: Any = None, /) -> Any:
+    return function if owner is None else types.MethodType(function, owner)
+
+
+def _argument(ctx: Context, value: Any) -> tuple[str, Any]:
+    """An expression for an argument, and its value in this call."""
+    value = ctx.resolve(value)
+    if type(value) is Varying and numbers.is_early(ctx, value):
+        return numbers.origin_of(ctx, value).code, value.hint
+    if type(value) is tuple and not kinds.is_constant(value):
+        codes, items = zip(*(_argument(ctx, item) for item in value), strict=True)
+        return f"({', '.join(codes)},)", items
+    return key_code(ctx, as_key(ctx, value))
+
+
+def call_cached(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if (entry := ctx.heap.outside.get(id(function))) is None:
+        raise Unsupported("outside-state", "C code keeps the state of a cached function")
+    guards, cache = ctx.guards, _CacheView(pin(ctx, entry.origin, function))
+    args_code, real_args = _argument(ctx, args)
+    named = {name: _argument(ctx, value) for name, value in kwargs.items()}
+    kwargs_code = "{" + ", ".join(f"{name!r}: {code}" for name, (code, _) in named.items()) + "}"
+    real_kwargs = {name: value for name, (_, value) in named.items()}
+
+    name = getattr(cache.wrapped, "__name__", "a cached function")
+    ctx.folds[name] += 1
+    path = f"{name}(...) #{ctx.folds[name]}"
+    key, table = cache.key(real_args, real_kwargs), guards.constant(cache.table)
+    is_fixed = kinds.is_constant((*args, *kwargs.values()))
+    computed = f"{guards.constant(cache.key)}({args_code}, {kwargs_code})"
+    code = guards.constant(key) if is_fixed else guards.read(computed, f"the key of {path}").code
+    asking = f"(*{args_code}, **{kwargs_code})"
+
+    if _is_of_library(function, cache) or (ctx.request.sizes_are_free and key not in cache.table):
+        result = _call_now(ctx, function, cache, real_args, real_kwargs)
+        return lift(ctx, guards.read(guards.constant(function) + asking, path), result)
+    if key not in cache.table:
+        guards.require(forms.HasKey(table, code, False), f"{path} is not in the cache")
+        raise Unsupported("cache-miss", f"`{name}` has no result in its cache for these arguments")
+    origin, result = guards.read(forms.Item(table, code), path), cache.table[key]
+    if cache.is_bounded:
+        origin, result = guards.read(guards.call(_result_in, origin.code), path), _result_in(result)
+    # The cache has to see the hit, which decides what it evicts.
+    if ctx.heap.is_forked or whole_calls(ctx) or ctx.open_backwards:
+        guards.read(guards.constant(function) + asking, path)
+    else:
+        ctx.events.append((_hit, function, args, dict(kwargs)))
+    return lift(ctx, origin, result, varies=Varying in map(type, (*args, *kwargs.values())))
+
+
+def _hit(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    function(*args, **kwargs)
+
+
+def _is_of_library(function: Any, cache: _CacheView) -> bool:
+    """Whether a library caches the function itself, as it does only with pure ones."""
+    wrapped = cache.wrapped
+    if type(wrapped) is not types.FunctionType or not is_library(wrapped.__code__):
+        return False
+    return getattr(sys.modules.get(wrapped.__module__), wrapped.__name__, None) is function
+
+
+def _call_now(ctx: Context, function: Any, cache: _CacheView, args: Any, kwargs: Any) -> Any:
+    has_effects = ctx.heap.journalled or ctx.written_inputs
+    if has_effects and not _is_of_library(function, cache):
+        raise Unsupported("outside-state", "a cached function is first called after other effects")
+    try:
+        with paddle.set_grad_enabled(is_grad_enabled(ctx)):
+            return function(*args, **kwargs)
+    except Exception:
+        raise will_raise("a cached function raises") from None
