@@ -43,7 +43,7 @@ def every_elementwise(a, b):
         if a.dtype in op.dtypes:
             divides = op in (p.floor_divide, p.remainder) and a.dtype.is_integer
             second = p.select(p.equal(b, 0), p.constant(3, b.dtype), b) if divides else b
-            is_binary = divides or op in (p.remainder, p.scramble)
+            is_binary = divides or op in (p.remainder, p.drop)
             is_binary |= getattr(op.meaning, "nin", 1) == 2
             results.append(op(a, second) if is_binary else op(a))
     return [*results, p.select(a < b, a, b)]

@@ -9,7 +9,6 @@ from staging import Staged, flat, seed
 
 import oarlock
 from oarlock.api.explaining.report import report_of
-from oarlock.ops.primitives.randomness import scramble
 
 UNDEFINED = re.compile(
     r"\b(empty|empty_like|new_empty|resize_)\("
@@ -128,9 +127,6 @@ class Trials:
             return run(compiled, tensors, _weights(function)), compiled._engine
 
         got, engine = compiled_run("native")
-        if _draws_its_own_masks(engine):
-            self._compare(got, _types_of(expected))
-            got, _ = compiled_run("paddle")
         self._compare(got, expected)
         return report_of(engine)
 
@@ -235,15 +231,8 @@ class Trials:
             if not REFUSALS.search(" ".join([str(error), *getattr(error, "__notes__", ())])):
                 raise
             return {"verdict": "refused", "detail": str(error)}
-        is_random = _draws_its_own_masks(loaded.forward._engine) or self.has_unused_draws
-        self._compare(got, _types_of(expected) if is_random else expected)
+        self._compare(got, _types_of(expected) if self.has_unused_draws else expected)
         return {"verdict": "whole"}
-
-
-def _draws_its_own_masks(engine):
-    """Native dropout does not draw eager's numbers."""
-    graphs = [own.program.lowered for own in engine.compilations]
-    return any(node.op is scramble for graph in graphs for node in graph.body.walk())
 
 
 def _types_of(snapshot):

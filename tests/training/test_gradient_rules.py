@@ -18,7 +18,7 @@ UNARY = (p.negate, p.absolute, p.floor, p.rint, p.sqrt, p.exp, p.log, p.tanh, p.
 BINARY = (p.add, p.subtract, p.multiply, p.divide, p.remainder, p.power, p.maximum, p.minimum)
 FOLDS = (p.reduce_sum, p.reduce_prod, p.reduce_max, p.reduce_min, p.first_maximum)
 WITHOUT_GRADIENT = {
-    *(p.constant, p.iota, p.size_value, p.detach, p.scramble, p.floor_divide),
+    *(p.constant, p.iota, p.size_value, p.detach, p.unpack_bits, p.drop, p.floor_divide),
     *(p.equal, p.less, p.less_equal, p.bit_and, p.bit_or, p.bit_xor, p.bit_not),
     *(p.ranking, p.compact),
 }

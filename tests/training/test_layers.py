@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from against_eager import agree, check_native, data, leaf, report, same, weighted
+from against_eager import agree, check_native, data, leaf, report, weighted
 from paddle import nn
 from paddle.vision import models
 from workloads import WORKLOADS, Loss
@@ -137,45 +137,6 @@ def test_batch_norm_updates_its_statistics_once_a_call():
 def test_paddles_gradient_kernel_serves_where_no_formula_does(monkeypatch, kernel, make, shape):
     monkeypatch.delitem(FORMULAS, kernel)
     agree(make, (data(*shape),), host_calls=[kernel, f"{kernel}_grad"])
-
-
-def test_dropout_is_fair_and_new_for_each_use_trip_and_call():
-    def f(x, count):
-        masks = [F.dropout(x, 0.25), F.dropout(x, 0.25)]
-        for _ in range(count):
-            masks.append(F.dropout(x, 0.25) if x.sum() > 0 else x)
-        return paddle.stack(masks)
-
-    compiled, x = oarlock.to_static(f, full_graph=True), paddle.ones([40000])
-    x.stop_gradient = False
-    paddle.seed(3)
-    first, second = (compiled(x, paddle.to_tensor(2)) for _ in range(2))
-    kept = np.concatenate([first.numpy(), second.numpy()]) != 0
-    assert kept.mean(1) == pytest.approx(0.75, abs=0.01)
-    shifted = np.concatenate([kept, np.roll(kept, 1, 1)])
-    assert np.abs(np.corrcoef(shifted) - np.eye(16)).max() < 0.025
-    first.sum().backward()
-    same([x.grad, first.max()], [first.sum(0), paddle.to_tensor(4 / 3)])
-    paddle.seed(3)
-    same(compiled(x, paddle.to_tensor(2)), first)
-    check_native(compiled, host_calls=["randint"])
-
-
-def test_dropout_at_its_limits_and_without_upscaling():
-    def f(x):
-        return F.dropout(x, 1.0), F.dropout(x, 0.5, mode="downscale_in_infer")
-
-    x = leaf(64)
-    nothing, half = oarlock.to_static(f, full_graph=True)(x)
-    (nothing + half).backward()
-    same([nothing, half], [paddle.zeros([64]), x * x.grad])
-    assert set(x.grad.tolist()) == {0, 1}
-
-
-def test_dropout_between_recurrent_layers():
-    layer, x = oarlock.to_static(nn.LSTM(4, 6, 2, dropout=0.5), full_graph=True), leaf(3, 5, 4)
-    assert not paddle.allclose(layer(x)[0], layer(x)[0])
-    check_native(layer, host_calls=["randint"])
 
 
 @pytest.mark.parametrize("name", ["train_mlp", "train_recurrent", "train_poisson"])

@@ -1,6 +1,6 @@
 """What running a kernel needs from eager Paddle: dtypes, memory, grad mode and the generator."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -12,6 +12,7 @@ from paddle.base import core
 from oarlock.graph import DType
 
 Tensor: Any = core.eager.Tensor
+CPU_GENERATOR: Any = core.default_cpu_generator()
 is_grad_enabled, set_grad_enabled = core._has_grad, core._set_has_grad
 
 PADDLE_DTYPES: dict[DType, Any] = {dtype: getattr(paddle, dtype.value) for dtype in DType}
@@ -82,12 +83,24 @@ def grad_mode(enabled: bool) -> Iterator[None]:
         set_grad_enabled(before)
 
 
+def generator_restorer() -> Callable[[], None]:
+    """A function that puts the random generators back in their present states."""
+    device, on_cpu = paddle.get_device(), CPU_GENERATOR.get_state()
+    on_device = None if device == "cpu" else paddle.get_rng_state(device)
+
+    def restore() -> None:
+        CPU_GENERATOR.set_state(on_cpu)
+        if on_device is not None:
+            paddle.set_rng_state(on_device, device)
+
+    return restore
+
+
 @contextmanager
 def generators_restored() -> Iterator[None]:
     """Random numbers drawn inside are drawn again afterwards."""
-    states = {device: paddle.get_rng_state(device) for device in {"cpu", paddle.get_device()}}
+    restore = generator_restorer()
     try:
         yield
     finally:
-        for device, state in states.items():
-            paddle.set_rng_state(state, device)
+        restore()

@@ -295,6 +295,23 @@ class Pointer:
                 loaded = loaded.renamed(function.value(text))
         return loaded.cast(self.dtype)
 
+    def load_bits(self, first: Int, span: Span, stride: Index) -> Vector:
+        """Flags from the bits of int32 words. It may read some bytes beyond the last bit."""
+        function, width = self.function, span.width
+        if stride != 1:
+            places = Vector.of(first) + ramp(function, width, stride)
+            words = self.load(span, places >> 5)
+            return ((words >> (places & 31).cast(DType.INT32)) & 1).cast(DType.BOOL)
+        wide, start = f"i{2 * max(width, 32)}", self + first // 32
+        bits = function.value(f"load {wide}, ptr {start.name}, {self._align}")
+        skipped = (first & 31).name
+        if wide != "i64":
+            skipped = function.value(f"zext i64 {skipped} to {wide}")
+        bits = function.value(f"lshr {wide} {bits}, {skipped}")
+        bits = function.value(f"trunc {wide} {bits} to i{width}")
+        flags = function.value(f"bitcast i{width} {bits} to {Vector.spell(DType.BOOL, width)}")
+        return Vector(function, DType.BOOL, width, flags)
+
     def store(self, vector: Vector, span: Span = SINGLE, stride: Index = 1) -> None:
         vector, count = vector.cast(self._stored).spread(span.width), span.count
         if not isinstance(count, int):

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 from oarlock.graph import Graph, Node, check_graph, is_checked
 from oarlock.host import gradients, tape
 from oarlock.host.collectives import keeping_receipts
+from oarlock.host.generator import rewinding_on_failure
 from oarlock.native.compiler import Compiled, compile_native, timed
+from oarlock.native.dropout_masks import DRAW_MASKS
 from oarlock.native.target import chosen_target
 from oarlock.ops.calls import call
 from oarlock.ops.collectives import communicates
@@ -22,7 +25,7 @@ from oarlock.transforms.differentiate import (
     taped_results,
     without_autograd,
 )
-from oarlock.transforms.dropout import with_keyed_dropout
+from oarlock.transforms.dropout import with_drawn_masks
 from oarlock.transforms.freezing import fold_constants, with_constants
 from oarlock.transforms.layouts import carry_layouts
 from oarlock.transforms.lower import lower
@@ -55,6 +58,8 @@ def compile_graph(
     `frozen` has tensors by the position of an input. Native code may keep their present values.
     """
     program = _compile_for(backend, graph, frozen)
+    if any(node.op is call and node.attrs["kernel"].is_ordered for node in graph.body.walk()):
+        program = replace(program, run=rewinding_on_failure(program.run))
     if communicates(graph.body.nodes):
         return replace(program, run=keeping_receipts(program.run))
     return program
@@ -70,7 +75,7 @@ def _compile_for(backend: Backend, graph: Graph, frozen: Mapping[int, Any] | Non
 
 
 def _compile_natively(graph: Graph) -> Program:
-    graph = _after(graph, with_keyed_dropout)
+    graph = _after(graph, partial(with_drawn_masks, draw=DRAW_MASKS))
     if not taped_results(graph):
         return _compile_forward(without_autograd(graph))
     if not (tape.is_supported() and gradients.is_supported()):

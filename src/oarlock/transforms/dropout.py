@@ -1,71 +1,85 @@
-"""Replaces dropout by a pure function of a key, so that it fuses and its mask need not be stored.
+"""Splits dropout into a draw of its mask and a pure formula, which fuses.
 
-A run draws one number from Paddle's generator. Each use's key comes from that number, from which
-use it is, and from the trips of the loops around it.
+Nothing fuses across a host call. So each draw moves up, past all that draws no random numbers, and
+neighbouring draws become one call. Most graphs are left with a single one, at their start.
 """
 
-import itertools
 from collections.abc import Sequence
-from typing import Any
 
-from oarlock.graph import Block, DType, Graph, Node, TensorType, Value
-from oarlock.host import eager
-from oarlock.host.kernels import kernel_named
+from oarlock.graph import Block, DType, Graph, Node, TensorType, Value, sizes
+from oarlock.host.kernels import Kernel
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import Slot, call
 from oarlock.ops.formulas import expand
-from oarlock.ops.primitives.elementwise import COMPUTABLE
+from oarlock.ops.primitives.elementwise import FLOATS
+from oarlock.ops.primitives.randomness import words_for
 from oarlock.transforms.rewriting import Rewriter, respelled
 
-_KERNELS = ("dropout", "rnn")
+_RATES = {"dropout": 2, "rnn": 5}
+"""Where each kernel takes its rate. Its mask has the shape of its first result."""
 
 
-def with_keyed_dropout(graph: Graph) -> Graph:
-    return _Keying(graph).run() if any(map(_drops, graph.body.walk())) else graph
+def with_drawn_masks(graph: Graph, draw: Kernel) -> Graph:
+    """`draw` takes pairs of a count and a rate, and gives the words of a mask for each."""
+    return _Splitting(graph, draw).run() if any(map(_drops, graph.body.walk())) else graph
 
 
 def _drops(node: Node) -> bool:
-    if node.op is not call or not call.is_ordered(node):
+    if node.op is not call or not node.attrs["kernel"].is_ordered:
         return False
-    return node.attrs["kernel"].name in _KERNELS and node.inputs[0].dtype in COMPUTABLE
+    return node.attrs["kernel"].name in _RATES and node.inputs[0].dtype in FLOATS
 
 
-class _Keying(Rewriter):
-    def __init__(self, source: Graph) -> None:
+def _stops_draws(node: Node) -> bool:
+    """Whether a later draw must stay after it, for the order of draws or for its sizes."""
+    if node.binds or node.op is p.require:
+        return True
+    is_random = node.op is call and node.attrs["kernel"].is_ordered
+    return is_random or any(_stops_draws(inner) for block in node.blocks for inner in block.nodes)
+
+
+class _Splitting(Rewriter):
+    def __init__(self, source: Graph, draw: Kernel) -> None:
         super().__init__(source)
-        self.uses = itertools.count()
-        self.keys: list[Value] = []  # Of the run, and of the present trip of each loop.
-
-    def begin(self) -> None:
-        self.builder.location = next(filter(_drops, self.source.body.walk())).location
-        args: Any = (0, 2**31 - 1, [], eager.PADDLE_DTYPES[DType.INT32], eager.place_of("cpu"))
-        attrs = {"kernel": kernel_named("randint"), "args": args, "kwargs": {}, "results": (0,)}
-        self.keys.append(self.builder.add(call, [], [TensorType(DType.INT32, ())], attrs).output)
+        self.draw = draw
+        self.barriers: dict[Block, Node] = {}  # The latest node that a draw cannot move past.
 
     def rewrite(self, node: Node) -> Sequence[Value]:
-        if node.op is p.loop and any(map(_drops, node.blocks[0].walk())):
-            return self._loop(node)
-        if not _drops(node):
-            return self.copy(node)
-        attrs = node.attrs | {"kwargs": {**node.attrs["kwargs"], "key": Slot(len(node.inputs))}}
-        expansion = expand(attrs, [*self.mapped(node.inputs), self._next_key()])
-        if expansion is None:
-            return self.copy(node)
-        self.builder.block.nodes += expansion[0]
-        return respelled(expansion[1], node)
+        block = self.builder.block
+        start = len(block.nodes)
+        outputs = self._split(node) if _drops(node) else self.copy(node)
+        for added in filter(_stops_draws, block.nodes[start:]):
+            self.barriers[block] = added
+        return outputs
 
-    def _next_key(self) -> Value:
-        return p.scramble(p.constant(next(self.uses), DType.INT32), self.keys[-1])
+    def _split(self, node: Node) -> Sequence[Value]:
+        count, inputs = sizes.product(node.outputs[0].shape), self.mapped(node.inputs)
+        words = Value(TensorType(DType.INT32, (words_for(count),)))
+        attrs = node.attrs | {"kwargs": {**node.attrs["kwargs"], "mask": Slot(len(inputs))}}
+        if (expansion := expand(attrs, [*inputs, words])) is None:
+            return self.copy(node)
+        nodes, outputs = expansion
+        if any(inner.op is p.unpack_bits for inner in nodes):
+            rate = node.attrs["args"][_RATES[node.attrs["kernel"].name]]
+            draw = self._open_draw(type(rate) is not Slot or inputs[rate.index].node is None)
+            if type(rate) is Slot:
+                draw.inputs.append(inputs[rate.index])
+                rate = Slot(len(draw.inputs) - 1, is_number=True)
+            draw.attrs["args"] += ((count, rate),)
+            draw.attrs["results"] += (len(draw.outputs),)
+            draw.outputs.append(words)
+            words.node = draw
+        self.builder.block.nodes += nodes
+        return respelled(outputs, node)
 
-    def _loop(self, node: Node) -> list[Value]:
-        (body,), key, first = node.blocks, self._next_key(), p.constant(0, DType.INT32)
-        trip = Value(first.type)
-        new = Block([trip, *self.declare(body.params)], binds=body.binds)
-        with self.builder.inside(new):
-            self.keys.append(p.scramble(trip, key))
-            again, *results = self.inline(body)
-            new.results = [again, trip + 1, *results]
-        self.keys.pop()
-        self.builder.location = node.location
-        inputs, types = [first, *self.mapped(node.inputs)], [x.type for x in (trip, *node.outputs)]
-        return self.builder.add(p.loop, inputs, types, {}, [new], node.binds).outputs[1:]
+    def _open_draw(self, may_move: bool) -> Node:
+        """The call that the next mask joins."""
+        block = self.builder.block
+        barrier = self.barriers.get(block)
+        if may_move and barrier and barrier.attrs.get("kernel") is self.draw:
+            return barrier
+        attrs = {"kernel": self.draw, "args": (), "kwargs": {}, "results": ()}
+        self.barriers[block] = draw = Node(call, [], attrs, location=self.builder.location)
+        earliest = block.nodes.index(barrier) + 1 if barrier else 0
+        block.nodes.insert(earliest if may_move else len(block.nodes), draw)
+        return draw

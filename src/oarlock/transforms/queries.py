@@ -5,7 +5,10 @@ from typing import Any
 from oarlock.graph import Block, Node, Op, Value
 from oarlock.ops import primitives as p
 
-VIEWS = (p.reshape, p.transpose, p.broadcast, p.strided_slice, p.detach, p.windows, p.contiguous)
+VIEWS = (
+    *(p.reshape, p.transpose, p.broadcast, p.strided_slice, p.detach),
+    *(p.windows, p.contiguous, p.unpack_bits),
+)
 
 
 def made_by(value: Value, op: Op) -> Node | None:

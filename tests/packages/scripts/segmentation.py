@@ -18,7 +18,6 @@ Path("list.txt").write_text("".join(f"{i}.png {i}_label.png\n" for i in range(4)
 
 def network():
     model = models.FastSCNN(3, enable_auxiliary_loss=False)
-    model.classifier.dropout.p = 0.0  # Native code draws other masks than eager.
     return model
 
 

@@ -9,6 +9,7 @@ from oarlock.graph import DType
 from oarlock.native.assembly import Function, Index, Module, greatest, least
 from oarlock.native.kernels.frame import Frame
 from oarlock.native.planning.launches import (
+    BIT,
     COUNTER,
     FIRST,
     LITERAL,
@@ -133,6 +134,9 @@ class Point:
         if op == LITERAL:
             parse = float if instruction.dtype.is_float else int
             return Vector.literal(function, instruction.dtype, parse(instruction.attrs[0][1]))
+        if op == BIT:
+            words, first = (self.frame.locate(place, self.indices) for place in instruction.places)
+            return words.load_bits(first, span, self.stride(instruction.places[1]))
         (place,) = instruction.places
         start, stride = self.frame.locate(place, self.indices), self.stride(place)
         if op == LOAD:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from oarlock.graph import DType, Node, Op, Shape, Size, sizes
@@ -13,6 +13,7 @@ from oarlock.native.support.threads import WORK_A_PART
 from oarlock.ops import primitives as p
 
 LOAD, STORE, LITERAL, COUNTER = "load", "store", "literal", "counter"
+BIT = "bit"  # Of the words at its first place, the one that its second place counts to.
 FIRST = "first"  # Its operand at the start of the folded axes.
 
 _ACCESS_COST = 4
@@ -169,6 +170,10 @@ class _Draft:
                 # As text, which unlike a float tells 0.0 from -0.0 and takes NaN for NaN.
                 text = repr(storage.origin if storage.dtype.is_float else int(storage.origin))
                 source = Instruction(LITERAL, storage.dtype, attrs=(("text", text),))
+            elif storage.kind is Kind.BITS:
+                words = storage.origin.without([0]).with_axes(0, view.shape)
+                counter = replace(view, storage=Storage(DType.INT64, (), Kind.COUNTER))
+                source = Instruction(BIT, DType.BOOL, (), (self.place(words), self.place(counter)))
             else:
                 op = COUNTER if storage.kind is Kind.COUNTER else LOAD
                 source = Instruction(op, storage.dtype, places=(self.place(view),))

@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from oarlock.graph import Block, Node, Shape, Size, Value, sizes
+from oarlock.graph import Block, DType, Node, Shape, Size, Value, sizes
 from oarlock.native.planning.fusion import Operation, Role
 from oarlock.native.planning.operands import Packer, fold_batch, overlaps, product_of
 from oarlock.native.planning.steps import Steps
@@ -56,6 +56,8 @@ class Operations:
                 return View.counter((), attrs["size"])
             case p.iota:
                 return View.counter(shape, 0)
+            case p.unpack_bits:
+                return self.unpack_bits(operands[0], shape)
             case p.detach:
                 return operands[0]
             case p.reshape:
@@ -90,6 +92,12 @@ class Operations:
             case p.matmul:
                 return self.matmul(node, *operands)
         raise NotImplementedError(f"the primitive {op} has no native code")
+
+    def unpack_bits(self, words: View, shape: Shape) -> View:
+        words = self.contiguous(words)
+        if words.storage.kind is Kind.TEMPORARY:
+            self.steps.finish()  # The fuser does not see that readers of the bits need the words.
+        return Storage(DType.BOOL, shape, Kind.BITS, words).whole()
 
     def reshape(self, x: View, shape: Shape) -> View:
         if (reshaped := x.reshaped(shape)) is not None:

@@ -73,4 +73,4 @@ class Steps:
         return self.private(view) if view.is_whole and view.storage.is_owned else self.copy(view)
 
     def in_memory(self, view: View) -> View:
-        return self.copy(view) if view.storage.kind in (Kind.LITERAL, Kind.COUNTER) else view
+        return view if view.storage.is_in_memory else self.copy(view)

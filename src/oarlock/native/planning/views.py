@@ -17,6 +17,7 @@ class Kind(enum.Enum):
     CONSTANT = enum.auto()  # `origin` is the array.
     LITERAL = enum.auto()  # Every element is `origin`.
     COUNTER = enum.auto()  # Every element is its own offset.
+    BITS = enum.auto()  # `origin` is a view of int32, and every element is one of its bits.
 
 
 @dataclass(eq=False, slots=True)
@@ -30,6 +31,11 @@ class Storage:
     @property
     def is_owned(self) -> bool:
         return self.kind in (Kind.TEMPORARY, Kind.SHARED)
+
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether each element has an address."""
+        return self.kind not in (Kind.LITERAL, Kind.COUNTER, Kind.BITS)
 
     def whole(self) -> View:
         return View(self, self.shape, dense_strides(self.shape))
@@ -116,7 +122,7 @@ class View:
     @property
     def is_whole(self) -> bool:
         """Whether this is all of a storage that is in memory, in row-major order."""
-        if self.storage.kind in (Kind.LITERAL, Kind.COUNTER) or self.offset != 0:
+        if not self.storage.is_in_memory or self.offset != 0:
             return False
         if sizes.product(self.shape) != sizes.product(self.storage.shape):
             return False

@@ -153,14 +153,15 @@ def softshrink(x: Value, threshold: Any) -> Value:
     return above * (x - width) + below * (x + width)
 
 
-def dropped(x: Value, rate: Any, key: Value, upscales: bool = True) -> Value:
-    """`x` with each element zeroed, or not, as the key and the element's position decide."""
-    chance = as_number(rate, DType.FLOAT32)
-    counter = p.reshape(p.cast(p.iota(sizes.product(x.shape)), DType.INT32), x.shape)
-    is_kept = (p.scramble(counter, key) & (2**24 - 1)) >= p.cast(chance * 2**24, DType.INT32)
-    if upscales:
-        x = x * p.select(chance < 1, 1 / p.cast(1 - chance, x.dtype), 0)
-    return p.select(is_kept, x, 0)
+def mask_factors(mask: Value, x: Value) -> Value:
+    """One for each element of `x` that the bits of the mask keep, and zero for the others."""
+    return p.cast(p.reshape(p.unpack_bits(mask, sizes.product(x.shape)), x.shape), x.dtype)
+
+
+def upscaled(x: Value, rate: Any) -> Value:
+    """Divided by the share of the elements that dropout keeps, unless it keeps none."""
+    share = p.cast(1 - as_number(rate, DType.FLOAT32), x.dtype)
+    return x / p.select(share > 0, share, 1)
 
 
 @formula("dropout")
@@ -173,14 +174,15 @@ def dropout(
     seed: Any,
     fix_seed: Any,
     *,
-    key: Value | None = None,
+    mask: Value | None = None,
 ) -> Value:
     upscales = mode == "upscale_in_train"
     if is_test is True:
         return x if upscales else x * p.cast(1 - as_number(rate, DType.FLOAT32), x.dtype)
-    if key is None or seed_tensor is not None or fix_seed is not False:
+    if mask is None or seed_tensor is not None or fix_seed is not False:
         raise Declined
-    return dropped(x, rate, key, upscales)
+    kept = p.drop(x, mask_factors(mask, x))
+    return upscaled(kept, rate) if upscales else kept
 
 
 def shifted_logits(x: Value, axis: int) -> Value:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from oarlock.graph import Block, DType, ListType, Value, current_builder
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import formula, only_if
-from oarlock.ops.formulas.activations import dropped, relu
+from oarlock.ops.formulas.activations import mask_factors, relu, upscaled
 from oarlock.ops.formulas.arguments import as_constant, at_least, same
 from oarlock.ops.formulas.idioms import drop_axes, insert_axis, narrow, swap_last_axes
 
@@ -87,18 +87,18 @@ def rnn(
     seed: Any,
     is_test: bool,
     *,
-    key: Value | None = None,
+    mask: Value | None = None,
 ) -> tuple[Value, None, list[Value]]:
     directions, layers = 1 + is_bidirectional, as_constant(layers)
     drops = not is_test and layers > 1 and as_constant(rate) != 0
     only_if(mode in _CELLS and len(weights) == 4 * directions * layers and x.rank == 3)
     only_if(at_least(x.shape[0], 1) and at_least(x.shape[1], 1))
     only_if(all(same(state.shape[1], x.shape[1]) for state in pre_state))
-    only_if(not drops or (key is not None and seed == 0))
+    only_if(not drops or (mask is not None and seed == 0))
     ends = []
     for layer in range(layers):
-        if layer and drops and key is not None:
-            x = dropped(x, rate, p.scramble(key, layer))
+        if layer and drops and mask is not None:  # Eager has one mask for all the layers.
+            x = upscaled(x * mask_factors(mask, x), rate)
         sides = []
         for unit in range(layer * directions, (layer + 1) * directions):
             start = [drop_axes(narrow(state, 0, unit, 1), [0]) for state in pre_state]

@@ -58,7 +58,7 @@ from oarlock.ops.primitives.movement import (
     update_slice,
     zeros,
 )
-from oarlock.ops.primitives.randomness import scramble
+from oarlock.ops.primitives.randomness import drop, unpack_bits
 from oarlock.ops.primitives.reductions import (
     Reduce,
     matmul,
@@ -106,6 +106,7 @@ __all__ = [
     "cos",
     "detach",
     "divide",
+    "drop",
     "empty_list",
     "equal",
     "erf",
@@ -145,7 +146,6 @@ __all__ = [
     "running_sum",
     "sandwich",
     "scatter",
-    "scramble",
     "select",
     "sigmoid",
     "sin",
@@ -156,6 +156,7 @@ __all__ = [
     "tanh",
     "transpose",
     "undefined",
+    "unpack_bits",
     "update_slice",
     "windows",
     "zeros",
