@@ -1,5 +1,7 @@
 """Each primitive's gradient against finite differences, and each formula's against eager."""
 
+from functools import partial
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
@@ -10,18 +12,24 @@ import oarlock
 from oarlock.graph import Builder, DType, Graph, Input, TensorType
 from oarlock.graph.ir import OPS
 from oarlock.ops import primitives as p
+from oarlock.ops.primitives.convolution import transformed_filters
 from oarlock.runtime import compile_graph
 
-M, CUBE, IMAGE = (2, 3), (2, 3, 4), (1, 5, 2)
+M, CUBE, IMAGE, PICTURE = (2, 3), (2, 3, 4), (1, 5, 2), (1, 3, 3, 1)
 POSITIVE = (p.sqrt, p.log, p.power)
 UNARY = (p.negate, p.absolute, p.floor, p.rint, p.sqrt, p.exp, p.log, p.tanh, p.erf, p.sin, p.cos)
 BINARY = (p.add, p.subtract, p.multiply, p.divide, p.remainder, p.power, p.maximum, p.minimum)
 FOLDS = (p.reduce_sum, p.reduce_prod, p.reduce_max, p.reduce_min, p.first_maximum)
 WITHOUT_GRADIENT = {
-    *(p.constant, p.iota, p.size_value, p.detach, p.unpack_bits, p.drop, p.floor_divide),
+    *(p.constant, p.iota, p.size_value, p.detach, p.unpack_bits, p.floor_divide),
     *(p.equal, p.less, p.less_equal, p.bit_and, p.bit_or, p.bit_xor, p.bit_not),
-    *(p.ranking, p.compact),
+    *(p.ranking, p.compact, p.sandwich),
 }
+
+
+def convolved(x, weight, is_flipped):
+    operands = x, weight, transformed_filters(weight, 2)
+    return p.convolve_3x3.emit(*operands, before=(2, 0), counts=(3, 2), is_flipped=is_flipped)
 
 
 def rows(*positions):
@@ -51,7 +59,14 @@ CASES = [
     (p.pad, lambda x: p.pad(x, [1, 0], (4, 4), 0.5), [M]),
     (p.windows, lambda x: p.windows(x, (2,), (3,), (2,), (1,)), [IMAGE]),
     (p.overlap_add, lambda x: p.overlap_add(x, IMAGE, (2,), (1,)), [(1, 2, 3, 2)]),
-    (p.sandwich, lambda x: p.sandwich(x, ((1, 2), (0, -1), (3, 1)), (0, 1), (0, 1)), [(2, 2, 3)]),
+    (p.drop, lambda x: p.drop(x, p.constant([[1.0, 0, 1], [0, 0, 1]], x.dtype)), [M]),
+    (p.convolve_3x3, partial(convolved, is_flipped=False), [PICTURE, (2, 1, 3, 3)]),
+    (p.convolve_3x3, partial(convolved, is_flipped=True), [PICTURE, (1, 2, 3, 3)]),
+    (
+        p.filter_gradient,
+        partial(p.filter_gradient.emit, before=(0, 1), side=2),
+        [PICTURE, (1, 2, 3, 2)],
+    ),
 ]
 
 

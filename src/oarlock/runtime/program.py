@@ -30,6 +30,7 @@ from oarlock.transforms.freezing import fold_constants, with_constants
 from oarlock.transforms.layouts import carry_layouts
 from oarlock.transforms.lower import lower
 from oarlock.transforms.simplify import simplify
+from oarlock.transforms.winograd import expand_convolutions
 
 Backend: TypeAlias = Literal["native", "paddle"]
 
@@ -105,7 +106,7 @@ def _compile_forward(graph: Graph, folds: bool = False) -> Program:
 
     def make() -> tuple[Graph, Compiled]:
         with timed(seconds, "lower"):
-            lowered = _after(graph, lower, carry_layouts)
+            lowered = _after(graph, lower, expand_convolutions, carry_layouts)
         with timed(seconds, "simplify"):
             lowered = _after(lowered, simplify, *folding, in_blocks)
         return lowered, compile_native(lowered, target, seconds)

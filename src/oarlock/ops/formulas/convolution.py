@@ -20,10 +20,33 @@ from oarlock.ops.formulas.sliding import (
     total_paddings,
     window_counts,
 )
-from oarlock.ops.formulas.winograd import best_tile, convolve_in_tiles
+from oarlock.ops.primitives.convolution import transformed_filters
 
 _NARROW = 8
 _TRANSPOSED = ("conv2d_transpose", "conv3d_transpose", "depthwise_conv2d_transpose")
+
+# In multiply-adds of a matrix product, for each transformed element.
+_IMAGE_COST = 14
+_WEIGHT_COST = {True: 7, False: 30}  # By whether the weights are transformed once for all calls.
+
+
+def _best_tile(image: Value, weight: Value, sliding: Sliding, is_fixed: bool) -> int | None:
+    """The side of Winograd's tiles that cost least, or None if the plain sum does."""
+    if (sliding.taps, sliding.steps, sliding.gaps) != ((3, 3), (1, 1), (1, 1)):
+        return None
+    if any(size not in (0, 1, 2) for size in (*sliding.before, *sliding.after)):
+        return None
+    batch, height, width = map(sizes.hint, (image.shape[0], *sliding.counts(image.shape[1:-1])))
+    outputs, inputs = map(sizes.hint, weight.shape[:2])
+
+    def cost(side: int | None) -> int:
+        if side is None:
+            return 9 * inputs * outputs * (batch * height * width + _WEIGHT_COST[True])
+        tiles = batch * -(-height // side) * -(-width // side)
+        products = inputs * outputs * (tiles + _WEIGHT_COST[is_fixed])
+        return (side + 2) ** 2 * (products + tiles * (inputs + outputs) * _IMAGE_COST)
+
+    return min([None, 2, 4], key=cost)
 
 
 def _is_fixed(weight: Value) -> bool:
@@ -55,7 +78,7 @@ def _across_groups(image: Value, weight: Value, sliding: Sliding, groups: int) -
     return move_axis(sums, taps.start, sums.rank - 1)
 
 
-def _by_products(patches: Value, weight: Value, taps: range, groups: int) -> Value:
+def by_products(patches: Value, weight: Value, taps: range, groups: int) -> Value:
     """`[pixels, groups, outputs of a group]`."""
     outputs, inputs = weight.shape[0] // groups, weight.shape[1]
     pixels, depth = sizes.product(patches.shape[: taps.start]), sizes.product(weight.shape[1:])
@@ -100,12 +123,15 @@ def convolution(
     image = _with_channels(as_image(x, layout), inputs * groups)
     spatial = image.shape[1:-1]
     sliding = Sliding.over(spatial, tuple(taps), strides, dilations, paddings, algorithm)
-    if groups == 1 and (side := best_tile(image, weight, sliding, _is_fixed(weight))):
-        return from_image(convolve_in_tiles(image, weight, sliding, side), layout)
+    if groups == 1 and (side := _best_tile(image, weight, sliding, _is_fixed(weight))):
+        before, counts = tuple(map(static, sliding.before)), sliding.counts(spatial)
+        operands = image, weight, transformed_filters(weight, side)
+        result = p.convolve_3x3.emit(*operands, before=before, counts=counts, is_flipped=False)
+        return from_image(result, layout)
     if inputs == 1 < groups or max(inputs, outputs // groups) <= _NARROW <= groups:
         result = _across_groups(image, weight, sliding, groups)
     else:
-        result = _by_products(sliding.windows(image), weight, tap_axes(image), groups)
+        result = by_products(sliding.windows(image), weight, tap_axes(image), groups)
     shape = (image.shape[0], *sliding.counts(spatial), outputs)
     return from_image(p.reshape(result, shape), layout)
 

@@ -131,10 +131,6 @@ class Sandwich(Primitive):
         result = result.reshape(len(matrix), len(matrix), *squares.shape[2:])
         return np.moveaxis(result, (0, 1), target)
 
-    def pull_back(self, node: Node, grad: Value, position: int) -> Value:
-        transposed = tuple(zip(*node.attrs["matrix"], strict=True))
-        return self(grad, transposed, node.attrs["target"], node.attrs["source"])
-
 
 class FirstMaximum(Reduce):
     """A maximum whose gradient goes to the first of equal elements alone."""
