@@ -13,6 +13,7 @@ from oarlock.graph import Builder, DType, Graph, Input, TensorType
 from oarlock.graph.ir import OPS
 from oarlock.ops import primitives as p
 from oarlock.ops.primitives.convolution import transformed_filters
+from oarlock.ops.primitives.elementwise import straight_through
 from oarlock.runtime import compile_graph
 
 M, CUBE, IMAGE, PICTURE = (2, 3), (2, 3, 4), (1, 5, 2), (1, 3, 3, 1)
@@ -42,6 +43,7 @@ CASES = [
     *((op, lambda x, op=op: op(x, [0, 2]), [CUBE]) for op in FOLDS),
     (p.cast, lambda x: p.cast(p.cast(x, DType.FLOAT32), DType.FLOAT64), [M]),
     (p.select, lambda x, y: p.select(x > 0, x, y), [M, M]),
+    (straight_through, lambda x: straight_through(p.detach(x), x), [M]),
     (p.reshape, lambda x: p.reshape(x, [4, 6]), [CUBE]),
     (p.transpose, lambda x: p.transpose(x, [1, 2, 0]), [CUBE]),
     (p.broadcast, lambda x: p.broadcast(x, CUBE), [(3, 1)]),
@@ -174,3 +176,23 @@ def test_a_loop_keeps_a_tensor_with_all_the_axes_that_paddle_allows():
         return x
 
     agree(lambda: f, (data(2, 1, 2, 1, 2, 2, 1, 2, 3), np.array(3)), order=2)
+
+
+def test_gradients_at_values_that_are_not_finite():
+    def f(x, y):
+        return [F.softmax(x), F.log_softmax(x[1]), y.floor(), y.ceil(), y.round(), y.sign()]
+
+    def story(run):
+        rows = np.array([[-np.inf] * 8, [-np.inf, *range(7)]], "float32")
+        x, y = (paddle.to_tensor(a, stop_gradient=False) for a in (rows, data(2)))
+        softmax, logs, *steps = run(x, y)
+        seeds = [data(2, 8), data(8), *[np.array([np.nan, 1], "float32")] * 4]
+        return [
+            paddle.grad(result, source, paddle.to_tensor(seed), retain_graph=True)
+            for result, source, seed in zip(
+                [softmax, logs, *steps], [x, x, y, y, y, y], seeds, strict=True
+            )
+        ]
+
+    same(story(compiled := oarlock.to_static(f, full_graph=True)), story(f))
+    check_native(compiled)

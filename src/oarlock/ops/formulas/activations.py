@@ -209,7 +209,9 @@ def _clipped_in_lanes(x: Value, axis: int) -> Value:
     if length % _SOFTMAX_LANES != 0:
         is_in_tail = positions(x.shape, axis) >= length - length % _SOFTMAX_LANES
         is_kept = is_kept | (is_nan(shifted) & is_in_tail)
-    return p.select(is_kept, shifted, LOWEST_LOGIT)
+    # A NaN that is clipped has an ordinary weight, so its gradient counts.
+    carrier = p.select(shifted < LOWEST_LOGIT, 0, shifted)
+    return with_gradient_of(p.select(is_kept, shifted, LOWEST_LOGIT), carrier)
 
 
 @formula("softmax")
@@ -222,7 +224,10 @@ def softmax(x: Value, axis: Any) -> Value:
         weights = p.exp(_clipped_in_lanes(x, axis))
     else:
         weights = p.exp(clipped_logits(shifted_logits(x, axis)))
-    return weights * (1 / p.reduce_sum(weights, [axis]))
+    total = p.reduce_sum(weights, [axis])
+    # In a row that is clipped throughout, the slope of `1 / total` would overflow.
+    scale = p.detach(1 / total)
+    return weights * with_gradient_of(scale, scale / (total * scale))
 
 
 @formula("log_softmax")
