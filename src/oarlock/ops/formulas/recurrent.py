@@ -55,7 +55,7 @@ def _over_time(
     first = [p.constant(0, DType.INT64), p.empty_list(ListType(x.dtype, start[0].shape)), *start]
     with builder.inside(Block([Value(value.type) for value in first])) as body:
         step, outputs, *state = body.params
-        time = (steps - 1) - step if is_reversed else step
+        time = p.subtract(steps - 1, step) if is_reversed else step
         from_state = p.matmul(state[0], state_weight) + state_bias
         following = cell(p.gather(from_inputs, [time]), from_state, state)
         following = [p.broadcast(value, start[0].shape) for value in following]
