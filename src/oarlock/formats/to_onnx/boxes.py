@@ -9,7 +9,7 @@ from oarlock.formats.to_onnx.kernels import fixed, rule
 from oarlock.formats.to_onnx.nodes import NodeWriter
 from oarlock.formats.to_onnx.terms import Term
 from oarlock.graph import DType, Node, Size, Value
-from oarlock.graph.sizes import minimum, product
+from oarlock.graph.sizes import maximum, minimum, product
 from oarlock.ops.formula_table import only_if
 
 _LARGEST_GROWTH = math.log(1000 / 16)  # Of a proposal over its anchor.
@@ -108,9 +108,11 @@ def _overlaps(boxes: Term, pixel: int) -> Term:
     """The intersection over the union of each two among the rows."""
     low, high = boxes.part(0, 2), boxes.part(2, 4)
     areas = _area(low, high, pixel)
-    shared_low = low.unsqueeze(-2).op("Max", low.unsqueeze(-3))
-    shared = _area(shared_low, high.unsqueeze(-2).op("Min", high.unsqueeze(-3)), pixel)
-    return (shared / (areas.unsqueeze(-1) + areas.unsqueeze(-2) - shared)).where(shared > 0, 0)
+    (low, other_low), (high, other_high) = ((x.unsqueeze(-2), x.unsqueeze(-3)) for x in (low, high))
+    sides = high.op("Min", other_high) - low.op("Max", other_low) + pixel
+    shared = sides.where((high >= other_low) & (other_high >= low), 0).reduce("Prod", -1)
+    union = areas.unsqueeze(-1) + areas.unsqueeze(-2) - shared
+    return shared.where(shared.equals(0), shared / union)
 
 
 @rule("matrix_nms")
@@ -142,7 +144,11 @@ def matrix_nms(w: NodeWriter, node: Node, boxes: Value, scores: Value, *options:
         return table.op("Compress", is_found.reshape(-1)).unsqueeze(1)
 
     index = chosen(picks.reshape(images, total).op("GatherElements", order, axis=1))
-    table = chosen(order / count).cast(scores.dtype).join(chosen(found), rows.op("GatherND", index))
+    table = (
+        chosen(order / maximum(count, 1))
+        .cast(scores.dtype)
+        .join(chosen(found), rows.op("GatherND", index))
+    )
     counts = is_found.cast(DType.INT32).reduce("Sum", 1)
     return [table.name, index.cast(DType.INT32).name, counts.name]
 
@@ -170,6 +176,7 @@ def proposals(w: NodeWriter, node: Node, scores: Value, deltas: Value, *options:
         is_large = _extents(boxes, pixel).reduce("Min", 1) >= max(least, 1)
         # Where no box is large enough, there is one of zeros.
         is_empty = is_large.cast(DType.INT64).reduce("Sum", 0, True).equals(0)
+        is_empty = is_empty & (Term(w, w.size(places), DType.INT64) > 0)
         is_kept = is_large.join(is_empty)
         boxes = boxes.join(boxes.like([[0] * 4]), axis=0).op("Compress", is_kept, axis=0)
         best = best.join(best.like([0])).op("Compress", is_kept, axis=0)

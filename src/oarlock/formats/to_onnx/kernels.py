@@ -8,15 +8,19 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
+from onnx import helper
 
-from oarlock.formats.to_onnx.nodes import ELEMENT_TYPES, NodeWriter
-from oarlock.graph import DType, Node, Value
+from oarlock.formats.to_onnx.nodes import ELEMENT_TYPES, NodeWriter, may_be_empty
+from oarlock.graph import DType, Node, Value, sizes
+from oarlock.ops import primitives as p
 from oarlock.ops.calls import leaves
 from oarlock.ops.formula_table import only_if
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[str, Callable[..., Any]] = {}
+
+_BY_FORMULA_IN_FLOAT64 = ("Tan", "Sinh", "Cosh", "Atanh", "Softsign")  # ONNX Runtime lacks them.
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
@@ -36,6 +40,7 @@ def _named(kind: str, *attributes: str) -> Callable[..., str]:
     def form(w: NodeWriter, node: Node, x: Value, *values: Any) -> str:
         # An attribute is a float32, which is too coarse for a float64.
         only_if(x.dtype.is_float and not (attributes and x.dtype is DType.FLOAT64))
+        only_if(x.dtype is not DType.FLOAT64 or kind not in _BY_FORMULA_IN_FLOAT64)
         fixed(values)
         return w.op(kind, x, **dict(zip(attributes, map(float, values), strict=True)))
 
@@ -45,7 +50,11 @@ def _named(kind: str, *attributes: str) -> Callable[..., str]:
 def _binary(kind: str) -> Callable[..., str]:
     def form(w: NodeWriter, node: Node, x: Value, y: Value) -> str:
         only_if(x.dtype is y.dtype and x.dtype is not DType.BOOL and not x.dtype.is_complex)
-        return w.op(kind, x, y)
+        # To eager, floats that are closer than 1e-15 are equal.
+        only_if(kind != "Equal" or x.dtype not in (DType.FLOAT32, DType.FLOAT64))
+        dtype = node.output.dtype
+        is_promoted = dtype not in (x.dtype, DType.BOOL)  # As a quotient of integers is.
+        return w.op(kind, *(w.cast(given, dtype) if is_promoted else given for given in (x, y)))
 
     return form
 
@@ -67,7 +76,6 @@ RULES.update(
     divide=_binary("Div"),
     maximum=_binary("Max"),
     minimum=_binary("Min"),
-    elementwise_pow=_binary("Pow"),
     equal=_binary("Equal"),
     less_than=_binary("Less"),
     less_equal=_binary("LessOrEqual"),
@@ -77,9 +85,27 @@ RULES.update(
     transpose=lambda w, node, x, order: w.transpose(x, [axis % x.rank for axis in order]),
     relu6=lambda w, node, x: w.op("Clip", x, w.number(0, x.dtype), w.number(6, x.dtype)),
     silu=lambda w, node, x: w.op("Mul", x, w.op("Sigmoid", x)),
-    pow=lambda w, node, x, y: w.op("Pow", x, w.number(y, x.dtype)),
-    nonzero=lambda w, node, x: w.transpose(w.op("NonZero", x), [1, 0]),
+    nonzero=lambda w, node, x: w.transpose(w.op("NonZero", w.cast(x, DType.BOOL)), [1, 0]),
 )
+
+
+@rule("pow", "elementwise_pow")
+def power(w: NodeWriter, node: Node, x: Value, y: Any) -> str:
+    only_if(x.dtype is node.output.dtype and getattr(y, "dtype", x.dtype) is x.dtype)
+    exponent = y if isinstance(y, Value) else w.number(y, x.dtype)
+    if not x.dtype.is_integer:
+        return w.op("Pow", x, exponent)
+    if isinstance(y, Value) and y.rank == 0 and y.node and y.node.op is p.constant:
+        y = y.node.attrs["value"].item()
+    if isinstance(y, int | float) and 1 <= y < 2**63:
+        result = w.name_of(x)  # By squaring, since `Pow` rounds to float64.
+        for bit in f"{int(y):b}"[1:]:
+            result = w.op("Mul", result, result)
+            result = w.op("Mul", result, x) if bit == "1" else result
+        return result
+    zero = w.number(0, x.dtype)
+    is_infinite = w.op("And", w.op("Equal", x, zero), w.op("Less", exponent, zero))
+    return w.op("Where", is_infinite, zero, w.op("Pow", x, exponent))
 
 
 @rule("scale")
@@ -132,20 +158,48 @@ def matmul(w: NodeWriter, node: Node, x: Value, y: Value, *transposes: bool) -> 
 @rule("einsum")
 def einsum(w: NodeWriter, node: Node, operands: list[Value], equation: str) -> str:
     only_if(equation.islower())
-    return w.op("Einsum", *operands, equation=equation)
+    if not any(may_be_empty(*x.shape) for x in operands):
+        return w.op("Einsum", *operands, equation=equation)
+    # ONNX Runtime dies of an empty operand.
+    only_if(not node.binds)
+    dtype, shape = node.output.dtype, node.output.shape
+    count = sizes.product(sizes.minimum(size, 1) for x in operands for size in x.shape)
+    has_elements = w.cast(w.size(count), DType.BOOL)
+    zeros = w.number(0, dtype), w.integers(shape)
+
+    def arm(kind: str, *inputs: Any, **attributes: Any) -> Any:
+        name = w.op(kind, *inputs, **attributes)
+        result = helper.make_tensor_value_info(name, ELEMENT_TYPES[dtype], [None] * len(shape))
+        return helper.make_graph([w.nodes.pop()], next(w.names), [], [result])
+
+    product = arm("Einsum", *operands, equation=equation)
+    return w.op("If", has_elements, then_branch=product, else_branch=arm("Expand", *zeros))
 
 
 @rule("mean")
 def mean(w: NodeWriter, node: Node, x: Value, axis: Any, keepdim: bool) -> str:
     fixed(axis)
     only_if(x.rank > 0 and x.dtype.is_float)
-    return w.reduce("ReduceMean", x, leaves(axis) or range(x.rank), keepdim)
+    axes = [at % x.rank for at in leaves(axis) or range(x.rank)]
+    result, count = (
+        w.reduce("ReduceMean", x, axes, keepdim),
+        sizes.product(x.shape[at] for at in axes),
+    )
+    # The mean of nothing is NaN, and ONNX Runtime's is 0.
+    return (
+        w.op("Div", result, w.number(sizes.minimum(count, 1), x.dtype))
+        if may_be_empty(count)
+        else result
+    )
 
 
 @rule("layer_norm")
 def layer_norm(w: NodeWriter, node: Node, x: Value, *arguments: Any) -> str:
     scale, bias, epsilon, axis = arguments
     w.since(17)
+    only_if(
+        x.dtype is not DType.FLOAT64 and not may_be_empty(*x.shape[axis:])
+    )  # It sums in float32.
     shape = w.integers(x.shape[axis:])
     operands = [w.op("Expand", w.number(1, x.dtype), shape) if scale is None else scale]
     operands += [] if bias is None else [bias]
@@ -185,7 +239,7 @@ def index_put(w: NodeWriter, node: Node, x: Value, indices: Any, value: Value, a
     shapes = {index.shape for index in indices}
     only_if(len(shapes) == 1 and all(index.dtype is DType.INT64 for index in indices) and not adds)
     updates = w.op("Expand", value, w.integers((*shapes.pop(), *x.shape[len(indices) :])))
-    return w.op("ScatterND", x, w.coordinates(indices), updates)
+    return w.scatter(x, indices, updates)
 
 
 @rule("masked_select")
@@ -207,7 +261,9 @@ def position_of(w: NodeWriter, node: Node, x: Value, axis: Any, *options: Any) -
     fixed(axis)
     only_if(not flatten and x.rank > 0 and x.dtype is DType.FLOAT32)
     kind = "ArgMax" if node.attrs["kernel"].name == "argmax" else "ArgMin"
-    return w.cast(w.op(kind, x, axis=axis, keepdims=int(keepdims)), dtype)
+    worst = np.float32(-np.inf if kind == "ArgMax" else np.inf)
+    numbers = w.op("Where", w.op("IsNaN", x), worst, x)  # Eager passes over NaN.
+    return w.cast(w.op(kind, numbers, axis=axis, keepdims=int(keepdims)), dtype)
 
 
 @rule("topk")
@@ -235,50 +291,77 @@ def cumsum(w: NodeWriter, node: Node, x: Value, axis: Any, *options: bool) -> st
 @rule("unique")
 def unique(w: NodeWriter, node: Node, x: Value, *options: Any) -> list[str]:
     *_, axis, dtype = options
-    values, *rest = w.several("Unique", 4, x, axis=axis[0] if axis else None)
-    return [values, *(w.cast(own, dtype) for own in rest)]
+    if x.dtype.is_float:  # One would make ONNX Runtime lose other elements.
+        w.check_none(w.op("IsNaN", x), "the model needs a tensor without NaN for `unique`")
+    wide = x.dtype if x.dtype.is_float else DType.INT64
+    table = w.cast(x, wide)
+    if axis:
+        others = [1 if at == axis[0] % x.rank else size for at, size in enumerate(x.shape)]
+        table = w.nonempty(table, tuple(others))
+        w.require(sizes.at_least(sizes.product(others), 1))
+    values, *rest = w.several("Unique", 4, table, axis=axis[0] if axis else None)
+    return [w.cast(values, x.dtype), *(w.cast(own, dtype) for own in rest)]
 
 
 @rule("arange")
 def arange(w: NodeWriter, node: Node, *arguments: Any) -> str:
     dtype = node.output.dtype
     only_if(dtype in (DType.FLOAT32, DType.FLOAT64, DType.INT32, DType.INT64))
-    return w.op("Range", *(w.number(own, dtype) for own in arguments[:3]))
+    start, end, step = (w.number(own, dtype) for own in arguments[:3])
+    if dtype.is_integer:
+        return w.op("Range", start, end, step)
+    # Eager counts in the numbers' own precision, and adds the step again and again.
+    count = w.cast(w.op("Ceil", w.op("Div", w.op("Sub", end, start), step)), DType.INT64)
+    count = count if node.binds else w.size(node.output.shape[0])
+    is_later = w.cast(w.op("Range", w.size(0), count, w.size(1)), DType.BOOL)
+    return w.op("CumSum", w.op("Where", is_later, step, start), w.size(0))
 
 
 @rule("atan2")
 def atan2(w: NodeWriter, node: Node, y: Value, x: Value) -> str:
-    only_if(x.dtype.is_float)
+    only_if(x.dtype.is_float and x.dtype is y.dtype)
     zero, half_turn = w.number(0, x.dtype), w.number(np.pi, x.dtype)
-    is_origin = w.op("And", w.op("Equal", x, zero), w.op("Equal", y, zero))
-    angle = w.op("Where", is_origin, zero, w.op("Atan", w.op("Div", y, x)))
-    turn = w.op("Where", w.op("Less", y, zero), w.op("Neg", half_turn), half_turn)
-    return w.op("Where", w.op("Less", x, zero), w.op("Add", angle, turn), angle)
+
+    def is_negative(v: Value) -> str:
+        """-0.0 is too."""
+        return w.op("Less", w.op("Add", v, w.op("Reciprocal", v)), zero)
+
+    is_diagonal = w.op("Equal", w.op("Abs", x), w.op("Abs", y))  # Or both are zero, or infinite.
+    signs = w.op("Mul", w.op("Sign", y), w.op("Sign", x))
+    angle = w.op("Atan", w.op("Where", is_diagonal, signs, w.op("Div", y, x)))
+    turn = w.op("Where", is_negative(y), w.op("Neg", half_turn), half_turn)
+    return w.op("Where", is_negative(x), w.op("Add", angle, turn), angle)
 
 
-def _random(w: NodeWriter, node: Node, kind: str, shape: Any, **attributes: Any) -> str:
+def _random(w: NodeWriter, node: Node, kind: str, shape: Any, seed: Any, **attributes: Any) -> str:
     fixed(attributes)
+    only_if(seed == 0)  # With any other, eager draws the same numbers at each call.
     like = w.op("Expand", np.float32(0), w.vector(shape))
     floats = {key: float(value) for key, value in attributes.items()}
     return w.op(kind, like, dtype=ELEMENT_TYPES[node.output.dtype], **floats)
 
 
 @rule("uniform")
-def uniform(w: NodeWriter, node: Node, shape: Any, _: Any, low: Any, high: Any, *__: Any) -> str:
-    return _random(w, node, "RandomUniformLike", shape, low=low, high=high)
+def uniform(w: NodeWriter, node: Node, shape: Any, *options: Any) -> str:
+    _, low, high, seed, *_ = options
+    return _random(w, node, "RandomUniformLike", shape, seed, low=low, high=high)
 
 
 @rule("randint")
 def randint(w: NodeWriter, node: Node, low: int, high: int, shape: Any, *_: Any) -> str:
     fixed(low, high)
+    only_if(high - low < 2**63)
     like = w.op("Expand", np.float64(0), w.vector(shape))
-    drawn = w.op("RandomUniformLike", like, low=float(low), high=float(high))
-    return w.cast(w.op("Floor", drawn), node.output.dtype)
+    # The bounds of `RandomUniformLike` are float32, which is too coarse.
+    steps = w.op("Mul", w.op("RandomUniformLike", like), np.float64(high - low))
+    offsets = w.op("Min", w.cast(steps, DType.INT64), np.int64(high - low - 1))
+    return w.cast(w.op("Add", offsets, np.int64(low)), node.output.dtype)
 
 
 @rule("gaussian")
-def gaussian(w: NodeWriter, node: Node, shape: Any, mean: Any, deviation: Any, *_: Any) -> str:
-    return _random(w, node, "RandomNormalLike", shape, mean=mean, scale=deviation)
+def gaussian(w: NodeWriter, node: Node, shape: Any, *options: Any) -> str:
+    mean, deviation, seed, *_ = options
+    return _random(w, node, "RandomNormalLike", shape, seed, mean=mean, scale=deviation)
 
 
 # ONNX's op for each kind of cell, and where its gates stand among Paddle's.
@@ -295,6 +378,7 @@ def rnn(w: NodeWriter, node: Node, x: Value, states: Any, weights: Any, *options
     lengths, _, rate, is_bidirectional, _, hidden, layers, mode, _, is_test = options
     ways, (kind, gates) = 1 + is_bidirectional, _CELLS[mode]
     only_if((is_test or rate == 0) and len(weights) == 4 * ways * layers)
+    only_if(x.dtype is not DType.FLOAT64)  # ONNX Runtime lacks it.
     rows = np.arange(len(gates) * hidden).reshape(-1, hidden)[gates].ravel()
     attributes = {
         "hidden_size": hidden,
@@ -308,14 +392,27 @@ def rnn(w: NodeWriter, node: Node, x: Value, states: Any, weights: Any, *options
         parts = (w.op("Gather", weights[first + 2 * way], rows) for way in range(ways))
         return w.op("Concat", *(w.unsqueeze(part, 0) for part in parts), axis=0)
 
-    y, finals = w.name_of(x), []
-    counts = None if lengths is None else w.cast(lengths, DType.INT32)
+    steps, batch, _ = x.shape
+    y, finals, counts = w.nonempty(x, (steps, batch, 1)), [], None
+    firsts = [w.nonempty(state, (1, batch, 1)) for state in states]
+    if lengths is not None:
+        limits = w.number(0, DType.INT32), w.number(steps, DType.INT32)
+        counts = w.op("Clip", w.cast(lengths, DType.INT32), *limits)
+    padded_counts = counts and w.nonempty(counts, (batch,))
     for layer in range(layers):
         at, biases_at = 2 * ways * layer, 2 * ways * (layers + layer)
         biases = w.op("Concat", stacked(biases_at), stacked(biases_at + 1), axis=1)
-        starts = [w.slice(state, [0], [ways * layer], [ways * (layer + 1)]) for state in states]
-        operands = y, stacked(at), stacked(at + 1), biases, counts, *starts
+        starts = [w.slice(state, [0], [ways * layer], [ways * (layer + 1)]) for state in firsts]
+        operands = y, stacked(at), stacked(at + 1), biases, padded_counts, *starts
         y, *final = w.several(kind, 1 + len(states), *operands, **attributes)
         y = w.op("Reshape", w.transpose(y, [0, 2, 1, 3]), w.integers([0, 0, ways * hidden]))
         finals.append(final)
-    return [y, None, *(w.op("Concat", *own, axis=0) for own in zip(*finals, strict=True))]
+    lasts = [
+        w.cropped(w.op("Concat", *own, axis=0), (1, batch)) for own in zip(*finals, strict=True)
+    ]
+    if counts or may_be_empty(
+        steps
+    ):  # An empty sequence keeps its state. ONNX Runtime gives zeros.
+        has_steps = w.cast(w.unsqueeze(counts, 1) if counts else w.size(steps), DType.BOOL)
+        lasts = [w.op("Where", has_steps, *pair) for pair in zip(lasts, states, strict=True)]
+    return [w.cropped(y, (steps, batch)), None, *lasts]

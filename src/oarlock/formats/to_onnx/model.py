@@ -1,5 +1,6 @@
 """Writes a graph as an ONNX model."""
 
+import re
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
@@ -99,13 +100,30 @@ def _model(traced: Traced, opset: int) -> tuple[Any, list[tuple[Any, Any]]]:
         producer_name="oarlock",
         producer_version=version("oarlock"),
     )
+    used = {name: pair for name, pair in traced.weights.items() if name in needed}
+    _refuse_if_invalid(
+        model, [described(n, params[at].type) for n, (at, _) in used.items()], writer
+    )
     weights = []
-    for name, (position, tensor) in traced.weights.items():
-        if name in needed:
-            kind = ELEMENT_TYPES[params[position].dtype]
-            own = model.graph.initializer.add(name=name, data_type=kind, dims=list(tensor.shape))
-            weights.append((own, tensor))
+    for name, (position, tensor) in used.items():
+        kind = ELEMENT_TYPES[params[position].dtype]
+        own = model.graph.initializer.add(name=name, data_type=kind, dims=list(tensor.shape))
+        weights.append((own, tensor))
     return model, weights
+
+
+def _refuse_if_invalid(model: Any, weights: list[Any], writer: Writer) -> None:
+    """Which dtypes and arguments an op takes differs by opset, and ONNX's own inference knows."""
+    count = len(model.graph.input)
+    model.graph.input.extend(weights)  # They have no contents yet.
+    try:
+        onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+    except onnx.shape_inference.InferenceError as error:
+        first = str(error).strip().splitlines()[0]
+        names = re.findall(r"node name: (\w+)", first)
+        reason = f"this has no form in ONNX opset {writer.opset}: {first.rpartition('] ')[2]}"
+        raise not_exportable(reason, writer.locations.get(names[-1]) if names else None) from None
+    del model.graph.input[count:]
 
 
 def _sweep(nodes: Any, needed: set[str]) -> None:

@@ -9,7 +9,18 @@ from onnx import TensorProto, helper
 
 from oarlock.formats.export.emitter import Emitter
 from oarlock.formats.export.preparing import Traced
-from oarlock.graph import DType, ListType, Polynomial, TensorType, Type, Value
+from oarlock.graph import (
+    DType,
+    ListType,
+    Location,
+    Polynomial,
+    Shape,
+    Size,
+    TensorType,
+    Type,
+    Value,
+)
+from oarlock.graph.sizes import bounds, minimum, product
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import only_if
 from oarlock.ops.operands import Scalar
@@ -28,6 +39,10 @@ _ON_BOOLS = {
 }
 
 
+def may_be_empty(*shape: Size) -> bool:
+    return any(bounds(size)[0] < 1 for size in shape)
+
+
 class NodeWriter(Emitter[str]):
     def __init__(self, traced: Traced, opset: int) -> None:
         super().__init__(traced)
@@ -35,6 +50,8 @@ class NodeWriter(Emitter[str]):
         self.nodes: list[Any] = []
         self.constants: dict[tuple[Any, ...], tuple[str, Any]] = {}
         self.checks: set[str] = set()
+        self.location: Location | None = None  # Of the op that is being written.
+        self.locations: dict[str, Location | None] = {}  # By the names of the nodes.
         self.read: set[Value] = set()  # A rule need not give a result that is not among these.
         reserved = {*traced.inputs, *traced.weights, *traced.outputs}
         self.names = (name for n in itertools.count() if (name := f"t{n}") not in reserved)
@@ -48,7 +65,9 @@ class NodeWriter(Emitter[str]):
     def several(self, kind: str, count: int, *inputs: Any, **attributes: Any) -> list[str]:
         outputs = [next(self.names) for _ in range(count)]
         given = {key: value for key, value in attributes.items() if value is not None}
-        self.nodes.append(helper.make_node(kind, map(self.name_of, inputs), outputs, **given))
+        name = outputs[0]
+        self.locations[name] = self.location
+        self.nodes.append(helper.make_node(kind, map(self.name_of, inputs), outputs, name, **given))
         return outputs
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
@@ -95,8 +114,58 @@ class NodeWriter(Emitter[str]):
         return self.name_of(x) if is_same else self.op("Transpose", x, perm=list(order))
 
     def slice(self, x: Any, axes: Any, starts: Any, ends: Any, steps: Any = None) -> str:
-        bounds = (starts, ends, axes) if steps is None else (starts, ends, axes, steps)
-        return self.op("Slice", x, *map(self.vector, bounds))
+        limits = (starts, ends, axes) if steps is None else (starts, ends, axes, steps)
+        return self.op("Slice", x, *map(self.vector, limits))
+
+    def reshape(self, x: Any, shape: Shape, before: Shape = ()) -> str:
+        """To `Reshape`, 0 means "as before", and -1 means nothing beside an empty axis.
+
+        Both save computing sizes, so they are used where the shape `before` makes them safe.
+        """
+        kept = [a for a, size in enumerate(shape[: len(before)]) if size == before[a]]
+        request = [0 if a in kept and type(n) is not int else n for a, n in enumerate(shape)]
+        doubtful = {axis for axis, size in enumerate(shape) if may_be_empty(size) and size != -1}
+        unknown = [axis for axis, size in enumerate(request) if not isinstance(size, int)]
+        if len(unknown) == 1 and doubtful <= {*unknown}:
+            request[unknown[0]] = -1
+        elif not doubtful <= {*kept}:
+            if self.opset >= 14:
+                return self.op("Reshape", x, self.integers(shape), allowzero=1)
+            # Each axis that is to be empty is made so first.
+            line = self.op("Reshape", x, self.integers([-1, *[1] * (len(shape) - 1)]))
+            x = self.op("Expand", line, self.integers([minimum(size, 1) for size in shape]))
+            request = list(shape)
+        return self.op("Reshape", x, self.integers(request))
+
+    def nonempty(self, x: Any, shape: Shape) -> str:
+        """`x` with a zero along each empty axis, for an op in which ONNX Runtime would die."""
+        if not may_be_empty(*shape):
+            return self.name_of(x)
+        spare = [1 - minimum(size, 1) for size in shape]
+        return self.op("Pad", x, self.integers([0] * len(shape) + spare))
+
+    def cropped(self, x: str, shape: Shape) -> str:
+        """Undoes `nonempty`."""
+        axes = [axis for axis, size in enumerate(shape) if may_be_empty(size)]
+        return self.slice(x, axes, [0] * len(axes), [shape[axis] for axis in axes]) if axes else x
+
+    def scatter(self, x: Value, indices: Sequence[Value], updates: Any) -> str:
+        """The last write to a place wins. `ScatterND` has no order, so all get the last's value."""
+        places, count = self.coordinates(indices), product(indices[0].shape)
+        if count not in (0, 1):
+            lead, rest = x.shape[: len(indices)], x.shape[len(indices) :]
+            places = self.op("Reshape", places, self.integers([-1, len(indices)]))
+            cells, serials = (self.range(size) for size in (product(lead), count))
+            targets = self.op("GatherND", self.reshape(cells, lead), places)
+            blank = self.op("Expand", self.size(0), self.op("Shape", cells))
+            reduction = "max" if self.opset >= 18 else None
+            last = self.op("ScatterElements", blank, targets, serials, reduction=reduction)
+            rows = self.reshape(updates, (count, *rest))
+            updates = self.op("Gather", rows, self.op("Gather", last, targets))
+        return self.op("ScatterND", x, places, updates)
+
+    def range(self, count: Size) -> str:
+        return self.op("Range", self.size(0), self.size(count), self.size(1))
 
     def reduce(self, kind: str, x: Any, axes: Sequence[int], keepdims: bool) -> str:
         if kind == "ReduceSum" or self.opset >= 18:
@@ -130,7 +199,10 @@ class NodeWriter(Emitter[str]):
             operands = tuple(self.cast(x, DType.INT32) for x in operands)
         if op is p.floor_divide:  # `Div` rounds toward zero, and `Mod` has the divisor's sign.
             a, b = operands
-            return self.op("Div", self.op("Sub", a, self.op("Mod", a, b)), b)
+            quotient = self.op("Div", a, b)
+            rest = self.op("Sub", a, self.op("Mul", quotient, b))
+            is_above = self.op("Not", self.op("Equal", rest, self.op("Mod", a, b)))
+            return self.op("Sub", quotient, self.cast(is_above, type.dtype))
         if op is p.remainder:
             return self._remainder(type.dtype, *operands)
         only_if(op.onnx is not None)
@@ -150,3 +222,7 @@ class NodeWriter(Emitter[str]):
         index = self.cast(self.op("Not", flag), DType.INT64)
         self.checks.add(self.op("Gather", np.zeros(1, "int64"), index))
         self.nodes[-1].name = f"{message} (check {len(self.checks)})"
+
+    def check_none(self, flags: str, message: str) -> None:
+        count = self.op("ReduceSum", self.cast(flags, DType.INT64), keepdims=0)
+        self.check(self.op("Equal", count, self.size(0)), message)

@@ -1,9 +1,11 @@
 """The ONNX forms of the primitives that are not elementwise."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from oarlock.formats.export.shapes import added_axes, reshape_request, reversed_axes, window
+import numpy as np
+
+from oarlock.formats.export.shapes import added_axes, reversed_axes, window
 from oarlock.formats.files.program import ENDLESS
 from oarlock.formats.to_onnx.nodes import NodeWriter
 from oarlock.formats.to_onnx.sequences import FORMS as SEQUENCE_FORMS
@@ -17,10 +19,7 @@ def _reshape(w: NodeWriter, node: Node, x: str) -> str:
         return w.unsqueeze(x, *axes)
     if axes := added_axes(after, before):
         return w.squeeze(x, *axes)
-    request = reshape_request(before, after)
-    is_literal = request == list(after) and w.opset >= 14
-    may_be_empty = any(sizes.bounds(size)[0] < 1 for size in before)
-    return w.op("Reshape", x, w.integers(request), allowzero=(is_literal and may_be_empty) or None)
+    return w.reshape(x, after, before)
 
 
 def _broadcast(w: NodeWriter, node: Node, x: str) -> str:
@@ -47,10 +46,10 @@ def _update_slice(w: NodeWriter, node: Node, x: str, part: str) -> str:
     if steps == [1] and not reversed_axes(node):
         before, after = w.slice(x, axes, [0], starts), w.slice(x, axes, ends, [ENDLESS])
         return w.op("Concat", before, part, after, axis=axes[0])
-    shape, line = w.op("Shape", x), w.integers([-1])
-    places = w.op("Reshape", w.op("Range", w.size(0), w.op("Size", x), w.size(1)), shape)
-    flat = (w.op("Reshape", own, line) for own in (x, _slice(w, node, places), part))
-    return w.op("Reshape", w.op("ScatterElements", *flat), shape)
+    shape = node.output.shape
+    places = w.reshape(w.range(sizes.product(shape)), shape)
+    flat = (w.reshape(given, (-1,)) for given in (x, _slice(w, node, places), part))
+    return w.reshape(w.op("ScatterElements", *flat), shape)
 
 
 def _gather(w: NodeWriter, node: Node, x: str, *indices: str) -> str:
@@ -60,15 +59,36 @@ def _gather(w: NodeWriter, node: Node, x: str, *indices: str) -> str:
 
 
 def _scatter(w: NodeWriter, node: Node, x: str, updates: str, *indices: str) -> str:
-    adds = node.attrs["accumulate"]
-    w.since(16 if adds else 0)
-    return w.op("ScatterND", x, w.coordinates(indices), updates, reduction="add" if adds else None)
+    if not node.attrs["accumulate"]:
+        return w.scatter(node.inputs[0], node.inputs[2:], updates)
+    w.since(16)
+    return w.op("ScatterND", x, w.coordinates(indices), updates, reduction="add")
+
+
+def _exact_sum(w: NodeWriter, x: str, rank: int, axes: Sequence[int]) -> str:
+    """ONNX Runtime's `ReduceSum` rounds integers to float64, and its `CumSum` does not."""
+    x = w.op("Pad", x, w.integers([0] * rank + [int(axis in axes) for axis in range(rank)]))
+    for axis in axes:
+        x = w.slice(w.op("CumSum", x, w.size(axis)), [axis], [-1], [ENDLESS])
+    return x
 
 
 def _reduce(w: NodeWriter, node: Node, x: str) -> str:
-    kind, axes = node.op.name.title().replace("_", ""), node.attrs["axes"]
-    if node.output.dtype is not DType.BOOL:
-        return w.reduce(kind, x, axes, True)
+    kind, axes, dtype = node.op.name.title().replace("_", ""), node.attrs["axes"], node.output.dtype
+    source = node.inputs[0].node
+    is_count = source and source.op is p.cast and source.inputs[0].dtype is DType.BOOL
+    if dtype.is_integer and kind == "ReduceSum" and not is_count:
+        return _exact_sum(w, x, node.output.rank, axes)
+    if dtype is not DType.BOOL:
+        result = w.reduce(kind, x, axes, True)
+        if dtype.is_float and kind in ("ReduceMax", "ReduceMin"):  # These may pass over a NaN.
+            total = w.reduce("ReduceL1", x, axes, True)
+            return w.op("Where", w.op("IsNaN", total), total, result)
+        if dtype.is_integer and kind == "ReduceProd":  # It too is computed in float64.
+            size = w.op("Abs", w.cast(result, DType.FLOAT64))
+            limit = np.float64(min(2**53, np.iinfo(dtype.value).max))
+            w.check_none(w.op("GreaterOrEqual", size, limit), "a product of integers is too large")
+        return result
     # Counted, since the extreme of no elements is not defined.
     odd = w.cast(x if kind == "ReduceMax" else w.op("Not", x), DType.INT64)
     has_any = w.cast(w.reduce("ReduceSum", odd, axes, True), DType.BOOL)
@@ -87,7 +107,7 @@ def _join(w: NodeWriter, node: Node, items: str) -> str:
 
 PRIMITIVES: dict[Any, Callable[..., str]] = {
     p.constant: lambda w, node: w.constant(node.attrs["value"]),
-    p.iota: lambda w, node: w.op("Range", w.size(0), w.size(node.attrs["size"]), w.size(1)),
+    p.iota: lambda w, node: w.range(node.attrs["size"]),
     p.cast: lambda w, node, x: w.cast(x, node.output.dtype),
     p.select: _select,
     p.reshape: _reshape,

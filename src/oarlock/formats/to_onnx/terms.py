@@ -28,8 +28,7 @@ class Term:
 
     @classmethod
     def range(cls, w: NodeWriter, count: Size, dtype: DType = DType.INT64) -> Term:
-        whole = w.op("Range", w.size(0), w.size(count), w.size(1))
-        return cls(w, whole, DType.INT64).cast(dtype)
+        return cls(w, w.range(count), DType.INT64).cast(dtype)
 
     def like(self, given: Any) -> Term:
         """A number, a size or a nest of numbers, in this term's dtype."""
@@ -48,7 +47,7 @@ class Term:
         return self if dtype is self.dtype else Term(self.w, self.w.cast(self.name, dtype), dtype)
 
     def reshape(self, *shape: Size) -> Term:
-        return self.op("Reshape", self.w.integers(shape))
+        return Term(self.w, self.w.reshape(self.name, shape), self.dtype)
 
     def expand(self, *shape: Size) -> Term:
         return self.op("Expand", self.w.integers(shape))

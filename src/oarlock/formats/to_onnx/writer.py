@@ -6,18 +6,20 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from oarlock.formats.export.binding import bound
 from oarlock.formats.export.emitter import FLAG, INT
 from oarlock.formats.export.preparing import Traced
-from oarlock.formats.to_onnx import boxes, images  # noqa: F401 - They register their rules.
+from oarlock.formats.to_onnx import boxes, pooling, resizing  # noqa: F401 - They register rules.
 from oarlock.formats.to_onnx.kernels import RULES
 from oarlock.formats.to_onnx.nodes import ELEMENT_TYPES, NodeWriter
 from oarlock.formats.to_onnx.primitives import PRIMITIVES
 from oarlock.graph import Block, ListType, Node, Size, Type
 from oarlock.ops.calls import call
 from oarlock.ops.formula_table import Declined
+
+_MOST_AXES = 32
 
 
 def has_form(node: Node, traced: Traced, opset: int) -> bool:
@@ -45,6 +47,10 @@ class Writer(NodeWriter):
         how = " with these arguments" if name in RULES else ""
         return f"`{name}`{how} has no form in ONNX opset {self.opset}"
 
+    def _emit(self, node: Node) -> None:
+        self.location = node.location
+        super()._emit(node)
+
     def call(self, node: Node) -> list[str]:
         found = bound(node)
         if found is None or found.signature.name not in RULES:
@@ -69,7 +75,28 @@ class Writer(NodeWriter):
         """Its results must be its own values, and a block that only checks must have one too."""
         results = [self.op("Identity", name) for name in self.block(block) or [self.size(0)]]
         outputs = [_inner(*pair) for pair in zip(results, types or [INT], strict=True)]
-        return helper.make_graph(self.nodes, next(self.names), params, outputs)
+        return helper.make_graph(self._with_local_vectors(), next(self.names), params, outputs)
+
+    def _with_local_vectors(self) -> list[Any]:
+        """The nodes, after copies of their constant axes and shapes.
+
+        ONNX's shape inference sees no constant of an outer graph, and may then reject the file.
+        """
+        read = {name for node in self.nodes for name in node.input}
+        names, copies = {}, []
+        for name, array in self.constants.values():
+            if (
+                name in read
+                and array.dtype == "int64"
+                and array.ndim == 1
+                and len(array) <= _MOST_AXES
+            ):
+                names[name] = next(self.names)
+                value = numpy_helper.from_array(array)
+                copies.append(helper.make_node("Constant", [], [names[name]], value=value))
+        for node in self.nodes:
+            node.input[:] = [names.get(name, name) for name in node.input]
+        return copies + self.nodes
 
     def branch(self, node: Node) -> list[str]:
         arms, types = [], [value.type for value in node.outputs]
