@@ -156,24 +156,15 @@ CALLS = [(ramp(3, 2), paddle.to_tensor(flag)) for flag in (False, True)]
         of_another_shape,
         written_before,
         view_of_a_kept_view,
+        view_of_an_input,
+        view_of_a_result,
+        view_from_an_outer_arm,
+        views_of_what_is_gone,
+        item_of_a_list,
     ],
 )
 def test_a_write_after_a_break_reaches_what_it_does_in_eager(function):
     agrees(function, *CALLS, breaks=["force-dynamic"])
-
-
-@pytest.mark.parametrize(
-    ("function", "graphs"),
-    [
-        (view_of_an_input, 1),
-        (view_of_a_result, 2),
-        (view_from_an_outer_arm, 2),
-        (views_of_what_is_gone, 2),
-        (item_of_a_list, 3),
-    ],
-)
-def test_a_view_that_would_become_a_copy_makes_its_test_a_break(function, graphs):
-    agrees(function, *CALLS, graphs=graphs, breaks=["force-dynamic"])
 
 
 def test_lists_that_share_nothing_keep_their_loop():

@@ -229,7 +229,6 @@ class Segment:
         lifetimes.keep_at_break(ctx, call)
         values = ctx.frame_roots()
         rebuilder = self._rebuilder([*values, call.function, call.args, call.kwargs], call.args)
-        aliasing.refuse_copies(ctx, rebuilder.reached, cause)
         parts = [f"({rebuilder.names(values)})", rebuilder.name(call.function)]
         parts += [f"({rebuilder.names(call.args)})", rebuilder.name(dict(call.kwargs))]
         positions = tuple(frame.position for frame in frames)
@@ -268,7 +267,7 @@ class Segment:
         aliasing.refuse_copied_arrays(ctx, rebuilder.reached)
         aliasing.guard_written_inputs(ctx)
         aliasing.guard_identities(ctx)
-        sharing.before_exit(ctx, rebuilder.reached_tensors, rebuilder.is_break)
+        sharing.before_exit(ctx, rebuilder.reached_tensors)
         self._settle_gradients(rebuilder.needs_gradient)
         frozen = frozen_weights(ctx)
         ctx.graph.body.results = rebuilder.results

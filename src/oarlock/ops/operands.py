@@ -50,6 +50,7 @@ class View:
     kwargs: dict[str, Any]
     base: Operand
     position: int
+    is_whole: bool = False  # A slice of everything, which shares the base's state of autograd.
 
 
 class Unrecordable(Exception):

@@ -21,7 +21,10 @@ def write_through(view: View, base: Operand, part: Operand) -> Operand:
     """The contents of `base` after `part` is written to a view of it.
 
     As in eager, the base keeps its place on the tape: such a write passes no gradient to `part`.
+    A slice of everything is the exception, since it has the very place of its base.
     """
+    if view.is_whole:
+        return part
     contents = _written_back(view, base, part)
     if contents.value.shape != base.value.shape:
         contents = replace(contents, value=p.broadcast.emit(contents.value, shape=base.value.shape))

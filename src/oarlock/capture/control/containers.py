@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from oarlock.capture.control.merger import Merger
-from oarlock.capture.control.seam import NOTHING
+from oarlock.capture.control.seam import NOTHING, Seam
+from oarlock.capture.control.tensors import widen_by_links
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.state import dicts, growing, kinds, lists, objects
 from oarlock.capture.state.context import Context
@@ -82,9 +83,7 @@ def _can_grow(sides: list[list[Any]], start: int) -> bool:
 def _merge_tails(merger: Merger, tails: list[list[Any] | None]) -> Spread:
     ctx, seam = merger.ctx, merger.seam
     packed = {
-        side: seam.sides[side].emit(
-            growing.pack, ctx, tail, functools.partial(merger.operand, side)
-        )
+        side: seam.sides[side].emit(growing.pack, ctx, tail, functools.partial(merger.slot, side))
         for side, tail in enumerate(tails)
         if tail
     }
@@ -96,19 +95,33 @@ def _merge_tails(merger: Merger, tails: list[list[Any] | None]) -> Spread:
         ]
         return growing.joined(first.kind, columns)
     empty = ListType(first.items.dtype, (None,) * first.items.rank)
+    items = _merge_lists(seam, tails, {side: x.items for side, x in packed.items()}, empty)
+    provenances = None
+    if first.provenances is not None:
+        given = {side: x.provenances for side, x in packed.items()}
+        provenances = _merge_lists(seam, tails, given, growing.PROVENANCES)
+    ctx.has_spreads = True
+    links = frozenset().union(*(spread.links for spread in packed.values()))
+    ctx.link_sites.update(dict.fromkeys(links - ctx.link_sites.keys(), seam.site))
+    widen_by_links(seam, first.links, links)
+    flags: dict[str, Any] = {
+        "stop_gradient": all(x.stop_gradient for x in packed.values()),
+        "may_be_strided": any(x.may_be_strided for x in packed.values()),
+        "may_repeat": any(x.may_repeat for x in packed.values()),
+    }
+    seam.is_widened |= any(getattr(first, name) != flag for name, flag in flags.items())
+    return dataclasses.replace(first, items=items, links=links, provenances=provenances, **flags)
+
+
+def _merge_lists(
+    seam: Seam, tails: list[list[Any] | None], given: dict[int, Any], empty: ListType
+) -> Value:
+    """`given` has the list of each side that has items."""
     values: list[Value | None] = [None, None]
     for side, tail in enumerate(tails):
         if tail is not None:
-            values[side] = (
-                packed[side].items if tail else seam.sides[side].emit(p.empty_list, empty)
-            )
-    stops = all(spread.stop_gradient for spread in packed.values())
-    seam.is_widened |= stops != first.stop_gradient
-    ctx.has_spreads = True
-    links = frozenset().union(*(spread.links for spread in packed.values()))
-    ctx.copied |= links
-    ctx.link_sites.update(dict.fromkeys(links - ctx.link_sites.keys(), seam.site))
-    return dataclasses.replace(first, items=seam.value(*values), stop_gradient=stops, links=links)
+            values[side] = given[side] if tail else seam.sides[side].emit(p.empty_list, empty)
+    return seam.value(*values)
 
 
 def merge_journal(merger: Merger, entry: Outside) -> None:

@@ -14,8 +14,11 @@ from oarlock.capture.control.paths import Body, Exploration
 from oarlock.capture.control.seam import Seam, Side, add_node
 from oarlock.capture.control.tree import Flag, Outcome, Path
 from oarlock.capture.state.context import Context, Restart
+from oarlock.capture.state.provenance import OpenLoop
+from oarlock.capture.state.values import storage_serials
 from oarlock.graph import (
     Block,
+    DType,
     ListType,
     Location,
     Polynomial,
@@ -30,22 +33,28 @@ from oarlock.ops import primitives as p
 _MOST_PASSES = 12
 _MOST_NEW_FORMS = 3
 _MOST_PEELED = 1
+_TRIP = TensorType(DType.INT64, ())
 
 
 def trace_loop(ctx: Context, entry: Path, body: Body) -> list[Outcome]:
     """The paths that leave the loop."""
     location = ctx.user_location()
+    trips = (Value(_TRIP),) if ctx.lessons.counts_trips else ()
+    ctx.provenance.loops.append(OpenLoop(next(storage_serials), trips))
     try:
         return _LoopTrace(ctx, entry, body, location).run()
     except Unsupported as problem:
         ctx.lessons.avoid(body.site, Break(problem.name, problem.reason, location))
         raise Restart from None
+    finally:
+        ctx.provenance.loops.pop()
 
 
 class _LoopTrace:
     def __init__(self, ctx: Context, entry: Path, body: Body, location: Location | None) -> None:
         self.ctx, self.entry, self.body, self.location = ctx, entry, body, location
         self.template = entry.state
+        self.counters = ctx.provenance.loops[-1].trips
         self.carried = self._seam(Block(), Block())
         self.carried.finish()
 
@@ -92,7 +101,7 @@ class _LoopTrace:
             raise Restart
 
     def _new_block(self) -> Block:
-        block = Block(self.carried.outputs, binds=self.carried.shape_symbols)
+        block = Block([*self.carried.outputs, *self.counters], binds=self.carried.shape_symbols)
         with self.ctx.builder.inside(block):
             self.carried.bind_carriers()
         return block
@@ -130,7 +139,10 @@ class _LoopTrace:
         next_values = self._arguments(seam, block)
         with ctx.builder.inside(block):
             again = flag_value(trip[1] if trip else False)
+            next_values += [counter + 1 for counter in self.counters]
         first_values = self._first_values()
+        with ctx.builder.inside(self.entry.block):
+            first_values += [p.constant(0, DType.INT64) for _ in self.counters]
         leaving = self._seam(block, Block())
         outcomes = [self._leave(leaving, *outcome, len(exits) == 1) for outcome in exits]
         leaving.finish()

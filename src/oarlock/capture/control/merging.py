@@ -173,10 +173,11 @@ class _Walk(Merger):
         if is_alone and id(one) in self.kept_apart and id(one) in self._on_both_sides:
             return self.value(one, one)
         self._pair(a, b, one)
-        states = [None if x is NOTHING else self.state(i, x) for i, x in enumerate((a, b))]
         if type(one) is Storage:
-            self.keep(one, merge_storages(self.seam, *states))
+            given = [side for side, x in enumerate((a, b)) if x is not NOTHING]
+            self.keep(one, merge_storages(self, one, given))
             return one
+        states = [None if x is NOTHING else self.state(i, x) for i, x in enumerate((a, b))]
         fields = self._fields(*states)
         items = containers.merge_items(self, type(one), *(x and x.items for x in states))
         self.keep(one, Snapshot(items, fields))

@@ -65,6 +65,11 @@ class Seam:
         self.likely: int | None = None  # The side that the hints of the sizes take, if they tell.
         self.is_widened = False  # The second side has a form that the first has not.
 
+    @property
+    def is_back_edge(self) -> bool:
+        """Whether the sides are the start of a loop's body and its end."""
+        return self.sides[0].block is self.sides[1].block
+
     def on_each_side(
         self, make: Callable[[Any], _T], a: Any, b: Any
     ) -> tuple[_T | None, _T | None]:
@@ -93,7 +98,7 @@ class Seam:
             low = min(sizes.bounds(size)[0] for size in given)
             # What a loop already carries keeps its hint, or it would grow with every pass.
             is_carried = isinstance(a, Polynomial) and a.symbol is not None
-            if self.sides[0].block is self.sides[1].block:  # All the rest move on by one trip.
+            if self.is_back_edge:  # All the rest move on by one trip.
                 is_carried = is_carried and self.sides[0].defines(sizes.symbols_in(a))
             hinted = given[:1] if is_carried else given
             if self.likely is not None and len(given) == 2:  # So that the hints fit one another.

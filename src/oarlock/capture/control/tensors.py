@@ -1,22 +1,22 @@
 """Merges tensors and their storages."""
 
+from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 from oarlock.capture.control.merger import Merger
 from oarlock.capture.control.seam import NOTHING, Seam
-from oarlock.capture.state import aliasing
+from oarlock.capture.state import aliasing, sharing, tensors
 from oarlock.capture.state.layout import Snapshot
-from oarlock.capture.state.values import (
-    Storage,
-    SymbolicTensor,
-)
-from oarlock.graph import DType, Value, sizes
+from oarlock.capture.state.provenance import as_integers, as_vector, dependencies, is_scalar
+from oarlock.capture.state.values import Provenance, Storage, SymbolicTensor
+from oarlock.graph import Value, sizes
 from oarlock.host import tensors as host
-from oarlock.ops import primitives as p
 from oarlock.ops.calls import leaves
 from oarlock.ops.operands import Operand, Scalar
+from oarlock.ops.taping import before_writes
 
-_CONTENTS, _WHICH = vars(Storage)["contents"], vars(Storage)["which"]
+_CONTENTS, _PROVENANCE = vars(Storage)["contents"], vars(Storage)["provenance"]
 _SEEN = vars(SymbolicTensor)["seen"]
 
 
@@ -29,27 +29,57 @@ def merge_tensors(merger: Merger, a: Any, b: Any) -> SymbolicTensor:
         merger.shared(merger.slot(min(given), one, "storage"), a, b)
         _settle_view(merger, one, list(given))
         return one
-    operands = [merger.operand(side, given[side]) if side in given else None for side in (0, 1)]
-    links = aliasing.link(ctx, *(merger.slot(side, x, "storage") for side, x in given.items()))
-    older = [_number_of(merger, side, given[side]) if side in given else None for side in (0, 1)]
-    which = _merge_which(merger.seam, *older)
-    storage = Storage(_merge_operands(merger.seam, *operands), links=links, which=which)
-    ctx.link_sites[storage] = merger.seam.site
-    merged = SymbolicTensor(
-        one.cls if all(x.cls is one.cls for x in others) else host.Tensor, storage
-    )
+    cls = one.cls if all(x.cls is one.cls for x in others) else host.Tensor
+    merged = SymbolicTensor(cls, _new_storage(merger, given))
     ctx.merged_from[merged] = frozenset().union(
         *(aliasing.identities(ctx, x) for x in given.values())
     )
     return merged
 
 
-def merge_storages(seam: Seam, a: Snapshot | None, b: Snapshot | None) -> Snapshot:
-    model = a or b
-    assert model is not None
-    contents = _merge_operands(seam, *(x and x.fields[_CONTENTS] for x in (a, b)))
-    which = _merge_which(seam, *(x and x.fields[_WHICH] for x in (a, b)))
-    return Snapshot(None, model.fields | {_CONTENTS: contents, _WHICH: which})
+def _new_storage(merger: Merger, given: dict[int, SymbolicTensor]) -> Storage:
+    """That of a tensor which is one of these, by the side."""
+    ctx, seam = merger.ctx, merger.seam
+    read = {side: partial(merger.slot, side) for side in given}
+    operands = {side: merger.operand(side, x) for side, x in given.items()}
+    sources = [read[side](x, "storage") for side, x in given.items()]
+    provenances = {side: ctx.provenance.of_tensor(x, read[side]) for side, x in given.items()}
+    strided = [sharing.may_be_strided(x, operands[side], read[side]) for side, x in given.items()]
+    storage = Storage(
+        _merge_operands(seam, operands.get(0), operands.get(1)),
+        links=aliasing.link(ctx, *sources),
+        provenance=_merge_provenances(seam, provenances),
+        may_be_strided=any(strided),
+    )
+    ctx.link_sites[storage] = seam.site
+    flags = [tensors.is_maybe_taped(ctx, x, read[side]) for side, x in given.items()]
+    _note_maybe_taped(seam, storage.contents, [*operands.values()], flags)
+    seam.is_widened |= storage.may_be_strided != strided[0]
+    widen_by_links(seam, sources[0].aliases, storage.links)
+    if seam.is_back_edge:
+        ctx.provenance.back_edges.setdefault(sources[0], set()).add(sources[-1])
+    return storage
+
+
+def widen_by_links(seam: Seam, before: frozenset[Storage], after: frozenset[Storage]) -> None:
+    """A tensor from before a loop may take many trips to reach a variable."""
+    if seam.is_back_edge:
+        seam.is_widened |= any(map(seam.ctx.provenance.is_older_than_loop, after - before))
+
+
+def merge_storages(merger: Merger, storage: Storage, sides: list[int]) -> Snapshot:
+    seam, table = merger.seam, merger.ctx.provenance
+    operands = {side: merger.slot(side, storage, "contents") for side in sides}
+    contents = _merge_operands(seam, operands.get(0), operands.get(1))
+    flags = [before_writes(x.value) in seam.ctx.maybe_taped for x in operands.values()]
+    _note_maybe_taped(seam, contents, [*operands.values()], flags)
+    given = {side: table.of_storage(storage, partial(merger.slot, side)) for side in sides}
+    provenance = given[sides[0]]
+    is_defined = len(sides) == 2 or contents is operands[sides[0]]
+    if not is_defined or not _is_unchanged(seam, given):
+        provenance = _merge_provenances(seam, given)
+    fields = merger.state(sides[0], storage).fields
+    return Snapshot(None, fields | {_CONTENTS: contents, _PROVENANCE: provenance})
 
 
 def _outlives(merger: Merger, tensor: SymbolicTensor, sides: list[int]) -> bool:
@@ -58,16 +88,18 @@ def _outlives(merger: Merger, tensor: SymbolicTensor, sides: list[int]) -> bool:
         (merger.slot(side, tensor, "is_cut"), merger.slot(side, tensor, "storage"))
         for side in sides
     }
-    return len(places) == 1 and not merger.seam.defines(_view_parts(tensor))
+    return len(places) == 1 and not merger.seam.defines(_view_parts(merger, sides[0], tensor))
 
 
-def _view_parts(tensor: SymbolicTensor) -> list[Any]:
+def _view_parts(merger: Merger, side: int, tensor: SymbolicTensor) -> list[Any]:
     """The values and symbols that taking the tensor's views again would need."""
     parts: list[Any] = []
-    for view in tensor.views:
+    views = merger.slot(side, tensor, "views")
+    for view in views:
+        parts += dependencies(merger.ctx.provenance.of_view(view))
         for leaf in leaves((view.args, view.kwargs)):
             parts += [leaf.value] if type(leaf) in (Operand, Scalar) else sizes.symbols_in(leaf)
-    return [*parts, tensor.first_value] if tensor.views else parts
+    return [*parts, merger.slot(side, tensor, "first_value")] if views else parts
 
 
 def _settle_view(merger: Merger, tensor: SymbolicTensor, sides: list[int]) -> None:
@@ -90,28 +122,36 @@ def _merge_operands(seam: Seam, a: Operand | None, b: Operand | None) -> Operand
     if value is one.value and stops == one.stop_gradient:
         return one
     has_same_layout = not (a and b) or (a.strides == b.strides and value.type == one.value.type)
+    seam.is_widened |= one.strides is not None and not has_same_layout
     return Operand(value, one.strides if has_same_layout else None, stops, one.device)
 
 
-def _number_of(merger: Merger, side: int, tensor: SymbolicTensor) -> Value | int:
-    """Which older tensor this is, so that whoever gets the merged one gets that very object."""
-    ctx = merger.ctx
-    which = merger.slot(side, merger.slot(side, tensor, "storage"), "which")
-    if which is not None and not tensor.views:
-        return which
-    is_new = merger.seam.sides[side].defines([tensor.first_value])
-    # One object of the trace stands for the tensors of all trips of a loop.
-    if is_new or (ctx.open_loops and not tensor.origin):
-        if tensor.views:
-            ctx.copied |= tensor.storage.aliases
-        return 0
-    return ctx.numbered.setdefault(tensor, len(ctx.numbered) + 1)
+def _note_maybe_taped(seam: Seam, merged: Operand, given: list[Operand], flags: list[bool]) -> None:
+    """The `flags` say of each side's operand whether it is on the tape on some paths only."""
+    if not merged.stop_gradient and (any(flags) or any(x.stop_gradient for x in given)):
+        seam.is_widened |= not (flags[0] or given[0].stop_gradient)
+        seam.ctx.maybe_taped.add(merged.value)
 
 
-def _merge_which(seam: Seam, a: Value | int | None, b: Value | int | None) -> Value | None:
-    def as_value(number: Any) -> Value | None:
-        return p.constant(number, DType.INT64) if type(number) is int else number
+def _is_unchanged(seam: Seam, given: dict[int, Provenance]) -> bool:
+    first, *others = given.values()
+    return all(x == first for x in others) and not seam.defines(dependencies(first))
 
-    if all(number is None or number == 0 for number in (a, b)):
-        return None
-    return seam.value(*seam.on_each_side(as_value, a, b))
+
+def _merge_provenances(seam: Seam, given: dict[int, Provenance]) -> Provenance:
+    """A side that has no such tensor gives padding, which matches no other tensor."""
+    if not any(given.values()) or (len(given) == 2 and _is_unchanged(seam, given)):
+        return given[min(given)]
+    first, second = (given.get(side, (0,)) for side in (0, 1))
+    is_carried = seam.is_back_edge and seam.defines(dependencies(first))
+    # If each trip of a loop takes one more view, the length is not fixed.
+    if (is_carried and len(second) > len(first)) or not all(map(is_scalar, first + second)):
+        return (seam.value(*seam.on_each_side(as_vector, first, second)),)
+    return tuple(
+        a if _is_unchanged(seam, {0: (a,), 1: (b,)}) else _merge_parts(seam, a, b)
+        for a, b in zip_longest(first, second, fillvalue=0)
+    )
+
+
+def _merge_parts(seam: Seam, a: Any, b: Any) -> Value:
+    return seam.value(*seam.on_each_side(as_integers, a, b), key=("provenance", a, b))

@@ -28,6 +28,7 @@ def update_inputs(script: Script) -> None:
     script.lines += [
         f"{x.origin.code}.stop_gradient = False" for x in ctx.started_inputs if x.origin
     ]
+    script.lines += [f"{x.origin.code}.contiguous()" for x in ctx.made_contiguous if x.origin]
     positions = {param: position for position, param in enumerate(ctx.graph.body.params)}
     for storage, before in ctx.written_inputs.items():
         if storage.origin and storage.contents is not before:

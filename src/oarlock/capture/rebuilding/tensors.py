@@ -2,31 +2,31 @@
 
 import collections
 import functools
-import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from oarlock.capture.rebuilding import aliases
 from oarlock.capture.rebuilding.script import Script
 from oarlock.capture.rebuilding.standing import Standing
 from oarlock.capture.state import kinds, numbers, tensors
+from oarlock.capture.state.context import Restart
+from oarlock.capture.state.provenance import as_integers, as_vector, is_scalar, view_taker
 from oarlock.capture.state.values import (
+    Provenance,
     Spread,
     Storage,
     SymbolicTensor,
 )
 from oarlock.graph import Polynomial, TensorType, Value
 from oarlock.host import eager, tape
-from oarlock.host import tensors as host
 from oarlock.host.gradients import refusing_hooks
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import leaves, map_nest
 from oarlock.ops.operands import Operand, Scalar, View
 from oarlock.ops.taping import off_tape
-from oarlock.transforms.differentiate.ages import Ages
-from oarlock.transforms.differentiate.relations import has_used_items, possible_twins
+from oarlock.transforms.differentiate.relations import has_used_items
 
 
 class TensorMaker:
@@ -38,6 +38,7 @@ class TensorMaker:
             x.storage for x in script.reached if type(x) is SymbolicTensor
         )
         self.standing = Standing(self.ctx)
+        self._aliased = self._find_aliased()
 
     def output(self, operand: Operand) -> str:
         if not operand.stop_gradient and (make := self.standing.maker(operand.value)):
@@ -46,21 +47,16 @@ class TensorMaker:
         return self.script.output(operand.value)
 
     def storage(self, storage: Storage) -> str:
-        if storage.origin:
-            return storage.origin.code
-        own = self.output(storage.contents)
-        for other in self._twins.get(storage, ()):
-            if not other.links or id(other) in self.script.named:
-                order = self._ages.order(storage.contents.value, other.contents.value)
-                differ = self.script.output(order)
-                own = f"({own} if {differ}.item() else {self.script.name(other)})"
-        return own
+        return storage.origin.code if storage.origin else self.output(storage.contents)
 
     def starred(self, spread: Spread) -> str:
         """The items, to stand in a display."""
         if spread.columns:
             columns = (f"({self.starred(column)},)" for column in spread.columns)
             return "*" + self.script.call(_rows, self.script.constant(spread.kind), *columns)
+        return "*" + (self._restored[spread] if spread in self._aliased else self._items(spread))
+
+    def _items(self, spread: Spread) -> str:
         items = spread.items
         self.standing.refuse_leaves(items)
         shape: Any = items.type.shape
@@ -73,28 +69,24 @@ class TensorMaker:
             rows = f"list({stacked}.numpy())"
         if not spread.stop_gradient and has_used_items(self.ctx.graph, spread.items):
             rows = self.script.call(refusing_hooks, rows)
-        return f"*{rows}[:-1]" if is_padded else f"*{rows}"
+        return f"{rows}[:-1]" if is_padded else rows
 
     def tensor(self, tensor: SymbolicTensor) -> str:
         storage, operand = tensor.storage, tensors.operand_of(tensor)
-        is_alone = self._users[storage] <= 1 and not storage.origin and storage not in self._twins
-        older = self._older(storage) if self.script.is_break or not tensor.views else ""
-        if older and not tensor.views:
-            own = self.output(operand) if is_alone else self.script.name(storage)
-            return self._pick(storage, older, own)
-        if is_alone and not older and (operand.strides is None or not tensor.views):
+        if storage.links and storage in self._aliased and tensor in self._restored:
+            return self._restored[tensor]
+        is_alone = self._users[storage] <= 1 and not (storage.origin or storage in self._aliased)
+        if is_alone and (operand.strides is None or not tensor.views):
             return self.output(operand)
+        parent = self._parent(tensor)
+        views = tensor.views[len(parent.views) :] if parent else tensor.views
         # On the tape, a new view would not lead to what used this one.
-        is_used = bool(tensor.views) and not operand.stop_gradient
+        is_used = not all(view.is_whole for view in views) and not operand.stop_gradient
         is_used = is_used and operand.value in self._operands
-        if is_used and is_alone and not older:
+        if is_used and is_alone:
             return self.output(operand)
         # Whoever gets it can see that it is a view, so it has to be one.
-        if parent := self._parent(tensor):
-            name, views = self.script.name(parent), tensor.views[len(parent.views) :]
-        else:
-            name, views = self.script.name(storage), tensor.views
-            name = self._pick(storage, older, name) if older else name
+        name = self.script.name(parent or storage)
         for view in views:
             name = self._view(view, name, not (operand.stop_gradient or is_used))
         if is_used:
@@ -116,82 +108,80 @@ class TensorMaker:
         return {(x.storage, id(x.views[-1])): x for x in taped}
 
     @functools.cached_property
-    def _twins(self) -> dict[Storage, list[Storage]]:
-        """For each storage, the others that it may be, depending on the path.
-
-        Code after a break may write to one and read the other. At the end it matters only on the
-        tape: a hook must see the gradient of a tensor that is handed out under two names.
-        """
-        merged = [x for x in self._users if x.links]
-        twins: dict[Storage, list[Storage]] = collections.defaultdict(list)
-        if self.script.is_break:
-            inputs = [x.storage for _, x in self.ctx.input_tensors.values()]
-            for one, other in itertools.product(merged, dict.fromkeys([*inputs, *self._users])):
-                if one is not other and not one.aliases.isdisjoint(other.aliases):
-                    twins[one].append(other)
-                    twins.setdefault(other, [])
-        else:
-            taped = {x.contents.value: x for x in merged if not x.contents.stop_gradient}
-            for value, others in possible_twins(self.ctx.graph, taped).items():
-                if others:
-                    twins[taped[value]] = [x for own, x in taped.items() if own in others]
-        return dict(twins)
-
-    @functools.cached_property
-    def _ages(self) -> Ages:
-        return Ages(self.ctx.graph)
-
-    @functools.cached_property
     def _operands(self) -> set[Value]:
         return {value for node in self.ctx.graph.body.walk() for value in node.inputs}
 
-    def _older(self, merged: Storage) -> str:
-        """The tensors that a merged one may be and that someone else can still see, by number."""
-        return ", ".join(
-            f"{number}: {self.script.name(tensor)}"
-            for tensor, number in (self.ctx.numbered if merged.which is not None else {}).items()
-            if tensor.storage in merged.links
-            and (tensor in self.script.reached_tensors or tensor.origin)
-        )
+    def _find_aliased(self) -> dict[aliases.Holder, None]:
+        ctx = self.ctx
+        if not ctx.linked:
+            return {}
+        lists = [leaf for x in self.script.reached if type(x) is Spread for leaf in _columns(x)]
+        inputs = [x.storage for _, x in ctx.input_tensors.values()]
+        aliased = dict.fromkeys(aliases.aliased(ctx, [*inputs, *self._users, *lists]))
+        count = sum(1 for x in self.script.reached_tensors if x.storage in aliased and not x.origin)
+        counts_trips = count > 1 or Spread in map(type, aliased)
+        lessons = ctx.lessons
+        if (aliased and not lessons.needs_provenance) or counts_trips > lessons.counts_trips:
+            lessons.needs_provenance, lessons.counts_trips = True, counts_trips
+            raise Restart
+        return aliased
 
-    def _pick(self, merged: Storage, older: str, own: str) -> str:
-        assert merged.which is not None
-        return f"{{{older}}}.get({self.script.output(merged.which)}.item(), {own})"
+    @functools.cached_property
+    def _restored(self) -> dict[SymbolicTensor | Spread, str]:
+        """The names of the copies that an `aliases.Restorer` replaces."""
+        script, table = self.script, self.ctx.provenance
+        reached = [x for x in script.reached if type(x) is SymbolicTensor]
+        members = [x for x in reached if x.storage in self._aliased]
+        copies = [x for x in members if x.storage.links]
+        lists = [x for x in self._aliased if type(x) is Spread]
+        originals: list[Any] = [x for x in members if not x.storage.links and not x.origin]
+        known = [(table.of_tensor(x), x) for x in originals]
+        storages = [x for x in self._aliased if type(x) is Storage]
+        known += [(table.of_storage(x), x) for x in storages if not x.links]
+        outputs = [(table.of_tensor(x), self.output(tensors.operand_of(x))) for x in copies]
+        groups = [
+            [(self._numbers(parts), script.name(x)) for parts, x in reversed(known)],
+            [(self._numbers(parts), output) for parts, output in outputs],
+            [(self._numbers_of_items(x), self._items(x)) for x in lists],
+        ]
+        displays = ("[" + ", ".join(f"({a}, {b})" for a, b in group) + "]" for group in groups)
+        call = script.call(aliases.Restorer(table.steps).restore, *displays)
+        script.lines.append(f"restored = {call}")
+        replaced: list[SymbolicTensor | Spread] = [*copies, *lists]
+        return {x: f"restored[{i}]" for i, x in enumerate(replaced)}
+
+    def _numbers(self, provenance: Provenance) -> str:
+        if all(type(part) is int for part in provenance):
+            return repr(provenance)
+        if len(provenance) == 1 and is_scalar(provenance[0]):
+            return f"({self.script.output(as_integers(provenance[0]))}.item(),)"
+        return f"(*{self.script.output(as_vector(provenance))}.tolist(),)"
+
+    def _numbers_of_items(self, spread: Spread) -> str:
+        assert spread.provenances is not None
+        padded = p.list_append(spread.provenances, as_vector((0,)))  # So that it may be empty.
+        return f"{self.script.output(p.list_join(padded, 0, False))}.tolist()"
 
     def _view(self, view: View, base: str, is_taped: bool) -> str:
-        given: list[str] = []
+        take, varying = view_taker(view)
+        return self.script.call(_in_grad_mode(take, is_taped), base, *map(self._argument, varying))
 
-        def slot(leaf: Any) -> Any:
-            if leaf is view.base:
-                given.append(base)
-            elif type(leaf) is Operand:
-                given.append(self.script.output(leaf.value))
-            elif type(leaf) is Scalar:
-                given.append(f"{self.script.output(leaf.value)}.item()")
-            elif type(leaf) is Polynomial:
-                given.append(self.script.name(numbers.integer(leaf)))
-            else:
-                return leaf
-            return _Given(len(given) - 1)
-
-        arguments = map_nest(slot, (view.args, view.kwargs))
-        return self.script.call(
-            _view_taker(view.kernel.function, arguments, view.position, is_taped), *given
-        )
+    def _argument(self, leaf: Operand | Scalar | Polynomial) -> str:
+        if isinstance(leaf, Polynomial):
+            return self.script.name(numbers.integer(leaf))
+        return self.script.output(leaf.value) + ".item()" * (type(leaf) is Scalar)
 
 
-class _Given(int):
-    """Stands for an argument of a view's kernel that each call supplies."""
-
-
-def _view_taker(function: Any, arguments: Any, position: int, is_taped: bool) -> Callable[..., Any]:
-    def take_view(*given: Any) -> Any:
-        args, kwargs = map_nest(lambda x: given[x] if type(x) is _Given else x, arguments)
+def _in_grad_mode(function: Callable[..., Any], is_taped: bool) -> Callable[..., Any]:
+    def call(*given: Any) -> Any:
         with eager.grad_mode(is_taped):
-            results = leaves(function(*args, **kwargs))
-        return [result for result in results if isinstance(result, host.Tensor)][position]
+            return function(*given)
 
-    return take_view
+    return call
+
+
+def _columns(spread: Spread) -> list[Spread]:
+    return [leaf for column in spread.columns for leaf in _columns(column)] or [spread]
 
 
 def _rows(cls: type, *columns: Any) -> list[Any]:

@@ -35,7 +35,10 @@ def _of_input(ctx: Context, tensor: SymbolicTensor, name: str) -> Any:
 def stops_gradient(ctx: Context, tensor: SymbolicTensor) -> bool:
     if tensor.origin and tensor.storage not in ctx.started_inputs:
         return _of_input(ctx, tensor, "stop_gradient")
-    return tensors.operand_of(tensor).stop_gradient
+    stops = tensors.operand_of(tensor).stop_gradient
+    if not stops and tensors.is_maybe_taped(ctx, tensor):
+        raise Unsupported("autograd-state", "whether a tensor needs a gradient depends on the path")
+    return stops
 
 
 def _is_known_by_name(ctx: Context, tensor: SymbolicTensor) -> bool:
@@ -93,6 +96,8 @@ def read(ctx: Context, tensor: SymbolicTensor, name: str) -> Any:
             _of_input(ctx, tensor, name) if _is_known_by_name(ctx, tensor) else TensorName(tensor)
         )
     if name in ("grad", "grad_"):
+        if tensor.views and all(view.is_whole for view in tensor.views):
+            raise Unsupported("autograd-state", "`grad` is read through a slice of everything")
         return gradients.read(ctx, tensor)
     if name == "process_mesh":
         return None
@@ -125,13 +130,13 @@ def write(ctx: Context, tensor: SymbolicTensor, name: str, value: Any) -> None:
         return
     value = numbers.specialize(ctx, value)
     if name == "stop_gradient" and type(value) is bool:
+        if value and not tensor.origin and not tensors.operand_of(tensor).stop_gradient:
+            taping.stop_gradient(ctx, tensor)
+            return
         if value == stops_gradient(ctx, tensor):
             return
         if not value:
             taping.start_gradient(ctx, tensor)
-            return
-        if not tensor.origin:
-            taping.stop_gradient(ctx, tensor)
             return
     raise Unsupported("autograd-state", f"`{name}` of a tensor is set")
 

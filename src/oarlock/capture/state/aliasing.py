@@ -53,19 +53,6 @@ def refuse_shared_object(ctx: Context, tensor: SymbolicTensor) -> None:
             _refuse(ctx, tensor.storage.aliases, "a tensor is changed")
 
 
-def refuse_copies(ctx: Context, reached: list[Any], cause: Break) -> None:
-    """At a break, no tensor may turn into a copy of one that the code can still see."""
-    holders = collections.Counter(own for value in reached for own in _storages(value))
-    # A view is handed back only if the code still has it under another name.
-    kept = {value for value in reached if type(value) is SymbolicTensor}
-    lost = [x.storage.aliases for x in ctx.numbered if x.views and x not in kept]
-    copied = ctx.copied.union(*lost)
-    for value in reached:
-        links = value.links if type(value) in (Storage, Spread) else frozenset()
-        if any(other.origin or holders[other] > 1 for other in links & copied):
-            _keep_apart(ctx, _storages(value), cause)
-
-
 def memory_owner(array: Any) -> Any:
     """The array of which this one is a view, or else itself."""
     base = array

@@ -11,6 +11,7 @@ from oarlock.capture.breaks import Break, Unsupported
 from oarlock.capture.interpreter.frames import Frame, Routine
 from oarlock.capture.state.guards import Guards
 from oarlock.capture.state.heap import Heap
+from oarlock.capture.state.provenance import ProvenanceTable
 from oarlock.capture.state.values import Choice, Origin, Storage, SymbolicTensor, may_be_absent
 from oarlock.graph import Block, Builder, Graph, Location, Symbol, Value
 from oarlock.graph.premises import Premises
@@ -30,9 +31,11 @@ class Lessons:
     loop_failures: dict[Site, Break] = field(default_factory=dict)
     real_calls: dict[Hashable, Break] = field(default_factory=dict)  # Callees to run as a whole.
     raising_kernels: set[str] = field(default_factory=set)  # Those that refused their arguments.
-    real_reshapes: set[Site] = field(default_factory=set)  # See `state.sharing`.
+    linked_reshapes: set[Site] = field(default_factory=set)  # See `state.sharing`.
     real_leaves: set[Site] = field(default_factory=set)  # See `rebuilding.standing`.
     restarts: int = 0
+    needs_provenance: bool = False  # See `state.provenance`.
+    counts_trips: bool = False  # Provenance has to tell the trips of a loop apart.
     ids_escape: bool = False
     inputs_overlap: bool = False
     writes_arrays: bool = False  # A write to a NumPy array is a break. See `rules.arrays`.
@@ -125,6 +128,7 @@ class Context:
 
         # Gradients
         self.started_inputs: list[Storage] = []  # Those given `stop_gradient = False`.
+        self.maybe_taped: set[Value] = set()  # On the tape on some paths only.
         self.leaves: list[SymbolicTensor] = []  # Other tensors that were given it.
         self.leaf_sites: dict[Value, Site] = {}  # Where each of those became a leaf.
         self.gradients: dict[SymbolicTensor, list[Any]] = {}  # See `state.gradients`.
@@ -141,8 +145,8 @@ class Context:
         self.linked: set[Storage] = set()  # Those that something has among its links.
         self.link_sites: dict[Storage, Site] = {}  # The fork or loop that each linked one is from.
         self.merged_from: dict[SymbolicTensor, frozenset[SymbolicTensor]] = {}
-        self.numbered: dict[SymbolicTensor, int] = {}  # See `Storage.which`.
-        self.copied: set[Storage] = set()  # A merged value may be a view of these, unknown to it.
+        self.provenance = ProvenanceTable(lessons.needs_provenance)
+        self.made_contiguous: list[Storage] = []  # The inputs that `contiguous` moves.
         self.doubts: dict[Storage, list[Any]] = {}  # See `state.sharing`.
         self.asked_views: dict[Hashable, Any] = {}  # The chains that it has guarded, by `id`.
         self.own_ids: set[int] = set()  # What `id` gave for the trace's own objects.

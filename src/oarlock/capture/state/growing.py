@@ -1,19 +1,22 @@
 """Lists whose length, or an index into which, only the graph knows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.polyfills import iterators
-from oarlock.capture.state import aliasing, kinds, numbers, tensors
+from oarlock.capture.state import aliasing, kinds, numbers, sharing, tensors
 from oarlock.capture.state.context import Context
+from oarlock.capture.state.provenance import Reader, as_vector
 from oarlock.capture.state.values import Choice, Spread, Storage, SymbolicTensor
-from oarlock.graph import ListType, Size, Value, sizes
+from oarlock.graph import DType, ListType, Size, Value, sizes
 from oarlock.host import tensors as host
 from oarlock.ops import primitives as p
 from oarlock.ops.operands import Operand
 
 _MOST_OPTIONS = 64
+PROVENANCES = ListType(DType.INT64, (None,))
 
 
 def _count(spread: Spread) -> Size:
@@ -51,9 +54,11 @@ def _item_at(packed: Spread, position: Value) -> Any:
         return kinds.assemble(packed.kind, [_item_at(own, position) for own in packed.columns])
     value = p.list_item(packed.items, position)
     if packed.kind in numbers.DTYPES:
-        return numbers.late(value)
+        return numbers.as_kind(numbers.late(value), packed.kind)
     operand = Operand(value, None, packed.stop_gradient, packed.device)
-    return SymbolicTensor(host.Tensor, Storage(operand, links=packed.links))
+    provenance = () if packed.provenances is None else (p.list_item(packed.provenances, position),)
+    storage = Storage(operand, None, packed.links, provenance, packed.may_be_strided)
+    return SymbolicTensor(host.Tensor, storage)
 
 
 def describe(item: Any) -> tuple[Any, ...] | None:
@@ -62,8 +67,8 @@ def describe(item: Any) -> tuple[Any, ...] | None:
         forms = tuple(map(describe, columns))
         return None if None in forms else (item.kind if type(item) is Spread else type(item), forms)
     if type(item) is Spread:
-        kind = item.kind if item.kind in numbers.DTYPES else False
-        return kind, item.items.dtype, item.items.rank, item.device
+        number = item.kind if item.kind in numbers.DTYPES else False
+        return number, item.items.dtype, item.items.rank, item.device
     if type(item) is SymbolicTensor:
         return False, item.operand.value.dtype, item.operand.value.rank, item.operand.device
     kind = numbers.kind_of(item)
@@ -87,28 +92,44 @@ def can_pack(items: list[Any]) -> bool:
     return len(forms) == 1 and None not in forms and Spread not in map(type, items[1:])
 
 
-def pack(
-    ctx: Context, items: list[Any], operand_of: Callable[[Any], Operand] = tensors.operand_of
-) -> Spread:
+def pack(ctx: Context, items: list[Any], read: Reader = getattr) -> Spread:
     """All the items as one list of the graph."""
     if not can_pack(items):
         raise Unsupported("paths-disagree", "a list that grows on a tensor holds unlike items")
     packed = items[0] if type(items[0]) is Spread else None
     if columns := list(zip(*map(columns_of, items), strict=True)):
         cls = packed.kind if packed else type(items[0])
-        return joined(cls, [pack(ctx, list(column), operand_of) for column in columns])
-    for own in items[packed is not None :]:
-        if type(own) is SymbolicTensor:
-            operand, kind = operand_of(own), host.Tensor
-            links = aliasing.link(ctx, own.storage)
-        else:
-            operand, kind = Operand(numbers.as_value(ctx, own)), kinds.type_of(own)
-            links = frozenset()
+        return joined(cls, [pack(ctx, list(column), read) for column in columns])
+    for item in items[packed is not None :]:
+        is_tensor = type(item) is SymbolicTensor
+        operand = (
+            tensors.operand_of(item, read) if is_tensor else Operand(numbers.as_value(ctx, item))
+        )
         value = operand.value
         if packed is None:
+            kind = host.Tensor if is_tensor else kinds.type_of(item)
             packed = Spread(p.empty_list(ListType(value.dtype, value.shape)), kind)
         stops = packed.stop_gradient and operand.stop_gradient
         grown = p.list_append(packed.items, value)
-        packed = Spread(grown, kind, stops, operand.device, packed.links | links)
+        packed = replace(packed, items=grown, stop_gradient=stops, device=operand.device)
+        if is_tensor:
+            packed = _with_memory_of(ctx, packed, item, operand, read)
     assert packed is not None
     return packed
+
+
+def _with_memory_of(
+    ctx: Context, packed: Spread, tensor: SymbolicTensor, operand: Operand, read: Reader
+) -> Spread:
+    """Notes what the list's new item shares memory with."""
+    links, provenances = aliasing.link(ctx, read(tensor, "storage")), packed.provenances
+    if provenance := ctx.provenance.of_tensor(tensor, read):
+        before = p.empty_list(PROVENANCES) if provenances is None else provenances
+        provenances = p.list_append(before, as_vector(provenance))
+    return replace(
+        packed,
+        links=packed.links | links,
+        provenances=provenances,
+        may_be_strided=packed.may_be_strided or sharing.may_be_strided(tensor, operand, read),
+        may_repeat=packed.may_repeat or not links.isdisjoint(packed.links),
+    )

@@ -1,21 +1,27 @@
 """Guards what a trace has assumed of strides, which it knows only at the hints of its sizes.
 
 Eager's `reshape` gives a view if the strides allow it, and else a copy. That can differ from size
-to size. It seldom shows, so a guard asks Paddle's own kernels only where it does.
+to size. It seldom shows, so a guard asks Paddle's own kernels only where it does. Where no
+guard can tell, the result is linked to the argument: see `state.aliasing`.
 """
 
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from functools import lru_cache
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 from oarlock.capture.breaks import Unsupported
+from oarlock.capture.state import aliasing
 from oarlock.capture.state.context import Context, Restart, Site
+from oarlock.capture.state.provenance import CONTIGUOUS, Reader
 from oarlock.capture.state.values import Storage, SymbolicTensor
 from oarlock.graph import Polynomial, Symbol, sizes
 from oarlock.host import eager
 from oarlock.ops.calls import leaves, map_nest, operands_in
 from oarlock.ops.operands import Operand, Scalar, View
-from oarlock.ops.traits import traits_of
+from oarlock.ops.subscripts import addressed_axes
+from oarlock.ops.traits import GETITEM, traits_of
 
 _MOST_ANSWERS = 1024
 
@@ -31,21 +37,31 @@ class Doubt(NamedTuple):
     site: Site
 
 
-def before_call(ctx: Context) -> None:
-    """Of a kernel that gives a view or a copy, as the strides allow."""
-    if ctx.lessons.real_reshapes and ctx.site() in ctx.lessons.real_reshapes:
-        reason = "a size from data decides whether this is a view, and a later write could tell"
-        raise Unsupported("aliased-write", reason)
-
-
-def after_call(ctx: Context, base: SymbolicTensor, call: View, result: SymbolicTensor) -> None:
+def after_call(
+    ctx: Context, base: SymbolicTensor, call: View, result: SymbolicTensor, operand: Operand
+) -> SymbolicTensor:
+    """Of a kernel that gives a view or a copy, as the strides allow. `result` holds `operand`."""
     source = base.storage
-    if _may_be_strided(source.contents, base.views):
-        is_view = len(result.views) > len(base.views)
-        views = result.views if is_view else (*base.views, call)
-        doubt = Doubt(source, source.contents, views, result.storage, is_view, ctx.site())
-        for storage in {source, result.storage}:
-            ctx.doubts.setdefault(storage, []).append(doubt)
+    if not source.may_be_strided and not _may_be_strided(source.contents, base.views):
+        return result
+    if ctx.site() in ctx.lessons.linked_reshapes:
+        return _linked(ctx, base, call, operand)
+    is_view = len(result.views) > len(base.views)
+    views = result.views if is_view else (*base.views, call)
+    doubt = Doubt(source, source.contents, views, result.storage, is_view, ctx.site())
+    for storage in {source, result.storage}:
+        ctx.doubts.setdefault(storage, []).append(doubt)
+    return result
+
+
+def _linked(ctx: Context, base: SymbolicTensor, call: View, operand: Operand) -> SymbolicTensor:
+    """A result that may or may not share the memory of `base`, like one that leaves a branch."""
+    table, is_reshape = ctx.provenance, traits_of(call.kernel.name).is_reshape
+    table.add_view(call)
+    step = table.of_view(call) if is_reshape else (CONTIGUOUS,) * table.is_enabled
+    links, provenance = aliasing.link(ctx, base.storage), table.of_tensor(base) + step
+    storage = Storage(replace(operand, strides=None), None, links, provenance, is_reshape)
+    return SymbolicTensor(eager.Tensor, storage)
 
 
 def before_write(ctx: Context, tensor: SymbolicTensor) -> None:
@@ -53,46 +69,72 @@ def before_write(ctx: Context, tensor: SymbolicTensor) -> None:
         for doubt in ctx.doubts.get(own, ()):
             if not _guard_doubt(ctx, doubt):
                 roots = [tensor, *ctx.frame_roots(), *ctx.heap.roots()]
-                _leave_to_eager(ctx, doubt, ctx.heap.reachable(roots))
+                _link_if_seen(ctx, doubt, ctx.heap.reachable(roots))
 
 
-def before_exit(ctx: Context, reached: Collection[SymbolicTensor], is_break: bool) -> None:
+def before_exit(ctx: Context, reached: Collection[SymbolicTensor]) -> None:
     """Real code may write to one tensor that it can see, and read another."""
     seen = {own for tensor in reached for own in tensor.storage.aliases}
+    seen |= {x.storage for _, x in ctx.input_tensors.values() if ctx.doubts}
     for storage, doubts in ctx.doubts.items():
         for doubt in doubts if storage in seen else ():
-            is_pair = doubt.result is storage and (doubt.source.origin or doubt.source in seen)
-            if is_pair and not doubt.is_taken_again and not _guard_doubt(ctx, doubt) and is_break:
-                _leave_to_eager(ctx, doubt, reached)
+            is_pair = doubt.result is storage and not doubt.source.aliases.isdisjoint(seen)
+            is_pair = is_pair and any(storage in x.storage.aliases for x in reached)
+            if is_pair and not doubt.is_taken_again and not _guard_doubt(ctx, doubt):
+                _link_if_seen(ctx, doubt, reached)
 
 
-def _leave_to_eager(ctx: Context, doubt: Doubt, visible: Iterable[Any]) -> None:
-    """Makes the call a break, if both its argument and its result can still be seen."""
-    last = doubt.views[-1]
-    if last.base.strides is None or ctx.request.sizes_are_free:
-        return
-    has_source, has_result = doubt.source.origin is not None, False
+def _link_if_seen(ctx: Context, doubt: Doubt, visible: Iterable[Any]) -> None:
+    """Next time the call's result is linked to its argument, if both can still be seen."""
+    last, sources = doubt.views[-1], doubt.source.aliases
+    has_source = any(source.origin for source in sources)
+    has_result = doubt.result is doubt.source and not doubt.is_taken_again  # The very tensor.
     for x in visible:
         if type(x) is SymbolicTensor:
             is_result = doubt.result is not doubt.source and doubt.result in x.storage.aliases
             is_result = is_result or any(view is last for view in x.views)
             has_result |= is_result
-            has_source |= not is_result and doubt.source in x.storage.aliases
+            has_source |= not is_result and not sources.isdisjoint(x.storage.aliases)
     if has_source and has_result:
-        ctx.lessons.real_reshapes.add(doubt.site)
+        ctx.lessons.linked_reshapes.add(doubt.site)
         raise Restart
 
 
 def guard_contiguity(ctx: Context, tensor: SymbolicTensor) -> None:
     storage = tensor.storage
-    if _may_be_strided(storage.contents, tensor.views):
+    if storage.may_be_strided or _may_be_strided(storage.contents, tensor.views):
         words = "a view is contiguous, or is not, as it was"
-        _guard(ctx, storage, storage.contents, tensor.views, _is_contiguous, words)
+        if not _guard(ctx, storage, storage.contents, tensor.views, _is_contiguous, words):
+            reason = "whether a tensor is contiguous depends on the path, or on a size"
+            raise Unsupported("unsupported-op", reason)
+
+
+def may_be_strided(tensor: SymbolicTensor, operand: Operand, read: Reader = getattr) -> bool:
+    """Whether a tensor that holds `operand` is strided at some size, or on some path."""
+    storage, views = read(tensor, "storage"), read(tensor, "views")
+    if operand.strides is not None or read(storage, "may_be_strided"):
+        return True
+    contents = read(storage, "contents")
+    if not _may_be_strided(contents, views):
+        return False
+    return bool(sizes.symbols_in([operand.value.shape, *(x.base.value.shape for x in views)]))
+
+
+def _keeps_contiguous(view: View) -> bool:
+    """It is a reshape, or takes adjacent rows."""
+    if view.is_whole:
+        return True
+    if view.kernel.name != GETITEM:
+        return traits_of(view.kernel.name).is_reshape
+    shape = view.base.value.shape
+    axes = addressed_axes(view.args[1], len(shape))
+    items = [item for axis, item in axes if item is not None and shape[axis] != 1]
+    first, *rest = [*dropwhile(lambda item: type(item) is not slice, items), slice(None)]
+    return first.step in (None, 1) and all(item == slice(None) for item in rest)
 
 
 def _may_be_strided(contents: Operand, views: tuple[View, ...]) -> bool:
-    keeps_order = all(traits_of(view.kernel.name).is_reshape for view in views)
-    return contents.strides is not None or not keeps_order
+    return contents.strides is not None or not all(map(_keeps_contiguous, views))
 
 
 def _guard_doubt(ctx: Context, doubt: Doubt) -> bool:
@@ -122,8 +164,15 @@ def _guard(
     found = sizes.symbols_in([shapes, arguments])
     symbols = sorted(found, key=lambda symbol: symbol.serial)
     is_early = all(symbol in ctx.symbol_origins for symbol in symbols)
-    if not symbols or not is_early or any(len(operands_in(own)) > 1 for own in arguments):
+    if storage.may_be_strided and (symbols or contents.strides is None):
+        return False
+    if not symbols or any(len(operands_in(own)) > 1 for own in arguments):
         return not symbols
+    if not is_early:
+        if not (ctx.request.sizes_are_free and set(symbols) <= set(ctx.graph.body.binds)):
+            return False
+        answer = _answerer(contents, views, symbols, question)
+        return len({answer(contents.strides, *x) for x in _samples(symbols)} - {None}) < 2
     if (key := (id(views), question)) in ctx.asked_views:
         return True
     ctx.asked_views[key] = views
@@ -136,6 +185,13 @@ def _guard(
         codes[0] = f"{constant(tuple)}({storage.origin.code}.strides)"
     ctx.guards.require(f"{constant(answer)}({', '.join(codes)}) is {known}", words)
     return True
+
+
+def _samples(symbols: list[Symbol]) -> list[list[int]]:
+    """Values of the free sizes of a saved model, at which strides are likely to fit otherwise."""
+    hints = [symbol.hint for symbol in symbols]
+    varied = [[*hints[:i], n, *hints[i + 1 :]] for i, x in enumerate(hints) for n in (1, x + 1)]
+    return [hints, [1] * len(hints), *varied]
 
 
 def _answerer(

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from oarlock.capture.breaks import Unsupported
-from oarlock.capture.state import aliasing, tensors
+from oarlock.capture.state import aliasing, sharing, tensors
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.lifting import may_record_gradients
+from oarlock.capture.state.provenance import DETACHED
 from oarlock.capture.state.values import Storage, SymbolicTensor
 from oarlock.graph import Input, TensorType, Value
 from oarlock.host import tape
@@ -19,8 +20,10 @@ def move(ctx: Context, tensor: SymbolicTensor, value: Value) -> None:
     """Other tensors on its memory keep their places, so it gets a storage of its own."""
     operand = replace(tensors.operand_of(tensor), value=value, stop_gradient=False)
     links = aliasing.link(ctx, tensor.storage)
+    provenance = ctx.provenance.of_tensor(tensor, then=DETACHED)
+    storage = Storage(operand, None, links, provenance, sharing.may_be_strided(tensor, operand))
     ctx.heap.touch(tensor)
-    tensor.storage, tensor.views, tensor.is_cut = Storage(operand, links=links), (), False
+    tensor.storage, tensor.views, tensor.is_cut = storage, (), False
     tensor.seen = tensor.operand = operand
 
 

@@ -1,6 +1,5 @@
 """Kernel calls on symbolic tensors, with the views and in-place writes that a pure graph lacks."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +9,7 @@ from oarlock.capture.breaks import GuessRefused, Unsupported, will_raise
 from oarlock.capture.state import aliasing, kinds, late_reads, lists, numbers, sharing
 from oarlock.capture.state.context import UNCHANGED, Context
 from oarlock.capture.state.lifting import fixed_array, grad_at_entry
+from oarlock.capture.state.provenance import Reader, is_plain_slice
 from oarlock.capture.state.values import Storage, SymbolicTensor, Varying
 from oarlock.graph import DType, Node, Polynomial, Value, sizes
 from oarlock.host import tensors as host
@@ -28,7 +28,7 @@ from oarlock.ops.operands import (
     View,
 )
 from oarlock.ops.recording import record
-from oarlock.ops.taping import before_writes
+from oarlock.ops.taping import before_writes, on_tape_of
 from oarlock.ops.traits import GETITEM, SETITEM, traits_of
 from oarlock.ops.write_back import write_through
 
@@ -45,6 +45,8 @@ def is_grad_enabled(ctx: Context) -> bool:
 
 
 def _apply_view(view: View, base: Operand, is_taped: bool) -> Operand:
+    if view.is_whole:
+        return base
     args, kwargs = map_nest(
         lambda leaf: base if leaf is view.base else leaf, (view.args, view.kwargs)
     )
@@ -52,7 +54,7 @@ def _apply_view(view: View, base: Operand, is_taped: bool) -> Operand:
     return [leaf for leaf in results if type(leaf) is Result][view.position].operand
 
 
-def operand_of(tensor: SymbolicTensor, read: Callable[[Any, str], Any] = getattr) -> Operand:
+def operand_of(tensor: SymbolicTensor, read: Reader = getattr) -> Operand:
     """What the tensor holds now. `read` gives the fields of objects, on the path that is meant."""
     operand, views = read(read(tensor, "storage"), "contents"), read(tensor, "views")
     if views and operand is read(tensor, "seen"):
@@ -134,8 +136,6 @@ def call_kernel(ctx: Context, kernel: Kernel | str, /, *args: Any, **kwargs: Any
         return _reshape_in_place(ctx, kernel, *args, **kwargs)
     if args and (kernel.name == SETITEM or kernel.name.startswith("Tensor.__")):
         args = (*args[:-1], _as_operand(ctx, kernel, args[0], args[-1]))
-    if traits_of(kernel.name).copies_if_needed:
-        sharing.before_call(ctx)
     ctx.builder.location = ctx.user_location()
     grad_enabled = type(kernel) is not Collective and is_grad_enabled(ctx)
     nodes = ctx.builder.block.nodes
@@ -158,6 +158,8 @@ def call_kernel(ctx: Context, kernel: Kernel | str, /, *args: Any, **kwargs: Any
         del nodes[start:]
     if arguments.has_late_ints:
         _keep_checked(nodes[start:])
+    if ctx.maybe_taped and grad_enabled:
+        _note_maybe_taped(ctx, arguments, recording)
     try:
         _apply_writes(arguments, recording, grad_enabled)
     except Unsupported:
@@ -166,11 +168,42 @@ def call_kernel(ctx: Context, kernel: Kernel | str, /, *args: Any, **kwargs: Any
     ctx.work += 1
     result = _results(recording, arguments, real_args, real_kwargs)
     if traits_of(kernel.name).copies_if_needed:
-        base = real_args[0]
-        sharing.after_call(
-            ctx, arguments.tensors[base], View(kernel, real_args, real_kwargs, base, 0), result
-        )
+        view = View(kernel, real_args, real_kwargs, real_args[0], 0)
+        return _view_or_copy(ctx, arguments.tensors[view.base], view, result)
     return result
+
+
+def _view_or_copy(
+    ctx: Context, base: SymbolicTensor, call: View, result: SymbolicTensor
+) -> SymbolicTensor:
+    """The result of a kernel that gives either, as the strides allow."""
+    result = sharing.after_call(ctx, base, call, result, operand_of(result))
+    if call.kernel.name != "Tensor.contiguous" or result is base:
+        return result
+    # Eager moves the tensor itself to the copy.
+    reached = ctx.heap.reachable([*ctx.frame_roots(), *ctx.heap.roots()])
+    visible = {x for x in reached if type(x) is SymbolicTensor}
+    twins = [x for x in aliasing.identities(ctx, base) - {base} if x.origin or x in visible]
+    if call.base.strides is not None or any(x.operand.strides is not None for x in twins):
+        aliasing.refuse_shared_object(ctx, base)
+    if not base.origin and base not in visible:
+        return result
+    contents = replace(on_tape_of(call.base, result.operand), strides=None)
+    if base.origin:
+        _move_input(ctx, base.storage, visible - {base})
+        base.storage.contents = contents
+    else:
+        result.storage.contents = result.seen = result.operand = contents
+        ctx.heap.touch(base).become(result)
+    return base
+
+
+def _move_input(ctx: Context, storage: Storage, others: set[SymbolicTensor]) -> None:
+    """Real code does so after the graph, which only a write or an older view could tell."""
+    is_shared = any(storage in x.storage.aliases for x in others)
+    if is_shared or ctx.heap.is_forked or storage in ctx.written_inputs:
+        raise Unsupported("aliased-write", "`contiguous` moves an argument to new memory")
+    ctx.made_contiguous.append(storage)
 
 
 def _as_operand(ctx: Context, kernel: Kernel, tensor: Any, other: Any) -> Any:
@@ -236,9 +269,34 @@ def _results(recording: Recording, arguments: _Arguments, args: Any, kwargs: Any
             return new_tensor(leaf.operand)
         base = arguments.tensors[leaf.view_of]
         view = View(arguments.kernel, args, kwargs, leaf.view_of, count - 1)
-        return SymbolicTensor(host.Tensor, base.storage, (*base.views, view), leaf.operand)
+        return _new_view(arguments.ctx, base, view, leaf.operand)
 
     return map_nest(tensor, recording.result)
+
+
+def _new_view(ctx: Context, base: SymbolicTensor, view: View, operand: Operand) -> SymbolicTensor:
+    if is_plain_slice(view) and operand.value.shape == view.base.value.shape:
+        view, operand = replace(view, is_whole=True), view.base
+    ctx.provenance.add_view(view)
+    tensor = SymbolicTensor(host.Tensor, base.storage, (*base.views, view), operand)
+    if view.is_whole:  # A change to the flags or the shape of either shows in the other.
+        tensor.is_cut = base.is_cut
+        ctx.merged_from[tensor] = ctx.merged_from[base] = aliasing.identities(ctx, base)
+    return tensor
+
+
+def _note_maybe_taped(ctx: Context, arguments: _Arguments, recording: Recording) -> None:
+    """A result is on the tape on some paths only, if that holds for all that put it there."""
+    if all(x.stop_gradient or is_maybe_taped(ctx, t) for x, t in arguments.tensors.items()):
+        results = [x.operand for x in leaves(recording.result) if type(x) is Result]
+        results += recording.writes.values()
+        ctx.maybe_taped.update(x.value for x in results if not x.stop_gradient)
+
+
+def is_maybe_taped(ctx: Context, tensor: SymbolicTensor, read: Reader = getattr) -> bool:
+    """Of a tensor that the trace has on the tape: whether in eager that depends on the path."""
+    contents = read(read(tensor, "storage"), "contents")
+    return before_writes(contents.value) in ctx.maybe_taped
 
 
 def _apply_writes(arguments: _Arguments, recording: Recording, grad_enabled: bool) -> None:
@@ -246,7 +304,10 @@ def _apply_writes(arguments: _Arguments, recording: Recording, grad_enabled: boo
     ctx = arguments.ctx
     for old, new in recording.writes.items():
         is_taped = grad_enabled and not (old.stop_gradient and new.stop_gradient)
-        _check_write(ctx, arguments.tensors[old].storage, is_taped)
+        tensor = arguments.tensors[old]
+        _check_write(ctx, tensor.storage, is_taped)
+        if is_taped and tensor in ctx.merged_from and not all(x.is_whole for x in tensor.views):
+            aliasing.refuse_shared_object(ctx, tensor)
         if is_taped and ctx.leaf_sites and _is_leaf_lost(ctx, old, new):
             raise will_raise("a leaf that needs a gradient is written in place")
     for old, new in recording.writes.items():
@@ -266,6 +327,9 @@ def _check_write(ctx: Context, storage: Storage, is_taped: bool) -> None:
     if storage.origin and is_taped:
         reason = f"an op in place puts `{storage.origin.path}` on the tape"
         raise Unsupported("autograd-state", reason)
+    if storage.origin and storage in ctx.made_contiguous:
+        reason = f"`{storage.origin.path}` is written after `contiguous` has moved it"
+        raise Unsupported("aliased-write", reason)
     if storage.origin and ctx.lessons.inputs_overlap:
         reason = f"`{storage.origin.path}` is written, and shares memory with another input"
         raise Unsupported("overlapping-inputs", reason)

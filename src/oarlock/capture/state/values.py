@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.graph import Condition, Polynomial, Value
@@ -11,6 +12,11 @@ from oarlock.ops.operands import Operand, View
 
 GLOBALS = "<globals>"
 """The path of a module's namespace, whose names need no prefix."""
+
+Provenance: TypeAlias = tuple[int | Polynomial | Value, ...]
+"""See `state.provenance`. A value stands for its elements."""
+
+storage_serials = itertools.count()
 
 
 class Origin(NamedTuple):
@@ -27,19 +33,22 @@ class Symbolic:
 class Storage:
     """The memory that a tensor shares with its views. A write gives it new `contents`."""
 
-    __slots__ = ("contents", "links", "origin", "which")
+    __slots__ = ("contents", "links", "may_be_strided", "origin", "provenance", "serial")
 
     def __init__(
         self,
         contents: Operand,
         origin: Origin | None = None,
         links: frozenset[Storage] = frozenset(),
-        which: Value | None = None,
+        provenance: Provenance = (),
+        may_be_strided: bool = False,
     ) -> None:
         self.contents = contents
         self.origin = origin  # Of the input that it belongs to.
         self.links = links  # The storages that it may be, depending on the path taken.
-        self.which = which  # The number of the older tensor that its own is on this path, or 0.
+        self.provenance = provenance  # Empty while it is simply this allocation.
+        self.may_be_strided = may_be_strided  # In eager, it may be a view that is not contiguous.
+        self.serial = next(storage_serials)
 
     @property
     def aliases(self) -> frozenset[Storage]:
@@ -125,6 +134,9 @@ class Spread(Symbolic):
     device: str = "cpu"
     links: frozenset[Storage] = frozenset()  # The storages of the tensors that went into it.
     columns: tuple[Spread, ...] = ()  # Of tuples. Then `items` is the first one's, for its length.
+    provenances: Value | None = None  # A list with a vector for each item, if the trace keeps them.
+    may_be_strided: bool = False  # An item may be a view that is not contiguous.
+    may_repeat: bool = False  # Two items may share memory.
 
 
 @dataclass(frozen=True, eq=False)
