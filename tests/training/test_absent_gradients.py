@@ -105,3 +105,20 @@ def test_a_derivative_does_not_reach_an_input_that_it_does_not_depend_on(order):
 
     same(story(compiled_once(separable)), story(separable))
     check_native(compiled_once(separable))
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_second_derivative_is_zeros_after_the_ops_that_make_it_so(is_inside):
+    def f(x, u, v, w):
+        y = (x + u).abs() * w + (x + v) * 2 + x / w
+        return paddle.grad(y, x, create_graph=True)[0] if is_inside else y
+
+    def story(run):
+        leaves = [leaf(3, seed=seed) for seed in range(4)]
+        y = run(*leaves)
+        slope = y if is_inside else paddle.grad(y, leaves[0], create_graph=True)[0]
+        slope.sum().backward()
+        return [x.grad for x in leaves]
+
+    same(story(compiled := oarlock.to_static(f, full_graph=True)), story(f))
+    check_native(compiled)

@@ -149,6 +149,7 @@ class Input:
     # The result that it writes. A back end may do that last of all, and then returns the input.
     new_contents: int | None = None
     minds_zeros: bool = False  # It cannot be told that it has no gradient, as a plain leaf can.
+    is_parameter: bool = False  # An optimizer may overwrite it before the backward pass.
 
 
 @dataclass(eq=False)

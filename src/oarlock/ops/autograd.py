@@ -110,6 +110,9 @@ leaf = Identity("leaf")
 landmark = Identity("landmark")
 """A value that must stay recognisable while the graph around it is simplified."""
 
+snapshot = Identity("snapshot")
+"""A parameter as the forward pass saw it. The backward pass recomputes from this."""
+
 presence = Identity("presence")
 """A flag by which a `select` puts zeros for an absent gradient. Nothing flows back from those."""
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from oarlock import locks, progress
 from oarlock.graph import Graph, GraphFailure
@@ -37,6 +37,12 @@ def differentiated(graph: Graph) -> tuple[Derivative, str]:
     return remembered("derivative", graph, lambda: (Derivative(graph), os.urandom(16).hex()))
 
 
+class _Backward(NamedTuple):
+    program: Program
+    yields: list[int]  # The places of the inputs whose gradients it gives.
+    ties: dict[int, set[int]]  # See `Derivative.ties`.
+
+
 class Training:
     """A backward graph is compiled when it is first run, for most calls never go backward."""
 
@@ -46,7 +52,7 @@ class Training:
         self.derivative, self.name, self.compile = derivative, name, compile
         self.forward = compile(derivative.forward)
         self._relations = Relations(graph, derivative.relations) if derivative.relations else None
-        self._pullbacks: dict[Any, tuple[Program, list[int]]] = {}
+        self._pullbacks: dict[Any, _Backward] = {}
         self._is_stored = disk_cache.is_writing()  # As the forward graph was.
         self._lock = locks.ForkSafeLock()
 
@@ -96,10 +102,7 @@ class Training:
             for place, output in zip(ends, taped, strict=True):
                 values[place] = output if place in stage.bare else tape.hookable(output)
 
-    def pullback(
-        self, stage: Stage, seeds: tuple[int, ...], taped: _Taped = ()
-    ) -> tuple[Program, list[int]]:
-        """The program, and the places of the inputs whose gradients it gives."""
+    def pullback(self, stage: Stage, seeds: tuple[int, ...], taped: _Taped = ()) -> _Backward:
         key = stage, seeds, taped
         if (found := self._pullbacks.get(key)) is None:
             with (
@@ -111,13 +114,14 @@ class Training:
                 progress.reach("differentiate")
                 which = f"pullback {self.name} {self.derivative.stages.index(stage)} {seeds}"
                 make = partial(self.derivative.pullback, stage, seeds)
-                graph, yields = remembered(which, None, make)
+                graph, yields = made = remembered(which, None, make)
+                ties = self.derivative.ties(stage, seeds, made) if taped else {}
                 for i, (needs, minds) in enumerate(taped):
                     graph.inputs[i] = replace(
                         graph.inputs[i], requires_grad=needs, minds_zeros=minds
                     )
                 try:
-                    found = self._pullbacks[key] = self.compile(graph), yields
+                    found = self._pullbacks[key] = _Backward(self.compile(graph), yields, ties)
                 except NotDifferentiable as reason:
                     raise RuntimeError(_NO_HIGHER_ORDER.format(graph.name, reason)) from None
                 if len(self._pullbacks) > MOST_PULLBACKS:
@@ -149,6 +153,24 @@ def _by_recipients(
             inputs |= used
             outputs.append(end)
     return [([i for i in places if i in used], outputs) for used, outputs in groups.values()]
+
+
+def _tie(grads: dict[int, Any], inputs: dict[int, Any], ties: dict[int, set[int]]) -> None:
+    """Lets each gradient pass zeros to the inputs that it is tied to."""
+    asked = set(map(gradients.node_of, tape.named_by_paddle_grad()))
+    for place in ties.keys() & grads.keys() & inputs.keys():
+        if inputs[place].is_leaf and gradients.node_of(inputs[place]) not in asked:
+            continue  # Paddle drops this one.
+        if tied := [x for i, x in inputs.items() if i in ties[place]]:
+            grad = grads[place]
+            pull_back = partial(_with_zeros, tied)
+            (bare,) = tape.attach_bare([grad, *tied], [tape.hookable(grad.detach())], pull_back)
+            grads[place] = tape.hookable(bare)
+
+
+def _with_zeros(tied: list[Any], grads: Sequence[Any]) -> list[Any]:
+    (grad,) = grads
+    return [grad, *(None if grad is None else x.new_zeros(x.shape) for x in tied)]
 
 
 class _Pass:
@@ -184,7 +206,7 @@ class _Pass:
                 (False, False) if getattr(x, "stop_gradient", True) else (True, tape.minds_zeros(x))
                 for x in arguments
             )
-        program, yields = self.training.pullback(self.stage, seeds, taped)
+        program, yields, ties = self.training.pullback(self.stage, seeds, taped)
         try:
             results = program.run(*self.sizes, *saved, *given)
         except GraphFailure as failure:  # There is no eager code to run in its place.
@@ -198,6 +220,8 @@ class _Pass:
         modes.check_for_nan(found.values())
         for grad in found.values():
             grad.stop_gradient = False  # As that of an op's gradient is.
+        if ties:
+            _tie(found, dict(zip(places, inputs, strict=True)), ties)
         return [found.get(place) for place in places]
 
     def _saved_on_tape(self, places: list[int], inputs: list[Any]) -> list[Any]:

@@ -25,6 +25,7 @@ from oarlock.transforms.differentiate.ages import with_lineage
 from oarlock.transforms.differentiate.finishing import finished
 from oarlock.transforms.differentiate.integers import INTEGER, integer_vector
 from oarlock.transforms.differentiate.nested import expand_gradients
+from oarlock.transforms.differentiate.products import factors_behind, sources_by_value
 from oarlock.transforms.differentiate.relations import relations
 from oarlock.transforms.differentiate.saving import can_recompute, choose_saved, operands_in_memory
 from oarlock.transforms.differentiate.stages import (
@@ -68,6 +69,8 @@ class Stage:
     bare: set[int] = field(default_factory=set)  # Outputs that get no view for the sake of hooks.
     dependencies: dict[int, Dependencies] = field(default_factory=dict)  # By output, if several.
     unshared: set[int] = field(default_factory=set)  # Inputs that some output may not depend on.
+    # For each output, the inputs behind each factor of a product. See `products.py`.
+    factors: dict[int, set[frozenset[int]]] = field(default_factory=dict)
 
 
 class Pullback(NamedTuple):
@@ -114,6 +117,8 @@ class Derivative:
         for stage in self.stages:
             self._plan(stage, flags)
         self.stages = [stage for stage in self.stages if stage.inputs]
+        for stage in self.stages:
+            self._find_factors(stage, marked)
         staged = {place for stage in self.stages for place in stage.outputs}
         # These need a gradient, and pass none on to an input.
         unstaged = [i for i in taped if first + i not in staged]
@@ -186,6 +191,28 @@ class Derivative:
             flags += self._in_forward(block, wanted.values()) if wanted else []
         shared = frozenset.intersection(*(x.always for x in stage.dependencies.values()))
         stage.unshared = set(stage.inputs) - shared
+
+    def _find_factors(self, stage: Stage, marked: Graph) -> None:
+        values = [*marked.body.params, *marked.body.results]
+        starts = {values[i]: i for i in stage.inputs}
+        factors = {i: factors_behind([values[i]], starts) for i in stage.outputs}
+        sources = sources_by_value(marked.body, starts) if any(factors.values()) else {}
+        stage.factors = {i: {sources[x] for x in factors[i] if x in sources} for i in factors}
+
+    def ties(self, stage: Stage, seeds: Sequence[int], pullback: Pullback) -> dict[int, set[int]]:
+        """For an input, those to which its gradient passes nothing where eager's passes zeros."""
+        factors = {x for i in seeds for x in stage.factors.get(i, ())}
+        if not factors:
+            return {}
+        behind = sources_by_value(self._graph.body, {self._values[i]: i for i in stage.inputs})
+        body, saved = pullback.graph.body, self._saved[stage]
+        params = zip(body.params[self.size_count :], range(len(saved)), strict=False)
+        used, ties = sources_by_value(body, dict(params)), {}
+        for place, result in zip(pullback.yields, body.results, strict=False):
+            reached = {i for n in used.get(result, ()) for i in behind.get(saved[n], ())}
+            if missed := {i for factor in factors if place in factor for i in factor} - reached:
+                ties[place] = missed
+        return ties
 
     def saved_from(self, stage: Stage, place: int) -> list[int]:
         """Those of the stage's `derived` values that may be computed from one of its inputs."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from oarlock.graph import Graph, Node, Value
 from oarlock.ops import primitives as p
-from oarlock.ops.autograd import custom_gradient, landmark, leaf, presence
+from oarlock.ops.autograd import custom_gradient, landmark, leaf, presence, snapshot
 from oarlock.transforms.dead_code import remove_dead_code
 from oarlock.transforms.differentiate import host_calls
 from oarlock.transforms.differentiate.activity import NotDifferentiable
@@ -34,6 +34,6 @@ class _Finishing(Rewriter):
         if is_final and (grads := host_calls.in_primitives(node, inputs)) is not None:
             return grads
         is_for_gradients = node.op is custom_gradient or node.op is presence
-        if node.op is landmark or (is_for_gradients and not self.keeps_gradients):
+        if node.op in (landmark, snapshot) or (is_for_gradients and not self.keeps_gradients):
             return inputs[: len(node.outputs)]
         return [p.detach(inputs[0])] if node.op is leaf else self.copy(node)

@@ -32,7 +32,7 @@ def pull_back(node: Node, grads: dict[int, Value], wanted: list[int]) -> list[Va
     count, needs_result = _GRAD_KERNELS.get(kernel.name, (0, False))
     fits = args[:count] == tuple(map(Slot, range(count))) and len(node.inputs) == count
     if kernel.name == "cast":
-        inputs, results = [grads[0]], (0,)
+        inputs, results = [grads[0]], tuple(wanted)
         args = Slot(0), eager.PADDLE_DTYPES[node.inputs[0].dtype]
     elif count and fits and not node.attrs["kwargs"]:
         inputs = [*node.inputs, *node.outputs[:needs_result], grads[0]]

@@ -37,7 +37,7 @@ def expand_gradients(graph: Graph, sources: Sequence[Value]) -> Graph:
     for node in gradients:
         _check_targets(graph, node)
     targets = [x for node in gradients for x in gradient.operands(node).targets]
-    graph = simplify(carry_layouts(prepare(graph, [*sources, *targets])), keeps_gradients=True)
+    graph = simplify(carry_layouts(prepare(graph, sources, targets)), keeps_gradients=True)
     return simplify(_Expansion(graph).run(), keeps_gradients=bool(sources)) if gradients else graph
 
 

@@ -4,28 +4,32 @@ from collections.abc import Collection, Sequence
 
 from oarlock.graph import Block, Graph, Node, Value
 from oarlock.ops import primitives as p
-from oarlock.ops.autograd import gradient, landmark, leaf
+from oarlock.ops.autograd import custom_gradient, gradient, landmark, leaf, snapshot
 from oarlock.ops.calls import call
-from oarlock.ops.primitives.elementwise import NUMBERS
+from oarlock.ops.formulas.idioms import instead_of
+from oarlock.ops.primitives.elementwise import FLOATS, NUMBERS
 from oarlock.ops.taping import integer_edges, is_inexact
 from oarlock.ops.traits import traits_of
-from oarlock.transforms.differentiate.activity import spread
+from oarlock.transforms.differentiate.activity import spread, sure_ancestors
 from oarlock.transforms.differentiate.lists import ListCounting, is_list
+from oarlock.transforms.differentiate.products import factors_behind
 from oarlock.transforms.lower import Lowering
 from oarlock.transforms.queries import made_by, viewed
 
 
-def prepare(graph: Graph, sources: Collection[Value]) -> Graph:
-    """`sources` are the values that gradients will be wanted for."""
-    return ListCounting(_Preparation(graph, spread(graph.body.nodes, set(sources))).run()).run()
+def prepare(graph: Graph, sources: Collection[Value], targets: Collection[Value]) -> Graph:
+    """A later backward pass goes to the `sources`, and the graph's own ones to the `targets`."""
+    active = spread(graph.body.nodes, {*sources, *targets})
+    return ListCounting(_Preparation(graph, active, bool(sources)).run()).run()
 
 
 class _Preparation(Lowering):
     """A landmark keeps the simplifier from losing what the tape would tell apart."""
 
-    def __init__(self, source: Graph, active: set[Value]) -> None:
+    def __init__(self, source: Graph, active: set[Value], goes_backward_later: bool) -> None:
         super().__init__(source)
-        self.active = active
+        self.active, self.goes_backward_later = active, goes_backward_later
+        self.snapshots: dict[Value, Value] = {}
         self.marked = {
             value
             for node in source.body.walk()
@@ -33,6 +37,11 @@ class _Preparation(Lowering):
             for value in (*gradient.operands(node).targets, *gradient.operands(node).stops)
             if not made_by(value, leaf)  # It is as good as one, and must stay known as a leaf.
         }
+
+    def begin(self) -> None:
+        pairs = zip(self.source.body.params, self.source.inputs, strict=True)
+        parameters = [x for x, passed in pairs if passed.is_parameter and self.goes_backward_later]
+        self.snapshots = {x: snapshot(self.values[x]) for x in parameters}
 
     def rewrite(self, node: Node) -> Sequence[Value]:
         pairs = zip(node.outputs, self._lowered(node), strict=True)
@@ -48,7 +57,36 @@ class _Preparation(Lowering):
             return self._integer_call(node)
         if node.op is p.detach and not is_inexact(node.output) and node.inputs[0] in self.active:
             return [landmark(leaf(*self.mapped(node.inputs)))]  # The simplifier would drop it.
+        if node.op is gradient:
+            return self._tied(node, self._with_present_parameters(node))
+        if node.op is custom_gradient or (node.location and node.location.is_recomputed):
+            return self._with_present_parameters(node)
         return super().rewrite(node)
+
+    def mapped(self, values: Sequence[Value]) -> list[Value]:
+        return [self.snapshots.get(x, self.values[x]) for x in values]
+
+    def _with_present_parameters(self, node: Node) -> Sequence[Value]:
+        """For what runs during a backward pass, or names the parameters that one goes to."""
+        snapshots, self.snapshots = self.snapshots, {}
+        outputs = super().rewrite(node)
+        self.snapshots = snapshots
+        return outputs
+
+    def _tied(self, node: Node, grads: Sequence[Value]) -> Sequence[Value]:
+        """The results of a `paddle.grad`, which pass zeros to the factors that eager's do."""
+        outputs, _, targets, stops = gradient.operands(node)
+        factors = factors_behind(outputs, stops) if node.attrs["create_graph"] else set()
+        latest_first = [x for x in reversed(self.values) if x in factors] if factors else []
+        tied = list(grads)
+        for i, target in enumerate(targets if factors else ()):
+            pending = spread(self.source.body.nodes, {target}) if target.dtype in FLOATS else set()
+            for factor in latest_first:
+                if factor in pending:
+                    pending -= sure_ancestors([factor])  # The zeros go on to these.
+                    total = p.reduce_sum(self.mapped([factor])[0], range(factor.rank))
+                    tied[i] = instead_of(p.cast(p.reshape(total, ()), target.dtype), tied[i])
+        return tied
 
     def _integer_call(self, node: Node) -> Sequence[Value]:
         """It is lowered only once its gradient has been taken, which follows eager's ops."""
@@ -72,5 +110,5 @@ class _Preparation(Lowering):
         if old.node is None or old.node.op is not call:
             return False
         maker = viewed(new).node
-        is_exposed = maker is None or maker.op is landmark
+        is_exposed = maker is None or maker.op in (landmark, snapshot)
         return is_exposed and not traits_of(old.node.attrs["kernel"].name).is_window

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from oarlock.graph import Block, Node, TensorType, Value, current_builder
 from oarlock.ops import primitives as p
-from oarlock.ops.autograd import custom_gradient, landmark, presence
+from oarlock.ops.autograd import custom_gradient, landmark, presence, snapshot
 from oarlock.ops.calls import call
 from oarlock.ops.collectives import communicates
 from oarlock.ops.primitives.elementwise import NUMBERS
@@ -27,6 +28,21 @@ def _expect_numbers(values: Iterable[Value]) -> None:
     for value in values:
         if value.dtype not in NUMBERS:
             raise NotDifferentiable(f"gradients of {value.dtype} would have to be added")
+
+
+def _as_read_later(node: Node) -> Node:
+    """The node as its gradient reads it. As in eager, that sees what overwrites a parameter."""
+
+    def present(value: Value) -> Value:
+        assert value.node is not None
+        op, operand = value.node.op, value.node.inputs[0]
+        if op is snapshot:
+            return operand
+        assert isinstance(op, p.Primitive)
+        return op.emit(present(operand), **value.node.attrs)
+
+    inputs = [present(x) if made_by(viewed(x), snapshot) else x for x in node.inputs]
+    return replace(node, inputs=inputs)
 
 
 class Sweep:
@@ -96,10 +112,10 @@ class Sweep:
         for position, operand in enumerate(node.inputs):
             if operand not in sources or (node.op is known and position):
                 continue
-            if node.op is landmark or node.op is known:
+            if node.op in (landmark, snapshot, known):
                 grad = given.value
             elif isinstance(node.op, p.Primitive):
-                grad = node.op.pull_back(node, given.value, position)
+                grad = node.op.pull_back(_as_read_later(node), given.value, position)
             else:
                 grad = lists.pull_back(node, given.value, position)
             self.give(operand, Cotangent(grad, given.reached))
@@ -118,7 +134,8 @@ class Sweep:
         integers = edges.inputs if (edges := integer_edges(node)) else ()
         wanted = [i for i, x in enumerate(node.inputs) if is_inexact(x) or i in integers]
         wanted = [i for i in wanted if node.inputs[i] in self.active]
-        for i, grad in zip(wanted, host_calls.pull_back(node, grads, wanted), strict=True):
+        results = host_calls.pull_back(_as_read_later(node), grads, wanted)
+        for i, grad in zip(wanted, results, strict=True):
             self.give(node.inputs[i], Cotangent(grad, reached))
 
     def _custom(self, node: Node, given: Given) -> None:
