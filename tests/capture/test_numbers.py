@@ -52,6 +52,7 @@ def least_plus_one(x):
         (lambda x: int(x[0]) // int(x[1]), (7, -2), (LEAST, -1)),
         (lambda x: (int(x[0]) ** 3, int(x[1]) << 40), (2**20, 2), (2**21, 1)),
         (lambda x: sum(x.tolist()), (1, 2), (2**62, 2**62)),
+        (lambda x: int(x[0]) == 2.0**53, (1, 2), (2**53 + 1, 0)),
         (doubling, (1, 0), (5, 5)),
         (counting_from, (1, 2), (LARGEST - 1, 3)),
         (least_plus_one, (1, 2), (0, 0)),
@@ -130,6 +131,7 @@ def test_a_saved_model_refuses_an_int_that_would_wrap(tmp_path):
         (lambda v: v**-1.0, 0.0),
         (lambda v: v**0.5, -4.0),
         (lambda v: v**10.0, 1e38),
+        (lambda v: (math.log2(v), 1)[1], 0.0),
     ],
 )
 def test_a_float_from_a_tensor_raises_as_pythons(function, bad):

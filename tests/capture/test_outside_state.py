@@ -7,6 +7,7 @@ import itertools
 import os
 import sys
 import tempfile
+import types
 import weakref
 
 import numpy as np
@@ -331,3 +332,37 @@ def test_a_container_that_changes_in_a_loop_over_it(container, change):
     compiled = oarlock.to_static(f)
     assert observed(compiled, (tensor(1.0), container)) == observed(f, (tensor(1.0), container))
     assert {cause.name for cause in report_of(compiled._engine).breaks} <= expected
+
+
+# Attributes
+
+
+def test_attributes_that_a_branch_sets_first_keep_their_order():
+    def f(x, state):
+        if x.sum() > 0:
+            state.early = x
+        state.middle, state.early = 1, x + 1
+
+    calls = [(x, types.SimpleNamespace()) for x in (ramp(2), -ramp(2))]
+    agrees(f, *calls, graphs=None, breaks=["paths-disagree"])
+    agrees(f, *[(x, types.SimpleNamespace(middle=0, early=0)) for x, _ in calls])
+
+
+def test_a_key_of_a_dict_of_attributes_is_compared_as_often_as_in_eager():
+    class Key:
+        def __hash__(self):
+            return hash("scale")
+
+        def __eq__(self, other):
+            print("compared")
+            return False
+
+    holder = type("Holder", (), {})()
+    vars(holder)[Key()] = 0
+    holder.scale = 2
+
+    def run(compile_):
+        compiled = compile_(lambda: holder.scale)
+        return [observed(compiled, ())[1] for _ in range(2)]
+
+    assert both(run) == {"outside-state"}

@@ -37,7 +37,7 @@ def _convert(ctx: Context, cls: Any, hooks: tuple[str, ...], /, *args: Any, **kw
     (value,) = args
     numpy_kind = numbers.kind_of(value)
     if numpy_kind in numbers.BUILTIN_KINDS and hasattr(numpy_kind, hooks[0]):
-        value = numbers.as_builtin(ctx, value)
+        value = numbers.item_of(ctx, value)
     kind = numbers.kind_of(value) if type(value) is Varying else None
     if kind in (int, bool) and cls is not float:
         return numbers.integer(numbers.size_of(ctx, value))

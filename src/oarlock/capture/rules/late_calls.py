@@ -100,7 +100,7 @@ def _number(ctx: Context, function: Any, args: tuple[Any, ...]) -> Varying | Non
     ctx.builder.location = ctx.user_location()
     inputs = [numbers.as_value(ctx, x) for x in args]
     attrs = {
-        "kernel": Kernel(f"python.{function.__name__}", run),
+        "kernel": Kernel(f"python.{function.__name__}", run, True),  # Ordered, as it may raise.
         "args": tuple(Slot(index, True) for index in range(len(args))),
         **{"kwargs": {}, "results": (0,), "writes": ()},
     }

@@ -74,7 +74,7 @@ def _make_scalar(ctx: Context, kind: type, /, *args: Any, **kwargs: Any) -> Any:
 @rule(np.generic.item)
 def _item(ctx: Context, scalar: Any, /, *args: Any) -> Any:
     is_computed = numbers.kind_of(scalar) in numbers.BUILTIN_KINDS
-    return numbers.as_builtin(ctx, scalar) if is_computed and not args else FOLLOW
+    return numbers.item_of(ctx, scalar) if is_computed and not args else FOLLOW
 
 
 for _kind in numbers.BUILTIN_KINDS:

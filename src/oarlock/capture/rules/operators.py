@@ -190,7 +190,7 @@ def _divmod(ctx: Context, a: Any, b: Any, /) -> Any:
 def _bool(ctx: Context, value: Any = False, /) -> Any:
     """Gives a flag that may vary. Only a jump needs it settled."""
     if numbers.kind_of(value) in numbers.BUILTIN_KINDS:
-        value = numbers.as_builtin(ctx, value)
+        value = numbers.item_of(ctx, value)
     cls = type_of(value)
     if cls is bool:
         return value

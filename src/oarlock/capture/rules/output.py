@@ -81,7 +81,7 @@ def _log_in_graph(
             stops.append(leaf.operand.stop_gradient)
             return Slot(len(inputs) - 1)
         if numbers.kind_of(leaf) in numbers.BUILTIN_KINDS:
-            return _Made(leaf.kind), [slot(numbers.as_builtin(ctx, leaf))]
+            return _Made(leaf.kind), [slot(numbers.item_of(ctx, leaf))]
         if type(leaf) is Varying and numbers.kind_of(leaf):
             inputs.append(numbers.as_value(ctx, leaf))
             return Slot(len(inputs) - 1, True, leaf.hint)

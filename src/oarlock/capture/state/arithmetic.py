@@ -14,7 +14,6 @@ from oarlock.capture.state.kinds import type_of
 from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.numbers import (
     BUILTIN_KINDS,
-    as_builtin,
     as_kind,
     as_value,
     flag,
@@ -22,6 +21,7 @@ from oarlock.capture.state.numbers import (
     integer,
     is_early,
     is_late,
+    item_of,
     kind_of,
     late,
     origin_of,
@@ -96,6 +96,8 @@ def compute(ctx: Context, name: str, *operands: Any) -> Any:
     ctx.builder.location = ctx.user_location()
     values = [as_value(ctx, operand, kind) for operand in operands]
     result = _ON_VALUES[name](*values)
+    if name in _COMPARISONS and kinds == {int, float} and not ctx.request.sizes_are_free:
+        _check_exact(ctx, *sorted(operands, key=lambda x: kind_of(x) is float))
     if name in ("truediv", "mod"):
         p.check(~p.equal(values[1], 0), "division by zero")
     elif name in (*_FLOAT_RESULTS, "floordiv"):  # Where C gives NaN or an infinity, Python raises.
@@ -107,6 +109,15 @@ def compute(ctx: Context, name: str, *operands: Any) -> Any:
     return number
 
 
+def _check_exact(ctx: Context, whole: Any, real: Any) -> None:
+    """Python compares an int with a float exactly, where the graph rounds the int."""
+    is_small = type(real) is float and not 2**53 <= abs(real) < math.inf
+    if not is_small and overflow.magnitude(ctx, size_of(ctx, whole)) > 2**53:
+        rounded = as_value(ctx, whole, float)
+        is_clear = (p.absolute(rounded) < 2.0**53) | ~p.equal(rounded, as_value(ctx, real))
+        p.check(is_clear, "an int is too large to compare with a float")
+
+
 def _on_numpy(ctx: Context, name: str, operands: tuple[Any, ...]) -> Any:
     """As on Python's numbers, where NumPy gives the same value in a class of its own."""
     if name in ("min", "max") and len(set(map(type_of, operands))) > 1:
@@ -116,7 +127,7 @@ def _on_numpy(ctx: Context, name: str, operands: tuple[Any, ...]) -> Any:
     if not all(type_of(x) in BUILTIN_KINDS or kind_of(x) for x in operands):
         return NotImplemented
     plain = [
-        as_builtin(ctx, x) if type(x) is Varying else x.item() if isinstance(x, np.generic) else x
+        item_of(ctx, x) if type(x) is Varying else x.item() if isinstance(x, np.generic) else x
         for x in operands
     ]
     if name == "invert" and type_of(operands[0]) is np.bool_:

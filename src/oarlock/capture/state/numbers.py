@@ -113,7 +113,7 @@ def origin_of(ctx: Context, number: Varying) -> Origin:
     if number.origin:
         return number.origin
     if number.kind in BUILTIN_KINDS:
-        code, path = origin_of(ctx, as_builtin(ctx, number))
+        code, path = origin_of(ctx, item_of(ctx, number))
         return ctx.guards.read(ctx.guards.call(number.kind, code), path)
     size = number.condition.size if number.condition else number.size
     assert size is not None
@@ -141,7 +141,7 @@ def specialize(ctx: Context, number: Any) -> Any:
     if number.kind is bool:
         return decide(ctx, number)
     if kind_of(number) in BUILTIN_KINDS:
-        return number.kind(specialize(ctx, as_builtin(ctx, number)))
+        return number.kind(specialize(ctx, item_of(ctx, number)))
     if number.size is not None and _holds_for_inputs(ctx, sizes.equal(number.size, number.hint)):
         return number.hint
     return require_equal(ctx, origin_of(ctx, number), number.hint)
@@ -230,12 +230,17 @@ def as_value(ctx: Context, number: Any, kind: type | None = None) -> Value:
     return p.cast(value, DTYPES[kind or number.kind])
 
 
+def item_of(ctx: Context, number: Varying) -> Varying:
+    """`as_builtin`, also of a bool that the trace has computed, which no kernel would take."""
+    return as_kind(number, bool) if kind_of(number) is np.bool_ else as_builtin(ctx, number)
+
+
 def as_builtin(ctx: Context, number: Varying) -> Varying:
     """A NumPy scalar as the Python number that a kernel would take it for."""
     if issubclass(number.kind, np.integer):
         return integer(size_of(ctx, number))
-    if kind_of(number) in BUILTIN_KINDS:
-        return as_kind(number, BUILTIN_KINDS[number.kind])
+    if kind_of(number) is np.float64:
+        return as_kind(number, float)
     if not issubclass(number.kind, np.floating):
         return number
     origin = origin_of(ctx, number)

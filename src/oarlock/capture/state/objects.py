@@ -4,12 +4,13 @@ import threading
 import types
 from typing import Any
 
+from oarlock.capture.breaks import Unsupported
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.state import forms, kinds, late_reads, layout, lifetimes
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.guards import brief
 from oarlock.capture.state.heap import Outside
-from oarlock.capture.state.lifting import lift, pin, trust
+from oarlock.capture.state.lifting import lift, pin, require_equal, trust
 from oarlock.capture.state.values import (
     GLOBALS,
     Origin,
@@ -72,7 +73,10 @@ def instance_dict(ctx: Context, owner: Any) -> dict[str, Any] | None:
     get = threading.local.__getattribute__ if is_local else object.__getattribute__
     descriptor = layout.dict_descriptor(cls)
     table = get(owner, "__dict__") if descriptor is None or is_local else descriptor.__get__(owner)
-    ctx.heap.namespaces[id(table)] = table
+    if id(table) not in ctx.heap.outside:
+        _refuse_odd_keys(table)
+    if ctx.request.sizes_are_free:  # A saved model has no attributes whose order could show.
+        ctx.heap.namespaces[id(table)] = table
     if entry is None or kinds.parts_of(owner) is not None:
         return table
     path = f"{entry.origin.path}.__dict__"
@@ -84,6 +88,12 @@ def instance_dict(ctx: Context, owner: Any) -> dict[str, Any] | None:
         origin = guards.read(guards.call(descriptor.__get__, entry.origin.code), path)
     ctx.heap.adopt(table, origin)
     return table
+
+
+def _refuse_odd_keys(attributes: Any) -> None:
+    """Looking up a name may call the `__eq__` of such a key, which guards must not run."""
+    if not all(kinds.is_a(key, str) or kinds.is_constant(key) for key in attributes):
+        raise Unsupported("outside-state", "a `__dict__` has a key that is not a name")
 
 
 def _shows_its_dict(ctx: Context, cls: type, descriptor: Any) -> bool:
@@ -109,14 +119,15 @@ def class_field(ctx: Context, cls: type, field: Any) -> Any:
         code: forms.Form = forms.Attribute(owner, field.__name__)
         if type(cls) is not type:  # A metaclass may hide the descriptor.
             code = guards.call(field.__get__, owner)
-        expected = guards.constant(value), guards.constant(kinds.same_atom)
-        guards.require(forms.Alike(guards.read(code, path).code, *expected), f"{path} is the same")
+        require_equal(ctx, guards.read(code, path), value)
     return trust(ctx, value)
 
 
 def guarded_mro(ctx: Context, cls: type) -> tuple[type, ...]:
     key = id(cls), "<mro>"
     if key not in ctx.lookups:
+        for base in filter(_may_change, kinds.mro(cls)):
+            _refuse_odd_keys(kinds.class_dict(base))
         ctx.lookups[key] = class_field(ctx, cls, vars(type)["__mro__"])
     return ctx.lookups[key]
 
