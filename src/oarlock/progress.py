@@ -90,3 +90,8 @@ def seconds_spent() -> float:
 def reach(stage: str) -> None:
     if (line := _line.get()) and stage in _STAGES:
         line.stage = stage
+
+
+def has_thread() -> bool:
+    """Whether a thread is waiting to draw the line of this compilation."""
+    return (line := _line.get()) is not None and line.is_alive()

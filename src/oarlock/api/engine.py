@@ -17,6 +17,7 @@ from oarlock.graph import GraphFailure
 from oarlock.host.collectives import Receipt, redeeming
 from oarlock.host.modes import checks_for_nan, is_static_value, refuse_static_mode, rules_out_graphs
 from oarlock.ops.primitives import require
+from oarlock.ops.probing import stopping_before_unsafe_kernels
 
 MOST_SPARES = 3
 
@@ -111,6 +112,14 @@ class Engine(SegmentCache):
         engine = cls(spec, "paddle", full_graph=False)
         engine._checks_indices = True
         return engine
+
+    @classmethod
+    def run_on_made_up(
+        cls, spec: FunctionSpec, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        """Raises eager's error, unless the call first comes to a kernel that may not survive."""
+        with stopping_before_unsafe_kernels():
+            cls.careful(spec).run(function, args, kwargs)
 
     def _step(self, pause: Pause) -> tuple[Station, tuple[Any, ...]]:
         """Makes the call at a break for real."""

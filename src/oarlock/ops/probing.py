@@ -1,24 +1,43 @@
-"""Learns what a kernel returns and writes, by running it on made-up operands."""
+"""Learns what a kernel returns and writes, by running it on made-up operands.
+
+Those may break what the kernel relies on, so unless it is known to be safe it runs in another
+process.
+"""
 
 import copy
 import hashlib
 import math
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from oarlock import locks
-from oarlock.graph import DType, Polynomial, Size, Symbol, current_builder, sizes
+from oarlock.graph import (
+    Builder,
+    DType,
+    Graph,
+    Polynomial,
+    Size,
+    Symbol,
+    TensorType,
+    Value,
+    current_builder,
+    sizes,
+)
 from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
-from oarlock.host import eager, modes, tape
+from oarlock.host import eager, isolation, modes, tape
 from oarlock.host.kernels import Kernel, kernel_named
+from oarlock.ops import primitives as p
 from oarlock.ops.calls import leaves, map_nest, operands_in
+from oarlock.ops.formula_table import applied
 from oarlock.ops.formulas import formula_for
 from oarlock.ops.operands import KernelRaises, Operand, Scalar, Unrecordable
+from oarlock.ops.safe_kernels import is_safe, is_safe_if_fitting
 from oarlock.ops.traits import Traits, traits_of
 
 MOST_CACHED = 4096
@@ -42,7 +61,27 @@ class Outcome(NamedTuple):
     unreached: frozenset[int]  # The operands that need a gradient and get none, such as labels.
 
 
+class _Untried(KernelRaises):
+    """The other process gave no answer. Real operands may yet do."""
+
+
+class _UnsafeCall(BaseException):
+    """It must not be taken for a fault of the compiler, after which the call would run eagerly."""
+
+
 outcomes: dict[bytes, Outcome | Unrecordable] = {}
+_inputs_are_made_up = ContextVar("inputs are made up", default=False)
+
+
+@contextmanager
+def stopping_before_unsafe_kernels() -> Iterator[None]:
+    """For a call on made-up inputs. It ends when its trace meets a kernel that may trust them."""
+    token = _inputs_are_made_up.set(True)
+    try:
+        with suppress(_UnsafeCall):
+            yield
+    finally:
+        _inputs_are_made_up.reset(token)
 
 
 @dataclass(frozen=True)
@@ -80,13 +119,13 @@ class Probe:
         key = hashlib.sha256(ascii(call).encode()).digest()  # The disk cache must not see the call.
         outcome = outcomes.get(key)
         if outcome is None:
-            try:
-                outcome = self._run()
-            except Unrecordable as refusal:
-                outcome = copy.copy(refusal)  # Without its traceback.
+            outcome = self._concrete()._run_safely()
             if len(outcomes) >= MOST_CACHED:
                 outcomes.clear()
             outcomes[key] = outcome
+        # A kernel that has raised by itself will only raise again.
+        if _inputs_are_made_up.get() and type(outcome) is not KernelRaises:
+            self._concrete()._stop_unless_safe()
         if not isinstance(outcome, Unrecordable):
             return outcome
         if self.symbols is None and not self.nudge:
@@ -96,10 +135,62 @@ class Probe:
         raise copy.copy(outcome)
 
     def _may_trust_its_sizes(self) -> bool:
-        """Many kernels with labels, lengths or pivots never check that those fit the rest."""
+        """Many kernels with labels or lengths never check that those fit, and would only die."""
         name, data = self.kernel.name, [x for x in self.operands if x not in self.elements]
         has_indices = len(data) > 1 and any(x.value.dtype.is_integer for x in data)
         return has_indices and formula_for(name) is None and not self.traits.checks_its_sizes
+
+    def _concrete(self) -> "Probe":
+        """The same probe with plain numbers for sizes, and with no ties to the graph."""
+
+        def twin(x: Operand) -> Operand:
+            type = TensorType(x.value.dtype, tuple(map(self.size, x.value.shape)))
+            strides = x.strides if self.symbols is None else None
+            return replace(x, value=Value(type), strides=strides)
+
+        twins = {x: twin(x) for x in self.operands}
+        args, kwargs = map_nest(
+            lambda x: twins[x] if type(x) is Operand else self._number(x), (self.args, self.kwargs)
+        )
+        elements = {twins[x]: list(self._elements(x) or ()) for x in self.elements}
+        return Probe(self.kernel, args, kwargs, self.grad_enabled, elements, nudge=self.nudge)
+
+    def _run_safely(self) -> Outcome | Unrecordable:
+        if self._is_safe():
+            return self._run()
+        devices = {x.device for x in self.operands} - {"cpu"}
+        try:
+            return isolation.call_isolated(self._run, min(devices, default="cpu"))
+        except isolation.NoAnswer as problem:
+            return _Untried(f"`{self.kernel.name}` {problem}")
+
+    def _stop_unless_safe(self) -> None:
+        if not self._is_safe():
+            raise _UnsafeCall
+
+    def _is_safe(self) -> bool:
+        """Whether the kernel checks its operands, or else its formula finds that they fit."""
+        if is_safe(self.kernel):
+            return True
+        function = formula_for(self.kernel.name)
+        is_empty = any(0 in x.value.shape for x in self.operands)
+        if function is None or is_empty or not is_safe_if_fitting(self.kernel):
+            return False
+
+        def as_value(leaf: Any) -> Any:
+            if type(leaf) is not Operand:
+                return leaf
+            if (elements := self._elements(leaf)) is None:
+                return leaf.value
+            shape = tuple(map(self.size, leaf.value.shape))
+            return p.constant(np.resize(np.array(elements), shape), leaf.value.dtype)
+
+        try:
+            with Builder(Graph()):
+                applied(function, *map_nest(as_value, (self.args, self.kwargs)))
+        except Exception:  # A formula may rely on what the kernel would have refused.
+            return False
+        return True
 
     def size(self, size: Size) -> int:
         return sizes.hint(size) if self.symbols is None else sizes.evaluate(size, self.symbols)
@@ -133,12 +224,14 @@ class Probe:
         item = self._number(item)
         return type(item), item if isinstance(item, int | float | str | None) else repr(item)
 
-    def _run(self) -> Outcome:
+    def _run(self) -> Outcome | Unrecordable:
         # Zero is in range for any index. What refuses it, or a singular matrix, gets another try.
-        try:
+        with suppress(Unrecordable):
             return self._attempt(partial(self._made_up, is_plain=True))
-        except Unrecordable:
+        try:
             return self._attempt(partial(self._made_up, is_plain=False))
+        except Unrecordable as refusal:
+            return copy.copy(refusal)  # Without its traceback.
 
     def _attempt(self, make: Callable[[Operand], Any]) -> Outcome:
         with locks.delaying_fork, modes.nan_check_off():

@@ -21,8 +21,9 @@ from oarlock.graph import (
     sizes,
 )
 from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
+from oarlock.host.kernels import attribute_positions
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import fill_slots, frozen, leaves, operands_in
+from oarlock.ops.calls import Slot, fill_slots, frozen, leaves, operands_in
 from oarlock.ops.formula_table import SHAPE_RULES, Declined, applied
 from oarlock.ops.formulas import expand
 from oarlock.ops.operands import KernelRaises, Scalar, Unrecordable
@@ -121,13 +122,20 @@ def _derive(attrs: dict[str, Any], inputs: Sequence[Value], seen: Shapes) -> _De
 
 def _by_rule(attrs: dict[str, Any], inputs: Sequence[Value]) -> list[Shape]:
     rule = SHAPE_RULES.get(attrs["kernel"].name)
-    if rule is None or attrs["kwargs"]:
+    if rule is None or attrs["kwargs"] or _has_varying_attribute(attrs):
         return []
     try:
         shapes = applied(rule, fill_slots(attrs["args"], inputs), {})
     except Declined:
         return []
     return shapes if all(isinstance(size, int | Polynomial) for size in leaves(shapes)) else []
+
+
+def _has_varying_attribute(attrs: dict[str, Any]) -> bool:
+    """Rules compute with sizes, and cannot with a stride that is a value of the graph."""
+    positions = attribute_positions(attrs["kernel"].name)
+    settings = [x for position, x in enumerate(attrs["args"]) if position in positions]
+    return any(type(x) is Slot and not x.is_number for x in leaves(settings))
 
 
 def _renamed(derived: _Derived, fresh: list[Symbol]) -> list[Shape]:

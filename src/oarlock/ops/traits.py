@@ -45,7 +45,7 @@ class Traits:
     refusal: Callable[[Args], str | None] = _nothing  # Why this call must not be tried at all.
     safe_integer: int | None = None  # What made-up tensors must be filled with.
     safe_float: float | None = None
-    checks_its_sizes: bool = False  # It has been seen to survive indices of sizes that do not fit.
+    checks_its_sizes: bool = False  # It is worth trying with indices of sizes that may not fit.
     counts: tuple[int, int] | None = None  # The positions of counts, and of the rows counted.
     scores: int | None = None  # The position of the scores of boxes, of which few should be high.
     stand_in: str | None = None  # A faster kernel to try, with the same arguments and result types.
@@ -173,7 +173,7 @@ def _needing_lengths(kernel: str) -> Callable[[Args], str | None]:
 
 
 _declare("warpctc|warprnnt|edit_distance|viterbi_decode", legacy=True, safe_integer=1)
-_declare("warpctc", refusal=_needing_lengths("warpctc"), checks_its_sizes=True)
+_declare("warpctc", refusal=_needing_lengths("warpctc"))
 _declare("edit_distance", refusal=_needing_lengths("edit_distance"))
 _declare("viterbi_decode", legacy=True, sized_by_data=_every_axis)
 

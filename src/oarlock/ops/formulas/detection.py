@@ -31,3 +31,8 @@ def anchor_generator(x: Value, *options: Any) -> tuple[Value, Value]:
 def yolo_shapes(x: Value, sizes: Value, anchors: Any, classes: int, *_: Any) -> list[Shape]:
     count = len(anchors) // 2 * x.shape[2] * x.shape[3]
     return [(x.shape[0], count, 4), (x.shape[0], count, classes)]
+
+
+@shape_rule("roi_align")
+def aligned_shape(x: Value, boxes: Value, _: Any, height: int, width: int, *__: Any) -> list[Shape]:
+    return [(boxes.shape[0], x.shape[1], height, width)]

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from oarlock.graph import DType, Value
+from oarlock.graph import DType, Shape, Value
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if
+from oarlock.ops.formula_table import formula, only_if, shape_rule
 from oarlock.ops.formulas.activations import clipped_logits, logsigmoid, shifted_logits
 from oarlock.ops.formulas.arguments import as_axis, as_number, as_setting
 from oarlock.ops.formulas.idioms import (
@@ -135,3 +135,8 @@ def label_smooth(label: Value, prior_dist: Value | None, epsilon: Any) -> Value:
     only_if(prior_dist is None)
     share = as_number(epsilon, DType.FLOAT32)
     return p.cast(1 - share, label.dtype) * label + p.cast(share / label.shape[-1], label.dtype)
+
+
+@shape_rule("warpctc")
+def ctc_shape(logits: Value, *_: Any) -> list[Shape]:
+    return [(logits.shape[1], 1)]

@@ -120,7 +120,9 @@ def tile(x: Value, repeat_times: Any) -> Value:
 @formula("repeat_interleave")
 def repeat_interleave(x: Value, repeats: Any, axis: Any, output_size: Any = -1) -> Value:
     only_if(x.rank > 0)
-    return repeated(x, as_axis(axis, x.rank), as_size(repeats), each=True)
+    axis, repeats, promised = as_axis(axis, x.rank), as_size(repeats), as_size(output_size, -1)
+    only_if(promised == -1 or same(promised, x.shape[axis] * repeats))
+    return repeated(x, axis, repeats, each=True)
 
 
 @formula("concat")
