@@ -116,6 +116,11 @@ def test_resizing_to_computed_sizes_in_an_arm(exported):
     exported(resize, [(abs(data(1, 1, 3, 4)),), (-abs(data(1, 1, 2, 5)),)])
 
 
+def test_bicubic_with_the_channels_last_survives_the_optimiser(exported):
+    resize = functools.partial(F.interpolate, size=[7, 3], mode="bicubic", data_format="NHWC")
+    exported(lambda x: resize(x).tanh(), [(data(1, 5, 4, 3),)])
+
+
 def test_the_nearest_reflected_pixel_at_a_tie(exported):
     grid = np.arange(-12, 12, dtype="float32").reshape(1, 3, 4, 2) / 4
     sample = functools.partial(F.grid_sample, padding_mode="reflection", align_corners=False)
@@ -197,6 +202,12 @@ def test_an_empty_sequence_keeps_its_state(kind, exported):
 
     calls = [(data(len(n), 4, 3), data(4, len(n), 2), np.array(n)) for n in ([4, 0, 2], [0, 2])]
     assert exported(run, calls).count(kind.__name__.removeprefix("Simple")) == 2
+
+
+def test_a_recurrent_layer_takes_an_empty_batch(exported):
+    layer = nn.LSTM(3, 2)
+    layer.eval()
+    assert "LSTM" in exported(layer, [(data(2, 4, 3),), (data(0, 3, 3),)])
 
 
 def test_boxes_with_swapped_corners(exported):

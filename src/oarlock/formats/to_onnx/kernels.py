@@ -410,9 +410,7 @@ def rnn(w: NodeWriter, node: Node, x: Value, states: Any, weights: Any, *options
     lasts = [
         w.cropped(w.op("Concat", *own, axis=0), (1, batch)) for own in zip(*finals, strict=True)
     ]
-    if counts or may_be_empty(
-        steps
-    ):  # An empty sequence keeps its state. ONNX Runtime gives zeros.
-        has_steps = w.cast(w.unsqueeze(counts, 1) if counts else w.size(steps), DType.BOOL)
+    if counts:  # An empty sequence keeps its state, where ONNX Runtime gives zeros.
+        has_steps = w.cast(w.unsqueeze(counts, 1), DType.BOOL)
         lasts = [w.op("Where", has_steps, *pair) for pair in zip(lasts, states, strict=True)]
     return [w.cropped(y, (steps, batch)), None, *lasts]

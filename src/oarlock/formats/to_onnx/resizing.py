@@ -108,8 +108,12 @@ def interpolation(w: NodeWriter, node: Node, x: Value, *options: Any) -> str:
     if method == "nearest" and (aligns or is_wide or not sides.scale_exactly()):
         return _nearest(Term.of(w, x), axes, sides, aligns)
     only_if(not is_wide)
-    if sides.constants and not aligns and x.dtype is DType.FLOAT32 and sides.after != (1,):
-        only_if(sides.have_short_scales())  # The formula takes any scale just as eager does.
+    has_formula = x.dtype is DType.FLOAT32 and (sides.scales is None or sides.constants)
+    if has_formula and (method != "linear" or bounds(sides.after[0])[0] > 1):
+        # The formula takes any scale just as eager does.
+        only_if(aligns or sides.scales is None or sides.have_short_scales())
+        # ONNX Runtime's optimiser would fold the transpositions into a `Resize` that it lacks.
+        only_if(method != "bicubic" or not layout.endswith("C"))
     attributes: dict[str, Any] = {"mode": "linear"}
     # They differ for a result of one element, which only eager's bilinear takes from the start.
     centred = "pytorch_half_pixel" if method == "bilinear" else "half_pixel"

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from oarlock.graph import Block, DType, ListType, Value, current_builder
+from oarlock.graph import Block, DType, ListType, Shape, Value, current_builder
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if
+from oarlock.ops.formula_table import formula, only_if, shape_rule
 from oarlock.ops.formulas.activations import mask_factors, relu, upscaled
 from oarlock.ops.formulas.arguments import as_constant, at_least, same
 from oarlock.ops.formulas.idioms import drop_axes, insert_axis, narrow, swap_last_axes
@@ -69,6 +69,17 @@ def _over_time(
     _, outputs, *last = builder.add(p.loop, first, types, blocks=[body]).outputs
     hidden = p.broadcast.emit(p.list_join(outputs, 0, True), shape=(steps, *start[0].shape))
     return narrow(hidden, 0, steps - 1, steps, -1) if is_reversed else hidden, last
+
+
+@shape_rule("rnn")
+def rnn_shapes(x: Value, pre_state: list[Value], *options: Any) -> list[Shape]:
+    """Eager's kernel kills the process if there are no steps, or lengths for an empty batch."""
+    _, lengths, _, _, is_bidirectional, *_ = options
+    only_if(x.rank == 3 and at_least(x.shape[0], 1))
+    only_if(lengths is None or at_least(x.shape[1], 1))
+    only_if(all(same(state.shape[1], x.shape[1]) for state in pre_state))
+    states = [(state.shape[0], x.shape[1], state.shape[2]) for state in pre_state]
+    return [(*x.shape[:2], (1 + is_bidirectional) * states[0][2]), *states]
 
 
 @formula("rnn")
