@@ -293,3 +293,14 @@ def test_views_of_views_keep_their_memory_and_their_gradients(used, breaks, back
     assert (len(found.graphs), len(found.breaks)) == (1 + breaks, breaks)
     if backend is None:
         check_native(compiled, graphs=1 + breaks, breaks=breaks)
+
+
+@pytest.mark.parametrize("backend", ["native", "paddle"])
+def test_paddle_grad_by_a_hooked_tensor_gives_what_the_hook_returns(backend):
+    def f(x):
+        hidden = x.sin()
+        hidden.register_hook(lambda grad: grad * 2)
+        y = hidden * hidden
+        return paddle.grad(y, hidden, retain_graph=True) + paddle.grad(y, [hidden, x])
+
+    same(oarlock.to_static(f, backend=backend, full_graph=True)(leaf(3)), f(leaf(3)))

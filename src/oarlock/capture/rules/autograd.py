@@ -1,6 +1,7 @@
 """`paddle.grad` as a node, and the operands and seeds that it shares with `backward`."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported, will_raise
@@ -13,9 +14,10 @@ from oarlock.capture.state.values import SymbolicTensor
 from oarlock.graph import Value, sizes
 from oarlock.host import eager, tape
 from oarlock.ops import primitives as p
-from oarlock.ops.autograd import GradientOperands, gradient
+from oarlock.ops.autograd import GradientOperands, custom_gradient, gradient
 from oarlock.ops.operands import Operand
 from oarlock.transforms.differentiate.activity import ancestors
+from oarlock.transforms.queries import made_by
 
 
 def tensor_operands(ctx: Context, items: Any) -> list[Any]:
@@ -65,6 +67,7 @@ def _grad(
     outputs, inputs, seeds, stops = (
         tensor_operands(ctx, x) for x in (outputs, inputs, seeds, stops)
     )
+    inputs = [replace(x, value=_before_hooks(x.value)) for x in inputs]
     targets, ends = [x.value for x in inputs], [x.value for x in stops]
     if any(x.stop_gradient for x in (*outputs, *inputs)) or len(set(targets)) < len(targets):
         raise will_raise("`paddle.grad` is given a tensor twice, or one with `stop_gradient`")
@@ -91,6 +94,13 @@ def _grad(
         else None
         for x in inputs
     ]
+
+
+def _before_hooks(value: Value) -> Value:
+    """The value whose gradient is what the hooks of a tensor return, as `paddle.grad` gives it."""
+    while (node := made_by(value, custom_gradient)) and not custom_gradient.is_pylayers(value):
+        (value,) = custom_gradient.sources(node)
+    return value
 
 
 def _may_be_reached(ctx: Context, target: Value, reached: set[Value]) -> bool:
