@@ -122,6 +122,14 @@ def test_a_warm_cache_is_one_graph():
     agrees(lambda x: layer(x), *calls, input_spec=[InputSpec([None])], graphs=2)
 
 
+def test_a_cache_in_a_branch_is_compiled_again_once_it_is_warm():
+    layer, x = Masked(), ramp(2)
+    compiled = oarlock.to_static(lambda x: layer(x), full_graph=True)
+    assert [compiled(x).tolist() for _ in range(2)] == [layer(x).tolist()] * 2
+    assert compiled._engine.compilations[-1].trace.stop is None
+    assert compiled.get_traced_count() == 2
+
+
 def test_a_cold_cache_can_be_saved(tmp_path):
     table = functools.cache(lambda size: paddle.arange(size).astype("float32"))
     oarlock.save(lambda x: x + table(2), tmp_path / "m", [InputSpec([2])])

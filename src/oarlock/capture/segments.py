@@ -23,6 +23,7 @@ from oarlock.capture.interpreter.frames import Frame, Position, Scope, routine_o
 from oarlock.capture.limits import TooLarge
 from oarlock.capture.polyfills.opcodes import enter
 from oarlock.capture.rebuilding.objects import Rebuilder
+from oarlock.capture.rules.caches import guard_misses
 from oarlock.capture.rules.kernels import checked_call
 from oarlock.capture.rules.stand_ins import public_type
 from oarlock.capture.rules.whole_calls import leave_whole_call
@@ -176,6 +177,7 @@ class Segment:
             Unread(ctx.guards.variable(code, path), value)
             for code, path, value in zip(self.parameters, paths, values, strict=True)
         ]
+        guard_misses(ctx)
         frames = point.frames(unread)
         if point is not ENTRY:
             lifetimes.start_segment(ctx, frames)
@@ -242,7 +244,7 @@ class Segment:
         for generator, call in self.tracer.generators:
             if id(generator) in (reached if handed_over is None else map(id, handed_over)):
                 reason = "a generator is handed to code that is not traced"
-            elif id(generator) not in reached and needs_closing(generator):
+            elif id(generator) not in reached and needs_closing(generator._position):
                 reason = "a generator is dropped inside a `try` or a `with`"
             else:
                 continue

@@ -71,13 +71,12 @@ class LiveGenerator(Generator):
         return machine.run()
 
     def __del__(self) -> None:
-        if needs_closing(self):
+        if needs_closing(self._position):
             self.close()
 
 
-def needs_closing(generator: Generator) -> bool:
-    """Whether dropping the generator runs code, since it is suspended in a `try` or a `with`."""
-    position: Position | None = generator._position
+def needs_closing(position: Position | None) -> bool:
+    """Whether dropping a generator runs code, since it is suspended in a `try` or a `with`."""
     return (
         position is not None and position.routine.instructions[position.pc - 1].handler is not None
     )

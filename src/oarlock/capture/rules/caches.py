@@ -25,6 +25,7 @@ from oarlock.capture.state.tensors import is_grad_enabled
 from oarlock.capture.state.values import Varying
 
 CachedFunction = type(functools.cache(len))
+_MOST_COLD_TRACES = 6  # Of a function whose cache keeps meeting new keys.
 
 
 class _CacheView:
@@ -89,6 +90,8 @@ def call_cached(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict
         return lift(ctx, guards.read(guards.constant(function) + asking, path), result)
     if key not in cache.table:
         guards.require(forms.HasKey(table, code, False), f"{path} is not in the cache")
+        if ctx.heap.is_forked or whole_calls(ctx):
+            _remember_miss(ctx, cache.table, key)
         raise Unsupported("cache-miss", f"`{name}` has no result in its cache for these arguments")
     origin, result = guards.read(forms.Item(table, code), path), cache.table[key]
     if cache.is_bounded:
@@ -99,6 +102,21 @@ def call_cached(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict
     else:
         ctx.events.append((_hit, function, args, dict(kwargs)))
     return lift(ctx, origin, result, varies=Varying in map(type, (*args, *kwargs.values())))
+
+
+def _remember_miss(ctx: Context, table: Any, key: Any) -> None:
+    """The trace will start again and break before this call, but only while the cache is cold."""
+    misses = ctx.request.history.setdefault("<cache misses>", [0])
+    if misses[0] < _MOST_COLD_TRACES:
+        misses[0] += 1
+        ctx.lessons.cache_misses.append((table, key))
+
+
+def guard_misses(ctx: Context) -> None:
+    guards = ctx.guards
+    for table, key in ctx.lessons.cache_misses:
+        test = forms.HasKey(guards.constant(table), guards.constant(key), False)
+        guards.require(test, "a cached function has not yet been called with these arguments")
 
 
 def _hit(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -53,7 +53,7 @@ def _container_iterator(value: Any) -> Any:
         case iterators.TableIterator(kind="set"):
             return iter(set())
         case iterators.TableIterator():
-            table = (layout.container_base(type(value.table)) or dict)()
+            table: Any = (layout.container_base(type(value.table)) or dict)()
             return (iter if value.step > 0 else reversed)(real_view(table, value.kind))
         case iterators.Reversed():
             return reversed([]) if value.item_at is list.__getitem__ else None

@@ -189,15 +189,15 @@ def _on_integers(ctx: Context, name: str, operands: tuple[Any, ...]) -> Any:
         is_zero = flag(sizes.equal(terms[1], 0))
         if specialize(ctx, is_zero) or sizes.hint(terms[1]) == 0:
             raise Unsupported("raises", "an int is divided by zero")
-    result = integer(_ON_SIZES[name](*terms))
-    if type(result) is not Varying:
+    size = _ON_SIZES[name](*terms)
+    if type(result := integer(size)) is not Varying:
         return result
     is_known = is_early(ctx, result)
-    if is_known and not overflow.stays_small(ctx, result.size):
+    if is_known and not overflow.stays_small(ctx, size):
         return _in_python(ctx, result)
     if is_known and all(symbol.low < 0 for symbol in sizes.symbols_in(terms)):
         return result
-    if name in ("min", "max", "pos") or overflow.magnitude(ctx, result.size) <= overflow.LIMIT:
+    if name in ("min", "max", "pos") or overflow.magnitude(ctx, size) <= overflow.LIMIT:
         return result
     if name in ("floordiv", "mod"):
         return _divided(ctx, name, result, *terms)

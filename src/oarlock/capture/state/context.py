@@ -33,6 +33,7 @@ class Lessons:
     raising_kernels: set[str] = field(default_factory=set)  # Those that refused their arguments.
     linked_reshapes: set[Site] = field(default_factory=set)  # See `state.sharing`.
     real_leaves: set[Site] = field(default_factory=set)  # See `rebuilding.standing`.
+    cache_misses: list[tuple[Any, Any]] = field(default_factory=list)  # Tables and keys.
     restarts: int = 0
     needs_provenance: bool = False  # See `state.provenance`.
     counts_trips: bool = False  # Provenance has to tell the trips of a loop apart.

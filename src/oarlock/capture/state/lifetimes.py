@@ -14,11 +14,11 @@ from typing import Any
 import paddle
 
 from oarlock.capture.breaks import Unsupported
-from oarlock.capture.interpreter.eager import LiveGenerator
+from oarlock.capture.interpreter.eager import LiveGenerator, needs_closing
 from oarlock.capture.interpreter.frames import Frame, is_library
 from oarlock.capture.state import kinds
 from oarlock.capture.state.context import Context, Tail
-from oarlock.capture.state.values import Symbolic, Unread
+from oarlock.capture.state.values import Symbolic, SymbolicTensor, Unread
 
 
 def _real(value: Any) -> Any:
@@ -93,20 +93,26 @@ def break_if_dropped(ctx: Context, call: Sequence[Any]) -> None:
     """`call` has the function and the arguments of the call that is about to be made."""
     if ctx.frames[-1].routine.is_polyfill:
         return
-    roots = [*call, *ctx.heap.roots()]
     pending = {id(value): value for value in ctx.finalizable}
+    roots = [*call]
     for frame in ctx.frames:
-        roots += [*frame.locals, *frame.stack, frame.exception, frame.generator]
         if not (ctx.heap.is_forked or frame.routine.is_polyfill):  # A merge clears dead variables.
             frame.kept |= {i for i, value in enumerate(frame.locals) if id(_real(value)) in pending}
-    for value in ctx.heap.reachable(roots):
-        real = ctx.real_tensors.get(value) if kinds.is_a(value, Symbolic) else None
-        pending.pop(id(_real(value) if real is None else real), None)
+        held = [*frame.locals, *frame.stack, frame.exception, frame.generator]
+        roots += held
+        for value in held:
+            pending.pop(id(_real(value)), None)
         if not pending:
             return
+    for value in ctx.heap.reachable([*roots, *ctx.heap.roots()]):
+        real = ctx.real_tensors.get(value) if type(value) is SymbolicTensor else None
+        pending.pop(id(_real(value) if real is None else real), None)
     for value in pending.values():
-        if type(value) is not LiveGenerator or ctx.machine.get_field(value, "_position"):
+        is_traced = type(value) is LiveGenerator
+        if not is_traced or needs_closing(ctx.machine.get_field(value, "_position")):
             raise _dropped(value)
+        if not ctx.heap.is_forked:
+            ctx.finalizable = [other for other in ctx.finalizable if other is not value]
 
 
 def before_overwrite(old: Any) -> None:
