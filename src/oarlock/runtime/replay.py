@@ -302,7 +302,8 @@ def _undefined(node: Node, symbols: Symbols) -> list[Any]:
 
 def _check(node: Node, symbols: Symbols, flag: Any) -> list[Any]:
     if not flag.item():
-        raise GraphFailure(node.attrs["message"], node.location)
+        message, is_fatal = node.attrs["message"], node.attrs.get("fatal")
+        raise GraphFailure(message, node.location, IndexError(message) if is_fatal else None)
     return []
 
 

@@ -1,19 +1,37 @@
 """Removes what neither a result nor an ordered node depends on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from oarlock.graph import Block, Graph, Node, Symbol, Value, sizes
 from oarlock.ops import primitives as p
+from oarlock.transforms.failures import can_raise, with_failures_ordered
 from oarlock.transforms.queries import is_control
 from oarlock.transforms.rewriting import Rewriter
 
 _Item: TypeAlias = Node | Value | Symbol
 
 
-def remove_dead_code(graph: Graph) -> Graph:
-    """Also drops the unused results of branches and loops. The graph keeps all its parameters."""
-    return _Sweep(graph, _Liveness(graph).live).run()
+def remove_dead_code(graph: Graph, keeps_failures: bool = False) -> Graph:
+    """Also drops the unused results of branches and loops. The graph keeps all its parameters.
+
+    With `keeps_failures`, it still fails wherever an unused op would have.
+    """
+    live = _Liveness(graph).live
+    if keeps_failures and (raising := {x for x in _unused(graph.body, live) if can_raise(x)}):
+        graph = with_failures_ordered(graph, raising)
+        live = _Liveness(graph).live
+    return _Sweep(graph, live).run()
+
+
+def _unused(block: Block, live: set[_Item]) -> Iterator[Node]:
+    """Blocks of a gradient run only if it is used, so they are left out unless it is."""
+    for node in block.nodes:
+        if node not in live:
+            yield node
+        if node in live or is_control(node):
+            for inner in node.blocks:
+                yield from _unused(inner, live)
 
 
 class _Liveness:

@@ -17,7 +17,7 @@ from oarlock.transforms.rules import simpler
 
 def simplify(graph: Graph, keeps_gradients: bool = False) -> Graph:
     """`keeps_gradients` is for a graph that is yet to be differentiated."""
-    return remove_dead_code(_Simplification(graph, keeps_gradients).run())
+    return remove_dead_code(_Simplification(graph, keeps_gradients).run(), keeps_failures=True)
 
 
 def _may_leave_arm(node: Node) -> bool:

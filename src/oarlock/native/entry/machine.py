@@ -63,7 +63,8 @@ class Machine:
             function.begin(function.label())
 
     def fail_if(self, flag: Flag | bool, message: str, node: Node | None = None) -> None:
-        self.failures.append(Failure(message, node.location if node else None))
+        is_fatal = node is not None and node.attrs.get("fatal", False)
+        self.failures.append(Failure(message, node.location if node else None, is_fatal))
         self.leave_if(flag, len(self.failures))
 
     def attempt(self, routine: str, *arguments: Index) -> None:
