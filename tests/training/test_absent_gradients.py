@@ -69,11 +69,14 @@ def test_an_unused_input_puts_no_nan_into_what_it_shares_with_a_used_one():
     same(story(oarlock.to_static(apart, full_graph=True)), story(apart))
 
 
-def test_a_hook_that_is_put_on_a_parameter_after_compiling():
+@pytest.mark.parametrize("has_branch", [False, True])
+def test_a_hook_that_is_put_on_a_parameter_after_compiling(has_branch):
     left, right = nn.Linear(3, 1), nn.Linear(3, 1)
 
     def heads(x):
         trunk = x.tanh()
+        if has_branch and x.sum() > 0:
+            return left(-trunk), right(-trunk)
         return left(trunk), right(trunk)
 
     compiled = oarlock.to_static(heads, full_graph=True)

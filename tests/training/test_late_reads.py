@@ -208,3 +208,31 @@ def test_a_saved_tensor_that_the_call_changes_afterwards_is_a_break():
     same(gradient(oarlock.to_static(f, backend="paddle")), gradient(f))
     with pytest.raises(oarlock.ConversionError, match="saved_tensor"):
         gradient(oarlock.to_static(f, full_graph=True))
+
+
+class Critic(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.gate = nn.GRU(4, 4), self.create_parameter([3, 4])
+        self.head = nn.Sequential(nn.Linear(4, 4), nn.PReLU(), nn.Silu())
+
+    def forward(self, x):
+        return self.head(paddle.tanh(self.rnn(x)[0] * self.gate).sin())
+
+
+def test_weights_that_are_overwritten_between_the_passes():
+    """As in a GAN's step. Eager's gradients read the new weights, and the old activations."""
+
+    def story(wrap):
+        paddle.seed(0)
+        critic, x = Critic(), leaf(2, 3, 4)
+        y = wrap(critic)(x)
+        for weight in critic.parameters():
+            weight.set_value(weight + paddle.randn(weight.shape))
+        y.sum().backward()
+        grads = [x.grad, *(weight.grad for weight in critic.parameters())]
+        return critic, [grads, [grad.stop_gradient for grad in grads]]
+
+    critic, seen = story(oarlock.to_static(full_graph=True))
+    same(seen, story(lambda f: f)[1])
+    check_native(critic)

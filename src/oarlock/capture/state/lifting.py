@@ -246,7 +246,8 @@ def _lift_tensor(ctx: Context, origin: Origin, tensor: Any) -> SymbolicTensor:
         lift(ctx, guards.attribute(origin, "stop_gradient"), tensor.stop_gradient)
     is_taped = is_taped and not tensor.stop_gradient
     minds_zeros = is_taped and not gradients.is_plain_parameter(tensor)
-    passed = Input(declared, is_taped, device, minds_zeros=minds_zeros)
+    is_parameter = tensors.is_parameter(tensor)
+    passed = Input(declared, is_taped, device, minds_zeros=minds_zeros, is_parameter=is_parameter)
     value = ctx.graph.add_input(TensorType(dtype, tuple(shape)), passed, origin.path)
     ctx.input_codes.append(origin.code)
     storage = Storage(Operand(value, strides, tensor.stop_gradient, device), origin)

@@ -21,9 +21,9 @@ from oarlock.ops import primitives as p
 from oarlock.ops.autograd import custom_gradient, leaf, presence
 from oarlock.ops.formulas.idioms import flat
 from oarlock.transforms.differentiate.activity import ancestors, spread, sure_ancestors
-from oarlock.transforms.differentiate.ages import with_lineage
 from oarlock.transforms.differentiate.finishing import finished
 from oarlock.transforms.differentiate.integers import INTEGER, integer_vector
+from oarlock.transforms.differentiate.lineage import with_lineage
 from oarlock.transforms.differentiate.nested import expand_gradients
 from oarlock.transforms.differentiate.products import factors_behind, sources_by_value
 from oarlock.transforms.differentiate.relations import relations
@@ -169,7 +169,8 @@ class Derivative:
         """Also flags the outputs that may depend on no input at all."""
         graph, stops = self._graph, self._stops(stage)
         sources, inputs = set(sources_of(graph)), {x for x in stops if stops[x] in stage.inputs}
-        plain = {i for i, passed in enumerate(graph.inputs) if not passed.minds_zeros}
+        # A parameter may get a hook later.
+        plain = {i for i, x in enumerate(graph.inputs) if not (x.minds_zeros or x.is_parameter)}
         is_masked = any(node.op is presence for node in graph.body.walk())
         for place in stage.outputs:
             output = self._values[place]

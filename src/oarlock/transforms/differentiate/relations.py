@@ -50,13 +50,6 @@ def relations(graph: Graph, taped: Sequence[int]) -> list[tuple[int, int]]:
     return [(j, i) for i in earlier for j in earlier[i]]
 
 
-def possible_twins(graph: Graph, values: Collection[Value]) -> dict[Value, set[Value]]:
-    """For each of the values that blocks give, the others that may be the same tensor."""
-    given = {x for x in values if x.node and is_control(x.node)}
-    state = _Search(graph.body, given).run(graph.body, {}) if len(given) > 1 else {}
-    return {x: (state[x].twins & given) - {x} for x in given if x in state}
-
-
 def has_used_items(graph: Graph, items: Value) -> bool:
     """Whether a gradient may reach an item of a list by another way than through the list."""
     nodes = list(graph.body.walk())

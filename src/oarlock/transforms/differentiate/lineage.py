@@ -1,4 +1,4 @@
-"""Makes a graph tell the age and the lineage of the tensors that its blocks hand on."""
+"""Makes a graph tell which of the tensors that its blocks hand on were computed from which."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -21,13 +21,15 @@ def with_lineage(graph: Graph, pairs: Sequence[tuple[int, int]]) -> Graph:
     return graph
 
 
-class Ages:
+class Lineage:
     """Adds numbers to the branches and loops of the graph, in place."""
 
     def __init__(self, graph: Graph) -> None:
         with Builder(graph) as builder, builder.inside(Block()) as start:
             self.signs = {sign: p.constant(sign, DType.INT64) for sign in (-1, 0, 1)}
         graph.body.nodes[:0] = start.nodes
+        self.graph = graph
+        self.homes: dict[Node, Block] = {}
         self.orders: dict[tuple[Value, Value], Value] = {}
         self.makers: dict[Value, Node | None] = {}
         self._visit(graph.body, None)
@@ -36,12 +38,13 @@ class Ages:
     def _visit(self, block: Block, owner: Node | None) -> None:
         self.makers |= dict.fromkeys(block.params, owner)
         for node in block.nodes:
+            self.homes[node] = block
             for inner in node.blocks:
                 self._visit(inner, node)
             self.makers |= dict.fromkeys(node.outputs, node)
 
     def order(self, a: Value, b: Value) -> Value:
-        """0 if they are one tensor on the path taken, 1 if `a` is the older, and otherwise -1."""
+        """On the path taken: 0 if they are one tensor, 1 if `b` comes from `a`, and else -1."""
         if a is b:
             return self.signs[0]
         last = max(a, b, key=self.times.__getitem__)
@@ -53,40 +56,6 @@ class Ages:
 
     def _of_later(self, a: Value, b: Value) -> Value:
         """The order, if `b` is an input or the result of an op, and comes after `a`."""
-        return self.signs[1]
-
-    def _add_output(self, node: Node, a: Value, b: Value) -> None:
-        for block in node.blocks:
-            found = self._of_sources(a, b, node.outputs, handed_on(node, block))
-            block.results.append(found)
-        self.orders[a, b] = Value(INTEGER, node)
-        node.outputs.append(self.orders[a, b])
-
-    def _add_param(self, node: Node, a: Value, b: Value) -> None:
-        (body,), param = node.blocks, Value(INTEGER)
-        self.orders[a, b], count = param, len(body.params)
-        node.inputs.append(self._of_sources(a, b, body.params, node.inputs))
-        body.params.append(param)
-        node.outputs.insert(count, Value(INTEGER, node))
-        body.results.insert(1 + count, param)  # For now, since what follows may come back here.
-        following = self._of_sources(a, b, body.params, handed_on(node, body))
-        body.results[1 + count] = following
-
-    def _of_sources(self, a: Value, b: Value, targets: list[Value], sources: list[Value]) -> Value:
-        source_of = dict(zip(targets, sources, strict=False))
-        return self.order(source_of.get(a, a), source_of.get(b, b))
-
-
-class Lineage(Ages):
-    """Its `order` is 1 only if a gradient of `b` reaches `a`, and else -1 for two tensors."""
-
-    def __init__(self, graph: Graph) -> None:
-        super().__init__(graph)
-        self.graph = graph
-        blocks = [graph.body, *(block for node in graph.body.walk() for block in node.blocks)]
-        self.homes = {node: block for block in blocks for node in block.nodes}
-
-    def _of_later(self, a: Value, b: Value) -> Value:
         if b.node is None:
             return self.signs[-1]
         if (a, b) not in self.orders:
@@ -110,3 +79,24 @@ class Lineage(Ages):
                 seen.update(fresh)
                 pending += fresh
         return ends
+
+    def _add_output(self, node: Node, a: Value, b: Value) -> None:
+        for block in node.blocks:
+            found = self._of_sources(a, b, node.outputs, handed_on(node, block))
+            block.results.append(found)
+        self.orders[a, b] = Value(INTEGER, node)
+        node.outputs.append(self.orders[a, b])
+
+    def _add_param(self, node: Node, a: Value, b: Value) -> None:
+        (body,), param = node.blocks, Value(INTEGER)
+        self.orders[a, b], count = param, len(body.params)
+        node.inputs.append(self._of_sources(a, b, body.params, node.inputs))
+        body.params.append(param)
+        node.outputs.insert(count, Value(INTEGER, node))
+        body.results.insert(1 + count, param)  # For now, since what follows may come back here.
+        following = self._of_sources(a, b, body.params, handed_on(node, body))
+        body.results[1 + count] = following
+
+    def _of_sources(self, a: Value, b: Value, targets: list[Value], sources: list[Value]) -> Value:
+        source_of = dict(zip(targets, sources, strict=False))
+        return self.order(source_of.get(a, a), source_of.get(b, b))
