@@ -51,6 +51,7 @@ class SpecTrace:
     weights: list[Weight]  # Every other tensor that the graph reads.
     structure: Any  # Of the result. See `capture.whole`.
     changed: list[Any]  # The tensors whose new contents are the last results of the graph.
+    writes: dict[Value, Value]  # The new contents of the inputs that are written to.
 
     @property
     def outputs(self) -> dict[str, Value]:
@@ -165,6 +166,9 @@ def _most_telling(failures: list[_Failure]) -> Exception:
 def _described(traced: WholeTrace, given: list[Any], declared: list[InputSpec]) -> SpecTrace:
     graph = traced.graph
     values = dict(zip(map(id, traced.tensors), graph.body.params, strict=True))
+    results = graph.body.results[len(graph.body.results) - len(traced.changed) :]
+    contents = dict(zip(map(id, traced.changed), results, strict=True))
+    writes = {values[id(x)]: contents[id(x)] for x in given if id(x) in contents}
     inputs = []
     for position, (tensor, own) in enumerate(zip(given, declared, strict=True)):
         if id(tensor) not in values:  # Inside a list or a dict, and never read.
@@ -173,7 +177,7 @@ def _described(traced: WholeTrace, given: list[Any], declared: list[InputSpec]) 
         plain = value.name if value.name and value.name.isidentifier() else f"input_{position}"
         inputs.append(NamedInput(own.name or plain, value))
     weights = [Weight(x, values[id(x)]) for x in traced.tensors if id(x) in values]
-    return SpecTrace(graph, inputs, weights, traced.structure, traced.changed)
+    return SpecTrace(graph, inputs, weights, traced.structure, traced.changed, writes)
 
 
 def _type_of(spec: InputSpec) -> TensorType:

@@ -1,7 +1,6 @@
 """Traces a call as one graph from its tensors to its result, for saving and for inspection."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +8,7 @@ from paddle.distributed.fleet.meta_parallel import RNGStatesTracker
 
 from oarlock.capture.breaks import Break, ConversionError
 from oarlock.capture.control import arm_sizes
+from oarlock.capture.kept_state import KeptState
 from oarlock.capture.rules.table import FOLLOW, rule
 from oarlock.capture.segments import ENTRY, Segment, attempts
 from oarlock.capture.state import dicts, kinds, layout, lists, numbers, tensors
@@ -37,26 +37,43 @@ class WholeTrace:
 
 
 def trace_whole(function: Any, args: tuple[Any, ...], kwargs: Any, request: Request) -> WholeTrace:
-    """Raises ConversionError at a break. Effects on all but its tensors are left out."""
+    """Raises ConversionError at a break. Effects on all but its tensors are left out.
+
+    A model that is being saved is refused if those would change what a later call computes.
+    """
     raising_kernels: set[str] = set()
 
-    def attempt(ctx: Context, witness: Witness | None = None) -> WholeTrace:
-        ctx.builder.witness = witness
+    def traced_call(ctx: Context, results: list[Value]) -> Any:
         ending = Segment(ctx, ENTRY, (function, args, kwargs, None, None)).explore()
         if ending.stop:
             raising_kernels.update(ctx.lessons.raising_kernels)
             raise ConversionError(ending.stop)
+        return _structure(ctx, ending.result, results)
+
+    def attempt(ctx: Context, witness: Witness | None = None) -> WholeTrace:
+        ctx.builder.witness = witness
         results: list[Value] = []
-        if request.least_size == 0:
-            arm_sizes.annotate(ctx)
-        structure = _structure(ctx, ending.result, results)
+        structure = traced_call(ctx, results)
         if len(ctx.input_tensors) != len(ctx.graph.inputs):
             reason = "the graph depends on a number that Python computes anew for each call"
             raise ConversionError(Break("varying-value", reason, None))
-        changes = list(_changes(ctx))
+        is_saved, state = request.least_size == 0, KeptState(ctx, (args, kwargs))
+        changes = list(state.changes().values())
         ctx.graph.body.results = results + [value for _, value in changes]
         reals = [real for real, _ in ctx.input_tensors.values()]
-        return WholeTrace(remove_dead_code(ctx.graph), reals, structure, [x for x, _ in changes])
+        if is_saved:
+            arm_sizes.annotate(ctx)
+        graph, premises = remove_dead_code(ctx.graph), ctx.builder.premises
+
+        def again() -> list[Value]:
+            later: list[Value] = []
+            traced_call(ctx, later)
+            return later
+
+        if is_saved:
+            state.check(results, again)
+            ctx.builder.assume(premises)
+        return WholeTrace(graph, reals, structure, [real for real, _ in changes])
 
     try:
         return attempts(request, attempt)
@@ -87,20 +104,6 @@ class _Divisible:
 def _named_generator(ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
     """A saved model draws from the generator of whatever runs it."""
     return tail(contextlib.nullcontext) if ctx.request.sizes_are_free else FOLLOW
-
-
-def _changes(ctx: Context) -> Iterator[tuple[Any, Value]]:
-    """Each input that is written to, or that another tensor replaces as an attribute."""
-    replacements = {
-        id(dict.get(entry.value, key)): new
-        for entry in ctx.heap.journalled.values()
-        for key, new in (entry.written or {}).items()
-        if type(key) is str and type(new) is SymbolicTensor
-    }
-    for real, own in ctx.input_tensors.values():
-        new = replacements.get(id(real), own)
-        if new is not own or own.storage in ctx.written_inputs:
-            yield real, tensors.operand_of(new).value
 
 
 def _structure(ctx: Context, value: Any, results: list[Value], depth: int = 0) -> Any:

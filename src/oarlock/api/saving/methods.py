@@ -110,18 +110,26 @@ def trace_method(
     program = function._trace(as_specs(input_spec), keywords, with_hook, for_saving=True)
     outputs = _chosen_outputs(program, output_spec)
     params = program.graph.body.params
-    graph, states = _with_results(program, outputs, is_alone)
+    kept = pruned_to if kept_inputs is None else kept_inputs
     weights = {names.of(tensor): (params.index(value), tensor) for tensor, value in program.weights}
     taken, inputs = set(weights), {}
     for name, value in _in_paddles_order(program.inputs, [input_spec, keywords]):
         inputs[_unused(name, taken)] = params.index(value)
-    if (kept := pruned_to if kept_inputs is None else kept_inputs) is not None:
+    written = {
+        name: program.writes[params[position]]
+        for name, position in inputs.items()
+        if params[position] in program.writes and (kept is None or name in kept)
+    }
+    graph, states = _with_results(program, outputs, list(written.values()), is_alone)
+    if kept is not None:
         inputs = _pruned(inputs, kept, graph)
     labels = [f"fetch_name_{position}" for position in range(len(outputs))]
     if loaded is not None and not with_hook:
         labels = [layer._output_spec(loaded)[position].name for position in outputs]
     labels = [_unused(label, taken) for label in labels]
-    return Traced(graph, inputs, weights, labels, [names.of(tensor) for tensor in states])
+    return Traced(
+        graph, inputs, weights, labels, [names.of(tensor) for tensor in states], list(written)
+    )
 
 
 def _pruned(inputs: dict[str, int], kept: Sequence[str], graph: Graph) -> dict[str, int]:
@@ -134,9 +142,12 @@ def _pruned(inputs: dict[str, int], kept: Sequence[str], graph: Graph) -> dict[s
 
 
 def _with_results(
-    program: SpecTrace, outputs: list[int], is_alone: bool
+    program: SpecTrace, outputs: list[int], written: list[Value], is_alone: bool
 ) -> tuple[Graph, list[Any]]:
-    """The graph of these outputs, and of the weights that it changes and a later call reads."""
+    """The graph of these outputs, and of the weights that it changes and a later call reads.
+
+    The new contents of the inputs that are `written` come last.
+    """
     source = program.graph
     params = {id(tensor): value for tensor, value in program.weights}
     changes = list(zip(program.changed, source.body.results[len(program.outputs) :], strict=True))
@@ -144,7 +155,7 @@ def _with_results(
     states: list[tuple[Any, Value]] = [] if is_alone else changes
     while True:
         results = [source.body.results[i] for i in outputs] + [value for _, value in states]
-        body = dataclasses.replace(source.body, results=results)
+        body = dataclasses.replace(source.body, results=results + written)
         graph = remove_dead_code(dataclasses.replace(source, body=body))
         twins = dict(zip(source.body.params, graph.body.params, strict=True))
         read = [(x, v) for x, v in changes if is_used(twins[params[id(x)]], graph)]

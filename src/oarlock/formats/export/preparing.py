@@ -1,7 +1,7 @@
 """From a captured graph to one that holds only what a format can express."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from oarlock.formats.errors import not_exportable
@@ -24,6 +24,7 @@ class Traced:
     weights: dict[str, tuple[int, Any]]  # The same, with the tensors.
     outputs: list[str]
     states: list[str]  # The weights whose new contents follow the outputs among the results.
+    written: list[str]  # The inputs whose new contents follow those.
 
     def size_names(self) -> dict[sizes.Symbol, tuple[str, int]]:
         """The input and axis that each free size comes from."""
@@ -35,9 +36,13 @@ class Traced:
         return found
 
 
-def prepared(traced: Traced, has_form: Callable[[Node], bool]) -> Graph:
-    """Calls for which `has_form` is false give way to their formulas, where they have any."""
-    spelled = remove_dead_code(Spelling(without_autograd(traced.graph)).run())
+def prepared(traced: Traced, has_form: Callable[[Node], bool], can_write: bool = False) -> Graph:
+    """Calls for which `has_form` is false give way to their formulas, where they have any.
+
+    Unless the format `can_write` to an input, the new contents of inputs are no results.
+    """
+    source = traced.graph if can_write else _without_writes(traced)
+    spelled = remove_dead_code(Spelling(without_autograd(source)).run())
     graph = simplify(lower(spelled, keep=lambda node: has_form(node) or _is_native_only(node)))
     required: list[tuple[Condition, Any]] = [(condition, None) for condition in graph.conditions]
     required += [(n.attrs["condition"], n.location) for n in graph.body.nodes if n.op is p.require]
@@ -48,6 +53,18 @@ def prepared(traced: Traced, has_form: Callable[[Node], bool]) -> Graph:
             raise not_exportable(f"axis {axis} of `{name}` is free, but an op fixes it", location)
     _drop_idle_conditions(graph)
     return graph
+
+
+def _without_writes(traced: Traced) -> Graph:
+    """The caller must be able to get from an output what it would have found in its argument."""
+    body, count = traced.graph.body, len(traced.outputs) + len(traced.states)
+    for name, contents in zip(traced.written, body.results[count:], strict=True):
+        if contents not in body.results[: len(traced.outputs)]:
+            reason = (
+                f"the argument `{name}` is written to, which the format cannot do. Return it too"
+            )
+            raise not_exportable(reason, contents.node.location if contents.node else None)
+    return replace(traced.graph, body=replace(body, results=body.results[:count]))
 
 
 def _is_native_only(node: Node) -> bool:

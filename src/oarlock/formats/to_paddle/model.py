@@ -17,12 +17,12 @@ def to_paddle(traced: Traced, label: str, prunes: bool = True) -> tuple[Program,
 
     Unless it `prunes`, it keeps the weights that the code read and the outputs do not need.
     """
-    graph = prepared(traced, has_form)
+    graph = prepared(traced, has_form, can_write=True)
     writer = Writer(traced, label, shared_lists(graph.body))
     program, params = Program(), graph.body.params
     for name, position in traced.inputs.items():
         var = program.inputs[name] = var_of(params[position].type)
-        var.stop_gradient = not var.dtype.is_float
+        var.stop_gradient = not var.dtype.is_float or name in traced.written
         writer.define(params[position], var)
     weights = {}
     for name, (position, tensor) in traced.weights.items():
@@ -33,8 +33,8 @@ def to_paddle(traced: Traced, label: str, prunes: bool = True) -> tuple[Program,
             var = writer.copy(var)
         writer.define(params[position], var)
     results = writer.owned(writer.body(graph))
-    for name in reversed(traced.states):
-        state = weights[name][0]
+    targets = [weights[name][0] for name in traced.states]
+    for state in reversed([*targets, *(program.inputs[name] for name in traced.written)]):
         writer.add("assign_out_", [results.pop(), state], [Var(state.dtype, state.shape)])
     program.outputs = list(zip(traced.outputs, results, strict=True))
     needed = {*results, *(var for var, _ in weights.values() if not prunes)}

@@ -11,7 +11,17 @@ from oarlock.formats.export.emitter import FLAG, INT, Emitter
 from oarlock.formats.export.preparing import Traced
 from oarlock.formats.files.program import Operation, Var
 from oarlock.formats.to_paddle.widening import dtype_for
-from oarlock.graph import MOST_AXES, DType, ListType, Node, Polynomial, TensorType, Type, Value
+from oarlock.graph import (
+    MOST_AXES,
+    DType,
+    ListType,
+    Node,
+    Polynomial,
+    Size,
+    TensorType,
+    Type,
+    Value,
+)
 from oarlock.host import eager
 from oarlock.host.signatures import Parameter, Signature, signature_of
 from oarlock.ops import primitives as p
@@ -51,6 +61,12 @@ def var_of(type: Type) -> Var:
     if isinstance(type, ListType):  # Paddle wants one type for a list wherever it goes.
         return Var(dtype_for("array_write", type.dtype), (-1,) * len(type.shape), "array")
     return Var(type.dtype, tuple(size if isinstance(size, int) else -1 for size in type.shape))
+
+
+def padded_var(var: Var, axes: list[int]) -> Var:
+    shape = (n + 1 if axis in axes and n >= 0 else n for axis, n in enumerate(var.shape))
+    wide = DType.INT32 if var.dtype is DType.BOOL else var.dtype.widened
+    return Var(wide if axes else var.dtype, tuple(shape), var.kind)
 
 
 class OpWriter(Emitter[Var]):
@@ -103,6 +119,24 @@ class OpWriter(Emitter[Var]):
 
     def cast(self, var: Var, dtype: DType) -> Var:
         return var if var.dtype is dtype else self.op("cast", Var(dtype, var.shape), var, dtype)
+
+    def padded(self, var: Var, axes: list[int]) -> Var:
+        """With one more element on each of these axes, and perhaps in a wider dtype."""
+        if not axes:
+            return var
+        widths = [n for axis in range(len(var.shape)) for n in (0, int(axis in axes))]
+        result = padded_var(var, axes)
+        return self.op("pad", result, self.cast(var, result.dtype), widths, 0)
+
+    def cropped(self, var: Var, axes: list[int], like: Var, ends: Sequence[Size] = ()) -> Var:
+        """Undoes `padded`, unless other `ends` are given."""
+        if not axes:
+            return var
+        count, result = len(axes), Var(var.dtype, like.shape)
+        self.op(
+            "slice", result, var, axes, [0] * count, list(ends or [-1] * count), [1] * count, []
+        )
+        return self.cast(result, like.dtype)
 
     def apply(
         self, signature: Signature, arguments: dict[str, Any], outputs: list[Var]

@@ -9,7 +9,7 @@ from oarlock.formats.export.emitter import INT
 from oarlock.formats.export.shapes import added_axes, reshape_request, reversed_axes, window
 from oarlock.formats.files.program import Var
 from oarlock.formats.to_paddle.ops import Detached, OpWriter, is_exact, var_of
-from oarlock.graph import DType, ListType, Node
+from oarlock.graph import DType, ListType, Node, sizes
 from oarlock.ops import primitives as p
 
 
@@ -58,7 +58,17 @@ def _update_slice(w: OpWriter, node: Node, x: Var, part: Var) -> Var:
         part = w.op("flip", node.inputs[1].type, part, reversed_axes(node))
     if not axes:
         return part
-    type = node.output.type
+    type, source = node.output.type, node.inputs[1]
+    while source.node and source.node.op in (p.broadcast, p.reshape):
+        source = source.node.inputs[0]
+    # The op takes an empty window, but only with a value that has elements to spread over it.
+    shape = node.inputs[1].shape
+    if all(size == 1 for size in source.shape):
+        part = w.op("reshape", Var(x.dtype, (1,)), w.handles[source], [1])
+    elif hollow := [axis for axis in axes if sizes.bounds(shape[axis])[0] < 1]:
+        lengths = [sizes.maximum(shape[axis], 1) for axis in hollow]
+        like = Var(part.dtype, tuple(-1 if i in hollow else n for i, n in enumerate(part.shape)))
+        part = w.cropped(w.padded(part, hollow), hollow, like, lengths)
     return w.op("set_value_with_tensor", type, x, part, starts, ends, steps, axes, [], [])
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from oarlock.formats.export.binding import Bound, bound
 from oarlock.formats.files.program import Region, Var
-from oarlock.formats.to_paddle.ops import OpWriter, var_of
+from oarlock.formats.to_paddle.ops import OpWriter, padded_var, var_of
 from oarlock.formats.to_paddle.primitives import PRIMITIVES
 from oarlock.graph import MOST_AXES, Block, DType, Node, Polynomial, TensorType, Type, Value, sizes
 from oarlock.ops import primitives as p
@@ -80,33 +80,17 @@ class Writer(OpWriter):
         return found
 
     def branch(self, node: Node) -> list[Var]:
+        """Paddle Inference keeps an old result if the new one is empty, so those are padded."""
         regions, axes = [], [_axes_to_pad(value.type) for value in node.outputs]
         for block in node.blocks:
             with self.region() as region:
                 region.results = self.owned(list(map(self.padded, self.block(block), axes)))
             regions.append(region)
-        outputs = [
-            _padded_var(var_of(x.type), at) for x, at in zip(node.outputs, axes, strict=True)
-        ]
+        outputs = [padded_var(var_of(x.type), at) for x, at in zip(node.outputs, axes, strict=True)]
         self.add("if", [self.handles[node.inputs[0]]], outputs).regions = regions
         for output, *results in zip(outputs, *(x.results for x in regions), strict=True):
             output.stop_gradient = all(result.stop_gradient for result in results)
         return list(map(self.cropped, outputs, axes, (var_of(x.type) for x in node.outputs)))
-
-    def padded(self, var: Var, axes: list[int]) -> Var:
-        """Paddle Inference leaves a block's result as it last was if the new one is empty."""
-        if not axes:
-            return var
-        widths = [n for axis in range(len(var.shape)) for n in (0, int(axis in axes))]
-        result = _padded_var(var, axes)
-        return self.op("pad", result, self.cast(var, result.dtype), widths, 0)
-
-    def cropped(self, var: Var, axes: list[int], like: Var) -> Var:
-        if not axes:
-            return var
-        count, result = len(axes), Var(var.dtype, like.shape)
-        self.op("slice", result, var, axes, [0] * count, [-1] * count, [1] * count, [])
-        return self.cast(result, like.dtype)
 
     def loop(self, node: Node) -> list[Var]:
         """Paddle's loop tests first, and carries all its results."""
@@ -173,12 +157,6 @@ def _axes_to_pad(type: Type) -> list[int]:
     if not isinstance(type, TensorType) or len(type.shape) > _MOST_PADDED_AXES:
         return []
     return [axis for axis, size in enumerate(type.shape) if sizes.bounds(size)[0] < 1]
-
-
-def _padded_var(var: Var, axes: list[int]) -> Var:
-    shape = (n + 1 if axis in axes and n >= 0 else n for axis, n in enumerate(var.shape))
-    wide = DType.INT32 if var.dtype is DType.BOOL else var.dtype.widened
-    return Var(wide if axes else var.dtype, tuple(shape), var.kind)
 
 
 def _tested_first(body: Block) -> tuple[list[Node], Node, list[Node]] | None:
