@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from oarlock.graph import Block, Graph, Node, Symbol, Value, sizes
 from oarlock.ops import primitives as p
-from oarlock.transforms.failures import can_raise, with_failures_ordered
+from oarlock.transforms.failures import can_raise, is_tried, with_failures_ordered
 from oarlock.transforms.queries import is_control
 from oarlock.transforms.rewriting import Rewriter
 
@@ -15,10 +15,12 @@ _Item: TypeAlias = Node | Value | Symbol
 def remove_dead_code(graph: Graph, keeps_failures: bool = False) -> Graph:
     """Also drops the unused results of branches and loops. The graph keeps all its parameters.
 
-    With `keeps_failures`, it still fails wherever an unused op would have.
+    With `keeps_failures`, it still fails wherever an unused op would have. Otherwise only an op
+    under a `try` counts.
     """
     live = _Liveness(graph).live
-    if keeps_failures and (raising := {x for x in _unused(graph.body, live) if can_raise(x)}):
+    unused = (x for x in _unused(graph.body, live) if keeps_failures or is_tried(x))
+    if raising := set(filter(can_raise, unused)):
         graph = with_failures_ordered(graph, raising)
         live = _Liveness(graph).live
     return _Sweep(graph, live).run()

@@ -37,6 +37,21 @@ def can_raise(node: Node, given: Collection[Value] = ()) -> bool:
     return is_division and may_fail(node) and _is_unchecked(node.inputs, given)
 
 
+def mark_as_tried(node: Node) -> None:
+    """Has even a saved model keep the failure of this call. It raises, for want of a handler."""
+    if node.op is call and not call.is_ordered(node):
+        node.attrs["is_tried"] = True
+
+
+def is_tried(node: Node) -> bool:
+    return "is_tried" in node.attrs
+
+
+def calls_made_to_raise(graph: Graph) -> list[Node]:
+    """The host calls under a `try` that stay in the graph only for their exceptions."""
+    return [node for node in graph.body.walk() if is_tried(node) and call.is_ordered(node)]
+
+
 def with_failures_ordered(graph: Graph, nodes: Collection[Node]) -> Graph:
     """The graph with an ordered node that fails wherever one of these would."""
     return _Ordering(graph, nodes).run()

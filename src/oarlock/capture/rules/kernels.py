@@ -3,6 +3,8 @@
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported, will_raise
+from oarlock.capture.interpreter.frames import Frame
+from oarlock.capture.interpreter.instructions import copy
 from oarlock.capture.polyfills import tensors as tensor_polyfills
 from oarlock.capture.rules.table import rule
 from oarlock.capture.state import growing, lists, numbers, tensors
@@ -14,6 +16,7 @@ from oarlock.host.kernels import Kernel
 from oarlock.ops import primitives as p
 from oarlock.ops.operands import Operand
 from oarlock.ops.traits import traits_of
+from oarlock.transforms.failures import mark_as_tried
 
 
 def call(ctx: Context, kernel: Kernel, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -23,7 +26,25 @@ def call(ctx: Context, kernel: Kernel, function: Any, args: Any, kwargs: dict[st
         return Tail(tensor_polyfills.unbind, (args[0], axis), {})
     if ctx.request.checks_indices and (check := traits_of(kernel.name).check):
         return Tail(checked_call, (check, function, *args), kwargs)
-    return tensors.call_kernel(ctx, kernel, *args, **kwargs)
+    nodes = ctx.builder.block.nodes
+    start = len(nodes)
+    result = tensors.call_kernel(ctx, kernel, *args, **kwargs)
+    if ctx.request.sizes_are_free and any(map(_is_in_try, ctx.frames)):
+        for node in nodes[start:]:
+            mark_as_tried(node)
+    return result
+
+
+def _is_in_try(frame: Frame) -> bool:
+    """Of the user's. The handler of a `with` starts by calling `__exit__`."""
+    instructions = frame.routine.instructions
+    handler = None if frame.routine.is_library else frame.handler
+    while handler is not None:
+        first = instructions[handler.target]
+        if first.op == "enter_handler" and instructions[handler.target + 1][:2] != copy(4):
+            return True
+        handler = first.handler
+    return False
 
 
 def checked_call(check: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
