@@ -275,7 +275,7 @@ class Segment:
         ctx.graph.body.results = rebuilder.results
         lines = self._lines(rebuilder.lines, len(rebuilder.results), result, rebuilder.has_vigil)
         return Trace(
-            remove_dead_code(ctx.graph),
+            remove_dead_code(ctx.graph, keeps_failures=True),
             ctx.guards,
             self.parameters,
             lines,
