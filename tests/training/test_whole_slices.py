@@ -1,5 +1,7 @@
 """A slice of everything shares the state of autograd with its base."""
 
+from functools import partial
+
 import paddle
 import pytest
 
@@ -66,6 +68,23 @@ def watched(run):
 def test_a_hook_sees_all_the_gradient_of_the_base(function, backend):
     compiled = oarlock.to_static(function, backend=backend)
     assert watched(compiled) == watched(function)
+    report = report_of(compiled._engine)
+    assert (len(report.graphs), report.breaks) == (1, [])
+
+
+@pytest.mark.parametrize("backend", ["native", "paddle"])
+@pytest.mark.parametrize("makes_the_leaf", [False, True])
+def test_a_bound_from_data_may_take_everything(makes_the_leaf, backend):
+    def function(x, stop):
+        if makes_the_leaf:
+            x = x.detach() * 2
+            x.stop_gradient = False
+        part = x[:stop]
+        return part, part * 2
+
+    compiled = oarlock.to_static(function, backend=backend)
+    for stop in map(paddle.to_tensor, (1, 2)):
+        assert watched(partial(compiled, stop=stop)) == watched(partial(function, stop=stop))
     report = report_of(compiled._engine)
     assert (len(report.graphs), report.breaks) == (1, [])
 

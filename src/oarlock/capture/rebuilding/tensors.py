@@ -13,7 +13,13 @@ from oarlock.capture.rebuilding.script import Script
 from oarlock.capture.rebuilding.standing import Standing
 from oarlock.capture.state import kinds, numbers, tensors
 from oarlock.capture.state.context import Restart
-from oarlock.capture.state.provenance import as_integers, as_vector, is_scalar, view_taker
+from oarlock.capture.state.provenance import (
+    as_integers,
+    as_vector,
+    is_plain_slice,
+    is_scalar,
+    view_taker,
+)
 from oarlock.capture.state.values import (
     Provenance,
     Spread,
@@ -76,6 +82,10 @@ class TensorMaker:
         if storage.links and storage in self._aliased and tensor in self._restored:
             return self._restored[tensor]
         is_alone = self._users[storage] <= 1 and not (storage.origin or storage in self._aliased)
+        # At some sizes it may take everything, and then it shares the state of autograd.
+        is_slice = bool(tensor.views) and all(map(is_plain_slice, tensor.views))
+        if is_slice and storage.contents.value in self.ctx.leaf_sites:
+            is_alone = False
         if is_alone and (operand.strides is None or not tensor.views):
             return self.output(operand)
         parent = self._parent(tensor)
@@ -86,11 +96,13 @@ class TensorMaker:
         if is_used and is_alone:
             return self.output(operand)
         # Whoever gets it can see that it is a view, so it has to be one.
-        name = self.script.name(parent or storage)
+        name = base = self.script.name(parent or storage)
         for view in views:
             name = self._view(view, name, not (operand.stop_gradient or is_used))
         if is_used:
-            return self.script.call(tape.on_memory_of, name, self.output(operand))
+            name = self.script.call(tape.on_memory_of, name, self.output(operand))
+            if all(map(is_plain_slice, views)):
+                return self.script.call(_whole_or, base, name)
         if operand.stop_gradient and tensor.is_cut:
             name = f"{name}.detach()"
         return name
@@ -178,6 +190,10 @@ def _in_grad_mode(function: Callable[..., Any], is_taped: bool) -> Callable[...,
             return function(*given)
 
     return call
+
+
+def _whole_or(base: Any, part: Any) -> Any:
+    return base[...] if part.shape == base.shape else part
 
 
 def _columns(spread: Spread) -> list[Spread]:
