@@ -168,3 +168,20 @@ def test_an_empty_leaf_gets_its_gradient(backend):
         z.sum().backward()
         assert z.is_leaf and z.grad.shape == [3, 0]
     assert len(report(compiled).graphs) == 1 and not report(compiled).breaks
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+def test_a_leaf_that_is_stopped_after_its_use_gets_its_gradient(is_used):
+    def f(x):
+        z = own(x)
+        loss = ((z if is_used else x) * x).sum()
+        z.stop_gradient = True
+        return z, loss
+
+    def story(run):
+        z, loss = run(leaf(3))
+        loss.backward()
+        return z.stop_gradient, z.grad
+
+    same(story(compiled := oarlock.to_static(f)), story(f))
+    assert bool(report(compiled).breaks) == is_used

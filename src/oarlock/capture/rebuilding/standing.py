@@ -44,6 +44,10 @@ class Standing:
             return None
         return host.as_gradient if any(made_by(x, leaf) for x in origins) else host.as_computed
 
+    def note_stopped(self, value: Value) -> None:
+        """A leaf that is handed out with `stop_gradient` set still gets its earlier uses' grad."""
+        self._remade |= self.ctx.leaf_sites.keys() & {before_writes(value)}
+
     def refuse_leaves(self, items: Value) -> None:
         """The items of a list that grew are handed out as the rows of one tensor."""
         sites = self.ctx.leaf_sites

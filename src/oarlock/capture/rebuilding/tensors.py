@@ -79,6 +79,8 @@ class TensorMaker:
 
     def tensor(self, tensor: SymbolicTensor) -> str:
         storage, operand = tensor.storage, tensors.operand_of(tensor)
+        if tensor.is_cut and tensor in self.ctx.leaves:
+            self.standing.note_stopped(storage.contents.value)
         if storage.links and storage in self._aliased and tensor in self._restored:
             return self._restored[tensor]
         is_alone = self._users[storage] <= 1 and not (storage.origin or storage in self._aliased)
