@@ -1,11 +1,12 @@
 """What leaves a branch or a loop on a tensor has eager's memory, strides and identity."""
 
 import itertools
+import types
 
 import paddle
 import pytest
 from paddle.static import InputSpec
-from twins import described, ramp
+from twins import agrees, described, ramp
 
 import oarlock
 from oarlock.api.explaining.report import report_of
@@ -283,6 +284,52 @@ def test_stop_gradient_that_depends_on_the_path_is_left_to_eager():
 
     shares_as_eager(varies, graphs=None, breaks=["autograd-state"], backend="paddle")
     shares_as_eager(is_sure, backend="paddle")
+
+
+def with_a_constant_item(x, n, weight):
+    states = [x * 2]
+    for _ in range(n):
+        states.append(states[-1] * weight)
+    return states
+
+
+def from_a_leaf_on_one_path(x, n, weight):
+    leaf = x * 2
+    leaf.stop_gradient = False
+    return [leaf * 2 if n > 0 else x * 3]
+
+
+def descends(x, n, weight):
+    for _ in range(n):
+        x = x.detach()
+        x.stop_gradient = False
+        x = x - 0.1 * paddle.grad((x * x).sum(), x)[0]
+    return [x]
+
+
+@pytest.mark.parametrize(
+    ("function", "breaks"),
+    [(with_a_constant_item, []), (descends, []), (from_a_leaf_on_one_path, ["autograd-state"])],
+)
+def test_a_result_is_on_the_tape_where_it_is_in_eager(function, breaks):
+    compiled, weight = oarlock.to_static(function), paddle.create_parameter([3], "float32")
+    for n in map(paddle.to_tensor, (0, 2)):
+        ours, theirs = (
+            [x.stop_gradient for x in f(ramp(3), n, weight)] for f in (compiled, function)
+        )
+        assert ours == theirs
+    assert [cause.name for cause in report_of(compiled._engine).breaks] == breaks
+
+
+def test_attributes_that_the_arms_first_set_in_different_orders_are_a_break():
+    def function(owner, n):
+        if n > 0:
+            owner.first, owner.second = 1, 2
+        else:
+            owner.second, owner.first = 3, 4
+
+    calls = [(types.SimpleNamespace(), paddle.to_tensor(n)) for n in (0, 1)]
+    agrees(function, *calls, graphs=None, breaks=["paths-disagree"], backend="paddle")
 
 
 def test_a_graph_of_which_nobody_can_tell_has_no_more_results():

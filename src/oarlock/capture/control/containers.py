@@ -107,6 +107,7 @@ def _merge_tails(merger: Merger, tails: list[list[Any] | None]) -> Spread:
     flags: dict[str, Any] = {
         "stop_gradient": all(x.stop_gradient for x in packed.values()),
         "may_be_strided": any(x.may_be_strided for x in packed.values()),
+        "may_stop_gradient": any(x.may_stop_gradient for x in packed.values()),
         "may_repeat": any(x.may_repeat for x in packed.values()),
     }
     seam.is_widened |= any(getattr(first, name) != flag for name, flag in flags.items())
@@ -176,11 +177,10 @@ def _merge_dict_writes(merger: Merger, entry: Outside) -> None:
         for gone, own in zip(removed, written, strict=True)
     ]
 
-    if id(entry.value) not in merger.ctx.heap.namespaces:
-        merged = {key: None for table in tables for key in table or ()}
-        for gone, own in zip(removed, written, strict=True):
-            if own and not _keeps_order(merger.ctx, entry, gone, own, everywhere, merged):
-                raise merger.disagreement(_OTHER_ORDER)
+    merged = {key: None for table in tables for key in table or ()}
+    for gone, own in zip(removed, written, strict=True):
+        if own and not _keeps_order(merger.ctx, entry, gone, own, everywhere, merged):
+            raise merger.disagreement(_OTHER_ORDER)
 
     def original(key: Any) -> Any:
         return ABSENT if key in everywhere else dicts.original_item(merger.ctx, entry, key)
