@@ -91,7 +91,7 @@ RULES.update(
 
 @rule("pow", "elementwise_pow")
 def power(w: NodeWriter, node: Node, x: Value, y: Any) -> str:
-    only_if(x.dtype is node.output.dtype and getattr(y, "dtype", x.dtype) is x.dtype)
+    only_if(x.dtype is node.output.dtype and (not isinstance(y, Value) or y.dtype is x.dtype))
     exponent = y if isinstance(y, Value) else w.number(y, x.dtype)
     if not x.dtype.is_integer:
         return w.op("Pow", x, exponent)
@@ -181,25 +181,20 @@ def mean(w: NodeWriter, node: Node, x: Value, axis: Any, keepdim: bool) -> str:
     fixed(axis)
     only_if(x.rank > 0 and x.dtype.is_float)
     axes = [at % x.rank for at in leaves(axis) or range(x.rank)]
-    result, count = (
-        w.reduce("ReduceMean", x, axes, keepdim),
-        sizes.product(x.shape[at] for at in axes),
-    )
+    result = w.reduce("ReduceMean", x, axes, keepdim)
+    count = sizes.product(x.shape[at] for at in axes)
+    if not may_be_empty(count):
+        return result
     # The mean of nothing is NaN, and ONNX Runtime's is 0.
-    return (
-        w.op("Div", result, w.number(sizes.minimum(count, 1), x.dtype))
-        if may_be_empty(count)
-        else result
-    )
+    return w.op("Div", result, w.number(sizes.minimum(count, 1), x.dtype))
 
 
 @rule("layer_norm")
 def layer_norm(w: NodeWriter, node: Node, x: Value, *arguments: Any) -> str:
     scale, bias, epsilon, axis = arguments
     w.since(17)
-    only_if(
-        x.dtype is not DType.FLOAT64 and not may_be_empty(*x.shape[axis:])
-    )  # It sums in float32.
+    # `LayerNormalization` sums in float32, and needs an element.
+    only_if(x.dtype is not DType.FLOAT64 and not may_be_empty(*x.shape[axis:]))
     shape = w.integers(x.shape[axis:])
     operands = [w.op("Expand", w.number(1, x.dtype), shape) if scale is None else scale]
     operands += [] if bias is None else [bias]
@@ -291,7 +286,7 @@ def cumsum(w: NodeWriter, node: Node, x: Value, axis: Any, *options: bool) -> st
 @rule("unique")
 def unique(w: NodeWriter, node: Node, x: Value, *options: Any) -> list[str]:
     *_, axis, dtype = options
-    if x.dtype.is_float:  # One would make ONNX Runtime lose other elements.
+    if x.dtype.is_float:  # A NaN would make ONNX Runtime lose other elements.
         w.check_none(w.op("IsNaN", x), "the model needs a tensor without NaN for `unique`")
     wide = x.dtype if x.dtype.is_float else DType.INT64
     table = w.cast(x, wide)
@@ -362,55 +357,3 @@ def randint(w: NodeWriter, node: Node, low: int, high: int, shape: Any, *_: Any)
 def gaussian(w: NodeWriter, node: Node, shape: Any, *options: Any) -> str:
     mean, deviation, seed, *_ = options
     return _random(w, node, "RandomNormalLike", shape, seed, mean=mean, scale=deviation)
-
-
-# ONNX's op for each kind of cell, and where its gates stand among Paddle's.
-_CELLS: dict[str, tuple[str, list[int]]] = {
-    "LSTM": ("LSTM", [0, 3, 1, 2]),
-    "GRU": ("GRU", [1, 0, 2]),
-    "RNN_TANH": ("RNN", [0]),
-    "RNN_RELU": ("RNN", [0]),
-}
-
-
-@rule("rnn")
-def rnn(w: NodeWriter, node: Node, x: Value, states: Any, weights: Any, *options: Any) -> Any:
-    lengths, _, rate, is_bidirectional, _, hidden, layers, mode, _, is_test = options
-    ways, (kind, gates) = 1 + is_bidirectional, _CELLS[mode]
-    only_if((is_test or rate == 0) and len(weights) == 4 * ways * layers)
-    only_if(x.dtype is not DType.FLOAT64)  # ONNX Runtime lacks it.
-    rows = np.arange(len(gates) * hidden).reshape(-1, hidden)[gates].ravel()
-    attributes = {
-        "hidden_size": hidden,
-        "direction": "bidirectional" if is_bidirectional else "forward",
-        "linear_before_reset": 1 if kind == "GRU" else None,
-        "activations": ["Relu"] * ways if mode == "RNN_RELU" else None,
-    }
-
-    def stacked(first: int) -> str:
-        """A layer has two matrices for each direction. All the biases come last, likewise."""
-        parts = (w.op("Gather", weights[first + 2 * way], rows) for way in range(ways))
-        return w.op("Concat", *(w.unsqueeze(part, 0) for part in parts), axis=0)
-
-    steps, batch, _ = x.shape
-    y, finals, counts = w.nonempty(x, (steps, batch, 1)), [], None
-    firsts = [w.nonempty(state, (1, batch, 1)) for state in states]
-    if lengths is not None:
-        limits = w.number(0, DType.INT32), w.number(steps, DType.INT32)
-        counts = w.op("Clip", w.cast(lengths, DType.INT32), *limits)
-    padded_counts = counts and w.nonempty(counts, (batch,))
-    for layer in range(layers):
-        at, biases_at = 2 * ways * layer, 2 * ways * (layers + layer)
-        biases = w.op("Concat", stacked(biases_at), stacked(biases_at + 1), axis=1)
-        starts = [w.slice(state, [0], [ways * layer], [ways * (layer + 1)]) for state in firsts]
-        operands = y, stacked(at), stacked(at + 1), biases, padded_counts, *starts
-        y, *final = w.several(kind, 1 + len(states), *operands, **attributes)
-        y = w.op("Reshape", w.transpose(y, [0, 2, 1, 3]), w.integers([0, 0, ways * hidden]))
-        finals.append(final)
-    lasts = [
-        w.cropped(w.op("Concat", *own, axis=0), (1, batch)) for own in zip(*finals, strict=True)
-    ]
-    if counts:  # An empty sequence keeps its state, where ONNX Runtime gives zeros.
-        has_steps = w.cast(w.unsqueeze(counts, 1), DType.BOOL)
-        lasts = [w.op("Where", has_steps, *pair) for pair in zip(lasts, states, strict=True)]
-    return [w.cropped(y, (steps, batch)), None, *lasts]

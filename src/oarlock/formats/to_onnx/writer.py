@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from oarlock.formats.export.binding import bound
 from oarlock.formats.export.emitter import FLAG, INT
 from oarlock.formats.export.preparing import Traced
-from oarlock.formats.to_onnx import boxes, pooling, resizing  # noqa: F401 - They register rules.
+from oarlock.formats.to_onnx import boxes, pooling, recurrent, resizing  # noqa: F401 - For rules.
 from oarlock.formats.to_onnx.kernels import RULES
 from oarlock.formats.to_onnx.nodes import ELEMENT_TYPES, NodeWriter
 from oarlock.formats.to_onnx.primitives import PRIMITIVES
