@@ -16,6 +16,7 @@ from oarlock.host import eager, tape
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import GradientOperands, custom_gradient, gradient
 from oarlock.ops.operands import Operand
+from oarlock.ops.taping import before_writes
 from oarlock.transforms.differentiate.activity import ancestors
 from oarlock.transforms.queries import made_by
 
@@ -67,7 +68,7 @@ def _grad(
     outputs, inputs, seeds, stops = (
         tensor_operands(ctx, x) for x in (outputs, inputs, seeds, stops)
     )
-    inputs = [replace(x, value=_before_hooks(x.value)) for x in inputs]
+    inputs = [replace(x, value=_watched(x.value)) for x in inputs]
     targets, ends = [x.value for x in inputs], [x.value for x in stops]
     if any(x.stop_gradient for x in (*outputs, *inputs)) or len(set(targets)) < len(targets):
         raise will_raise("`paddle.grad` is given a tensor twice, or one with `stop_gradient`")
@@ -96,10 +97,11 @@ def _grad(
     ]
 
 
-def _before_hooks(value: Value) -> Value:
-    """The value whose gradient is what the hooks of a tensor return, as `paddle.grad` gives it."""
-    while (node := made_by(value, custom_gradient)) and not custom_gradient.is_pylayers(value):
-        (value,) = custom_gradient.sources(node)
+def _watched(value: Value) -> Value:
+    """The value with a tensor's gradient: that of all its uses, as its hooks return it."""
+    value = before_writes(value)
+    if (node := made_by(value, custom_gradient)) and not custom_gradient.is_pylayers(value):
+        return _watched(*custom_gradient.sources(node))
     return value
 
 
