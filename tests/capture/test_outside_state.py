@@ -374,3 +374,31 @@ def test_a_key_of_a_dict_of_attributes_is_compared_as_often_as_in_eager():
         return [observed(compiled, ())[1] for _ in range(2)]
 
     assert both(run) == {"outside-state"}
+
+
+# Sets
+
+
+def test_a_set_that_is_made_or_changed_has_eagers_order():
+    def f(x, older):
+        made = {size * 8 for size in range(12)}
+        made -= {0, 8, 16, 24, 32, 40, 48, 56}
+        older.discard(0)
+        older.update([24, 1])
+        return x + 1, made, made | {7, 15} | set(range(64, 0, -16)), older
+
+    def run(compile_):
+        older = {*range(0, 160, 8)}
+        older -= {*range(24, 140, 8)}
+        return [list(items) for items in compile_(f)(ramp(2), older)[1:]]
+
+    assert not both(run)
+
+
+def test_an_older_set_is_read_in_eagers_order_after_a_change():
+    def run(compile_):
+        older = {*range(0, 160, 8)}
+        older -= {*range(24, 140, 8)}
+        return compile_(lambda: (older.add(3), list(older), older.pop(), list(older)))()
+
+    assert both(run) == {"outside-state"}

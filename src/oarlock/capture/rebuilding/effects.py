@@ -7,7 +7,7 @@ from typing import Any
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rebuilding.script import Script
 from oarlock.capture.rules.output import take_log
-from oarlock.capture.state import gradients, kinds, layout
+from oarlock.capture.state import gradients, kinds, layout, set_order
 from oarlock.capture.state.context import UNCHANGED
 from oarlock.capture.state.heap import Outside
 from oarlock.capture.state.values import (
@@ -77,6 +77,9 @@ def journal_lines(script: Script, entry: Outside) -> Iterator[str]:
         else:
             yield f"{target}[{name(key)}] = {name(value)}"
     if entry.mirror is None:
+        return
+    if type(entry.mirror) is set and (history := set_order.history_of(script.ctx, entry.value)):
+        yield call(history.replay, target)
         return
     items = list(entry.mirror)
     if items and type(items[0]) is Unread:

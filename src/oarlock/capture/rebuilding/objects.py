@@ -17,7 +17,7 @@ from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rebuilding import effects
 from oarlock.capture.rebuilding.script import Script
 from oarlock.capture.rebuilding.tensors import TensorMaker
-from oarlock.capture.state import kinds, layout, numbers
+from oarlock.capture.state import kinds, layout, numbers, set_order
 from oarlock.capture.state.aliasing import memory_owner
 from oarlock.capture.state.context import Context, Restart
 from oarlock.capture.state.values import (
@@ -75,7 +75,7 @@ class Rebuilder(Script):
                 expression = f"o{len(self.lines) - 1}"
             self.named[id(value)] = expression, value
             is_whole = type(value) in _BUILT_WHOLE or id(value) in self._returned
-            if self.ctx.heap.is_mutable(value) and not is_whole:
+            if self.ctx.heap.is_mutable(value) and not (is_whole or self._set_history(value)):
                 self._unfilled.append((expression, value))
         return self.named[id(value)][0]
 
@@ -100,6 +100,8 @@ class Rebuilder(Script):
             return self.call(kinds.assemble, self.constant(cls), f"({self.names(parts)})")
         if cls is np.ndarray:
             return self._array(value)
+        if history := self._set_history(value):
+            return self.call(history.replay, "set()")
         if id(value) in self._returned:
             function, *fields = _REAL_ITERATORS[cls]
             return self.call(function, self.names(getattr(value, field) for field in fields))
@@ -107,6 +109,9 @@ class Rebuilder(Script):
             function, *fields = _STAND_INS[cls]
             return self.call(function, self.names(getattr(value, field) for field in fields))
         return self._shell(value) if self.ctx.heap.is_mutable(value) else self.constant(value)
+
+    def _set_history(self, value: Any) -> set_order.SetHistory | None:
+        return set_order.history_of(self.ctx, value) if type(value) is set else None
 
     def _array(self, array: Any) -> str:
         """Arrays that share memory are views of one copy of it."""

@@ -20,7 +20,7 @@ from oarlock.capture.rules.table import (
     method,
     rule,
 )
-from oarlock.capture.state import kinds, lists, numbers
+from oarlock.capture.state import kinds, lists, numbers, set_order
 from oarlock.capture.state.context import Context, tail
 from oarlock.capture.state.keys import as_key
 from oarlock.capture.state.objects import lookup
@@ -106,11 +106,21 @@ def run_method(
     kwargs = {name: numbers.specialize(ctx, value) for name, value in kwargs.items()}
     if function.__name__ == "__init__" and id(receiver) in ctx.heap.outside:
         raise Unsupported("outside-state", "an older container is initialised again")
-    if function.__objclass__ is set and not signature.changes_receiver:
+    is_set = function.__objclass__ is set
+    history = set_order.extended(ctx, receiver, function, real) if is_set else None
+    if function is set.pop:
+        set_order.refuse_unknown_order(ctx, receiver, lists.contents(ctx, receiver))
+    if is_set and not signature.changes_receiver:
         target = readable_set(ctx, receiver)
     else:
         target = lists.contents(ctx, receiver, changing=signature.changes_receiver)
     result = natively(function, target, *real, **kwargs)
+    if is_set and signature.changes_receiver:
+        set_order.note(
+            ctx, receiver, None if function is set.pop and target is not receiver else history
+        )
+    elif is_set and type(result) is set:
+        set_order.note(ctx, result, history if id(receiver) not in ctx.heap.outside else None)
     return receiver if result is target and signature.changes_receiver else result
 
 

@@ -10,7 +10,7 @@ from oarlock.capture.rules.table import (
     method,
     rule,
 )
-from oarlock.capture.state import dicts, kinds, layout, lists
+from oarlock.capture.state import dicts, kinds, layout, lists, set_order
 from oarlock.capture.state.context import Context, Tail, tail
 from oarlock.capture.state.objects import lookup
 from oarlock.capture.state.values import SymbolicTensor
@@ -37,7 +37,9 @@ def stored(ctx: Context, container: Any, may_grow: bool = False) -> list[Any]:
     if issubclass(type(container), tuple):
         return list(tuple.__iter__(container))
     if issubclass(type(container), set):
-        return list(set.__iter__(readable_set(ctx, container)))
+        present = readable_set(ctx, container)
+        set_order.refuse_unknown_order(ctx, container, present)
+        return list(set.__iter__(present))
     expect(kinds.CONTAINERS, container)
     return list(layout.items_of(lists.contents(ctx, container, growing=may_grow)))
 

@@ -11,7 +11,7 @@ from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules.attributes import special
 from oarlock.capture.rules.containers import expect, stored
 from oarlock.capture.rules.table import FOLLOW, add_rule, add_rule_with, method, replace, rule
-from oarlock.capture.state import dicts, kinds
+from oarlock.capture.state import dicts, kinds, set_order
 from oarlock.capture.state.context import Context, Tail, tail
 from oarlock.capture.state.keys import as_key
 from oarlock.capture.state.kinds import is_a
@@ -127,7 +127,12 @@ def _build_dict(ctx: Context, /, *items: Any) -> Any:
 
 
 add_rule(opcodes.build_keyed_dict, lambda ctx, *items: opcodes.build_keyed_dict(*items))
-add_rule(opcodes.build_set, lambda ctx, *items: {as_key(ctx, item) for item in items})
+
+
+@rule(opcodes.build_set)
+def _build_set(ctx: Context, /, *items: Any) -> Any:
+    keys = [as_key(ctx, item) for item in items]
+    return set_order.note(ctx, set(keys), set_order.extended(ctx, set(), set.update, [keys]))
 
 
 @rule(views.table_of)

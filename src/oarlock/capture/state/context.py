@@ -159,6 +159,7 @@ class Context:
         self.has_wide_ints = False  # Any other symbol may be near the limit of an int64.
 
         self.varying_views: list[Any] = []  # The arrays of which the guards take a view.
+        self.set_histories: dict[int, tuple[Any, Any]] = {}  # See `state.set_order`.
         self.finalizable: list[Any] = []  # See `state.lifetimes`.
 
     @property
