@@ -34,6 +34,7 @@ delaying_fork = threading.RLock()
 
 _fork_safe_locks: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()
 _awaited: list[AbstractContextManager[Any]] = [delaying_fork]
+_had_other_threads = False  # At the last fork.
 
 
 def delay_forks_by(lock: AbstractContextManager[Any]) -> None:
@@ -42,8 +43,10 @@ def delay_forks_by(lock: AbstractContextManager[Any]) -> None:
 
 
 def _before_fork() -> None:
+    global _had_other_threads
     for lock in _awaited:
         lock.__enter__()
+    _had_other_threads = len(sys._current_frames()) > 1
 
 
 def _after_fork() -> None:
@@ -53,6 +56,8 @@ def _after_fork() -> None:
 
 def _after_fork_in_child() -> None:
     _after_fork()
+    if not _had_other_threads:
+        return
     for holder in _fork_safe_locks:
         holder._lock = _free_or_ours(holder._lock)
     for cached in _locked_properties():

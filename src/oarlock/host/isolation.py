@@ -17,6 +17,7 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from typing import IO, Any, TypeVar
@@ -42,18 +43,19 @@ class NoAnswer(Exception):
 
 
 def call_isolated(function: Callable[[], _T], device: str = "cpu") -> _T:
-    """The function and its result must be picklable. It is to return its errors, not raise them."""
-    if device == "cpu" and _may_fork():
-        return _call_in_child(function)
+    """The function and its result must be picklable. What it raises becomes a RuntimeError."""
+    is_on_cpu = device == paddle.get_device() == "cpu"
+    result, fault = (_call_in_child if is_on_cpu and _may_fork() else _call_in_worker)(function)
+    if fault:
+        raise RuntimeError(f"a call in another process failed:\n{fault}")
+    return result
+
+
+def _reply(function: Callable[[], Any]) -> bytes:
     try:
-        request = _pickled((_flags(), function))
-    except (pickle.PicklingError, TypeError) as error:
-        raise NoAnswer(f"cannot be tried in another process ({error})") from None
-    with _lock:
-        if os.getpid() in _workers:
-            with contextlib.suppress(NoAnswer):  # It may have ended, or have damaged memory.
-                return _ask_worker(request)
-        return _ask_worker(request)
+        return _pickled((function(), None))
+    except Exception:
+        return _pickled((None, traceback.format_exc()))
 
 
 def _pickled(item: Any) -> bytes:
@@ -123,7 +125,7 @@ def _may_fork() -> bool:
     return sys.platform == "linux" and hasattr(os, "fork") and is_alone and is_serial
 
 
-def _call_in_child(function: Callable[[], _T]) -> _T:
+def _call_in_child(function: Callable[[], Any]) -> Any:
     with _starting():
         reader, writer = os.pipe()
     with open(reader, "rb") as answers, open(writer, "wb") as end:
@@ -135,7 +137,7 @@ def _call_in_child(function: Callable[[], _T]) -> _T:
                     gc.disable()
                     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
                     _die_quietly()
-                    end.write(_pickled(function()))
+                    end.write(_reply(function))
                     end.flush()
                 finally:
                     os._exit(0)
@@ -161,6 +163,18 @@ def _starting() -> Iterator[None]:
 
 _workers: dict[int, subprocess.Popen[bytes]] = {}  # By the process that each serves.
 _lock = locks.ForkSafeLock()
+
+
+def _call_in_worker(function: Callable[[], Any]) -> Any:
+    try:
+        request = _pickled((_flags(), function))
+    except (pickle.PicklingError, TypeError) as error:
+        raise NoAnswer(f"cannot be tried in another process ({error})") from None
+    with _lock:
+        if os.getpid() in _workers:
+            with contextlib.suppress(NoAnswer):  # It may have ended, or have damaged memory.
+                return _ask_worker(request)
+        return _ask_worker(request)
 
 
 def _flags() -> dict[str, Any]:
@@ -217,5 +231,5 @@ def serve(descriptor: int) -> None:
             for name, value in _flags().items():
                 if flags[name] != value:
                     tensors.flags[name] = flags[name]
-            answers.write(_pickled(function()))
+            answers.write(_reply(function))
             answers.flush()
