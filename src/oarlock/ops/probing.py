@@ -37,6 +37,7 @@ from oarlock.ops.calls import leaves, map_nest, operands_in
 from oarlock.ops.formula_table import applied
 from oarlock.ops.formulas import formula_for
 from oarlock.ops.operands import KernelRaises, Operand, Scalar, Unrecordable
+from oarlock.ops.primitives.elementwise import COMPUTABLE
 from oarlock.ops.safe_kernels import is_safe, is_safe_if_fitting
 from oarlock.ops.traits import Traits, traits_of
 
@@ -170,7 +171,7 @@ class Probe:
 
     def _is_safe(self) -> bool:
         """Whether the kernel checks its operands, or else its formula finds that they fit."""
-        if is_safe(self.kernel):
+        if is_safe(self.kernel, [x.value.shape for x in self.operands]):
             return True
         function = formula_for(self.kernel.name)
         is_empty = any(0 in x.value.shape for x in self.operands)
@@ -181,7 +182,7 @@ class Probe:
             if type(leaf) is not Operand:
                 return leaf
             if (elements := self._elements(leaf)) is None:
-                return leaf.value
+                return Value(TensorType(_computable(leaf.value.dtype), leaf.value.shape))
             shape = tuple(map(self.size, leaf.value.shape))
             return p.constant(np.resize(np.array(elements), shape), leaf.value.dtype)
 
@@ -358,6 +359,13 @@ class Probe:
         strides = None if 0 in leaf.shape or leaf.is_contiguous() else tuple(leaf.strides)
         facts = strides, leaf.stop_gradient, eager.device_of(leaf), same_as, view_of
         return Found(dtype, tuple(leaf.shape), *facts)
+
+
+def _computable(dtype: DType) -> DType:
+    """A dtype of the same kind that formulas take. Whether sizes fit does not depend on it."""
+    if dtype in COMPUTABLE:
+        return dtype
+    return DType.INT32 if dtype.is_integer else DType.FLOAT32
 
 
 def _is_in_place(kernel: Kernel) -> bool:

@@ -4,6 +4,9 @@ Paddle's other kernels may trust their sizes or indices, and kill the process if
 A name also stands for its form in place.
 """
 
+from collections.abc import Sequence
+
+from oarlock.graph import Shape
 from oarlock.host.kernels import Kernel
 
 
@@ -54,7 +57,9 @@ _SAFE = (
     | _operators("div rdiv truediv rtruediv floordiv rfloordiv mod rmod")
     | _names(
         """divide floor_divide remainder clip cholesky inverse dropout
-        uniform gaussian randint randperm bernoulli uniform_inplace gaussian_inplace exponential"""
+        uniform gaussian randint randperm bernoulli uniform_inplace gaussian_inplace exponential
+        truncated_gaussian_random multinomial gumbel_softmax poisson
+        dist maxout view_dtype legacy.relu solve qr svd eigh matrix_power"""
     )
 )
 
@@ -80,6 +85,10 @@ _SAFE_IF_FITTING = _names(
 )
 
 
+_UPDATES = _names("rmsprop adagrad adadelta adamax lamb nadam radam")
+"""They go through a parameter and its state element by element."""
+
+
 def _is_among(kernel: Kernel, names: frozenset[str]) -> bool:
     return kernel.name in names or kernel.name.removesuffix("_") in names
 
@@ -89,8 +98,11 @@ def is_safe_if_fitting(kernel: Kernel) -> bool:
     return _is_among(kernel, _SAFE_IF_FITTING)
 
 
-def is_safe(kernel: Kernel) -> bool:
-    """Whether it checks all that it relies on, so that at worst it raises."""
+def is_safe(kernel: Kernel, shapes: Sequence[Shape]) -> bool:
+    """Whether it at worst raises, for operands of these shapes with any elements."""
+    if _is_among(kernel, _UPDATES):
+        first = shapes[0]
+        return 0 not in first and shapes[1] == first and {*shapes} <= {first, (1,), ()}
     return _is_among(kernel, _SAFE)
 
 
