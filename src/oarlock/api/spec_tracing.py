@@ -96,7 +96,7 @@ def trace_from_specs(
             traced = trace_whole(function, (*bound, *args), kwargs, request)
         except ConversionError as error:
             # Zeros may lead to an index that kills eager, as after a mask that picks nothing.
-            run = functools.partial(Engine.careful(spec).run, function, (*bound, *args), kwargs)
+            run = functools.partial(Engine.run_on_made_up, spec, function, (*bound, *args), kwargs)
             failures.append(_Failure(error, sum(int(x.size) for x in given), run))
         else:
             return _described(traced, given, declared)

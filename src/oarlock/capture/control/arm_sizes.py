@@ -3,12 +3,16 @@
 A compiled call can leave an arm to eager or to another graph. A saved model has only the one.
 """
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations
 
+import paddle
+
 from oarlock.capture.control.tree import Path, Split, ancestors
-from oarlock.capture.state.context import Context
+from oarlock.capture.polyfills import iterators
+from oarlock.capture.state.context import Context, Fork
 from oarlock.graph import Block, Condition, Symbol, TensorType, sizes
 from oarlock.graph.premises import (
     Hints,
@@ -23,6 +27,9 @@ from oarlock.ops import primitives as p
 _MOST_ELEMENTS = 2**26  # Of a tensor that other hints make larger. Probes allocate it.
 _GROWTHS = (8, 8)
 _MOST_RECENT = 3
+
+_WRAPPERS = tuple(os.path.dirname(x.__file__) + os.sep for x in (paddle.tensor, paddle.nn))
+_DIFFER_IF_EMPTY = ("cosine_similarity",)
 
 
 def _premises(node: Path | Split) -> Premises:
@@ -47,6 +54,34 @@ def choose(ctx: Context, split: Split) -> None:
         path.facts[Premises] = Premises(
             (*around.conditions, test), {**around.hints, **(hints or {})}
         )
+
+
+def waive(ctx: Context, path: Path, fork: Fork) -> bool:
+    """Answers a test of Paddle's own for an empty tensor as if it were not, for one call.
+
+    Most of its wrappers only spare a kernel which gives the same, and a branch would stop fusion.
+    """
+    test = fork.subject
+    if ctx.request.least_size or not isinstance(test, Condition) or fork.answers != (True, False):
+        return False
+    frame = next((x for x in reversed(ctx.frames) if not x.routine.is_polyfill), None)
+    if frame is None or ctx.frames[-1].routine.code.co_filename == iterators.__file__:
+        return False
+    code, answer = frame.routine.code, test.evaluate()
+    if not code.co_filename.startswith(_WRAPPERS) or code.co_name in _DIFFER_IF_EMPTY:
+        return False
+    is_on_inputs = sizes.symbols_in(test) <= set(ctx.graph.body.binds)
+    is_waived = is_on_inputs and holds_unless_empty(test if answer else test.negated())
+    # `interpolate` only rounds its scale otherwise.
+    if not (is_waived or (code.co_name == "interpolate" and test.relation == "==" and not answer)):
+        return False
+    path.facts[test], path.facts[waive] = answer, (*path.facts.get(waive, ()), test)
+    return True
+
+
+def forget_waived(path: Path) -> None:
+    for test in path.facts.pop(waive, ()):
+        del path.facts[test]
 
 
 def skips_loop_if_empty(split: Split) -> bool:

@@ -128,6 +128,7 @@ class Exploration:
                 call, path.retry = path.retry, None
                 frame, index = frames[-1], frames[-1].pc - 1
                 machine.make(call)
+                arm_sizes.forget_waived(path)
                 if self._must_wait(path, frame, index):
                     return
             elif not path.is_past_stop and self._leave_stop(path):
@@ -257,6 +258,9 @@ class Exploration:
 
     def _fork(self, path: Path, fork: Fork, call: Tail) -> None:
         ctx = self.ctx
+        if arm_sizes.waive(ctx, path, fork):
+            path.retry = call
+            return
         ctx.heap.is_forked = True
         split = Split(fork.flag, path.block, path.facts, ctx.site(), ctx.builder.location)
         if isinstance(fork.subject, Condition):

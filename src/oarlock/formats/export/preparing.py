@@ -43,6 +43,8 @@ def prepared(traced: Traced, has_form: Callable[[Node], bool], can_write: bool =
     """
     source = traced.graph if can_write else _without_writes(traced)
     spelled = remove_dead_code(Spelling(without_autograd(source)).run())
+    # A call that stays does with an empty input what eager does. A formula asks again.
+    _drop(spelled, _against_empty_inputs(spelled))
     graph = simplify(lower(spelled, keep=lambda node: has_form(node) or _is_native_only(node)))
     required: list[tuple[Condition, Any]] = [(condition, None) for condition in graph.conditions]
     required += [(n.attrs["condition"], n.location) for n in graph.body.nodes if n.op is p.require]
@@ -77,22 +79,39 @@ def _drop_idle_conditions(graph: Graph) -> None:
 
     Only a graph that goes on to compute with one of the sizes needs to assert it.
     """
-    requires = [node for node in graph.body.walk() if node.op is p.require]
-    conditions = [*graph.conditions, *(node.attrs["condition"] for node in requires)]
     # Such as `min(n, 1) == 1` for `x - x[:1]`. With no rows, the op broadcasts as in eager.
-    sure = {c for c in conditions if c.relation == "==" and holds_unless_empty(c)}
-    conditions = [condition for condition in conditions if condition not in sure]
+    _drop(graph, {c for c in _against_empty_inputs(graph) if c.relation == "=="})
+    conditions = _conditions(graph)
     idle = {condition for condition in conditions if _equates_two_sizes(condition)}
     others = [node.attrs for node in graph.body.walk() if node.op is not p.require]
     used = sizes.symbols_in([others, [own for own in conditions if own not in idle]])
     while needed := {own for own in idle if sizes.symbols_in(own) & used}:
         idle -= needed
         used |= sizes.symbols_in(list(needed))
-    idle |= sure
-    graph.conditions[:] = [own for own in graph.conditions if own not in idle]
-    dropped = {node for node in requires if node.attrs["condition"] in idle}
+    _drop(graph, idle)
+
+
+def _conditions(graph: Graph) -> list[Condition]:
+    required = (node.attrs["condition"] for node in graph.body.walk() if node.op is p.require)
+    return [*graph.conditions, *required]
+
+
+def _against_empty_inputs(graph: Graph) -> set[Condition]:
+    """The conditions that only an empty input can fail."""
+    inputs = set(graph.body.binds)
+    return {
+        c for c in _conditions(graph) if sizes.symbols_in(c) <= inputs and holds_unless_empty(c)
+    }
+
+
+def _drop(graph: Graph, conditions: set[Condition]) -> None:
+    graph.conditions[:] = [own for own in graph.conditions if own not in conditions]
     for block in [graph.body, *(own for node in graph.body.walk() for own in node.blocks)]:
-        block.nodes[:] = [node for node in block.nodes if node not in dropped]
+        block.nodes[:] = [
+            x
+            for x in block.nodes
+            if x.op is not p.require or x.attrs["condition"] not in conditions
+        ]
 
 
 def _equates_two_sizes(condition: Condition) -> bool:

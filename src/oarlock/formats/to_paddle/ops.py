@@ -65,8 +65,7 @@ def var_of(type: Type) -> Var:
 
 def padded_var(var: Var, axes: list[int]) -> Var:
     shape = (n + 1 if axis in axes and n >= 0 else n for axis, n in enumerate(var.shape))
-    wide = DType.INT32 if var.dtype is DType.BOOL else var.dtype.widened
-    return Var(wide if axes else var.dtype, tuple(shape), var.kind)
+    return Var(var.dtype.widened if axes else var.dtype, tuple(shape), var.kind)
 
 
 class OpWriter(Emitter[Var]):
@@ -121,21 +120,31 @@ class OpWriter(Emitter[Var]):
         return var if var.dtype is dtype else self.op("cast", Var(dtype, var.shape), var, dtype)
 
     def padded(self, var: Var, axes: list[int]) -> Var:
-        """With one more element on each of these axes, and perhaps in a wider dtype."""
-        if not axes:
-            return var
-        widths = [n for axis in range(len(var.shape)) for n in (0, int(axis in axes))]
-        result = padded_var(var, axes)
-        return self.op("pad", result, self.cast(var, result.dtype), widths, 0)
+        """With one more element on each of these axes, and perhaps in a wider dtype.
+
+        It joins zeros on, since oneDNN's `pad` corrupts the heap if it is to pad the first axis.
+        """
+        for axis in axes:
+            result = padded_var(var, [axis])
+            shape = tuple(1 if i == axis else n for i, n in enumerate(var.shape))
+            zeros = Var(result.dtype, shape)
+            if -1 in shape:
+                real = [
+                    self.size(n) if n >= 0 else self.axis_size(var, i) for i, n in enumerate(shape)
+                ]
+                self.filled(zeros, 0, self.stack_integers(real))
+            else:
+                self.full(zeros, 0)
+            var = self.op("concat", result, [self.cast(var, result.dtype), zeros], axis)
+        return var
 
     def cropped(self, var: Var, axes: list[int], like: Var, ends: Sequence[Size] = ()) -> Var:
         """Undoes `padded`, unless other `ends` are given."""
         if not axes:
             return var
         count, result = len(axes), Var(var.dtype, like.shape)
-        self.op(
-            "slice", result, var, axes, [0] * count, list(ends or [-1] * count), [1] * count, []
-        )
+        bounds = [0] * count, list(ends or [-1] * count), [1] * count
+        self.op("slice", result, var, axes, *bounds, [])
         return self.cast(result, like.dtype)
 
     def apply(
@@ -222,11 +231,12 @@ class OpWriter(Emitter[Var]):
             return self.add("create_array", [], [result], dtype=("dtype", result.dtype)).outputs[0]
         return self.filled(result, 0, [max(size, 1) if size else 0 for size in result.shape])
 
-    def filled(self, result: Var, value: Any, shape: Sequence[Any]) -> Var:
-        if result.shape == tuple(shape):
+    def filled(self, result: Var, value: Any, shape: Sequence[Any] | Var) -> Var:
+        if not isinstance(shape, Var) and result.shape == tuple(shape):
             return self.full(result, value)
         number = self.full(Var(result.dtype, (1,)), value)
-        return self.op("full_with_tensor", result, number, list(shape), result.dtype)
+        request = shape if isinstance(shape, Var) else list(shape)
+        return self.op("full_with_tensor", result, number, request, result.dtype)
 
     def constant(self, array: Any) -> Var:
         result = Var(DType(array.dtype.name), array.shape)

@@ -53,22 +53,21 @@ def _slice(w: OpWriter, node: Node, x: Var) -> Var:
 
 
 def _update_slice(w: OpWriter, node: Node, x: Var, part: Var) -> Var:
+    """The op takes an empty window, but only with a value that has elements to spread over it."""
     axes, starts, ends, steps = window(node)
+    source = node.inputs[1]
+    while axes and source.node and source.node.op is p.broadcast:
+        source = source.node.inputs[0]
+        part = w.handles[source]
     if reversed_axes(node):
-        part = w.op("flip", node.inputs[1].type, part, reversed_axes(node))
+        part = w.op("flip", source.type, part, reversed_axes(node))
     if not axes:
         return part
-    type, source = node.output.type, node.inputs[1]
-    while source.node and source.node.op in (p.broadcast, p.reshape):
-        source = source.node.inputs[0]
-    # The op takes an empty window, but only with a value that has elements to spread over it.
-    shape = node.inputs[1].shape
-    if all(size == 1 for size in source.shape):
-        part = w.op("reshape", Var(x.dtype, (1,)), w.handles[source], [1])
-    elif hollow := [axis for axis in axes if sizes.bounds(shape[axis])[0] < 1]:
-        lengths = [sizes.maximum(shape[axis], 1) for axis in hollow]
+    if hollow := [axis for axis in axes if sizes.bounds(source.shape[axis])[0] < 1]:
+        lengths = [sizes.maximum(source.shape[axis], 1) for axis in hollow]
         like = Var(part.dtype, tuple(-1 if i in hollow else n for i, n in enumerate(part.shape)))
         part = w.cropped(w.padded(part, hollow), hollow, like, lengths)
+    type = node.output.type
     return w.op("set_value_with_tensor", type, x, part, starts, ends, steps, axes, [], [])
 
 

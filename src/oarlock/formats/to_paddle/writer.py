@@ -14,8 +14,6 @@ from oarlock.ops.calls import call, leaves
 from oarlock.ops.formula_table import Declined
 from oarlock.ops.operands import Scalar
 
-_MOST_PADDED_AXES = 6  # That Paddle's `pad` takes.
-
 
 def has_form(node: Node) -> bool:
     """Whether one op stands for the call. Its attributes must be constants, and real."""
@@ -34,6 +32,7 @@ def has_form(node: Node) -> bool:
 
 class Writer(OpWriter):
     primitives = PRIMITIVES
+    is_in_loop = False
 
     def why_declined(self, node: Node) -> str:
         if node.op is call:
@@ -79,9 +78,20 @@ class Writer(OpWriter):
             made.discard(var)
         return found
 
+    def axes_to_pad(self, type: Type, is_in_loop: bool) -> list[int]:
+        """Paddle Inference keeps a block's old result if the new one is empty, so it is padded.
+
+        A loop pads no axis that only an empty input leaves empty: that would copy on every trip.
+        """
+        return [
+            axis
+            for axis, size in enumerate(type.shape if isinstance(type, TensorType) else ())
+            if sizes.bounds(size)[0] < 1
+            and not (is_in_loop and sizes.symbols_in(size) <= self.size_names.keys())
+        ]
+
     def branch(self, node: Node) -> list[Var]:
-        """Paddle Inference keeps an old result if the new one is empty, so those are padded."""
-        regions, axes = [], [_axes_to_pad(value.type) for value in node.outputs]
+        regions, axes = [], [self.axes_to_pad(x.type, self.is_in_loop) for x in node.outputs]
         for block in node.blocks:
             with self.region() as region:
                 region.results = self.owned(list(map(self.padded, self.block(block), axes)))
@@ -107,7 +117,7 @@ class Writer(OpWriter):
         starts += [self.placeholder(value.type) for value in node.outputs[len(starts) :]]
         types = [value.type for value in (*block.params, *node.outputs[len(block.params) :])]
         enter = self.full(Var(DType.BOOL), True)
-        return self.repeat(enter, starts, types, lambda params: self.trip(block, params))
+        return self.repeat(block, enter, starts, types, lambda params: self.trip(block, params))
 
     def trip(self, block: Block, params: Sequence[Var]) -> list[Var]:
         for value, var in zip(block.params, params, strict=False):
@@ -115,18 +125,35 @@ class Writer(OpWriter):
         return self.block(block)
 
     def repeat(
-        self, enter: Var, starts: list[Var], types: list[Any], body: Callable[..., list[Var]]
+        self,
+        block: Block,
+        enter: Var,
+        starts: list[Var],
+        types: list[Any],
+        body: Callable[..., Any],
     ) -> list[Var]:
+        axes = [self.axes_to_pad(value.type, True) for value in block.results[1:]][: len(types)]
+
+        def passed() -> list[Var]:
+            return list(map(padded_var, map(var_of, types), axes))
+
+        def cropped(given: list[Var]) -> list[Var]:
+            return list(map(self.cropped, given, axes, map(var_of, types)))
+
+        starts = list(map(self.padded, starts, axes))
+        was_in_loop, self.is_in_loop = self.is_in_loop, True
         with self.region() as region:
-            region.params = [var_of(own) for own in types]
+            region.params = passed()
             for var in region.params:
                 var.stop_gradient = not var.dtype.is_float
-            region.results = self.owned(body(region.params), [None, *region.params])
-        outputs = [var_of(own) for own in types]
+            again, *results = body(cropped(region.params))
+            results = [again, *map(self.padded, results, axes)]
+            region.results = self.owned(results, [None, *region.params])
+        self.is_in_loop, outputs = was_in_loop, passed()
         self.add("while", [enter, *starts], outputs).regions = [region]
         for output, start, last in zip(outputs, starts, region.results[1:], strict=True):
             output.stop_gradient = start.stop_gradient and last.stop_gradient
-        return outputs
+        return cropped(outputs)
 
     def rotated(
         self, block: Block, starts: list[Var], head: list[Node], branch: Node, tail: list[Node]
@@ -147,16 +174,11 @@ class Writer(OpWriter):
             carried = through(branch.blocks[0], params)[:count]
             return [test(carried), *carried]
 
-        last = self.repeat(test(starts), starts, [value.type for value in block.params], body)
+        last = self.repeat(
+            block, test(starts), starts, [value.type for value in block.params], body
+        )
         with self.scope():
             return through(branch.blocks[1], last)
-
-
-def _axes_to_pad(type: Type) -> list[int]:
-    """Those that may be empty."""
-    if not isinstance(type, TensorType) or len(type.shape) > _MOST_PADDED_AXES:
-        return []
-    return [axis for axis, size in enumerate(type.shape) if sizes.bounds(size)[0] < 1]
 
 
 def _tested_first(body: Block) -> tuple[list[Node], Node, list[Node]] | None:

@@ -176,8 +176,7 @@ def roll(x: Value, shifts: Any, axis: Any = None) -> Value:
     for shift, item in zip(as_sizes(shifts, low=-math.inf), as_items(axis), strict=True):
         each = as_axis(item, x.rank)
         size = x.shape[each]
-        only_if(at_least(size, 1))
-        moved = shift % size
+        moved = shift % sizes.maximum(size, 1)
         parts = [narrow(x, each, size - moved, moved), narrow(x, each, 0, size - moved)]
         x = p.concat(parts, each)
     return x
