@@ -118,7 +118,7 @@ def write_to_a_view_or_a_copy(x):
     [
         lambda x: x if len(x) else None,
         lambda x: x.squeeze(),
-        lambda x: x + paddle.ones([7]) if len(x) > 100 else x,
+        lambda x: x + paddle.ones([7]) if len(x) > 1000 else x,
         write_to_a_view_or_a_copy,
     ],
     ids=["none", "squeeze", "faulty_arm", "view"],

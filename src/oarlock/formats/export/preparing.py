@@ -11,6 +11,7 @@ from oarlock.graph.premises import holds_unless_empty
 from oarlock.ops import primitives as p
 from oarlock.transforms.dead_code import remove_dead_code
 from oarlock.transforms.differentiate import without_autograd
+from oarlock.transforms.failures import calls_made_to_raise
 from oarlock.transforms.lower import lower
 from oarlock.transforms.simplify import simplify
 
@@ -41,6 +42,9 @@ def prepared(traced: Traced, has_form: Callable[[Node], bool], can_write: bool =
 
     Unless the format `can_write` to an input, the new contents of inputs are no results.
     """
+    for node in calls_made_to_raise(traced.graph):  # Engines prune such an op.
+        name = node.attrs["kernel"].name
+        raise not_exportable(f"`{name}` is called only for its exception", node.location)
     source = traced.graph if can_write else _without_writes(traced)
     spelled = remove_dead_code(Spelling(without_autograd(source)).run())
     # A call that stays does with an empty input what eager does. A formula asks again.
