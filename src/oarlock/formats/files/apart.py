@@ -10,16 +10,17 @@ from pathlib import Path
 from oarlock.formats.errors import Malformed
 
 _MOST_SECONDS = 600
+_REFUSAL = "NotImplementedError: "
 
 
-def run_apart(function: Callable[..., None], *paths: Path, failure: str) -> None:
-    """Calls a module's function with the paths, as text. Raises Malformed if it fails or dies."""
+def run_apart(function: Callable[..., None], *arguments: Path | str, failure: str) -> None:
+    """Calls a module's function with the arguments as text. Raises Malformed if it fails."""
     code = (
         f"import sys; from {function.__module__} import {function.__name__} as f; f(*sys.argv[1:])"
     )
     try:
         done = subprocess.run(
-            [sys.executable, "-P", "-W", "ignore", "-c", code, *map(str, paths)],
+            [sys.executable, "-P", "-W", "ignore", "-c", code, *map(str, arguments)],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
@@ -30,4 +31,6 @@ def run_apart(function: Callable[..., None], *paths: Path, failure: str) -> None
         raise Malformed(f"{failure} in {_MOST_SECONDS} s") from None
     if done.returncode != 0:
         causes = re.findall(r"^\w*Error: .*", done.stderr.decode(errors="replace"), re.M)
+        if causes and causes[-1].startswith(_REFUSAL):
+            raise Malformed(causes[-1].removeprefix(_REFUSAL))
         raise Malformed(f"{failure} ({causes[-1] if causes else f'exit status {done.returncode}'})")

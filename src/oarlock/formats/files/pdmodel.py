@@ -11,11 +11,12 @@ from typing import Any
 from oarlock.formats.errors import Malformed
 from oarlock.formats.files import pir_json, protobuf
 from oarlock.formats.files.apart import run_apart
-from oarlock.formats.files.program import Program, walk
-from oarlock.host.programs import translate_legacy_program
+from oarlock.formats.files.program import Program, Release, walk
+from oarlock.host.legacy_ops import translate_legacy_program
 
 # The numbers of fields in Paddle's `framework.proto`.
-_BLOCKS = 1  # Of a program.
+_BLOCKS, _VERSION, _OP_VERSIONS = 1, 4, 5  # Of a program.
+_NUMBER = 1  # Of a version.
 _PARENT, _VARIABLES, _OPS = 2, 3, 4  # Of a block.
 _ATTRIBUTES, _SUB_BLOCK = 4, 12  # Of an op, and of an attribute.
 _NAME, _TYPE, _IS_STORED, _IS_PARAMETER, _STOPS_GRADIENT = 1, 2, 3, 5, 6  # Of a variable.
@@ -24,19 +25,31 @@ _KIND, _DENSE_TENSOR = 1, 7  # Of a type, and its value for a tensor.
 
 def decode(serialized: bytes) -> tuple[Program, dict[str, Any], list[str]]:
     """The program, its JSON, and the names of all the tensors in its weights file."""
-    blocks = [protobuf.fields(block) for block in protobuf.fields(serialized)[_BLOCKS]]
+    message = protobuf.fields(serialized)
+    blocks = [protobuf.fields(block) for block in message[_BLOCKS]]
     if not blocks or not blocks[0][_OPS]:
         raise Malformed("it is not a Paddle program")
     _check_tree(blocks)
     stored = _stored_variables(blocks)
-    document = _translated(serialized)
+    release = _release(message)
+    document = _translated(serialized, release)
     program = pir_json.decode(document)
+    program.release = release
     for operation in walk(program.operations):  # The old format has no dependable flags here.
         for var in operation.outputs:
             var.stop_gradient = False
     for name, var in program.weights.items():
         var.stop_gradient = not (stored.get(name) and var.dtype.is_float)
     return program, document, sorted(stored)
+
+
+def _release(program: protobuf.Message) -> Release:
+    """A development build writes 0. Only Paddle 2 and later list the versions of their ops."""
+    numbers = [x for part in program[_VERSION] for x in protobuf.fields(part)[_NUMBER]]
+    number = max(protobuf.integers(numbers), default=0)
+    if number < 10**6:
+        return (2, 6, 2) if program[_OP_VERSIONS] else (1, 8, 5)
+    return number // 10**6, number // 1000 % 1000, number % 1000
 
 
 def _check_tree(blocks: list[protobuf.Message]) -> None:
@@ -65,10 +78,11 @@ def _stored_variables(blocks: list[protobuf.Message]) -> dict[str, bool]:
     return stored
 
 
-def _translated(serialized: bytes) -> dict[str, Any]:
+def _translated(serialized: bytes, release: Release) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         source, target = Path(folder, "program.pdmodel"), Path(folder, "program.json")
         source.write_bytes(serialized)
         failure = "Paddle cannot translate it to today's ops"
-        run_apart(translate_legacy_program, source, target, failure=failure)
+        dotted = ".".join(map(str, release))
+        run_apart(translate_legacy_program, source, target, dotted, failure=failure)
         return pir_json.parse(target.read_bytes())

@@ -9,6 +9,7 @@ from typing import Any
 
 from oarlock.formats.errors import Malformed
 from oarlock.formats.files.program import (
+    CURRENT,
     Operation,
     Program,
     Region,
@@ -19,6 +20,7 @@ from oarlock.formats.files.record import KEY
 from oarlock.graph import MOST_AXES, DType
 
 PIR_VERSION = 4
+_RELEASES = {1: (3, 0), 2: (3, 1), 3: (3, 2)}  # Development builds write 0.
 
 _DIALECTS = {"0": "builtin.", "1": "", "2": "cf."}
 _TYPE_NAMES = {
@@ -71,6 +73,7 @@ def decode(document: Any) -> Program:
                 f" and this release reads up to version {PIR_VERSION}"
             )
         program = _Decoder().program(document["program"])
+        program.release = _RELEASES.get(header["version"], CURRENT)
     except RecursionError:
         raise Malformed("it is nested too deeply") from None
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:

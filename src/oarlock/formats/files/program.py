@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from oarlock.graph import DType
 
@@ -12,6 +12,10 @@ ENDLESS = 2**31 - 1  # The end of a slice that has none.
 INTERPOLATIONS = [f"{x}_interp" for x in ("nearest", "linear", "bilinear", "trilinear", "bicubic")]
 MOST_NESTED_BLOCKS = 64
 MOST_NESTED_LOOPS = 16
+
+Release: TypeAlias = tuple[int, ...]
+"""Of Paddle, as in (2, 6, 2)."""
+CURRENT: Release = (3, 3)
 
 
 @dataclass(eq=False)
@@ -50,6 +54,7 @@ class Program:
     weights: dict[str, Var] = field(default_factory=dict)
     operations: list[Operation] = field(default_factory=list)
     outputs: list[tuple[str, Var]] = field(default_factory=list)
+    release: Release = CURRENT  # Its ops mean what they did in this one.
 
 
 def declared_weights(programs: Iterable[Program]) -> dict[str, Var]:

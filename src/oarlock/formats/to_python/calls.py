@@ -6,7 +6,7 @@ import paddle
 
 from oarlock.formats.errors import Malformed
 from oarlock.formats.files.program import Operation, Program, Var
-from oarlock.formats.to_python import loaded_ops
+from oarlock.formats.to_python import loaded_ops, old_kernels
 from oarlock.formats.to_python.arguments import check_attribute, check_sizes, guarded
 from oarlock.formats.to_python.numbers import Item, Numbers
 from oarlock.formats.to_python.statements import Source
@@ -21,7 +21,7 @@ class CallWriter:
         self.program, self.source = program, Source()
         self.names: dict[Var, str] = {}
         self.changing: set[Var | None] = set()
-        self.numbers = Numbers(self.source, self.names.__getitem__, self.changing)
+        self.numbers = Numbers(self.source, self.names.__getitem__, self.changing, program.release)
         self.lengths: dict[Var, str] = {}  # The list that each fresh `array_length` measured.
 
     def declare(self, variables: Sequence[Var]) -> list[str]:
@@ -32,7 +32,8 @@ class CallWriter:
         """An expression for each of the op's results that eager gives."""
         signature = signature_of(name)
         try:
-            function = loaded_ops.ADAPTERS.get(name) or kernel_named(name).function
+            function = old_kernels.old_kernel(name, self.program.release)
+            function = function or loaded_ops.ADAPTERS.get(name) or kernel_named(name).function
         except KeyError:
             signature = None
         if signature is None:

@@ -10,11 +10,12 @@ from typing import Any
 
 import paddle
 
+from oarlock.formats.errors import Malformed
 from oarlock.formats.files.program import ENDLESS, Operation, Var
-from oarlock.formats.to_python import loaded_ops
+from oarlock.formats.to_python import loaded_ops, old_kernels
 from oarlock.formats.to_python.arguments import check_sizes
 from oarlock.formats.to_python.calls import CallWriter
-from oarlock.formats.to_python.numbers import rounded
+from oarlock.formats.to_python.numbers import Item, rounded
 from oarlock.graph import MOST_AXES
 from oarlock.host import eager
 from oarlock.host.kernels import kernel_named
@@ -58,6 +59,8 @@ def _subscript(w: CallWriter, axes: list[int], dropped: list[int], *bounds: Var)
         raise ValueError(f"it has the axes {axes}")
     items = [":"] * rank
     for axis, start, end, *step in zip(axes, *columns, strict=True):
+        if step and w.program.release < old_kernels.PYTHON_SLICES:
+            end = _old_end(w, end, step[0])
         is_endless = isinstance(end, int) and end >= ENDLESS
         parts = [w.numbers.text(start), "" if is_endless else w.numbers.text(end)]
         parts += [w.numbers.text(own) for own in step if own != 1]
@@ -65,15 +68,18 @@ def _subscript(w: CallWriter, axes: list[int], dropped: list[int], *bounds: Var)
     return ", ".join(items)
 
 
+def _old_end(w: CallWriter, end: Item, step: Item) -> Item:
+    if isinstance(step, int) and (step > 0 or isinstance(end, int)):
+        return old_kernels.reversed_end(end, step)
+    return w.source.call(old_kernels.reversed_end, w.numbers.text(end), w.numbers.text(step))
+
+
 def _slice(w: CallWriter, operation: Operation, x: Var, starts: Var, ends: Var) -> str:
     axes, dropped = (
         [axis % len(x.shape) for axis in operation.attrs.get(key, [])]
         for key in ("axes", "decrease_axis")
     )
-    sliced = f"{w.names[x]}[{_subscript(w, axes, dropped, starts, ends)}]"
-    # Before Paddle had tensors without axes, a single element had one.
-    is_old = len(dropped) == len(x.shape) and operation.outputs[0].shape == (1,)
-    return f"{sliced}.reshape([1])" if is_old else sliced
+    return f"{w.names[x]}[{_subscript(w, axes, dropped, starts, ends)}]"
 
 
 def _set_value(w: CallWriter, operation: Operation, x: Var, *operands: Var) -> str:
@@ -87,6 +93,9 @@ def _set_value(w: CallWriter, operation: Operation, x: Var, *operands: Var) -> s
         arguments = map(source.literal, (attrs["shape"], x.dtype, attrs["values"]))
         value = source.call(loaded_ops.listed, *arguments)
     if attrs["none_axes"] and (values or len(attrs["values"]) > 1):
+        is_forward = min(w.numbers.constants(steps) or [0]) > 0
+        if w.program.release < old_kernels.PYTHON_SLICES and not is_forward:
+            raise Malformed("it writes backwards to a slice with new axes, which is unsupported")
         return w.kernel_call(operation.name.rstrip("_"), operation)[0]
     subscript = _subscript(w, attrs["axes"], attrs["decrease_axes"], starts, ends, steps)
     return source.call(

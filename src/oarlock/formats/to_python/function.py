@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from oarlock.formats.errors import Malformed
-from oarlock.formats.files.program import Operation, Program, Region, Var, walk
-from oarlock.formats.to_python import loaded_ops
+from oarlock.formats.files.program import CURRENT, Operation, Program, Region, Var, walk
+from oarlock.formats.to_python import loaded_ops, old_kernels
 from oarlock.formats.to_python.calls import CallWriter
 from oarlock.formats.to_python.forms import EXPRESSIONS, STATEMENTS
 
@@ -99,6 +99,7 @@ class _Translator(CallWriter):
             values = self.kernel_call(name, operation)
         is_taped = any(var and not var.stop_gradient for var in operation.inputs)
         for var, value in zip(outputs, values, strict=False):
+            value = self.as_declared(name, var, value)
             if is_taped and var.stop_gradient and var.kind == "tensor" and var.dtype.is_float:
                 value += ".detach()" if name not in ("array_read", "array_to_tensor") else ""
             if target is None or var is not outputs[0]:
@@ -106,6 +107,17 @@ class _Translator(CallWriter):
             else:
                 self.names[var] = self.names[target]
                 source.assign([self.names[var]], [value])
+
+    def as_declared(self, op: str, var: Var, value: str) -> str:
+        """A result with the dtype and rank that it had in the release that wrote the program."""
+        release, source = self.program.release, self.source
+        if release >= CURRENT or var.kind != "tensor":
+            return value
+        if op in old_kernels.NARROWER_RESULTS and release < (3, 0):
+            value = f"{value}.astype({source.literal(var.dtype)})"
+        if var.shape[-1:] == (1,) and (op == "slice" or release < old_kernels.ZERO_RANK):
+            value = source.call(old_kernels.with_rank, value, source.literal(len(var.shape)))
+        return value
 
     def region(self, region: Region, targets: list[str]) -> None:
         self.lengths.clear()

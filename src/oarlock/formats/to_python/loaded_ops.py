@@ -59,6 +59,7 @@ def lookup(table: Any, ids: Any, padding: int) -> Any:
 def _position_of(find: Callable[..., Any]) -> Callable[..., Any]:
     def position(x: Any, axis: Any, keepdims: bool, flatten: bool, dtype: Any) -> Any:
         dtype = paddle.int64 if dtype == NO_DTYPE else dtype
+        axis = axis.item() if isinstance(axis, paddle.Tensor) else axis
         return find(x, None if flatten else int(axis), keepdims, dtype)
 
     return position

@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from oarlock.formats.files.program import Operation, Var
+from oarlock.formats.files.program import Operation, Release, Var
+from oarlock.formats.to_python import old_kernels
 from oarlock.formats.to_python.statements import Source
 from oarlock.graph import DType
 
@@ -32,6 +33,16 @@ _SYMBOLS = {
     "greater_than": "{} > {}",
     "greater_equal": "{} >= {}",
 }
+_IS_ROUNDED_DOWN = "({0} < 0) != ({1} < 0) and {0} % {1} != 0"
+_TRUNCATED = f"{{0}} // {{1}} + 1 if {_IS_ROUNDED_DOWN} else {{0}} // {{1}}"
+_OLD_SYMBOLS = {
+    "divide": (old_kernels.TRUE_DIVISION, _TRUNCATED),
+    "floor_divide": (old_kernels.FLOORING, _TRUNCATED),
+    "remainder": (
+        old_kernels.SIGN_OF_DIVISOR,
+        f"{{0}} % {{1}} - {{1}} if {_IS_ROUNDED_DOWN} else {{0}} % {{1}}",
+    ),
+}
 _SAME_ITEMS = ("reshape", "squeeze", "unsqueeze", "flatten", "assign", "share_data_", "memcpy_d2h")
 _INDEX_DTYPES = (DType.INT32, DType.INT64)
 
@@ -39,7 +50,12 @@ _INDEX_DTYPES = (DType.INT32, DType.INT64)
 class Numbers:
     """`known` has the elements of the small tensors that need no kernel."""
 
-    def __init__(self, source: Source, name_of: Callable[[Var], str], changing: set[Any]) -> None:
+    def __init__(
+        self, source: Source, name_of: Callable[[Var], str], changing: set[Any], release: Release
+    ) -> None:
+        self.symbols = _SYMBOLS | {
+            name: text for name, (until, text) in _OLD_SYMBOLS.items() if release < until
+        }
         self.source, self.name_of = source, name_of
         self.changing = changing  # What ops write to in place.
         self.known: dict[Var, list[Item]] = {}
@@ -113,10 +129,10 @@ class Numbers:
             if factor == int(factor) and bias == int(bias):
                 formula = f"{{}} * {int(factor)} + {int(bias)}"
                 return [self.source.let(formula.format(self.text(item))) for item in first]
-        second = self.known.get(inputs[1]) if name in _SYMBOLS else None
+        second = self.known.get(inputs[1]) if name in self.symbols else None
         if second and inputs[1].dtype in _INDEX_DTYPES and len(first) == len(second):
             pairs = zip(map(self.text, first), map(self.text, second), strict=True)
-            return [self.source.let(_SYMBOLS[name].format(*pair)) for pair in pairs]
+            return [self.source.let(self.symbols[name].format(*pair)) for pair in pairs]
         return None
 
 
