@@ -21,8 +21,8 @@ every_sample = pytest.mark.parametrize("sample", EVERY, ids=repr)
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def lowered(shadow, has_host_calls=False):
-    graph = simplify(lower(shadow.graph))
+def lowered(shadow, has_host_calls=False, keeps_gradients=False):
+    graph = simplify(lower(shadow.graph), keeps_gradients)
     check_graph(graph)
     assert has_host_calls or not host_calls(graph)
     return graph
@@ -97,7 +97,8 @@ def test_gradient_through_the_primitives_is_eagers(sample):
         expected = gradients(leaves(sample.function(*arguments)), arguments)
         shadow = Shadow()
         shadow.trace(sample.function, *arguments)
-        actual = gradients(run_on_tape(lowered(shadow), shadow.inputs), shadow.inputs)
+        graph = lowered(shadow, keeps_gradients=True)
+        actual = gradients(run_on_tape(graph, shadow.inputs), shadow.inputs)
         for got, wanted in zip(actual, expected, strict=True):
             got, wanted = got.numpy(), wanted.numpy()
             is_defined = np.isfinite(wanted)

@@ -11,6 +11,7 @@ from oarlock.ops.formulas.idioms import (
     along,
     clamp,
     is_nan,
+    keeping_zero,
     log1p,
     narrow,
     positions,
@@ -30,12 +31,14 @@ def relu(x: Value) -> Value:
 
 @formula("relu6")
 def relu6(x: Value) -> Value:
-    return clamp(x, 0, 6)
+    return keeping_zero(clamp(x, 0, 6), x)
 
 
 @formula("leaky_relu")
 def leaky_relu(x: Value, negative_slope: Any) -> Value:
-    return p.select(x < 0, x * as_number(negative_slope, x.dtype), x)
+    slope = as_number(negative_slope, x.dtype)
+    stays = p.equal(slope, 0) & p.equal(x, -math.inf)  # Eager passes over the product's NaN.
+    return p.select((x < 0) & ~stays, x * slope, x)
 
 
 @formula("prelu")
@@ -64,17 +67,18 @@ def _exponential_below_zero(x: Value, height: Value, width: Value | float = 1) -
 
 @formula("elu")
 def elu(x: Value, alpha: Any) -> Value:
-    return _exponential_below_zero(x, as_setting(alpha, x.dtype))
+    return keeping_zero(_exponential_below_zero(x, as_setting(alpha, x.dtype)), x)
 
 
 @formula("celu")
 def celu(x: Value, alpha: Any) -> Value:
-    return _exponential_below_zero(x, as_setting(alpha, x.dtype), as_setting(alpha, x.dtype))
+    height = as_setting(alpha, x.dtype)
+    return keeping_zero(_exponential_below_zero(x, height, height), x)
 
 
 @formula("selu")
 def selu(x: Value, scale: Any, alpha: Any) -> Value:
-    return as_setting(scale, x.dtype) * elu(x, alpha)
+    return as_setting(scale, x.dtype) * _exponential_below_zero(x, as_setting(alpha, x.dtype))
 
 
 @formula("gelu")

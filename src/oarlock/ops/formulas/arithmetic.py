@@ -86,6 +86,14 @@ def _floor_divide(x: Value, y: Value) -> Value:
     return p.select(p.equal(y, 0), x / y, quotient)
 
 
+def _remainder(x: Value, y: Value) -> Value:
+    """As Python's, but that a zero has the sign of the dividend."""
+    rest = p.remainder(x, y)
+    if not x.dtype.is_float:
+        return rest
+    return with_gradient_of(p.select(p.equal(rest, 0), x * 0, rest), rest)
+
+
 def _equal(x: Value, y: Value) -> Value:
     is_same = p.equal(x, y)
     return is_same | (p.absolute(x - y) < _EQUAL_WITHIN) if x.dtype.is_float else is_same
@@ -115,7 +123,7 @@ _define("subtract", p.subtract, "__sub__", "__rsub__")
 _define("multiply", _multiply)
 _define("divide", _divide)
 _define("floor_divide", _floor_divide, "__floordiv__", "__rfloordiv__")
-_define("remainder", p.remainder, "__mod__", "__rmod__")
+_define("remainder", _remainder, "__mod__", "__rmod__")
 _define("elementwise_pow", p.power, reflected="__rpow__")
 _define("equal", _equal, "__eq__")
 _define("not_equal", lambda x, y: ~_equal(x, y), "__ne__")

@@ -15,6 +15,7 @@ from oarlock.ops.formulas.idioms import (
     filled,
     is_finite,
     is_nan,
+    keeping_zero,
     log1p,
     with_gradient_of,
 )
@@ -49,7 +50,7 @@ def _cosh(x: Value) -> Value:
 _real("exp", p.exp)
 _real("expm1", expm1)
 _real("log", p.log)
-_real("log1p", log1p)
+_real("log1p", lambda x: keeping_zero(log1p(x), x))
 _real("log2", lambda x: _logarithm(x, 2))
 _real("log10", lambda x: _logarithm(x, 10))
 _real("sqrt", p.sqrt)
@@ -61,7 +62,7 @@ _real("tan", lambda x: p.sin(x) / p.cos(x))
 _real("sinh", _sinh)
 _real("cosh", _cosh)
 _real("tanh", p.tanh)
-_real("atanh", lambda x: 0.5 * (log1p(x) - log1p(-x)))
+_real("atanh", lambda x: keeping_zero(0.5 * (log1p(x) - log1p(-x)), x))
 _real("erf", p.erf)
 _real("sigmoid", p.sigmoid)
 

@@ -42,6 +42,11 @@ def check_all(flags: Value, message: str) -> None:
     p.check(p.reshape(p.reduce_min(flags, range(flags.rank)), ()), message)
 
 
+def keeping_zero(result: Value, x: Value) -> Value:
+    """The result of a function that is zero at zero, with the sign that `x` has there."""
+    return with_gradient_of(p.select(p.equal(x, 0), x, result), result)
+
+
 def log1p(x: Value) -> Value:
     """log(1 + x), with the error of rounding 1 + x taken out again."""
     rounded = 1 + x
