@@ -106,6 +106,11 @@ def test_a_loop_that_must_run_to_give_a_tensor_asserts_that(tmp_path):
         oarlock.load(path)(paddle.zeros([0, 4]))
 
 
+def test_a_cell_over_a_free_length_is_one_loop(tmp_path):
+    oarlock.save(nn.RNN(nn.SimpleRNNCell(3, 4)), tmp_path / "model", [InputSpec([None, None, 3])])
+    assert op_counts(tmp_path / "model")["while"] == 1
+
+
 def write_to_a_view_or_a_copy(x):
     x = x * 2
     flat = x.T.reshape([-1])

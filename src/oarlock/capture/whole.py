@@ -51,13 +51,16 @@ def trace_whole(function: Any, args: tuple[Any, ...], kwargs: Any, request: Requ
         return _structure(ctx, ending.result, results)
 
     def attempt(ctx: Context, witness: Witness | None = None) -> WholeTrace:
-        ctx.builder.witness = witness
+        ctx.builder.witness, is_saved = witness, request.least_size == 0
+        for cause in ctx.lessons.loop_failures.values():
+            if is_saved and not ctx.request.enters_loops and cause.name == "paths-disagree":
+                raise ConversionError(cause)  # Rather than unroll the loop.
         results: list[Value] = []
         structure = traced_call(ctx, results)
         if len(ctx.input_tensors) != len(ctx.graph.inputs):
             reason = "the graph depends on a number that Python computes anew for each call"
             raise ConversionError(Break("varying-value", reason, None))
-        is_saved, state = request.least_size == 0, KeptState(ctx, (args, kwargs))
+        state = KeptState(ctx, (args, kwargs))
         changes = list(state.changes().values())
         ctx.graph.body.results = results + [value for _, value in changes]
         reals = [real for real, _ in ctx.input_tensors.values()]
@@ -75,16 +78,21 @@ def trace_whole(function: Any, args: tuple[Any, ...], kwargs: Any, request: Requ
             ctx.builder.assume(premises)
         return WholeTrace(graph, reals, structure, [real for real, _ in changes])
 
+    def traced(witness: Witness | None = None) -> WholeTrace:
+        try:
+            return attempts(request, lambda ctx: attempt(ctx, witness))
+        except ConversionError as error:
+            if error.cause.name != "paths-disagree" or request.least_size:
+                raise
+        # With no trip of a loop, its result may still be None. No file can return that.
+        return attempts(replace(request, enters_loops=True), lambda ctx: attempt(ctx, witness))
+
     try:
-        return attempts(request, attempt)
+        return traced()
     except ConversionError as error:
-        if error.cause.name == "paths-disagree" and request.least_size == 0:
-            # With no trip of a loop, its result may still be None. No file can return that.
-            with contextlib.suppress(ConversionError):
-                return attempts(replace(request, enters_loops=True), attempt)
         if error.cause.name == "raises" and "reshape" in raising_kernels:
             with contextlib.suppress(ConversionError):
-                return attempts(request, lambda ctx: attempt(ctx, _Divisible()))
+                return traced(_Divisible())
         raise
 
 
