@@ -356,6 +356,19 @@ def test_attributes_that_a_branch_sets_first_keep_their_order():
     agrees(f, *[(x, types.SimpleNamespace(middle=0, early=0)) for x, _ in calls])
 
 
+def test_a_new_object_keeps_its_dict_over_a_break():
+    def f(x):
+        state = types.SimpleNamespace(first=1)
+        attributes = vars(state)
+        attributes["second"] = x.numpy()
+        other = types.SimpleNamespace()
+        return state, vars(other), other
+
+    agrees(f, (ramp(2),), graphs=None, breaks=["tensor-to-python"])
+    _, attributes, other = oarlock.to_static(f)(ramp(2))
+    assert attributes is vars(other)
+
+
 def test_a_key_of_a_dict_of_attributes_is_compared_as_often_as_in_eager():
     class Key:
         def __hash__(self):

@@ -38,6 +38,8 @@ class Rebuilder(Script):
         self.has_vigil = False  # The lines use `vigil`, under which the graph is to run.
         self._unfilled: collections.deque[tuple[str, Any]] = collections.deque()
         self._tensors = TensorMaker(self)
+        tables = ((layout.own_dict(x), x) for x in self.reached if ctx.heap.is_mutable(x))
+        self._owners = {id(table): x for table, x in tables if table is not None}  # By `__dict__`.
         # An iterator that an older object holds stays a polyfill, which later calls can trace.
         returned = () if is_break else [x for x in self.reached if type(x) in _REAL_ITERATORS]
         held = set(map(id, ctx.heap.reachable(ctx.heap.roots()))) if returned else set()
@@ -68,6 +70,10 @@ class Rebuilder(Script):
             raise Restart
         if kinds.is_constant(value) and not (self.ctx.own_ids and type(value) is tuple):
             return self.constant(value)
+        if id(value) in self._owners and id(value) not in self.named:
+            owner = self._owners[id(value)]  # It is filled with its owner.
+            table = self.call(layout.dict_descriptor(type(owner)).__get__, self.name(owner))
+            self.named[id(value)] = table, value
         if id(value) not in self.named:
             expression = self._make(value)
             if not expression.isidentifier():
