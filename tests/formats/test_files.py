@@ -312,6 +312,12 @@ def test_a_model_without_forward_is_not_saved_where_it_would_be_hidden(tmp_path)
         oarlock.save(TwoMethods(), tmp_path / "model", SPEC, skip_forward=True)
 
 
+def test_separate_weights_are_not_saved_among_those_of_an_older_model(tmp_path):
+    shutil.copy(MODELS / "paddle_2.6" / "model.pdmodel", tmp_path / "__model__")
+    with pytest.raises(FileExistsError, match="older model"):
+        oarlock.save(Net(), tmp_path / "model", SPEC, separate_parameters=True)
+
+
 def test_a_pdmodel_keeps_its_weights_beside_a_new_model(tmp_path):
     shutil.copytree(MODELS / "paddle_2.6", tmp_path, dirs_exist_ok=True)
     before, known = contents(tmp_path), np.load(tmp_path / "expected.npz")

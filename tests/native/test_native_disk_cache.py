@@ -227,8 +227,7 @@ def test_a_graph_that_holds_an_argument_is_not_stored(folder, name):
     function, argument = ARGUMENTS[name]
     oarlock.to_static(lambda x: x + 1)(leaf(2))  # The code that all graphs share.
     before, compiled, x = entries(folder), oarlock.to_static(function), leaf(2)
-    with paddle.no_grad():
-        y = compiled(x, argument)
+    (y := compiled(x, argument)).sum().backward()
     np.testing.assert_allclose(y.numpy(), function(x, argument).numpy(), 1e-6)
     assert compiled.get_traced_count() == 1 and entries(folder) == before
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from oarlock.formats.errors import Malformed
 from oarlock.formats.files import pir_json
-from oarlock.formats.files.locating import KEPT_SUFFIX, WEIGHTS_SUFFIX, Location
+from oarlock.formats.files.locating import KEPT_SUFFIX, SEPARATE, WEIGHTS_SUFFIX, Location
 from oarlock.formats.files.record import Layout, Record, record_of
 
 
@@ -40,6 +40,11 @@ def check_room(where: Location, programs: Iterable[str]) -> None:
                 f"cannot write {where.folder / name}: it is a file of the model {prefix!r}."
                 " Choose another name, or delete that model"
             )
+    if where.prefix == SEPARATE and {SEPARATE, SEPARATE + ".pdmodel"} & where.files.keys():
+        raise FileExistsError(
+            f"cannot save separate parameters in {where.folder}: they would replace those of the"
+            " older model there. Choose another folder"
+        )
     if where.prefix + ".json" not in names:
         for name in (where.prefix + ".json", where.prefix + ".pdmodel"):
             if name in where.files and not _record(where, name):
