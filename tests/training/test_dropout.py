@@ -6,6 +6,7 @@ import paddle.nn.functional as F
 import pytest
 from against_eager import check_native, data, leaf, report, same, tensors_in, weighted
 from paddle import nn
+from paddle.distributed.fleet.utils import recompute
 from paddle.static import InputSpec
 
 import oarlock
@@ -105,6 +106,19 @@ def test_a_dropped_nan_is_zero_and_a_dropped_infinite_gradient_is_nan():
 def test_dropout_between_recurrent_layers(kind, layers):
     layer = kind(4, 6, layers, "bidirect", dropout=0.5)
     agree(layer, [(3, 5, 4)], host_calls=DRAWS * (layers > 1))
+
+
+@pytest.mark.parametrize("use_reentrant", [True, False])
+def test_recompute_repeats_its_masks_unless_told_not_to(use_reentrant):
+    def f(x, rate, repeats):
+        options = {"use_reentrant": use_reentrant, "preserve_rng_state": repeats}
+        return recompute(lambda y: F.dropout(y, rate).tanh(), x * 2, **options) + x
+
+    agree(f, [(70,), 0.5, True])
+    agree(f, [(70,), 0, False], host_calls=[])
+    compiled, calls = oarlock.to_static(f), [[(70,), 0.5, False]]
+    same(seeded_run(compiled, calls), seeded_run(f, calls), 1e-5)
+    assert [cause.name for cause in report(compiled).breaks] == ["autograd-state"]
 
 
 @pytest.mark.parametrize("backend", ["native", "paddle"])

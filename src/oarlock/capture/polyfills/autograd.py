@@ -77,12 +77,12 @@ def open_recompute() -> Any:
     return _traced()
 
 
-def close_recompute(watch: Any) -> Any:
+def close_recompute(watch: Any, repeats_draws: bool) -> Any:
     return _traced()
 
 
 def recompute(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    kwargs.pop("preserve_rng_state", None)
+    repeats_draws = bool(kwargs.pop("preserve_rng_state", True))
     is_taped = paddle.is_grad_enabled()
     if kwargs.pop("use_reentrant", True):
         kwargs.pop("offload_indices", None)
@@ -91,7 +91,7 @@ def recompute(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     with paddle.set_grad_enabled(is_taped):
         result = function(*args, **kwargs)
     if is_taped:
-        close_recompute(watch)
+        close_recompute(watch, repeats_draws)
     return result
 
 

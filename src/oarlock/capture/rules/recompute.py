@@ -6,7 +6,9 @@ from oarlock.capture.rules.table import add_rule_with, rule
 from oarlock.capture.rules.whole_calls import as_a_whole
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.watching import Watch
+from oarlock.graph import Block
 from oarlock.host import tape
+from oarlock.ops.calls import call
 from oarlock.ops.collectives import communicates
 
 add_rule_with(tape.recompute, as_a_whole, polyfills.recompute)
@@ -19,10 +21,13 @@ def _open_recompute(ctx: Context) -> int:
 
 
 @rule(polyfills.close_recompute)
-def _close_recompute(ctx: Context, handle: int) -> None:
+def _close_recompute(ctx: Context, handle: int, repeats_draws: bool) -> None:
     watch = ctx.handles[handle]
     # Eager has them a second time, in the backward pass.
     if watch.has_seen_effects(ctx) or communicates(watch.nodes()):
         raise Unsupported("autograd-state", "a function under `recompute` has effects")
+    calls = (x for x in Block(nodes=watch.nodes()).walk() if x.op is call)
+    if not repeats_draws and any(map(call.is_ordered, calls)):
+        raise Unsupported("autograd-state", "`recompute` draws new random numbers in its backward")
     for node in watch.nodes():
         node.location = node.location and node.location._replace(is_recomputed=True)
