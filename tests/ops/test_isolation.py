@@ -62,10 +62,15 @@ def test_ctc_loss_survives_other_batch_sizes(either_process, probed_here):
 
 def test_dtypes_and_places_reach_the_other_process(either_process, probed_here):
     def function(x):
-        return paddle.logspace(0, 1, 3, dtype="float64").sum() + paddle.linalg.qr(x)[1]
+        return paddle.logspace(0, 1, 3, dtype="float64").sum() + paddle.linalg.lu(x)[0]
 
     assert_agrees(oarlock.to_static(function, full_graph=True), function, paddle.randn([3, 3]))
-    assert not {"qr", "logspace"} & probed_here
+    assert not {"lu", "logspace"} & probed_here
+
+
+def test_fault_in_the_other_process_shows(either_process):
+    with pytest.raises(RuntimeError, match="TypeError: len"):
+        isolation.call_isolated(len)
 
 
 def test_death_of_the_other_process_is_an_error(either_process):
@@ -87,18 +92,28 @@ def test_real_operands_serve_where_no_process_starts(monkeypatch, probed_here, t
     monkeypatch.setattr(isolation, "_workers", {})
     monkeypatch.setattr(sys, "executable", "")
     assert_agrees(oarlock.to_static(reading_loss, full_graph=True), reading_loss, *batch(5))
-    with pytest.raises(oarlock.ConversionError, match="`qr` must be tried in another process"):
-        oarlock.save(lambda x: paddle.linalg.qr(x), tmp_path / "m", [InputSpec([3, 3])])
-    assert not {"warpctc", "qr"} & probed_here
+    with pytest.raises(oarlock.ConversionError, match="`lu` must be tried in another process"):
+        oarlock.save(lambda x: paddle.linalg.lu(x), tmp_path / "m", [InputSpec([3, 3])])
+    assert not {"warpctc", "lu"} & probed_here
 
 
-def test_arm_that_would_kill_is_not_tried_here(probed_here):
-    def function(flag, x, y):
-        return paddle.atan2(x, y) if flag else x
+def distinct_columns(x):
+    """Paddle's kernel divides by the number of rows."""
+    return paddle._C_ops.unique(x, True, True, True, [1], paddle.int64)[0]
 
-    args = paddle.to_tensor(False), paddle.ones([900, 900]), paddle.ones([900, 1])
-    assert oarlock.to_static(function)(*args).shape == [900, 900]
-    assert "atan2" not in probed_here
+
+@pytest.mark.skipif(sys.platform != "linux", reason="each death would cost a new worker")
+def test_arm_that_would_kill_is_not_tried_here(monkeypatch):
+    monkeypatch.setattr(isolation, "_may_fork", lambda: True)
+    compiled = oarlock.to_static(lambda flag, x: distinct_columns(x) if flag else x)
+    assert compiled(paddle.to_tensor(False), paddle.ones([0, 7])).shape == [0, 7]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="each death would cost a new worker")
+def test_save_refuses_a_kernel_that_dies(monkeypatch, tmp_path):
+    monkeypatch.setattr(isolation, "_may_fork", lambda: True)
+    with pytest.raises(oarlock.ConversionError, match="`unique` kills the process"):
+        oarlock.save(distinct_columns, tmp_path / "m", [InputSpec([0, 7])])
 
 
 def test_ordinary_model_starts_no_process(monkeypatch):
@@ -107,8 +122,24 @@ def test_ordinary_model_starts_no_process(monkeypatch):
     table, encoder = nn.Embedding(5, 4), nn.TransformerEncoderLayer(4, 2, 8)
 
     def loss(x, ids):
+        x = paddle.concat([x.astype("uint8")] * 2)[::2].astype("float32")
         return F.cross_entropy(encoder(image(x) + table(ids)), ids)
 
     specs = [InputSpec([None, 2, 6, 6]), InputSpec([None, 4], "int64")]
     compiled = oarlock.to_static(loss, specs, full_graph=True, backend="paddle")
     assert compiled(paddle.ones([3, 2, 6, 6]), paddle.ones([3, 4], "int64")).shape == []
+
+
+def test_optimizer_without_a_formula_starts_no_process(monkeypatch):
+    monkeypatch.delattr(isolation, "call_isolated")
+    net = nn.Linear(3, 2)
+    optimizer = paddle.optimizer.RMSProp(0.1, parameters=net.parameters())
+
+    @oarlock.to_static(full_graph=True, backend="paddle")
+    def step(x):
+        (loss := net(x).sum()).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        return loss
+
+    assert step(paddle.ones([3])) > step(paddle.ones([3]))
