@@ -130,6 +130,16 @@ def nested_loops(x, n):
     return kept, last
 
 
+def views_pile_up_in_nested_loops(x, n):
+    kept, fresh = x, x + 1
+    for _ in range(n):
+        last = fresh + 1
+        for _ in range(n):
+            kept = last = last.detach()
+            fresh = kept + 1
+    return kept, fresh, x
+
+
 def history(x, n):
     states = [x]
     for _ in range(n):
@@ -167,6 +177,7 @@ PROGRAMS = [
     best_and_last,
     delayed,
     nested_loops,
+    views_pile_up_in_nested_loops,
     history,
     rows_and_repeats,
     written_after_the_branch,
@@ -268,7 +279,7 @@ def test_contiguous_moves_a_strided_argument(function, breaks):
     assert [cause.name for cause in report_of(compiled._engine).breaks] == breaks
 
 
-def test_stop_gradient_that_depends_on_the_path_is_left_to_eager():
+def test_stop_gradient_follows_the_path():
     weight = paddle.create_parameter([3], "float32")
 
     def varies(x, n):
@@ -276,20 +287,26 @@ def test_stop_gradient_that_depends_on_the_path_is_left_to_eager():
             x = x * weight
         return x * (x + 1).stop_gradient
 
+    def is_cleared(x, n):
+        picked = x * weight if n > 1 else x * 2
+        picked.stop_gradient = False
+        return x * (picked + 1).stop_gradient
+
     def is_sure(x, n):
         picked = x * weight if n > 1 else x * 2
         flag = (picked * weight).stop_gradient
         picked.stop_gradient = True
         return picked + flag
 
-    shares_as_eager(varies, graphs=None, breaks=["autograd-state"], backend="paddle")
+    shares_as_eager(varies, backend="paddle")
+    shares_as_eager(is_cleared, graphs=None, breaks=["autograd-state"], backend="paddle")
     shares_as_eager(is_sure, backend="paddle")
 
 
 def with_a_constant_item(x, n, weight):
     states = [x * 2]
     for _ in range(n):
-        states.append(states[-1] * weight)
+        states += [states[-1] + 1, states[-1] * weight]
     return states
 
 
@@ -300,6 +317,7 @@ def from_a_leaf_on_one_path(x, n, weight):
 
 
 def descends(x, n, weight):
+    x = x * 2
     for _ in range(n):
         x = x.detach()
         x.stop_gradient = False
@@ -307,18 +325,25 @@ def descends(x, n, weight):
     return [x]
 
 
-@pytest.mark.parametrize(
-    ("function", "breaks"),
-    [(with_a_constant_item, []), (descends, []), (from_a_leaf_on_one_path, ["autograd-state"])],
-)
-def test_a_result_is_on_the_tape_where_it_is_in_eager(function, breaks):
+@pytest.mark.parametrize("function", [with_a_constant_item, descends, from_a_leaf_on_one_path])
+def test_a_result_is_on_the_tape_where_it_is_in_eager(function):
     compiled, weight = oarlock.to_static(function), paddle.create_parameter([3], "float32")
     for n in map(paddle.to_tensor, (0, 2)):
         ours, theirs = (
             [x.stop_gradient for x in f(ramp(3), n, weight)] for f in (compiled, function)
         )
         assert ours == theirs
-    assert [cause.name for cause in report_of(compiled._engine).breaks] == breaks
+    assert not report_of(compiled._engine).breaks
+
+
+def test_a_gradient_by_a_view_counts_its_uses_before_contiguous():
+    def function(x):
+        x.stop_gradient = False
+        turned = (x * 2).T
+        loss = (turned * 3).sum() + turned.contiguous().square().sum()
+        return paddle.grad(loss, turned)
+
+    agrees(function, (ramp(2, 3),), backend="paddle")
 
 
 def test_attributes_that_the_arms_first_set_in_different_orders_are_a_break():

@@ -14,6 +14,7 @@ class Operand:
     strides: tuple[int, ...] | None = None  # At the hints of its sizes. None is contiguous.
     stop_gradient: bool = True
     device: str = "cpu"
+    taped_if: Value | None = None  # A flag, if it is on the tape on some paths only.
 
 
 @dataclass(frozen=True, eq=False)

@@ -95,11 +95,12 @@ def _merge_tails(merger: Merger, tails: list[list[Any] | None]) -> Spread:
         ]
         return growing.joined(first.kind, columns)
     empty = ListType(first.items.dtype, (None,) * first.items.rank)
-    items = _merge_lists(seam, tails, {side: x.items for side, x in packed.items()}, empty)
-    provenances = None
-    if first.provenances is not None:
-        given = {side: x.provenances for side, x in packed.items()}
-        provenances = _merge_lists(seam, tails, given, growing.PROVENANCES)
+    types = {"items": empty, "provenances": growing.PROVENANCES, "taped_if": growing.FLAGS}
+    merged: dict[str, Any] = {
+        name: _merge_lists(seam, tails, {i: getattr(x, name) for i, x in packed.items()}, type)
+        for name, type in types.items()
+        if getattr(first, name) is not None
+    }
     ctx.has_spreads = True
     links = frozenset().union(*(spread.links for spread in packed.values()))
     ctx.link_sites.update(dict.fromkeys(links - ctx.link_sites.keys(), seam.site))
@@ -111,7 +112,7 @@ def _merge_tails(merger: Merger, tails: list[list[Any] | None]) -> Spread:
         "may_repeat": any(x.may_repeat for x in packed.values()),
     }
     seam.is_widened |= any(getattr(first, name) != flag for name, flag in flags.items())
-    return dataclasses.replace(first, items=items, links=links, provenances=provenances, **flags)
+    return dataclasses.replace(first, links=links, **merged, **flags)
 
 
 def _merge_lists(

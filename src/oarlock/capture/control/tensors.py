@@ -10,11 +10,10 @@ from oarlock.capture.state import aliasing, sharing, tensors
 from oarlock.capture.state.layout import Snapshot
 from oarlock.capture.state.provenance import as_integers, as_vector, dependencies, is_scalar
 from oarlock.capture.state.values import Provenance, Storage, SymbolicTensor
-from oarlock.graph import Value, sizes
+from oarlock.graph import Symbol, TensorType, Value, sizes
 from oarlock.host import tensors as host
 from oarlock.ops.calls import leaves
 from oarlock.ops.operands import Operand, Scalar
-from oarlock.ops.taping import before_writes
 
 _CONTENTS, _PROVENANCE = vars(Storage)["contents"], vars(Storage)["provenance"]
 _SEEN = vars(SymbolicTensor)["seen"]
@@ -52,8 +51,6 @@ def _new_storage(merger: Merger, given: dict[int, SymbolicTensor]) -> Storage:
         may_be_strided=any(strided),
     )
     ctx.link_sites[storage] = seam.site
-    flags = [tensors.is_maybe_taped(ctx, x, read[side]) for side, x in given.items()]
-    _note_maybe_taped(seam, storage.contents, [*operands.values()], flags)
     seam.is_widened |= storage.may_be_strided != strided[0]
     widen_by_links(seam, sources[0].aliases, storage.links)
     if seam.is_back_edge:
@@ -71,8 +68,6 @@ def merge_storages(merger: Merger, storage: Storage, sides: list[int]) -> Snapsh
     seam, table = merger.seam, merger.ctx.provenance
     operands = {side: merger.slot(side, storage, "contents") for side in sides}
     contents = _merge_operands(seam, operands.get(0), operands.get(1))
-    flags = [before_writes(x.value) in seam.ctx.maybe_taped for x in operands.values()]
-    _note_maybe_taped(seam, contents, [*operands.values()], flags)
     given = {side: table.of_storage(storage, partial(merger.slot, side)) for side in sides}
     provenance = given[sides[0]]
     is_defined = len(sides) == 2 or contents is operands[sides[0]]
@@ -119,18 +114,24 @@ def _merge_operands(seam: Seam, a: Operand | None, b: Operand | None) -> Operand
     if a and b and a.stop_gradient and not b.stop_gradient:
         seam.is_widened = True
     stops = all(operand.stop_gradient for operand in (a, b) if operand)
-    if value is one.value and stops == one.stop_gradient:
+    taped_if = _merge_taped_flags(seam, a, b)
+    if value is one.value and stops == one.stop_gradient and (stops or taped_if is one.taped_if):
         return one
     has_same_layout = not (a and b) or (a.strides == b.strides and value.type == one.value.type)
     seam.is_widened |= one.strides is not None and not has_same_layout
-    return Operand(value, one.strides if has_same_layout else None, stops, one.device)
+    return Operand(value, one.strides if has_same_layout else None, stops, one.device, taped_if)
 
 
-def _note_maybe_taped(seam: Seam, merged: Operand, given: list[Operand], flags: list[bool]) -> None:
-    """The `flags` say of each side's operand whether it is on the tape on some paths only."""
-    if not merged.stop_gradient and (any(flags) or any(x.stop_gradient for x in given)):
-        seam.is_widened |= not (flags[0] or given[0].stop_gradient)
-        seam.ctx.maybe_taped.add(merged.value)
+def _merge_taped_flags(seam: Seam, a: Operand | None, b: Operand | None) -> Value | None:
+    """None if the tensor is on the tape on all paths, or on none."""
+    flags = [
+        x and not x.stop_gradient and (True if x.taped_if is None else x.taped_if) for x in (a, b)
+    ]
+    given = {flag for flag in flags if flag is not None}
+    if given in ({True}, {False}):
+        return None
+    values = seam.on_each_side(tensors.taped_flag, a or NOTHING, b or NOTHING)
+    return seam.value(*values, key=("taped", *flags))
 
 
 def _is_unchanged(seam: Seam, given: dict[int, Provenance]) -> bool:
@@ -146,11 +147,21 @@ def _merge_provenances(seam: Seam, given: dict[int, Provenance]) -> Provenance:
     is_carried = seam.is_back_edge and seam.defines(dependencies(first))
     # If each trip of a loop takes one more view, the length is not fixed.
     if (is_carried and len(second) > len(first)) or not all(map(is_scalar, first + second)):
-        return (seam.value(*seam.on_each_side(as_vector, first, second)),)
+        return (_merge_vectors(seam, first, second, len(given) == 2),)
     return tuple(
         a if _is_unchanged(seam, {0: (a,), 1: (b,)}) else _merge_parts(seam, a, b)
         for a, b in zip_longest(first, second, fillvalue=0)
     )
+
+
+def _merge_vectors(seam: Seam, first: Provenance, second: Provenance, has_both: bool) -> Value:
+    a, b = seam.on_each_side(as_vector, first, second)
+    assert a is not None and b is not None
+    (length,) = a.shape
+    if seam.is_back_edge and has_both and isinstance(length, int) and b.shape != a.shape:
+        # For the next template. Its length needs a symbol apart, since padding may have changed it.
+        a = Value(TensorType(a.dtype, (Symbol(length, low=1).size,)))
+    return seam.value(a, b)
 
 
 def _merge_parts(seam: Seam, a: Any, b: Any) -> Value:

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any, TypeAlias
 
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.provenance import CONTIGUOUS, OFF_TAPE, ProvenanceStep
+from oarlock.capture.state.provenance import CONTIGUOUS, ProvenanceStep
 from oarlock.capture.state.values import Spread, Storage
 from oarlock.host import tape
 from oarlock.host import tensors as host
@@ -28,11 +28,7 @@ def aliased(ctx: Context, holders: Iterable[Holder]) -> list[Holder]:
     counts = collections.Counter(storage for among in sources.values() for storage in among)
 
     def is_exposed(copy: Holder) -> bool:
-        if copy.may_be_strided:
-            return True
-        if type(copy) is Spread and (
-            copy.may_repeat or (copy.may_stop_gradient and not copy.stop_gradient)
-        ):
+        if copy.may_be_strided or (type(copy) is Spread and copy.may_repeat):
             return True
         return any(storage.origin or counts[storage] > 1 for storage in sources[copy])
 
@@ -74,12 +70,8 @@ class Restorer:
             chains.append(self.chain(numbers))
             tensors.append(tensor)
         for joined, items in lists:
-            of_items, untaped = _chains(self.steps, joined)
-            chains += of_items
-            tensors += [
-                x.detach() if i in untaped and not x.stop_gradient else x
-                for i, x in enumerate(items)
-            ]
+            chains += _chains(self.steps, joined)
+            tensors += items
         views = []
         for i, chain in enumerate(chains):
             if len(chain) == 1:
@@ -123,12 +115,8 @@ class Restorer:
         return view if copy.stop_gradient else tape.on_memory_of(view, copy)
 
 
-def _chains(
-    steps: Mapping[int, ProvenanceStep], numbers: Sequence[int]
-) -> tuple[list[_Chain], set[int]]:
-    """Those of the items of a list, and the positions of the items that are off the tape."""
+def _chains(steps: Mapping[int, ProvenanceStep], numbers: Sequence[int]) -> list[_Chain]:
     chains: list[_Chain] = []
-    untaped = set()
     start = 0
     while start < len(numbers):
         end = start + 1
@@ -136,12 +124,10 @@ def _chains(
             end += step.trips + step.arguments
             before = () if step.is_allocation or not chains else chains.pop()
             chains.append((*before, tuple(numbers[start:end])))
-        elif numbers[start] == OFF_TAPE:
-            untaped.add(len(chains) - 1)
         start = end
-    return chains, untaped
+    return chains
 
 
 def _chain(steps: Mapping[int, ProvenanceStep], numbers: tuple[int, ...]) -> _Chain:
     """It is empty for a tensor that the path has not made."""
-    return _chains(steps, numbers)[0][0] if numbers[0] else ()
+    return _chains(steps, numbers)[0] if numbers[0] else ()

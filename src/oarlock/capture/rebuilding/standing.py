@@ -31,8 +31,6 @@ class Standing:
         if not (ctx.gradients or ctx.leaf_sites) or value in ctx.leaf_sites:
             return None
         origins = self._origins(value)
-        if before_writes(value) in ctx.maybe_taped and value in self._of_leaves:
-            self._leave_to_eager(self._outer_leaves)  # It would be on the tape on every path.
         if own := origins & ctx.leaf_sites.keys():
             # A `grad` is kept for the tensor that was made, and not for one that may be it.
             loses_grad = ctx.has_run_backward and before_writes(value) not in own
@@ -93,17 +91,6 @@ class Standing:
     @cached_property
     def _active(self) -> set[Value]:
         return spread(self.ctx.graph.body.nodes, set(self._sources))
-
-    @cached_property
-    def _outer_leaves(self) -> set[Value]:
-        """Those made in no loop. A break at any other would cost a solver its loop."""
-        loops = [node for node in self.ctx.graph.body.walk() if node.op is p.loop]
-        inner = (x for loop in loops for node in loop.blocks[0].walk() for x in node.outputs)
-        return self.ctx.leaf_sites.keys() - inner
-
-    @cached_property
-    def _of_leaves(self) -> set[Value]:
-        return spread(self.ctx.graph.body.nodes, set(self._outer_leaves))
 
     @cached_property
     def _freed(self) -> set[Value]:

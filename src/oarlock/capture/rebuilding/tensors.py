@@ -26,7 +26,7 @@ from oarlock.capture.state.values import (
     Storage,
     SymbolicTensor,
 )
-from oarlock.graph import Polynomial, TensorType, Value
+from oarlock.graph import DType, Polynomial, TensorType, Value
 from oarlock.host import eager, tape
 from oarlock.host.gradients import refusing_hooks
 from oarlock.ops import primitives as p
@@ -47,6 +47,13 @@ class TensorMaker:
         self._aliased = self._find_aliased()
 
     def output(self, operand: Operand) -> str:
+        name = self._on_tape(operand)
+        # The derivative goes by the path for inputs, but not for the leaves that the call makes.
+        if operand.taped_if is None or operand.stop_gradient or not self.ctx.leaf_sites:
+            return name
+        return self.script.call(_taped_if, name, f"{self.script.output(operand.taped_if)}.item()")
+
+    def _on_tape(self, operand: Operand) -> str:
         if not operand.stop_gradient and (make := self.standing.maker(operand.value)):
             return self.script.call(make, self.script.output(off_tape(operand.value)))
         self.script.needs_gradient |= not operand.stop_gradient
@@ -73,6 +80,10 @@ class TensorMaker:
         rows = f"{stacked}.tolist()" if spread.kind in numbers.DTYPES else f"{stacked}.unbind()"
         if issubclass(spread.kind, np.generic):
             rows = f"list({stacked}.numpy())"
+        if spread.taped_if is not None and spread.may_stop_gradient and not spread.stop_gradient:
+            padded = p.list_append(spread.taped_if, p.constant(False, DType.BOOL))
+            flags = f"{self.script.output(p.list_join(padded, 0, True))}.tolist()"
+            rows = f"[*{self.script.call(map, self.script.constant(_taped_if), rows, flags)}]"
         if not spread.stop_gradient and has_used_items(self.ctx.graph, spread.items):
             rows = self.script.call(refusing_hooks, rows)
         return f"{rows}[:-1]" if is_padded else rows
@@ -192,6 +203,10 @@ def _in_grad_mode(function: Callable[..., Any], is_taped: bool) -> Callable[...,
             return function(*given)
 
     return call
+
+
+def _taped_if(tensor: Any, flag: bool) -> Any:
+    return tensor if flag else tensor.detach()
 
 
 def _whole_or(base: Any, part: Any) -> Any:

@@ -9,7 +9,7 @@ from oarlock.capture.state import gradients, numbers, sharing, taping, tensors
 from oarlock.capture.state.context import Context, tail
 from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import SymbolicTensor, TensorName, Varying
-from oarlock.graph import sizes
+from oarlock.graph import Value, sizes
 from oarlock.host import eager
 from oarlock.host import tensors as host
 from oarlock.host.optimizers import files_by_name
@@ -35,10 +35,14 @@ def _of_input(ctx: Context, tensor: SymbolicTensor, name: str) -> Any:
 def stops_gradient(ctx: Context, tensor: SymbolicTensor) -> bool:
     if tensor.origin and tensor.storage not in ctx.started_inputs:
         return _of_input(ctx, tensor, "stop_gradient")
-    stops = tensors.operand_of(tensor).stop_gradient
-    if not stops and tensors.is_maybe_taped(ctx, tensor):
+    if _taped_if(tensor) is not None:
         raise Unsupported("autograd-state", "whether a tensor needs a gradient depends on the path")
-    return stops
+    return tensors.operand_of(tensor).stop_gradient
+
+
+def _taped_if(tensor: SymbolicTensor) -> Value | None:
+    operand = tensors.operand_of(tensor)
+    return None if operand.stop_gradient else operand.taped_if
 
 
 def _is_known_by_name(ctx: Context, tensor: SymbolicTensor) -> bool:
@@ -90,7 +94,8 @@ def read(ctx: Context, tensor: SymbolicTensor, name: str) -> Any:
     if name == "type":
         return host.DENSE
     if name == "stop_gradient":
-        return stops_gradient(ctx, tensor)
+        flag = _taped_if(tensor)
+        return stops_gradient(ctx, tensor) if flag is None else numbers.late(~flag)
     if name == "name":
         return (
             _of_input(ctx, tensor, name) if _is_known_by_name(ctx, tensor) else TensorName(tensor)

@@ -8,7 +8,7 @@ from oarlock.capture.breaks import Unsupported
 from oarlock.capture.polyfills import iterators
 from oarlock.capture.state import aliasing, kinds, numbers, sharing, tensors
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.provenance import OFF_TAPE, Reader, as_vector
+from oarlock.capture.state.provenance import Reader, as_vector
 from oarlock.capture.state.values import Choice, Spread, Storage, SymbolicTensor
 from oarlock.graph import DType, ListType, Size, Value, sizes
 from oarlock.host import tensors as host
@@ -16,7 +16,7 @@ from oarlock.ops import primitives as p
 from oarlock.ops.operands import Operand
 
 _MOST_OPTIONS = 64
-PROVENANCES = ListType(DType.INT64, (None,))
+PROVENANCES, FLAGS = ListType(DType.INT64, (None,)), ListType(DType.BOOL, ())
 
 
 def _count(spread: Spread) -> Size:
@@ -46,18 +46,18 @@ def item(ctx: Context, items: list[Any], index: Any) -> Any:
     if packed is None:
         p.check((position >= 0) & (position < count), "list index out of range")
         return Choice(position, tuple(items))
-    return _item_at(ctx, packed, position)
+    return _item_at(packed, position)
 
 
-def _item_at(ctx: Context, packed: Spread, position: Value) -> Any:
+def _item_at(packed: Spread, position: Value) -> Any:
     if packed.columns:
-        return kinds.assemble(packed.kind, [_item_at(ctx, own, position) for own in packed.columns])
+        return kinds.assemble(packed.kind, [_item_at(own, position) for own in packed.columns])
     value = p.list_item(packed.items, position)
     if packed.kind in numbers.DTYPES:
         return numbers.as_kind(numbers.late(value), packed.kind)
     operand = Operand(value, None, packed.stop_gradient, packed.device)
-    if packed.may_stop_gradient and not packed.stop_gradient:
-        ctx.maybe_taped.add(value)
+    if packed.taped_if is not None and packed.may_stop_gradient and not packed.stop_gradient:
+        operand = replace(operand, taped_if=p.list_item(packed.taped_if, position))
     provenance = () if packed.provenances is None else (p.list_item(packed.provenances, position),)
     storage = Storage(operand, None, packed.links, provenance, packed.may_be_strided)
     return SymbolicTensor(host.Tensor, storage)
@@ -115,26 +115,27 @@ def pack(ctx: Context, items: list[Any], read: Reader = getattr) -> Spread:
         grown = p.list_append(packed.items, value)
         packed = replace(packed, items=grown, stop_gradient=stops, device=operand.device)
         if is_tensor:
-            packed = _with_memory_of(ctx, packed, item, operand, read)
+            packed = _with_facts_of(ctx, packed, item, operand, read)
     assert packed is not None
     return packed
 
 
-def _with_memory_of(
+def _with_facts_of(
     ctx: Context, packed: Spread, tensor: SymbolicTensor, operand: Operand, read: Reader
 ) -> Spread:
-    """Notes what the list's new item shares memory with."""
+    """Notes what the list's new item shares memory with, and whether it is on the tape."""
     links, provenances = aliasing.link(ctx, read(tensor, "storage")), packed.provenances
     if provenance := ctx.provenance.of_tensor(tensor, read):
-        provenance += (OFF_TAPE,) * operand.stop_gradient
         before = p.empty_list(PROVENANCES) if provenances is None else provenances
         provenances = p.list_append(before, as_vector(provenance))
-    may_stop = operand.stop_gradient or tensors.is_maybe_taped(ctx, tensor, read)
+    may_stop = operand.stop_gradient or operand.taped_if is not None
+    flags = p.empty_list(FLAGS) if packed.taped_if is None else packed.taped_if
     return replace(
         packed,
         links=packed.links | links,
         provenances=provenances,
         may_be_strided=packed.may_be_strided or sharing.may_be_strided(tensor, operand, read),
+        taped_if=p.list_append(flags, tensors.taped_flag(operand)),
         may_stop_gradient=packed.may_stop_gradient or may_stop,
         may_repeat=packed.may_repeat or not links.isdisjoint(packed.links),
     )

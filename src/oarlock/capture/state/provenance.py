@@ -50,8 +50,6 @@ class OpenLoop(NamedTuple):
 
 DETACHED, CONTIGUOUS = 1, 2
 """The steps of a tensor that got another place on the tape, and of `contiguous`."""
-OFF_TAPE = -1
-"""No step. It follows the provenance of an item of a list, if that needs no gradient."""
 
 
 class ProvenanceTable:

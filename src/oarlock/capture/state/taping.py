@@ -18,7 +18,7 @@ from oarlock.transforms.queries import is_control
 
 def move(ctx: Context, tensor: SymbolicTensor, value: Value) -> None:
     """Other tensors on its memory keep their places, so it gets a storage of its own."""
-    operand = replace(tensors.operand_of(tensor), value=value, stop_gradient=False)
+    operand = replace(tensors.operand_of(tensor), value=value, stop_gradient=False, taped_if=None)
     links = aliasing.link(ctx, tensor.storage)
     provenance = ctx.provenance.of_tensor(tensor, then=DETACHED)
     storage = Storage(operand, None, links, provenance, sharing.may_be_strided(tensor, operand))

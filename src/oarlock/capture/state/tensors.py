@@ -1,6 +1,9 @@
 """Kernel calls on symbolic tensors, with the views and in-place writes that a pure graph lacks."""
 
+import operator
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -51,7 +54,8 @@ def _apply_view(view: View, base: Operand, is_taped: bool) -> Operand:
         lambda leaf: base if leaf is view.base else leaf, (view.args, view.kwargs)
     )
     results = leaves(record(view.kernel, args, kwargs, is_taped).result)
-    return [leaf for leaf in results if type(leaf) is Result][view.position].operand
+    operand = [leaf for leaf in results if type(leaf) is Result][view.position].operand
+    return replace(operand, taped_if=base.taped_if)
 
 
 def operand_of(tensor: SymbolicTensor, read: Reader = getattr) -> Operand:
@@ -158,8 +162,8 @@ def call_kernel(ctx: Context, kernel: Kernel | str, /, *args: Any, **kwargs: Any
         del nodes[start:]
     if arguments.has_late_ints:
         _keep_checked(nodes[start:])
-    if ctx.maybe_taped and grad_enabled:
-        _note_maybe_taped(ctx, arguments, recording)
+    if grad_enabled:
+        recording = _with_taped_flags(recording, arguments.tensors)
     try:
         _apply_writes(arguments, recording, grad_enabled)
     except Unsupported:
@@ -285,18 +289,27 @@ def _new_view(ctx: Context, base: SymbolicTensor, view: View, operand: Operand) 
     return tensor
 
 
-def _note_maybe_taped(ctx: Context, arguments: _Arguments, recording: Recording) -> None:
-    """A result is on the tape on some paths only, if that holds for all that put it there."""
-    if all(x.stop_gradient or is_maybe_taped(ctx, t) for x, t in arguments.tensors.items()):
-        results = [x.operand for x in leaves(recording.result) if type(x) is Result]
-        results += recording.writes.values()
-        ctx.maybe_taped.update(x.value for x in results if not x.stop_gradient)
+def taped_flag(operand: Operand) -> Value:
+    """Whether it is on the tape, on the path taken."""
+    if operand.stop_gradient or operand.taped_if is None:
+        return p.constant(not operand.stop_gradient, DType.BOOL)
+    return operand.taped_if
 
 
-def is_maybe_taped(ctx: Context, tensor: SymbolicTensor, read: Reader = getattr) -> bool:
-    """Of a tensor that the trace has on the tape: whether in eager that depends on the path."""
-    contents = read(read(tensor, "storage"), "contents")
-    return before_writes(contents.value) in ctx.maybe_taped
+def _with_taped_flags(recording: Recording, operands: Iterable[Operand]) -> Recording:
+    """What a call puts on the tape is there on the paths where one of its operands is."""
+    flags: list[Any] = [x.taped_if for x in operands if not x.stop_gradient]
+    if all(flag is None for flag in flags):
+        return recording
+    is_sure = any(flag is None for flag in flags)
+    flag = None if is_sure else reduce(operator.or_, dict.fromkeys(flags))
+
+    def flagged(leaf: Any) -> Any:
+        is_result = type(leaf) is Result
+        return replace(leaf, operand=replace(leaf.operand, taped_if=flag)) if is_result else leaf
+
+    writes = {old: replace(new, taped_if=flag) for old, new in recording.writes.items()}
+    return Recording(map_nest(flagged, recording.result), writes)
 
 
 def _apply_writes(arguments: _Arguments, recording: Recording, grad_enabled: bool) -> None:

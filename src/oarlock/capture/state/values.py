@@ -136,6 +136,7 @@ class Spread(Symbolic):
     columns: tuple[Spread, ...] = ()  # Of tuples. Then `items` is the first one's, for its length.
     provenances: Value | None = None  # A list with a vector for each item, if the trace keeps them.
     may_be_strided: bool = False  # An item may be a view that is not contiguous.
+    taped_if: Value | None = None  # For tensors, a list of flags: whether each is on the tape.
     may_stop_gradient: bool = False  # An item may be off the tape.
     may_repeat: bool = False  # Two items may share memory.
 
