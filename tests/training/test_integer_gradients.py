@@ -51,6 +51,19 @@ def mask_in_a_loop(x, count):
     return x
 
 
+def mask_from_a_branch(x, count):
+    mask = F.relu(x).astype("bool") if count else x > 1
+    return real(mask) * x
+
+
+def mask_from_trip_to_trip(x, count):
+    mask = x.astype("bool")
+    while count > 0:
+        x, count = x.sin() * real(mask), count - 1
+        mask = F.relu(x).astype("bool")
+    return real(mask) * x
+
+
 class Quantise(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx, x):
@@ -87,7 +100,10 @@ def test_natively(f):
     agree(lambda: f, [X])
 
 
-@pytest.mark.parametrize("f", [in_blocks, detached_on_one_path, mask_in_a_loop])
+@pytest.mark.parametrize(
+    "f",
+    [in_blocks, detached_on_one_path, mask_in_a_loop, mask_from_a_branch, mask_from_trip_to_trip],
+)
 def test_through_branches_and_loops(f):
     agree(lambda: f, *([X, paddle.to_tensor(count)] for count in (0, 3)))
 

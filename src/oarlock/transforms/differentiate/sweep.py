@@ -6,12 +6,12 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from oarlock.graph import Block, Node, TensorType, Value, current_builder
+from oarlock.graph import Block, DType, Node, TensorType, Value, current_builder
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import custom_gradient, landmark, presence, snapshot
 from oarlock.ops.calls import call
 from oarlock.ops.collectives import communicates
-from oarlock.ops.primitives.elementwise import NUMBERS
+from oarlock.ops.primitives.elementwise import COMPUTABLE, NUMBERS
 from oarlock.ops.taping import integer_edges, is_inexact
 from oarlock.transforms.differentiate import control, host_calls, lists
 from oarlock.transforms.differentiate.activity import NotDifferentiable, ancestors, carriers
@@ -23,10 +23,10 @@ from oarlock.transforms.queries import made_by, viewed
 Given: TypeAlias = dict[Value, Cotangent]
 
 
-def _expect_numbers(values: Iterable[Value]) -> None:
-    """Other dtypes only pass from one host call to the next."""
+def _expect(dtypes: Collection[DType], values: Iterable[Value]) -> None:
+    """Gradients of other dtypes only pass from one host call to the next."""
     for value in values:
-        if value.dtype not in NUMBERS:
+        if value.dtype not in dtypes:
             raise NotDifferentiable(f"gradients of {value.dtype} would have to be added")
 
 
@@ -67,7 +67,7 @@ class Sweep:
         if value not in self.active:
             return
         if self.is_nested and not is_inexact(value):
-            _expect_numbers([value])
+            _expect(COMPUTABLE, [value])
         if isinstance(value.type, TensorType):
             cotangent = fitted(cotangent, value.type)
         else:
@@ -79,7 +79,7 @@ class Sweep:
         if terms is None:
             return None
         if len(terms) > 1 or terms[0].reached is not None:
-            _expect_numbers([value])
+            _expect(NUMBERS if len(terms) > 1 else COMPUTABLE, [value])
         terms[:] = [lists.total_of_rows(value, terms) if is_list(value) else total(terms)]
         return terms[0]
 
@@ -93,7 +93,7 @@ class Sweep:
             given = {x: found for x in outputs if (found := self.total(x)) is not None}
             if node.blocks:
                 edges = self.active.intersection([*carriers(node), *node.outputs])
-                _expect_numbers(filter(is_inexact, edges))
+                _expect(NUMBERS, filter(is_inexact, edges))
             if node.op is p.branch:
                 control.pull_back_branch(self, node, given)
             elif node.op is p.loop:
