@@ -304,3 +304,27 @@ def test_paddle_grad_by_a_hooked_tensor_gives_what_the_hook_returns(backend):
         return paddle.grad(y, hidden, retain_graph=True) + paddle.grad(y, [hidden, x])
 
     same(oarlock.to_static(f, backend=backend, full_graph=True)(leaf(3)), f(leaf(3)))
+
+
+@pytest.mark.parametrize("backend", ["native", "paddle"])
+def test_hooks_from_within_the_call_run_before_those_of_the_caller(backend):
+    def f(x):
+        hidden = x * 4
+        hidden.register_hook(lambda grad: grad.clip(-1, 1) * x)
+        hidden.register_hook(lambda grad: grad + 1)
+        inner = hidden * hidden
+        inner.register_hook(lambda grad: grad * 2)
+        return hidden, inner.sum()
+
+    def story(run):
+        hidden, loss = run(x := leaf(3))
+        asked = paddle.grad(loss, hidden, retain_graph=True)
+        hidden.retain_grads()
+        hidden.register_hook(lambda grad: grad * 3)
+        loss.backward()
+        return asked, hidden.grad, x.grad
+
+    compiled = oarlock.to_static(f, backend=backend, full_graph=True)
+    same(story(compiled), story(f))
+    if backend == "native":
+        check_native(compiled)

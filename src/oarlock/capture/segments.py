@@ -22,6 +22,7 @@ from oarlock.capture.interpreter.eager import needs_closing
 from oarlock.capture.interpreter.frames import Frame, Position, Scope, routine_of
 from oarlock.capture.limits import TooLarge
 from oarlock.capture.polyfills.opcodes import enter
+from oarlock.capture.rebuilding.hooks import hand_over_hooks
 from oarlock.capture.rebuilding.objects import Rebuilder
 from oarlock.capture.rules.caches import guard_misses
 from oarlock.capture.rules.kernels import checked_call
@@ -239,6 +240,7 @@ class Segment:
     def _rebuilder(self, roots: list[Any], handed_over: Sequence[Any] | None) -> Rebuilder:
         """What is `handed_over` to real code, by default everything, holds no generator of ours."""
         ctx = self.ctx
+        hand_over_hooks(ctx, roots)
         rebuilder = Rebuilder(ctx, roots, is_break=handed_over is not None)
         reached = set(map(id, rebuilder.reached))
         for generator, call in self.tracer.generators:

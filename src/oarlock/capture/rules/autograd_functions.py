@@ -13,6 +13,7 @@ import paddle
 
 from oarlock.capture.breaks import Unsupported, will_raise
 from oarlock.capture.polyfills import autograd as polyfills
+from oarlock.capture.rebuilding.hooks import TracedHook
 from oarlock.capture.rules.autograd import filled_like, fitted_gradient
 from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, rule
@@ -215,4 +216,6 @@ def _close_application(ctx: Context, handle: int, is_pylayer: bool) -> tuple[Any
     values = custom_gradient(own.results, sources, own.backwards, own.fills_zeros, is_pylayer)
     for tensor, value in zip(own.taped, values, strict=True):
         taping.move(ctx, tensor, value)
+        if type(own.function) is types.FunctionType and not is_pylayer:
+            ctx.handles.append(TracedHook(tensor, own.function, value))
     return tuple(own.outputs)
