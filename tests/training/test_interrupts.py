@@ -10,7 +10,7 @@ import pytest
 from against_eager import check_native, leaf, same
 
 import oarlock
-from oarlock.host import tape
+from oarlock.host import eager, tape
 
 
 class Deadline(Exception):
@@ -92,3 +92,19 @@ def test_a_nan_check_that_starts_between_the_passes():
             y.backward(seed)
     finally:
         paddle.set_flags({"FLAGS_check_nan_inf": False})
+
+
+def test_a_signal_that_arrives_as_the_forward_pass_starts(error, monkeypatch):
+    x, set_mode = leaf(3), eager.set_grad_enabled
+    compiled_sine()(x)
+
+    def interrupt(is_enabled):
+        set_mode(is_enabled)
+        if not is_enabled:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(eager, "set_grad_enabled", interrupt)
+    with paddle.enable_grad():
+        with pytest.raises(type(error)):
+            compiled_sine()(x)
+        assert paddle.is_grad_enabled()

@@ -76,8 +76,8 @@ def with_strides(tensor: Any, strides: Sequence[int]) -> Any:
 @contextmanager
 def grad_mode(enabled: bool) -> Iterator[None]:
     before = is_grad_enabled()
-    set_grad_enabled(enabled)
     try:
+        set_grad_enabled(enabled)
         yield
     finally:
         set_grad_enabled(before)

@@ -175,8 +175,8 @@ def _freed_zero(dtype: Any, device: str) -> Any:
 def as_spent(x: Any) -> Any:
     """The same elements, on a part of the tape that a backward pass has freed."""
     zero, was_enabled = _freed_zero(x.dtype, eager.device_of(x)), eager.is_grad_enabled()
-    eager.set_grad_enabled(True)
     try:
+        eager.set_grad_enabled(True)
         return _ops.add(x, zero)
     finally:
         eager.set_grad_enabled(was_enabled)

@@ -52,8 +52,8 @@ def _host_function(host_call: HostCall) -> Callable[..., tuple[Any, ...]]:
 
     def function(*arguments: Any) -> tuple[Any, ...]:
         was_enabled = eager.is_grad_enabled()
-        eager.set_grad_enabled(False)  # A graph that takes its own gradients is given parameters.
         try:
+            eager.set_grad_enabled(False)  # A graph that takes its own gradients gets parameters.
             sizes = dict(zip(symbols, arguments[count:], strict=True)) if symbols else {}
             outputs = run(list(arguments[:count]), sizes)
             if len(outputs) != output_count:

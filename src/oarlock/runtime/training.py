@@ -58,8 +58,8 @@ class Training:
 
     def run(self, *inputs: Any) -> tuple[Any, ...] | None:
         derivative, was_enabled = self.derivative, eager.is_grad_enabled()
-        eager.set_grad_enabled(False)
         try:
+            eager.set_grad_enabled(False)  # A signal may be handled right after it.
             results = self.forward.run(*inputs)
             if results is None:
                 return None
