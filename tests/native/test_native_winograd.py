@@ -115,6 +115,17 @@ def test_errors_are_relative_to_each_results_own_terms(compiled, spoil):
     assert p.sandwich in ops_of(compiled) and not program.host_calls
 
 
+def test_channels_that_never_meet_give_their_filter_no_gradient(compiled):
+    """As behind a ReLU. Adam would turn noise in the place of zero into a full step."""
+    x, weight, grad = operands()
+    limits = np.quantile(x, np.linspace(0.2, 0.999, CHANNELS)).reshape(-1, 1, 1)
+    x *= x > limits
+    grad *= sample(grad.shape, seed=3) > limits
+    got, wanted = (products(f, x, weight, grad)[2] for f in (compiled, convolve))
+    assert (wanted == 0).sum() > 100 and not got[wanted == 0].any()
+    np.testing.assert_allclose(got, wanted, atol=1e-5 * np.abs(wanted).max())
+
+
 def test_ordinary_operands_take_winograds_form(compiled, monkeypatch):
     x, weight, grad = operands()
     x = np.maximum(x, 0)

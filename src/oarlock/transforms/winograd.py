@@ -7,6 +7,8 @@ magnitudes of its operands, and sums directly unless Winograd's form is about as
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from oarlock.graph import Block, DType, Graph, Node, Shape, Value, current_builder, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.formulas.convolution import by_products
@@ -24,6 +26,9 @@ _LEAST_GAIN = 2.0**-20  # So that the limit above holds for a channel with tiny 
 
 _MOST_WHOLE_WEIGHTS = 7
 """More, zeros included, mean masked or hand-made filters, which may ignore most of a window."""
+
+_NOISE = {2: 2.0, 4: 0.5}
+"""By the side of a tile, the rounding in a filter's gradient, in epsilons of its products' sum."""
 
 
 def expand_convolutions(graph: Graph) -> Graph:
@@ -85,7 +90,12 @@ def _filter_gradient(image: Value, grad: Value, before: Ints, side: int) -> Valu
         whole = pad_image(grad, (0, 0), [count * side for count in tiles])
         right = _transformed(whole, _transposed(for_products), tiles, side)
         left = swap_last_axes(_transformed(padded, for_image, tiles, side))
-        return p.sandwich(p.matmul(left, right), _transposed(for_weights), (0, 1), (1, 2))
+        products = p.matmul(left, right)
+        sums = p.sandwich(products, _transposed(for_weights), (0, 1), (1, 2))
+        # Sparse channels may never meet, and an optimizer would scale their noise up to a step.
+        scale = p.reshape(p.reduce_sum(p.absolute(products), [0, 1]), (inputs, 1, 1, outputs))
+        noise = scale * float(_NOISE[side] * np.finfo(image.dtype.value).eps)
+        return p.select(p.absolute(sums) < noise, 0, sums)
 
     def directly() -> Value:
         pixels = sizes.product(grad.shape[:-1])
