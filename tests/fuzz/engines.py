@@ -17,11 +17,13 @@ import paddle
 from paddle.static import InputSpec
 
 import oarlock
+from fuzz.expressions import TERMS
 from fuzz.program import EXPORTS, Subject
 from fuzz.rounding import Judge
 from oarlock.native import jit, target
 from oarlock.native.planning import blocking, launches, operations
 from oarlock.native.support import threads
+from oarlock.ops.formulas import convolution
 from oarlock.runtime import program as runtime
 from oarlock.transforms import attention
 
@@ -29,9 +31,6 @@ _WORK_A_PART = 16
 # Known differences that the writer cannot avoid.
 _KNOWN_REFUSALS = (
     "computed another result, and `create_graph` is set",  # It hangs on where a break falls.
-    "input_shape.Size() > 0 || input_shape[",  # ONNX Runtime's pooling, of an empty image.
-    "Computed output dimension is <= 0",  # Its transposed convolution, to an empty one.
-    "mode to pad dimension with a value of 0",  # Its padding, which has nothing to repeat.
 )
 
 
@@ -85,6 +84,9 @@ def _settings(program):
                 (runtime, "chosen_target", lambda: small),
             ]:
                 stack.enter_context(mock.patch.object(module, name, value))
+        if f"# {TERMS}" in program.source():  # Small images then take Winograd's form.
+            costs = {"_IMAGE_COST": 3, "_WEIGHT_COST": {True: 1, False: 1}}
+            stack.enter_context(mock.patch.multiple(convolution, **costs))
         yield
 
 
@@ -162,12 +164,14 @@ def _by_eager(program):
     return expected if is_finite or program.is_wild else None
 
 
-def _has_guessed(program, engine, failure):
-    """A wrong guess at a size from data is a known way to eager. Any other is a fault.
+def _catches(program):
+    """Whether a handler runs in some call."""
+    return "try:" in program.source() and _by_eager(program.without_handlers()) is None
 
-    But for one: a constant derivative has no derivative, where eager's may have zeros.
-    """
-    if "is unused on this path" in failure.reason and "create_graph=True" in program.source():
+
+def _has_guessed(program, engine, failure):
+    """A wrong guess at a size from data, or that an int is an int64, is a known way to eager."""
+    if "int64" in failure.reason and "2**61" in program.source():
         return True
     nodes = (node for own in engine.compilations for node in own.trace.graph.body.walk())
     return "` raises " in failure.reason or any(node.binds for node in nodes)
@@ -195,6 +199,9 @@ def _fault_of(program, judge, counts):
     if name in ("native", "frozen", "paddle"):
         engine = function._engine
         failed = [cause for cause in engine.fallbacks if cause.name == "graph-failed"]
+        if _catches(program):
+            counts.append("caught")
+            return None
         if failed and not _has_guessed(program, engine, failed[0]):
             return f"failed: {failed[0]}"
         counts += ["guessed wrong"] * bool(failed)
@@ -221,7 +228,7 @@ def examine(program, note=lambda: None):
         if isinstance(error, IndexError) and "out of range for an axis" in str(error):
             return Outcome(counts=("invalid",))  # Eager does not check all indices.
         fault = f"{type(error).__name__}: {str(error).strip()[:600]}"
-        if program.engine in EXPORTS and "the model needs" in fault:  # Of its sizes.
+        if program.engine in EXPORTS and _catches(program):  # A file has no handlers.
             return refused
         if any(words in fault for words in _KNOWN_REFUSALS):
             return refused

@@ -4,10 +4,13 @@ A maker need not be careful: what eager refuses is thrown away. It avoids the fa
 the docs list. Its mark says how the result may differ from eager's by rounding.
 """
 
+from fuzz.data import FINE, STRAY
+
 MAKERS = []
 EXACT, SUMS, ROUNDS = "", "sums", "rounds"
 ROUGH = "rough"  # Eager has float32 constants in its float64 kernel.
 COARSE = "coarse"  # Coordinates in float32 lose more, the longer the axis is.
+TERMS = "terms"  # A sum of products, whose error is relative to its own terms.
 _MOST_ROWS = 2000  # A list of many more takes more guard pages than a process may map.
 
 
@@ -46,7 +49,7 @@ def choice(w, x):
 @maker(3, SUMS)
 def cast(w, x):
     dtype = w.pick(w.real, w.real, "float32", "float64", "int32", "int64", "bool")
-    return f"{x}{'' if 'float' in dtype else '.detach()'}.astype('{dtype}')"
+    return f"{x}.astype('{dtype}')"
 
 
 @maker(6, ROUNDS, needs_float=True)
@@ -169,8 +172,8 @@ def ordering(w, x):
     k = w.between(1, min(x.dims[axis]))
     forms = [f"{x}.sort({axis}, {w.flag()})", f"{x}.topk({k}, {axis}, {w.flag()})[0]"]
     if w.engine != "onnx":  # An ONNX engine has its own order among equals.
-        forms += [f"{x}.detach().argsort({axis}, {w.flag()}, stable={w.flag()})"]
-        forms += [f"{x}.detach().topk({k}, {axis}, {w.flag()})[1]"]
+        forms += [f"{x}.argsort({axis}, {w.flag()}, stable={w.flag()})"]
+        forms += [f"{x}.topk({k}, {axis}, {w.flag()})[1]"]
         forms += [f"{x}.kthvalue({k}, {axis})[0]"]
     return w.pick(*forms)
 
@@ -224,10 +227,12 @@ def attention(w, x):
         scores,
         f"{scores} + {w.new(shape, x.dtype)}.detach()",
         f"{scores} + {w.new(shape, x.dtype)}",
-        f"({scores}).masked_fill({w.new(shape, 'bool')}, -8)",
+        f"({scores}).masked_fill({w.new(shape, 'bool')}, {w.pick(-8, -1e9, '-np.inf')})",
+        f"{scores} + paddle.where({w.new(shape, 'bool')}, 0.0, -np.inf).astype({x}.dtype)",
         f"({scores}).tril()",
     )
     weights = w.pick(*[f"F.softmax({scores})"] * 3, f"F.sigmoid({scores})")
+    weights = f"F.dropout({weights}, 0.25)" if w.may_draw and w.chance(0.3) else weights
     return w.pick(
         *[f"{weights} @ {values}"] * 4,
         f"paddle.matmul({weights}, {x}, transpose_x=True)",
@@ -257,6 +262,75 @@ def convolution(w, x):
     filters = w.new(map(w.fixed, shape + taps), x.dtype)
     bias = w.pick(None, w.new([w.fixed(groups * each)], x.dtype))
     return f"F.conv{count}d{'_transpose' * is_transposed}({x}, {filters}, {bias}, {options})"
+
+
+@maker(1, TERMS, needs_float=True, rank=4)
+def dense_3x3(w, x):
+    """A convolution that may take Winograd's form."""
+    outputs = w.fixed(w.pick(8, 9, 16, x.dims[1][0]))
+    shape = [outputs, w.fixed(x.dims[1][0]), w.fixed(3), w.fixed(3)]
+    filters = w.new(shape, x.dtype, pattern=FINE)
+    filters = w.pick(*[filters] * 6, f"{filters} * {w.new(shape[2:], 'bool')}.astype({x}.dtype)")
+    bias, padding = w.pick(None, None, w.new([outputs], x.dtype)), w.pick(1, 1, 1, 0, 2)
+    if min(map(min, x.dims[2:]), default=0) + 2 * padding < 3:  # Eager dies of that.
+        return f"{x}.neg()"
+    return w.pick(
+        *[f"F.conv2d({x}, {filters}, {bias}, {padding=})"] * 4,
+        f"F.conv2d({x} * {x}, ({filters}).abs(), {padding=})",
+        f"F.conv2d({x}.moveaxis(1, 3), {filters}, {padding=}, data_format='NHWC').moveaxis(3, 1)",
+    )
+
+
+@maker(4, TERMS, needs_float=True)
+def weighting(w, x):
+    y = w.like(x)
+    return w.pick(f"{x} * {y}", f"{x} + {y}", f"{x} * {w.mask(x)}.astype({x}.dtype)")
+
+
+@maker(4, EXACT)
+def masking(w, x):
+    mask = w.mask(x)
+    return w.pick(
+        f"{x}.masked_fill(~{mask}, 0)",
+        f"paddle.where({mask}, {x}, paddle.zeros_like({x}))",
+        f"{x} * {mask}.astype({x}.dtype)",
+        f"{x} * ({x} > 1).astype({x}.dtype)",
+        f"F.relu({x})",
+    )
+
+
+@maker(5, ROUGH, needs_float=True)
+def drawing(w, x):
+    if not w.may_draw:
+        return f"F.dropout({x}, 0.25, training=False, mode='downscale_in_infer')"
+    rate, mode = w.pick(0.1, 0.25, 0.5, 0.9, 0.0, 1.0), w.pick("", ", mode='downscale_in_infer'")
+    return w.pick(
+        *[f"F.dropout({x}, {rate}{mode})"] * 5,
+        f"F.dropout({x}, {rate}, training=False{mode})",
+        f"F.dropout({x}, {rate}, axis={w.between(0, 1)}{mode})",
+        f"F.{w.pick('dropout2d', 'alpha_dropout')}({x}, {rate})",
+        f"F.dropout({x}, 0.5) + paddle.rand({x}.shape).astype({x}.dtype) * F.dropout({x}, {rate})",
+        f"(F.dropout({x}, {rate}), {x} * 2)[1]",  # Only the generator shows this draw.
+    )
+
+
+def fallible(w, x):
+    """An op that eager checks, and that is likely to raise at some calls and not at others."""
+    axis, count = w.axis(x), w.dim()
+    picks = w.indices([count], x.dims[axis], STRAY)
+    divisor = w.new(x.dims[-1:], "int64", pattern="blank")
+    diagonal = f"paddle.diag({w.new([w.fixed(2)], w.real, 0, 0, 'blank')}.abs())"
+    return w.pick(
+        f"paddle.gather({x}, {picks}, {axis})",
+        f"paddle.index_select({x}, {picks}, {axis})",
+        f"F.embedding({w.indices([count], x.dims[0], STRAY)}, {x})",
+        f"F.one_hot({picks}, {max(x.dims[axis])})",
+        f"{x}.astype('int64') {w.pick('//', '%')} ({divisor} + {divisor}.abs().max() * 2)",
+        f"paddle.linalg.{w.pick('cholesky', 'inv')}({diagonal})",
+        f"{x}.reshape([{w.pick(2, 3)}, -1])",
+        f"{x}[{w.pick(2, 4)}]",
+        f"{x} + {w.new([count], x.dtype)}",
+    )
 
 
 @maker(3, EXACT, needs_float=True, rank=3)
@@ -305,20 +379,22 @@ def statistics(w, x):
 
 @maker(2, SUMS, rank=1)
 def by_size(w, x):
-    size = f"{x}.shape[{w.axis(x)}]"
+    size, row = f"{x}.shape[{w.axis(x)}]", w.pick(0, 0, 2, 11)
     return w.pick(
         f"{x} + {size} % 3",
         f"{x} * paddle.arange({x}.shape[-1]).astype({x}.dtype)",
         f"{x}[: {x}.shape[0] // 2 + 1]",
         f"paddle.{w.pick('ones', 'zeros')}({x}.shape, {x}.dtype)",
         f"paddle.full_like({x}, {size})",
+        f"{x}[{row}] * 2 if {x}.shape[0] > {row} else {x}.sum(0).astype({x}.dtype)",
+        f"{x} * 2 if {size} {w.pick('> 0', '== 0', '>= 1', '!= 1', '< 2')} else {x} + 1",
     )
 
 
 @maker(3, EXACT)
 def logic(w, x):
     y, mask = w.like(x), w.like(x, "bool")
-    divisor = f"({y}.detach().astype('int32') * 2 + 1).astype({x}.dtype)"
+    divisor = f"({y}.astype('int32') * 2 + 1).astype({x}.dtype)"
     return w.pick(
         f"paddle.logical_{w.pick('and', 'or', 'xor')}({x} > 0, {mask})",
         f"{x} {w.pick('&', '|', '^')} {y}",
@@ -327,7 +403,7 @@ def logic(w, x):
         f"{x}.detach() {w.pick('%', '//')} {divisor}",
         f"{x}.{w.pick('isnan', 'isinf', 'isfinite', 'trunc')}()",
         f"paddle.{w.pick('fmax', 'fmin')}({x}, {y})",
-        f"{x}.detach().astype('int32').astype('{w.pick('uint8', 'int8', 'int16')}')",
+        f"{x}.astype('int32').astype('{w.pick('uint8', 'int8', 'int16')}')",
     )
 
 
@@ -392,6 +468,8 @@ def through_python(w, x):
     forms = [f"{x} * int({count})", f"{x}[: int({count}) + 1]", f"{x}[..., {count} :]"]
     forms += [f"{x} + {other}.flatten()[-1].item()", f"{x} * max({count}.item() - 1, 1)"]
     if not w.is_exported:
+        forms += [f"{x} + (int({count}) + 3) * 2**61 % 7"]  # It may not fit an int64.
+        forms += [f"{x} * int(~np.isnan({other}.flatten()[-1].item()))"]
         forms += [f"{x} + self.count", f"{x} - paddle.to_tensor({w.like(x)}.numpy().copy() * 2)"]
     return w.pick(*forms)
 

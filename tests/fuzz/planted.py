@@ -3,12 +3,14 @@
 import contextlib
 from unittest import mock
 
+from fuzz.data import FINE, STRAY
 from fuzz.engines import prepare
 from fuzz.program import CALLS, Given, Program
 from fuzz.search import Child, try_program
 from oarlock.native.kernels import points
 from oarlock.ops import primitives as p
 from oarlock.runtime import program as runtime
+from oarlock.transforms import dead_code, winograd
 
 LINES = (
     "v0 = x0 * x1  # sums",
@@ -22,11 +24,26 @@ NOISY_LINES = (
     "v3 = v2 > x0",  # They are equal, but for rounding.
     "v4 = v2 == x0",
 )
+TRIED_LINES = (
+    "v2 = x0",
+    "try:",
+    "    v1 = F.dropout(x0)",
+    "    paddle.gather(x0, x1)",
+    "except Exception:",
+    "    v2 = -x0",
+)
+INDICES = Given("int64", ((3,),) * CALLS, below=6, pattern=STRAY)
 
 
-def program(mode="infer", lines=LINES, outputs=("v2",)):
+def program(mode="infer", lines=LINES, outputs=("v2",), **others):
     given = dict.fromkeys(["x0", "x1", "v0", "v1", "v2"], Given("float32", ((6, 19),) * CALLS))
-    return Program(1, "native", mode, given, lines, outputs, calls=(0,))
+    return Program(3, "native", mode, given | others, lines, outputs, calls=(0,))
+
+
+def convolving(pattern):
+    image = Given("float32", ((1, 8, 8, 8),) * CALLS, pattern=pattern)
+    filters = Given("float32", ((8, 8, 3, 3),) * CALLS, pattern=FINE)
+    return program(lines=("v9 = F.conv2d(x0, w1)  # terms",), outputs=("v9",), x0=image, w1=filters)
 
 
 def changed(owner, name, change):
@@ -54,6 +71,15 @@ FAULTS = {
     "overrun": (program(), with_last_stretch(lambda own: own._replace(filled=own.width))),
     "unwritten_memory": (program(), with_last_stretch(lambda own: own._replace(filled=1))),
     "invalid_pass": (program(), changed(runtime, "carry_layouts", without_first_node)),
+    "unchecked_winograd": (convolving("fill"), changed(winograd, "_is_even", lambda y: y | ~y)),
+    "lost_error": (
+        program(lines=TRIED_LINES, x1=INDICES),
+        changed(dead_code, "can_raise", lambda _: False),
+    ),
+    "repeated_draw": (
+        program(lines=TRIED_LINES, x1=INDICES),
+        mock.patch.object(runtime, "rewinding_on_failure", lambda run: run),
+    ),
     "nothing": (program(lines=NOISY_LINES, outputs=("v2", "v3", "v4")), contextlib.nullcontext()),
 }
 

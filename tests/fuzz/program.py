@@ -3,17 +3,16 @@
 import dataclasses
 import functools
 import re
-import zlib
 from typing import NamedTuple
 
 import numpy as np
 import paddle
 
+from fuzz.data import OUTLIERS, tensor_for
+
 CALLS = 3
 """A program is called so many times, with other numbers and free sizes at each."""
 EXPORTS = ("loaded", "onnx")
-LEAF = "the new leaf"
-"""Marks what is seen of a result that the call has put on the tape, if it is still on it."""
 
 
 class Given(NamedTuple):
@@ -25,6 +24,7 @@ class Given(NamedTuple):
     view: str = ""  # How the caller makes it of `x0`, whose memory it then shares.
     is_wild: bool = False  # It has NaN and infinities.
     is_turned: bool = False  # At the last call, its memory is in the order of its transpose.
+    pattern: str = ""  # One of those in `data.py`. Without one the numbers are dense.
 
     def __repr__(self):
         options = {name: getattr(self, name) for name in self._field_defaults}
@@ -46,11 +46,22 @@ class Program:
     has_small_limits: bool = False
     cpu: str = ""
     is_optimised: bool = False  # By LLVM, which then takes four times as long.
+    left_out: str = ""  # An output that is not in the loss. Eager ops then make the arguments.
     calls: tuple = tuple(range(CALLS))
 
     @property
     def is_wild(self):
         return any(self.given[name].is_wild for name in self.names("x"))
+
+    @property
+    def has_outliers(self):
+        names = self.names("x") + self.names("w")
+        return any(self.given[name].pattern in OUTLIERS for name in names)
+
+    def without_handlers(self):
+        """The same program, but what it would catch is raised."""
+        lines = tuple(line.replace("except Exception:", "except ():") for line in self.lines)
+        return dataclasses.replace(self, lines=lines)
 
     def widened(self):
         """The same program in float64."""
@@ -63,13 +74,10 @@ class Program:
         return [name for name in self.given if name in used and name[0] == initial]
 
     def makes_leaf(self, name):
-        """And puts nothing in its place that has a `grad` only in eager.
-
-        That is a slice of all of it, or a new tensor that a write may have put on the tape.
-        """
+        """And writes to no new tensor of that name, which eager may give a `grad` by accident."""
         _, made, rest = self.source().rpartition(f"{name}.stop_gradient")
         is_written = re.search(rf"{name} = .*^ *{name}(\[|\.\w+_\()", rest, re.S | re.M)
-        return bool(made) and f"{name} = {name}[" not in self.source() and not is_written
+        return bool(made) and not is_written
 
     def source(self, lines=None):
         body = [f"{name} = self.{name}" for name in self.names("w")]
@@ -100,21 +108,6 @@ class Program:
         return "\n".join([*parts, ")", 'if __name__ == "__main__":', "    replay(program)"])
 
 
-def tensor_for(name, given, call, seed, needs_gradient):
-    """Floats are multiples of a quarter, so ties are common and most sums are exact."""
-    draw = np.random.default_rng([seed, call, zlib.crc32(name.encode())])
-    low, high = (0, given.below) if given.below else (0, 2) if given.dtype == "bool" else (-6, 7)
-    numbers = draw.integers(low, high, given.shapes[call])
-    is_float = given.dtype.startswith("float")
-    numbers = np.asarray(numbers / 4 if is_float else numbers, given.dtype)
-    if given.is_wild:
-        wild = draw.choice([np.nan, np.inf, -np.inf], numbers.shape).astype(given.dtype)
-        numbers = np.where(draw.random(numbers.shape) < 0.1, wild, numbers)
-    tensor = paddle.to_tensor(numbers)
-    tensor.stop_gradient = not (is_float and needs_gradient)
-    return tensor
-
-
 def total(outputs):
     """A loss that weighs neighbouring elements differently."""
     loss = 0
@@ -127,7 +120,7 @@ def total(outputs):
 
 
 def scope():
-    return {"paddle": paddle, "F": paddle.nn.functional, "total": total}
+    return {"np": np, "paddle": paddle, "F": paddle.nn.functional, "total": total}
 
 
 class Subject:
@@ -166,23 +159,26 @@ class Subject:
     def observe(self, function, call):
         """All that a call gives or changes, as arrays by name."""
         program, arguments, layer = self.program, self.arguments(call), self.layer
+        paddle.seed(program.seed + call)
+        paddle.rand([program.seed % 700 + 1])  # The generator may be anywhere in its state.
         with paddle.set_grad_enabled(program.mode != "infer"):
-            outputs = function(*arguments)
+            outputs = function(*(x.clone() if program.left_out else x for x in arguments))
         outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
         seen = dict(zip([f"result {name}" for name in program.outputs], outputs, strict=True))
         held = dict(zip(program.names("x"), arguments, strict=True), **layer.state_dict())
         if program.mode == "backward":
-            if paddle.is_tensor(loss := total(outputs)):
+            terms = [y for name, y in seen.items() if name != f"result {program.left_out}"]
+            if paddle.is_tensor(loss := total(terms)):
                 loss.backward()
             leaves = {
-                f"{LEAF} {name}": y
+                f"the new leaf {name}": y
                 for name, y in zip(program.outputs, outputs, strict=True)
                 if program.makes_leaf(name) and not y.stop_gradient
             }
             for name, x in (held | leaves).items():
-                if "paddle.grad" not in program.source():  # Else zeros and none may be swapped.
-                    seen[f"whether {name} has a gradient"] = x.grad is not None
+                seen[f"whether {name} has a gradient"] = x.grad is not None
                 seen[f"gradient of {name}"] = paddle.zeros_like(x) if x.grad is None else x.grad
+        seen["the generator's next draws"] = paddle.randint(0, 2**30, [2])
         seen |= held | {f"log {i}": x for i, x in enumerate(layer.log)} | {"count": layer.count}
         seen = {name: np.array(x.numpy() if paddle.is_tensor(x) else x) for name, x in seen.items()}
         layer.clear_gradients()

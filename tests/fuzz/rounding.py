@@ -4,6 +4,10 @@ Eager runs the program again and again, with noise a little above rounding on ea
 not exact. An element may be off by a few times what the noise did to it. So a comparison that
 hangs on the last bit excuses only what follows from it, and exact programs must agree exactly.
 It may also be off by a few times eager's own error, which a run in float64 shows.
+
+Most noise is relative to the largest element of a tensor. On a line marked `terms` each element
+of each operand is shaken relative to itself, so a result's room follows from its own terms alone:
+an outlier excuses nothing beyond its reach, and a sum of zeros must be zero.
 """
 
 import re
@@ -11,13 +15,14 @@ import re
 import numpy as np
 import paddle
 
-from fuzz.expressions import COARSE, ROUGH, ROUNDS, SUMS
-from fuzz.program import LEAF, Subject
+from fuzz.expressions import COARSE, ROUGH, ROUNDS, SUMS, TERMS
+from fuzz.program import Subject
 
 NOISE, MARGIN, RUNS = 4, 6, 96
 """The noise in ulp, how many of its effects an answer may be off by, and the most noisy runs."""
 # No wider type shows eager's error in a long sum of float64, so that gets more noise.
 _EPSILONS = {"float32": 2.0**-23, "float64": 2.0**-44, ROUGH: 2.0**-23, COARSE: 2.0**-19}
+_TERMS_FACTOR = 16  # Winograd's form is so much coarser than a direct sum.
 
 
 def _largest(array):
@@ -38,7 +43,8 @@ def _is_exact(array):
 
 
 class _Noise:
-    def __init__(self, seed):
+    def __init__(self, seed, has_outliers):
+        self.has_outliers = has_outliers  # A sum of them may lose terms, and still look exact.
         self.random = np.random.default_rng(seed)
         self.snaps = seed % 24 == 0  # Noise parts what was equal. This joins what nearly is.
         self.epsilon = 0.0  # Of the coarsest value that was not exact.
@@ -47,10 +53,22 @@ class _Noise:
     def __call__(self, tensor, mark):
         if not tensor.is_floating_point():
             return tensor
+        if mark == TERMS:
+            return self.operand(tensor, mark)
         tensor = self.shaken(tensor, mark)
         if not tensor.stop_gradient:
             tensor.register_hook(lambda gradient: self.backward(gradient, mark))
         return tensor
+
+    def operand(self, tensor, mark):
+        """With noise that is relative to each element, and so to each element of its gradient."""
+        if not tensor.is_floating_point() or not (mark == TERMS or self.has_outliers):
+            return tensor
+        array = tensor.numpy()
+        epsilon = _EPSILONS.get(mark, _EPSILONS[array.dtype.name])
+        size = NOISE * epsilon * (_TERMS_FACTOR if mark == TERMS else 1)
+        factors = np.asarray(self.random.normal(1, size, array.shape), array.dtype)
+        return tensor * paddle.to_tensor(factors)
 
     def backward(self, gradient, mark):
         self.gradient = max(self.gradient, _largest(gradient.numpy()))
@@ -61,7 +79,7 @@ class _Noise:
             weight.set_value(self.shaken(weight.detach(), ROUNDS))
 
     def shaken(self, tensor, mark):
-        array, always = tensor.numpy(), mark != SUMS
+        array, always = tensor.numpy(), mark != SUMS or self.has_outliers
         if not always and _is_exact(array):
             return tensor
         epsilon = _EPSILONS.get(mark, _EPSILONS[array.dtype.name])
@@ -81,8 +99,12 @@ def _widened(tensor, _):
 
 
 def _with_noise(line):
-    found = re.fullmatch(r"(\s*(\w+) = .*)  # (\w+)", line)
-    return f"{found[1]}; {found[2]} = noise({found[2]}, {found[3]!r})" if found else line
+    if not (parts := re.fullmatch(r"(\s*\w+) = (.*)  # (\w+)", line)):
+        return line
+    target, value, mark = parts.groups()
+    if "grad" not in value:  # A derivative is by the very tensor.
+        value = re.sub(r"\b(xv|[xwv])\d+\b", rf"operand(\g<0>, {mark!r})", value)
+    return f"{target} = noise({value}, {mark!r})"
 
 
 class Judge:
@@ -91,6 +113,7 @@ class Judge:
     def __init__(self, program, expected):
         self.program, self.expected, self.runs = program, expected, 0
         self.allowed = [dict.fromkeys(seen, 0.0) for seen in expected]
+        self.is_relative = set(re.findall(r"  # (\w+)", program.source())) == {TERMS}
 
     def fault(self, position, seen):
         """What is wrong with that which was seen at one of the calls, or None."""
@@ -102,8 +125,6 @@ class Judge:
         expected, allowed = self.expected[position], self.allowed[position]
         if allowed is None:
             return None
-        # What is on the tape on any path is so on all, which is a known difference.
-        seen = {name: x for name, x in seen.items() if name in expected or LEAF not in name}
         if seen.keys() != expected.keys():
             return f"there are {sorted(seen)}, in place of {sorted(expected)}"
         for name, want in expected.items():
@@ -119,10 +140,11 @@ class Judge:
 
     def _widen(self):
         self.runs += 1
-        program, noise = self.program, _Noise(self.runs)
+        program, noise = self.program, _Noise(self.runs, self.program.has_outliers)
         is_wide = self.runs == 2
         run, change = (program.widened(), _widened) if is_wide else (program, noise)
-        subject = Subject(run, lines=[*map(_with_noise, run.lines)], noise=change)
+        operand = (lambda tensor, _: tensor) if is_wide else noise.operand
+        subject = Subject(run, lines=[*map(_with_noise, run.lines)], noise=change, operand=operand)
         for position, call in enumerate(program.calls):
             expected, allowed = self.expected[position], self.allowed[position]
             try:
@@ -145,7 +167,8 @@ class Judge:
 
     def _last_bits(self, name, want, noise):
         """For what rounds after the last noise: a backward pass, an update or a write in place."""
-        is_late = self.program.mode == "step" or name.startswith("gradient")
+        is_late = name.startswith("gradient") and not self.is_relative
+        is_late |= self.program.mode == "step"
         own = _EPSILONS[want.dtype.name] * (self.program.mode == "step" or not _is_exact(want))
         sizes = np.abs(np.nan_to_num(want, posinf=0, neginf=0))
         scale = NOISE * max(_largest(want), noise.gradient, 1) if is_late else sizes

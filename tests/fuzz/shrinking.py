@@ -3,6 +3,10 @@
 import re
 from dataclasses import replace
 
+from fuzz.data import FINE
+
+_CLAUSES = ("else:", "except Exception:")
+
 
 def _indent(line):
     return len(line) - len(line.lstrip())
@@ -18,7 +22,7 @@ def _end_of(lines, start):
 def _needed(program):
     """Without the statements that mention nothing that the outputs follow from."""
     lines, live, kept = program.lines, set(program.outputs), []
-    starts = [i for i, line in enumerate(lines) if not _indent(line) and line != "else:"]
+    starts = [i for i, line in enumerate(lines) if not _indent(line) and line not in _CLAUSES]
     for start, end in reversed([*zip(starts, [*starts[1:], len(lines)], strict=False)]):
         defined = re.match(r"(\w+) = ", lines[start])
         if not defined or defined[1] in live:
@@ -57,10 +61,16 @@ def _smaller(program):
         if end > start + 1:
             body = tuple(line[4:] for line in lines[start + 1 : end])
             yield replace(program, lines=lines[:start] + body + lines[end:])
+            if lines[start].strip() == "try:" and end < len(lines):
+                yield replace(program, lines=lines[:start] + body + lines[_end_of(lines, end) :])
     if program.mode != "infer":
         yield replace(program, mode="infer", optimizer="")
     yield replace(program, has_small_limits=False)
     yield replace(program, cpu="")
+    yield replace(program, left_out="")
+    for name in program.names("x") + program.names("w"):
+        if (given := program.given[name]).pattern != FINE:
+            yield replace(program, given=program.given | {name: given._replace(pattern="")})
     tame = {
         name: own._replace(is_wild=False, is_turned=False) for name, own in program.given.items()
     }

@@ -9,10 +9,13 @@ from typing import NamedTuple
 import numpy as np
 import paddle
 
-from fuzz.expressions import MAKERS, view
-from fuzz.program import CALLS, EXPORTS, Given, Program, scope, tensor_for
+from fuzz.data import ZEROS, tensor_for
+from fuzz.expressions import MAKERS, dense_3x3, fallible, masking, view, weighting
+from fuzz.program import CALLS, EXPORTS, Given, Program, scope
 
 MOST_ELEMENTS, LARGEST = 40_000, 1e4
+_LARGEST_WITH = {"": LARGEST, "outlier": 2**30, "fill": 1e34}
+_FOR_IMAGES = {dense_3x3: 5, weighting: 2, masking: 3}
 _SMALL = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 12, 16, 17)
 _LARGE = (13, 15, 24, 31, 32, 33, 47, 64, 65, 97, 130)
 _SHARES = {
@@ -66,12 +69,24 @@ class Writer:
         self.is_exported, is_ours = self.engine in EXPORTS, self.engine != "onnx"
         self.real = "float64" if is_ours and self.chance(0.3) else "float32"
         self.freedom = self.pick(0, 0, 0.3, 0.6)
-        self.is_wild = is_ours and self.mode == "infer" and self.chance(0.08)
+        self.may_draw = is_ours  # An ONNX engine has its own random numbers.
+        # A program of images has only ops whose errors are relative to their own terms.
+        self.is_of_images = self.mode != "step" and self.chance(0.08)
+        wild_share = 0.25 if self.is_of_images else 0.08 * (self.mode == "infer")
+        self.is_wild = is_ours and self.chance(wild_share)
+        self.zeros_share = self.pick(0, 0.2, 0.6)
+        if self.is_of_images:
+            self.outliers = "fill" * (self.is_wild or self.flag())
+        else:
+            self.outliers = "outlier" * (self.mode != "step" and self.chance(0.12))
         # Paddle's own gradient kernels die of some empty tensors.
         is_replayed = (self.mode, self.engine) == ("backward", "paddle")
-        self.has_empty_tensors = not is_replayed and self.chance(0.1)
+        self.has_empty_tensors = not is_replayed and self.chance(0.35 if self.is_exported else 0.15)
+        self.freedom = max(self.freedom, 0.3 * self.has_empty_tensors)
         # A few makers are favoured, so that they meet each other.
         self.weights = [weight * self.pick(0.3, 1, 1, 6) for _, weight, *_ in MAKERS]
+        if self.is_of_images:
+            self.weights = [_FOR_IMAGES.get(make, 0) for make, *_ in MAKERS]
         self.given, self.lines, self.variables, self.made = {}, [], [], []
         self.independent = set()  # The free sizes that follow from no other.
         self.scopes = [scope() for _ in range(CALLS)]
@@ -115,11 +130,8 @@ class Writer:
         sizes = _LARGE + _SMALL[3:] if large or self.chance(0.1) else _SMALL
         if not self.chance(self.freedom):
             return self.fixed(self.pick(*sizes))
-        # The first call is what is traced, and a size of 1 there would be taken for a broadcast.
-        dim = (self.pick(*sizes[1:]), *(self.pick(*sizes) for _ in range(CALLS - 1)))
-        # A saved model takes its free sizes to be at least 1.
-        if self.has_empty_tensors and not self.is_exported and self.chance(0.3):
-            dim = (*dim[:-1], 0)
+        empty = self.pick(0, 1, 2, 2) if self.has_empty_tensors and self.chance(0.4) else None
+        dim = tuple(0 if call == empty else self.pick(*sizes) for call in range(CALLS))
         self.independent.add(dim)
         return dim
 
@@ -128,22 +140,22 @@ class Writer:
         if not (fewest <= math.prod(tensor.shape) <= MOST_ELEMENTS and tensor.ndim <= 5):
             return False
         sizes = np.abs(tensor.numpy().astype(float))
-        return ((sizes <= LARGEST) | (self.is_wild & ~np.isfinite(sizes))).all()
+        largest = _LARGEST_WITH[self.outliers] if tensor.is_floating_point() else LARGEST
+        return ((sizes <= largest) | (self.is_wild & ~np.isfinite(sizes))).all()
 
     def can_be_given(self, given):
         """Saving makes up the free sizes, so it fails where one has to follow from another."""
         free = {dim for dim in zip(*given.shapes, strict=True) if len(set(dim)) > 1}
         is_small = max(map(math.prod, given.shapes)) <= MOST_ELEMENTS
         is_possible = given.below >= 0  # Nothing is an index into an empty axis.
-        is_filled = all(given.shapes[-1 if self.is_exported else 0])
-        return (
-            is_small
-            and is_possible
-            and is_filled
-            and (not self.is_exported or free <= self.independent)
-        )
+        return is_small and is_possible and (not self.is_exported or free <= self.independent)
 
-    def new(self, dims, dtype, below=0, weight_share=0.7):
+    def pattern(self, is_float_argument):
+        if is_float_argument and self.outliers and (self.is_wild or self.flag()):
+            return self.outliers
+        return self.pick(*ZEROS, "hole") if self.chance(self.zeros_share) else ""
+
+    def new(self, dims, dtype, below=0, weight_share=0.7, pattern=""):
         dims = tuple(dims)
         is_fixed = all(len(set(dim)) == 1 for dim in dims)
         is_weight = (
@@ -156,8 +168,9 @@ class Writer:
         variable = Variable(name, dtype, dims)
         is_argument = not is_weight and dtype.startswith("float")
         self.given[name] = variable.as_given(below)._replace(
-            is_wild=is_argument and self.is_wild,
+            is_wild=is_argument and self.is_wild and not pattern,
             is_turned=is_argument and len(dims) > 1 and self.chance(0.04),
+            pattern=pattern or self.pattern(is_argument),
         )
         return variable
 
@@ -172,8 +185,14 @@ class Writer:
             dims = [self.pick(n, n, self.fixed(1)) for n in dims[self.between(0, x.rank) :]]
         return self.operand(dims, dtype or x.dtype)
 
-    def indices(self, dims, limit):
-        return self.new(dims, "int64", min(limit) or -1)
+    def mask(self, x):
+        """Flags that broadcast to `x`, as do those for padding or for the holes of an image."""
+        shared = self.pick(1, 1, self.between(0, x.rank))
+        dims = [self.fixed(1) if axis == shared else n for axis, n in enumerate(x.dims)]
+        return self.new(dims, "bool", pattern=self.pick("hole", *ZEROS))
+
+    def indices(self, dims, limit, pattern=""):
+        return self.new(dims, "int64", min(limit) or -1, pattern=pattern)
 
     def attempt(self, lines, name=None):
         """Runs the lines, and gives the variable that they define, if eager agrees to them."""
@@ -238,8 +257,9 @@ class Writer:
         if self.chance(0.1):
             return f"{self.test(x)} {self.pick('and', 'or', 'and not')} {self.test(x)}"
         other = self.pick(*self.variables)
-        if x.rank and self.chance(0.1):
-            return f"{x}.shape[{self.axis(x)}] {self.pick('> 4', '% 2 == 0', '== 1')}"
+        if x.rank and self.chance(0.3 if self.has_empty_tensors else 0.1):
+            test = self.pick("> 4", "% 2 == 0", "== 1", "> 0", "== 0", "> 16")
+            return f"{x}.shape[{self.axis(x)}] {test}"
         return self.pick(
             f"{x}.astype('float32').sum() > {self.between(-2, 2) + 0.13}",  # No sum ties.
             f"{other}.flatten()[0] <= {other}.flatten()[-1]",
@@ -305,9 +325,35 @@ class Writer:
         lines = [*start, energy, *way]
         return ["with paddle.enable_grad():", *(f"    {line}" for line in lines)]
 
+    def handled(self, name, x):
+        """Lines that catch the error of an op, whose result may be unused."""
+        op = fallible(self, x)
+        used = [f"{name} = {name} + ({op}).sum().astype({x}.dtype)  # rounds"]
+        body = self.pick(used, [op], [f"_ = {op}", f"{name} = {name} * 2"])
+        # What comes before the error must happen once.
+        before = [f"{name}.add_({x})", f"{name} = F.dropout({name})", "self.count += 1"]
+        if not self.is_exported and self.flag():
+            body = [self.pick(*before), *body]
+        lines = [f"{name} = {x}.clone()", "try:", *(f"    {line}" for line in body)]
+        return [*lines, "except Exception:", f"    {name} = {name} - 3"]
+
+    def chosen_view(self, name, x):
+        """Lines that write through a view that a branch has picked."""
+        first = f"{x}[{self.subscript(x)}]"
+        second = self.pick(f"{first}[::-1]", f"{first}.clone()", f"{x}[{self.subscript(x)}]")
+        line = f"{name} = {first} if {self.test(x)} else {second}"
+        return [line, f"{name}.{self.pick('scale_(2, 1)', 'zero_()')}"][: self.pick(1, 2, 2)]
+
     def statement(self, name, x):
         """Lines, and the name of what they define or change."""
         own, share = x._replace(name=name), self.random.random()
+        may_write = self.mode == "infer" and self.engine != "onnx"
+        if self.is_of_images:
+            return [self.assignment(name, x)], name
+        if x.rank and self.chance(0.04):
+            return self.handled(name, x), name
+        if x.rank and may_write and self.chance(0.03):
+            return self.chosen_view(name, x), name
         if share < 0.08 and self.attempt([start := f"{name} = {x}.clone()"], name):
             others = [y for y in self.variables[-2:] if y.is_made and self.chance(0.3)]
             return [start, *self.block([own, *others], self.pick(1, 1, 2))], name
@@ -316,19 +362,17 @@ class Writer:
             body = [f"    {self.update(own)}", f"    rows.append({name})"]
             join = f"{name} = paddle.{self.pick('stack', 'concat')}(rows)"
             return [start, f"rows = [{name}]", loop, *body, join], name
-        if share < 0.27 and self.mode == "infer" and not self.is_exported:
+        if share < 0.27 and may_write:
             x = self.pick(x, *self.variables[:2])
             line = self.write(x)
             return [line] if self.chance(0.8) else [f"if {self.test(x)}:", f"    {line}"], x.name
-        if share < 0.29 and self.mode == "infer" and x.is_made and not self.is_exported:
+        if share < 0.29 and may_write and x.is_made:
             # A copy of an argument goes through a block, and must not see a later write.
             source = self.variables[0]
             lines = [f"{name} = {source}.clone()", f"if {self.test(x)}:", f"    {name} = -{name}"]
             return [*lines, self.write(source)], name
         if share > 0.99 and self.mode != "infer":
-            # Eager leaves a slice of everything on the tape, so no view comes straight from it.
-            copy = f"    {name} = {x} * 1"
-            return ["with paddle.no_grad():", copy, f"    {self.assignment(name, own)}"], name
+            return ["with paddle.no_grad():", f"    {self.assignment(name, x)}"], name
         if share > 0.94 and self.mode == "backward" and x.dtype.startswith("float"):
             return self.leaf(own, x), name
         if share > 0.97 and self.mode == "infer" and x.dtype.startswith("float"):
@@ -343,6 +387,12 @@ class Writer:
             lines = [f"{x}.numpy()"]  # A break.
         return self.pick(lines, [f"if {self.test(x)}:", f"    {lines[0]}"])
 
+    def image_dims(self):
+        batch = tuple(min(size, 2) for size in self.dim())
+        sides = [tuple(size % 12 + 7 for size in self.dim()) for _ in range(2)]
+        self.independent |= {batch, *sides}
+        return [batch, self.fixed(self.pick(8, 12, 16, 32)), *sides]
+
     def first(self):
         rank = self.pick(1, 2, 2, 3, 3, 4, 4, 4)
         dims = [self.dim(large=rank <= 2 or (rank == 3 and axis == 1)) for axis in range(rank)]
@@ -352,6 +402,8 @@ class Writer:
         if rank == 4 and self.flag():
             dims[1] = self.fixed(self.pick(4, 8, 16, 18, 24, 32))
         dtype = self.pick(*[self.real] * 9, "int64", "int32") if self.mode == "infer" else self.real
+        if self.is_of_images:
+            dims, dtype = self.image_dims(), self.real
         self.variables.append(self.new(dims, dtype, weight_share=0))
         if self.mode == "infer" and not self.is_exported and self.chance(0.3):
             self.add_alias()
@@ -382,7 +434,7 @@ class Writer:
 
     def program(self):
         self.first()
-        wanted = self.between(2, 9)
+        wanted = self.between(1, 3) if self.is_of_images else self.between(2, 9)
         for _ in range(6 * wanted):
             x = self.variables[-1] if self.chance(0.65) else self.pick(*self.variables)
             self.add(*self.statement(f"v{len(self.made)}", x))
@@ -391,8 +443,6 @@ class Writer:
             if len(self.made) >= wanted:
                 break
         text = " ".join(line.partition("=")[2] for line in self.lines)
-        if text.count("paddle.grad") > 1:  # Past a break, zeros and no gradient may be swapped.
-            self.lines = [line.replace(".numpy()", ".shape") for line in self.lines]
         if "create_graph=True" in text:
             for faulty, sound in _FAULTY_SECOND_DERIVATIVES.items():
                 self.lines = [line.replace(faulty, sound) for line in self.lines]
@@ -403,20 +453,24 @@ class Writer:
         optimizer = f"paddle.optimizer.{self.pick(*_OPTIMIZERS)}, parameters=weights"
         optimizer += f", weight_decay={self.pick(0.0, 0.25)}, grad_clip={clip})"
         given = self.given | {x.name: x.as_given() for x in self.made}
+        outputs = tuple(sorted(x.name for x in outputs))
+        leaves_out = self.mode == "backward" and len(outputs) > 1 and self.chance(0.3)
         return Program(
             self.seed,
             self.engine,
             self.mode,
             given,
             tuple(self.lines),
-            tuple(sorted(x.name for x in outputs)),
+            outputs,
             optimizer * (self.mode == "step"),
             has_small_limits=self.chance(0.75),
             cpu=self.pick("", "", "", "avx2", "sse2"),
             is_optimised=self.chance(0.05),
+            left_out=self.pick(*outputs) * leaves_out,
         )
 
 
 def program_of(seed):
+    paddle.seed(seed)
     with paddle.enable_grad():
         return Writer(seed).program()
