@@ -127,6 +127,7 @@ def padding(w, x):
         return f"F.pad({x}, {[w.between(0, 2) for _ in range(2 * x.rank)]}, value={w.pick(0, 1.0)})"
     widths = [w.between(0, 3) for _ in range(2 * x.rank - 4)]
     mode = w.pick("constant", "reflect", "replicate", "circular")
+    mode = mode if all(map(min, x.dims)) else "constant"  # Eager repeats pixels that are not there.
     return f"F.pad({x}, {widths}, '{mode}', data_format='{w.layout(x.rank)}')"
 
 
@@ -172,8 +173,9 @@ def ordering(w, x):
     k = w.between(1, min(x.dims[axis]))
     forms = [f"{x}.sort({axis}, {w.flag()})", f"{x}.topk({k}, {axis}, {w.flag()})[0]"]
     if w.engine != "onnx":  # An ONNX engine has its own order among equals.
-        forms += [f"{x}.argsort({axis}, {w.flag()}, stable={w.flag()})"]
-        forms += [f"{x}.topk({k}, {axis}, {w.flag()})[1]"]
+        # Eager dies of a gradient that reaches indices, or makes zeros of it.
+        forms += [f"{x}.detach().argsort({axis}, {w.flag()}, stable={w.flag()})"]
+        forms += [f"{x}.detach().topk({k}, {axis}, {w.flag()})[1]"]
         forms += [f"{x}.kthvalue({k}, {axis})[0]"]
     return w.pick(*forms)
 

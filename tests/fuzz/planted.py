@@ -43,7 +43,9 @@ def program(mode="infer", lines=LINES, outputs=("v2",), **others):
 def convolving(pattern):
     image = Given("float32", ((1, 8, 8, 8),) * CALLS, pattern=pattern)
     filters = Given("float32", ((8, 8, 3, 3),) * CALLS, pattern=FINE)
-    return program(lines=("v9 = F.conv2d(x0, w1)  # terms",), outputs=("v9",), x0=image, w1=filters)
+    return program(
+        lines=("v9 = F.conv2d(x0, w1, padding=1)  # terms",), outputs=("v9",), x0=image, w1=filters
+    )
 
 
 def changed(owner, name, change):

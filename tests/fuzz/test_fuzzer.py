@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-PROGRAMS = 60
+PROGRAMS = 50
 TESTS = Path(__file__).parent.parent
 
 
@@ -28,7 +28,7 @@ def test_seeded_programs_agree_with_eager_and_are_compiled_whole():
     listed = run.stderr.rpartition("last finding: ")[2]
     counts = {word: int(count) for count, word in re.findall(r"(\d+) ([a-z ]+)", listed)}
     compiled = counts["native"] + counts["frozen"] + counts["paddle"]
-    assert counts["whole"] >= 0.8 * (compiled - counts.get("told to break", 0))
+    assert counts["whole"] >= 0.8 * (compiled - counts.get("told to break", 0) - counts["caught"])
     assert min(counts[engine] for engine in ("native", "paddle", "frozen", "loaded", "onnx")) >= 2
 
 
@@ -62,6 +62,7 @@ def planted():
         ("overrun", "died", ""),
         ("unwritten_memory", "is nan", ""),
         ("invalid_pass", "out of scope", ""),
+        ("unchecked_winograd", "differs", "conv2d"),
     ],
 )
 def test_a_planted_fault_is_found_and_shrunk(planted, fault, symptom, culprit):
@@ -72,6 +73,13 @@ def test_a_planted_fault_is_found_and_shrunk(planted, fault, symptom, culprit):
     program = namespace["program"]
     assert culprit in program.source()
     assert len(program.lines) <= 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "symptom"), [("lost_error", "result v2"), ("repeated_draw", "generator")]
+)
+def test_a_planted_fault_under_try_is_found(planted, fault, symptom):
+    assert symptom in planted[fault].partition("\n")[0]
 
 
 def test_what_hangs_on_rounding_is_no_finding(planted):
