@@ -48,7 +48,9 @@ def arms_for_long_inputs(x):
 
 
 def bounds_of_either_sign(x):
-    return x[: len(x) - 2], x[len(x) - 3 :], x[1:] - x[:-1], x - x[:1], x.roll(1, 0)
+    picked, steps = x[x[:, 0] > 0], paddle.arange(2, len(x))
+    counted = picked[: len(picked) - 2], paddle.ones(steps.shape)
+    return *counted, x[: len(x) - 2], x[len(x) - 3 :], x[1:] - x[:-1], x - x[:1], x.roll(1, 0)
 
 
 def loops(x):

@@ -24,6 +24,17 @@ def at_least(a: Size, b: Size) -> bool:
     return a >= b if type(a) is type(b) is int else current_builder().holds(sizes.at_least(a, b))
 
 
+def has_open_sign(size: Size) -> bool:
+    """Whether this sum of sizes may have either sign in a saved model, which cannot guard it.
+
+    Only a saved model has inputs that may be empty.
+    """
+    if isinstance(size, int) or sizes.at_least(size, 0).decided() is not None:
+        return False
+    is_saved = any(symbol.low == 0 for symbol in current_builder().graph.body.binds)
+    return is_saved and all(symbol.low >= 0 for symbol in sizes.symbols_in(size))
+
+
 def as_dtype(given: Any, default: DType | None = None) -> DType:
     is_absent = given is None or getattr(given, "name", "") in ("UNDEFINED", "ALL_DTYPE")
     dtype = default if is_absent else dtype_of(given)

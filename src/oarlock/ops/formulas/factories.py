@@ -14,6 +14,7 @@ from oarlock.ops.formulas.arguments import (
     as_size,
     as_sizes,
     at_least,
+    has_open_sign,
 )
 from oarlock.ops.formulas.idioms import check_all, instead_of, positions
 
@@ -71,6 +72,7 @@ def _count_of_steps(start: Value, end: Value, step: Value) -> Size:
             span, stride = (
                 (last - first, int(stride)) if stride > 0 else (first - last, -int(stride))
             )
+            span = sizes.maximum(span, 0) if has_open_sign(span) else span
             only_if(at_least(span, 0))
             return (span + stride - 1) // stride
     if start.dtype.is_integer:

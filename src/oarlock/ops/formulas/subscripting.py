@@ -18,6 +18,7 @@ from oarlock.ops.formulas.arguments import (
     as_number,
     as_size,
     at_least,
+    has_open_sign,
     same,
 )
 from oarlock.ops.formulas.idioms import (
@@ -47,7 +48,7 @@ def _span(item: slice, size: Size) -> tuple[Size, int, Size]:
         at = as_size(given, low=-math.inf)
         if isinstance(at, int) and at >= _ENDLESS and not isinstance(size, int):
             return high
-        if _has_open_sign(at):
+        if has_open_sign(at):
             return sizes.maximum(sizes.minimum(_from_start(at, size), high), low)
         return sizes.minimum(at, high) if at_least(at, 0) else sizes.maximum(at + size, low)
 
@@ -57,14 +58,6 @@ def _span(item: slice, size: Size) -> tuple[Size, int, Size]:
     first = item.start if type(item.start) is int and 0 <= item.start < _ENDLESS else start
     distance = sizes.maximum(stop - first if step > 0 else start - stop, 0)
     return start, step, (distance + abs(step) - 1) // abs(step)
-
-
-def _has_open_sign(at: Size) -> bool:
-    """Only a saved model has inputs that may be empty, and it cannot guard their sizes."""
-    if isinstance(at, int) or sizes.at_least(at, 0).decided() is not None:
-        return False
-    inputs = current_builder().graph.body.binds
-    return any(symbol.low == 0 and symbol in inputs for symbol in sizes.symbols_in(at))
 
 
 def _from_start(at: Size, size: Size) -> Size:
@@ -115,7 +108,7 @@ class _Selection:
                 picks[len(self.view_shape)] = wrapped(index, shape[axis])
                 self.view_shape.append(shape[axis])
             else:
-                if _has_open_sign(index):
+                if has_open_sign(index):
                     at = _from_start(index, shape[axis])
                 else:
                     at = index if at_least(index, 0) else index + shape[axis]
