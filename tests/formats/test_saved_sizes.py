@@ -9,7 +9,13 @@ import pytest
 from paddle import nn
 from paddle.static import InputSpec
 from programs import data
-from readers import survives, with_onnx_runtime, with_paddle_inference, with_paddle_jit
+from readers import (
+    PADDLE_READERS,
+    survives,
+    with_onnx_runtime,
+    with_paddle_inference,
+    with_paddle_jit,
+)
 
 import oarlock
 from oarlock.formats.files.program import walk
@@ -113,6 +119,16 @@ def test_a_cell_over_a_free_length_is_one_loop(tmp_path):
     assert op_counts(tmp_path / "model")["while"] == 1
 
 
+def test_a_last_squeeze_and_the_smaller_of_two_sizes(tmp_path):
+    linear = nn.Linear(100, 2)
+
+    def summary(x):
+        return F.sigmoid(linear(x[:, None].squeeze())), paddle.ones(paddle.linalg.svd(x)[1].shape)
+
+    calls = [(data(count, 100),) for count in (1, 3, 130)]
+    survives(summary, [InputSpec([None, 100])], calls, tmp_path, PADDLE_READERS)
+
+
 def write_to_a_view_or_a_copy(x):
     x = x * 2
     flat = x.T.reshape([-1])
@@ -124,7 +140,7 @@ def write_to_a_view_or_a_copy(x):
     "model",
     [
         lambda x: x if len(x) else None,
-        lambda x: x.squeeze(),
+        lambda x: x.squeeze().sum(0),
         lambda x: x + paddle.ones([7]) if len(x) > 1000 else x,
         write_to_a_view_or_a_copy,
     ],

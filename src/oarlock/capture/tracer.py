@@ -66,13 +66,6 @@ class Tracer(Machine):
                 if not any(map(condition.evaluate, others)):
                     reason = "this line works for only one value of a size that was declared free"
                     raise Stop(Unsupported("varying-value", reason), made)
-            is_saved, name = (
-                self.ctx.request.least_size == 0,
-                getattr(made.function, "__name__", ""),
-            )
-            if condition.relation == "!=" and is_saved and "squeeze" in name:
-                reason = "the rank after `squeeze` depends on whether a free size is 1"
-                raise Stop(Unsupported("varying-value", reason), made)
 
     def make(self, pending: Tail) -> None:
         """Makes a call outside of any step."""

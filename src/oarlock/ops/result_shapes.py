@@ -168,6 +168,8 @@ def _by_probes(
     if any(symbol.hint < _FAR for symbol in symbols):  # What follows a stride seems fixed nearby.
         far = {symbol: symbol.hint + _FAR * (symbol.hint < _FAR) for symbol in symbols}
         trials += filter(None, [_try(replace(probe, symbols=far), probe, positions)])
+    for variant in _extremes(probe, symbols):
+        trials += filter(None, [_try(variant, probe, positions, fixes_ranks=False)])
 
     def fitting(result: int, axis: int) -> list[Size]:
         options: list[Size] = [seen[result][axis], *candidates]
@@ -198,6 +200,14 @@ def _variants(probe: Probe, symbols: list[Symbol], has_numbers: bool) -> list[li
     return groups
 
 
+def _extremes(probe: Probe, symbols: list[Symbol]) -> list[Probe]:
+    """A saved model cannot check a fit, so the smaller of two sizes has to show in a probe."""
+    inputs, hints = current_builder().graph.body.binds, {symbol: symbol.hint for symbol in symbols}
+    free = [symbol for symbol in symbols if symbol.low == 0 and symbol in inputs]
+    beyond = 1 + max(map(sizes.hint, leaves([x.value.shape for x in probe.operands])), default=0)
+    return [replace(probe, symbols=hints | {s: size}) for s in free for size in (1, beyond)]
+
+
 def _is_too_large(variant: Probe, probe: Probe) -> bool:
     def elements(own: Probe) -> int:
         return sum(math.prod(map(own.size, operand.value.shape)) for operand in probe.operands)
@@ -205,7 +215,9 @@ def _is_too_large(variant: Probe, probe: Probe) -> bool:
     return elements(variant) - elements(probe) > _MOST_GROWTH
 
 
-def _try(variant: Probe, probe: Probe, positions: Sequence[int]) -> tuple[Probe, Shapes] | None:
+def _try(
+    variant: Probe, probe: Probe, positions: Sequence[int], fixes_ranks: bool = True
+) -> tuple[Probe, Shapes] | None:
     if _is_too_large(variant, probe):
         return None
     try:
@@ -213,6 +225,8 @@ def _try(variant: Probe, probe: Probe, positions: Sequence[int]) -> tuple[Probe,
     except Unrecordable:
         return None
     if _ranks(result) != _ranks(probe.outcome.result):
+        if not fixes_ranks:
+            return None
         _fix_symbols(probe, variant)
         return probe, _shapes_seen(probe, positions)
     return variant, _shapes_seen(variant, positions)

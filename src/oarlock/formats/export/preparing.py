@@ -6,6 +6,7 @@ from typing import Any
 
 from oarlock.formats.errors import not_exportable
 from oarlock.formats.export.spelling import Spelling
+from oarlock.formats.export.squeezes import tests_left_to_engine
 from oarlock.graph import Condition, Graph, Node, Value, sizes
 from oarlock.graph.premises import holds_unless_empty
 from oarlock.ops import primitives as p
@@ -37,18 +38,21 @@ class Traced:
         return found
 
 
-def prepared(traced: Traced, has_form: Callable[[Node], bool], can_write: bool = False) -> Graph:
+def prepared(
+    traced: Traced, has_form: Callable[[Node], bool], is_imperative: bool = False
+) -> Graph:
     """Calls for which `has_form` is false give way to their formulas, where they have any.
 
-    Unless the format `can_write` to an input, the new contents of inputs are no results.
+    A format that `is_imperative` can write to an input, and settles ranks as it runs.
     """
     for node in calls_made_to_raise(traced.graph):  # Engines prune such an op.
         name = node.attrs["kernel"].name
         raise not_exportable(f"`{name}` is called only for its exception", node.location)
-    source = traced.graph if can_write else _without_writes(traced)
+    source = traced.graph if is_imperative else _without_writes(traced)
     spelled = remove_dead_code(Spelling(without_autograd(source)).run())
     # A call that stays does with an empty input what eager does. A formula asks again.
     _drop(spelled, _against_empty_inputs(spelled))
+    _drop(spelled, tests_left_to_engine(spelled, set(_conditions(spelled)), is_imperative))
     graph = simplify(lower(spelled, keep=lambda node: has_form(node) or _is_native_only(node)))
     required: list[tuple[Condition, Any]] = [(condition, None) for condition in graph.conditions]
     required += [(n.attrs["condition"], n.location) for n in graph.body.nodes if n.op is p.require]

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.formats.export.calls import add_call, as_dtype, call_like, unless_declined
+from oarlock.formats.export.squeezes import open_tests
 from oarlock.formats.export.subscripts import read, subscript_of_another_dtype, windows, write
 from oarlock.formats.files.program import INTERPOLATIONS
 from oarlock.graph import DType, Node, Polynomial, TensorType, Value
@@ -135,7 +136,7 @@ def _filled(node: Node, value: Any) -> Value:
 
 def _reshape(node: Node, x: Value, shape: Any = None, *_: Any) -> Value:
     """A request with 0 for "as before" stays, since it spares computing several free sizes."""
-    only_if(not node.binds)
+    only_if(not node.binds and not open_tests(node))
     if node.attrs["kernel"].name == "reshape" and isinstance(shape, list | tuple):
         free = sum(not isinstance(size, int) for size in node.output.shape)
         only_if(free < 2 or any(type(size) is not int for size in shape))

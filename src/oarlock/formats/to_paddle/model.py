@@ -17,7 +17,7 @@ def to_paddle(traced: Traced, label: str, prunes: bool = True) -> tuple[Program,
 
     Unless it `prunes`, it keeps the weights that the code read and the outputs do not need.
     """
-    graph = prepared(traced, has_form, can_write=True)
+    graph = prepared(traced, has_form, is_imperative=True)
     writer = Writer(traced, label, shared_lists(graph.body))
     program, params = Program(), graph.body.params
     for name, position in traced.inputs.items():
