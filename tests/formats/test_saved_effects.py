@@ -127,6 +127,20 @@ def test_a_write_reaches_the_argument(load, tmp_path):
     assert keys.tolist() == expected.tolist()
 
 
+@pytest.mark.parametrize("load", [oarlock.load, paddle.jit.load])
+def test_a_cache_takes_what_weights_computed(load, tmp_path):
+    project = nn.Linear(3, 3)
+
+    def step(x, cache):
+        cache[:, 0] = project(x)
+        return cache.sum(1)
+
+    oarlock.save(step, tmp_path / "model", [*SPEC, InputSpec([2, None, 3])])
+    x, cache, expected = paddle.ones([2, 3]), paddle.ones([2, 5, 3]), paddle.ones([2, 5, 3])
+    got = load(str(tmp_path / "model"))(x, cache)
+    assert_same(arrays([got, cache]), arrays([step(x, expected), expected]))
+
+
 def test_onnx_takes_a_write_to_an_argument_only_if_it_is_returned(tmp_path):
     with pytest.raises(oarlock.ConversionError, match=r"in remember: the argument .* is written"):
         oarlock.export_onnx(remember, tmp_path / "model", [*SPEC, {"keys": InputSpec([None, 3])}])

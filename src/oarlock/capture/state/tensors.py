@@ -337,7 +337,7 @@ def _is_leaf_lost(ctx: Context, old: Operand, new: Operand) -> bool:
 
 
 def _check_write(ctx: Context, storage: Storage, is_taped: bool) -> None:
-    if storage.origin and is_taped:
+    if storage.origin and is_taped and ctx.request.least_size:  # A file has no tape around it.
         reason = f"an op in place puts `{storage.origin.path}` on the tape"
         raise Unsupported("autograd-state", reason)
     if storage.origin and storage in ctx.made_contiguous:

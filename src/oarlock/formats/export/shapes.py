@@ -23,9 +23,7 @@ def added_axes(shorter: Sequence[Size], longer: Sequence[Size]) -> list[int] | N
     return None if rest else added
 
 
-def reshape_request(
-    before: Sequence[Size], after: Sequence[Size], copies_if_empty: bool = True
-) -> list[Size]:
+def reshape_request(before: Sequence[Size], after: Sequence[Size]) -> list[Size]:
     """The new shape, with 0 for "as before" and -1 for "the rest" where that saves computing.
 
     There is no rest beside an empty axis. Paddle also takes 0 literally if the tensor is empty.
@@ -37,7 +35,7 @@ def reshape_request(
         return [-1 if axis in free else size for axis, size in enumerate(after)]
     copied = [axis for axis in free if axis < len(before) and before[axis] == after[axis]]
     is_filled = all(sizes.bounds(size)[0] >= 1 for size in before)
-    if (copied == free and copies_if_empty) or (is_filled and len(free) - len(copied) <= 1):
+    if is_filled and len(free) - len(copied) <= 1:
         return [0 if axis in copied else -1 if axis in free else n for axis, n in enumerate(after)]
     return list(after)
 

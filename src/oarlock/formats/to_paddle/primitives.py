@@ -19,7 +19,7 @@ def _reshape(w: OpWriter, node: Node, x: Var) -> Var:
     is_fixed = all(isinstance(size, int) for size in after)  # An empty one may have free sizes.
     if is_fixed and source.node and source.node.op is p.constant:
         return w.constant(source.node.attrs["value"].reshape(after))
-    request = reshape_request(before, after, copies_if_empty=False)
+    request = reshape_request(before, after)
     if not all(isinstance(size, int) for size in request):
         if axes := added_axes(before, after):
             return w.op("unsqueeze", type, x, axes)
