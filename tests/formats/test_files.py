@@ -312,6 +312,29 @@ def test_a_model_without_forward_is_not_saved_where_it_would_be_hidden(tmp_path)
         oarlock.save(TwoMethods(), tmp_path / "model", SPEC, skip_forward=True)
 
 
+def test_a_model_without_forward_replaces_paddles_save_of_its_methods(tmp_path):
+    shutil.copytree(MODELS / "paddle_3.0", tmp_path, dirs_exist_ok=True)
+    for suffix in (".json", ".pdiparams"):
+        shutil.copy(tmp_path / f"model{suffix}", tmp_path / f"model.score{suffix}")
+    before = contents(tmp_path).keys()
+    for _ in range(2):
+        oarlock.save(net := TwoMethods(), tmp_path / "model", SPEC, skip_forward=True)
+        score = oarlock.load(tmp_path / "model").score.dygraph_function(paddle.to_tensor(X))
+        assert_same(arrays(score), outputs(net)[1:])
+        assert contents(tmp_path).keys() == before - {"model.json"}
+
+
+def test_save_deletes_a_link_and_not_the_file_that_it_leads_to(tmp_path, net):
+    before, folder = contents(tmp_path), tmp_path / "variant"
+    folder.mkdir()
+    shutil.copy(tmp_path / "model.json", folder)
+    (folder / "model.pdiparams").symlink_to("../model.pdiparams")
+    oarlock.save(nn.ReLU(), folder / "model", SPEC)
+    assert os.listdir(folder) == ["model.json"]
+    shutil.rmtree(folder)
+    assert contents(tmp_path) == before
+
+
 def test_separate_weights_are_not_saved_among_those_of_an_older_model(tmp_path):
     shutil.copy(MODELS / "paddle_2.6" / "model.pdmodel", tmp_path / "__model__")
     with pytest.raises(FileExistsError, match="older model"):

@@ -116,9 +116,14 @@ class Replacement:
                 return {"bytes": file.tell(), "sha256": digest.hexdigest()}
 
     def commit(self, retired: Sequence[str] = ()) -> None:
-        """Puts the staged files in place, and deletes `retired`. The last one written is main."""
+        """Puts the staged files in place, and deletes `retired`. The last one written is main.
+
+        A retired link goes after the commit. Its target stays, since others may use it.
+        """
         *others, main = self._targets
-        targets = dict.fromkeys([main, *(_real(self.folder / x) for x in retired), *others[::-1]])
+        paths = [_real(self.folder) / name for name in retired]
+        links = [path for path in paths if path.is_symlink()]
+        targets = dict.fromkeys([main, *(x for x in paths if x not in links), *others[::-1]])
         journals = {target: self._journal(target.parent) for target in targets}
         if len(targets) > 1:  # One rename is atomic.
             for journal in set(journals.values()):
@@ -130,6 +135,8 @@ class Replacement:
                 journal.begin(journals[main].staged(main.name), main)
             _move([(x, journals[x].old(x.name)) for x in targets if x.is_file()])
         _move([(journals[target].staged(target.name), target) for target in self._targets])
+        for link in links:
+            link.unlink(missing_ok=True)
 
     def _journal(self, folder: Path) -> _Journal:
         key = hashlib.sha256(os.fsencode(os.path.relpath(self._path, folder))).hexdigest()[:8]

@@ -1,21 +1,21 @@
 """What a save does about the files that are there already. It deletes only its own."""
 
 import hashlib
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from oarlock.formats.errors import Malformed
 from oarlock.formats.files import pir_json
 from oarlock.formats.files.locating import KEPT_SUFFIX, SEPARATE, WEIGHTS_SUFFIX, Location
-from oarlock.formats.files.record import Layout, Record, record_of
+from oarlock.formats.files.record import KEY, Layout, Record, record_of
 
 
-def retired_files(where: Location, written: Container[str]) -> list[str]:
+def retired_files(where: Location, written: Collection[str]) -> list[str]:
     """The files of earlier saves under the prefix that are not written again, programs first.
 
     Weights that are no longer as they were saved are someone else's.
     """
-    programs, others = [], set()
+    programs, others = _replaced_forward(where, written), set()
     for path in filter(None, (where.main, *where.methods().values())):
         record = _record(where, path.name)
         if record and _prefix_of(where, path.name, record) == where.prefix:
@@ -46,8 +46,9 @@ def check_room(where: Location, programs: Iterable[str]) -> None:
             " older model there. Choose another folder"
         )
     if where.prefix + ".json" not in names:
+        replaced = _replaced_forward(where, names)
         for name in (where.prefix + ".json", where.prefix + ".pdmodel"):
-            if name in where.files and not _record(where, name):
+            if name in where.files and name not in replaced and not _record(where, name):
                 raise FileExistsError(
                     f"cannot save a model without `forward` beside {where.folder / name}, which"
                     " would be loaded in its place. Choose another name, or delete that file"
@@ -64,6 +65,22 @@ def is_taken_from_pdmodel(where: Location, stem: str) -> bool:
             return True
     listed = [sums.get("sha256") for record in records for sums in record.weights]
     return bool(listed) and _digest(where, weights) in listed
+
+
+def _replaced_forward(where: Location, written: Collection[str]) -> list[str]:
+    """The main program that Paddle saved, if a save writes a method of that very model."""
+    main = where.prefix + ".json"
+    methods = (path.name for path in where.methods().values() if path.name in written)
+    return (
+        [main] if any(_is_paddles(where, x) for x in methods) and _is_paddles(where, main) else []
+    )
+
+
+def _is_paddles(where: Location, name: str) -> bool:
+    try:
+        return KEY not in pir_json.parse(where.files[name].read_bytes())
+    except (KeyError, Malformed):
+        return False
 
 
 def _digest(where: Location, name: str) -> str:
