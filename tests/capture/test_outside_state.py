@@ -408,6 +408,19 @@ def test_a_set_that_is_made_or_changed_has_eagers_order():
     assert not both(run)
 
 
+@pytest.mark.parametrize("aggregate", [sorted, min, max, sum, any, all])
+def test_an_aggregate_of_an_older_set_needs_no_order(aggregate):
+    def f(x, seen):
+        seen.add(x.shape[0])
+        return x + 1, aggregate(seen)
+
+    def run(compile_):
+        compiled, seen = compile_(f), {8, 0}
+        return [compiled(ramp(size), seen)[1] for size in (2, 16, 2)]
+
+    assert not both(run)
+
+
 def test_an_older_set_is_read_in_eagers_order_after_a_change():
     def run(compile_):
         older = {*range(0, 160, 8)}

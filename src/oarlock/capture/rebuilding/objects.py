@@ -108,11 +108,8 @@ class Rebuilder(Script):
             return self._array(value)
         if history := self._set_history(value):
             return self.call(history.replay, "set()")
-        if id(value) in self._returned:
-            function, *fields = _REAL_ITERATORS[cls]
-            return self.call(function, self.names(getattr(value, field) for field in fields))
-        if cls in _STAND_INS:
-            function, *fields = _STAND_INS[cls]
+        if recipe := (_REAL_ITERATORS if id(value) in self._returned else _STAND_INS).get(cls):
+            function, *fields = recipe
             return self.call(function, self.names(getattr(value, field) for field in fields))
         return self._shell(value) if self.ctx.heap.is_mutable(value) else self.constant(value)
 

@@ -11,7 +11,7 @@ from oarlock.capture.polyfills import builtins, iterators, protocols
 from oarlock.capture.polyfills import tensors as tensor_polyfills
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules.attributes import special
-from oarlock.capture.rules.containers import members, stored
+from oarlock.capture.rules.containers import members, readable_set, stored
 from oarlock.capture.rules.folding import fold, fold_constants, natively
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, replace, rule
 from oarlock.capture.rules.whole_calls import run_callers_eagerly
@@ -117,6 +117,10 @@ def _leave_to_cpython(ctx: Context) -> None:
 
 def _aggregate(ctx: Context, function: Any, polyfill: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Natively for scalars, which have no identity to lose; otherwise step by step."""
+    if len(args) == 1 and type(args[0]) is set and "key" not in kwargs:
+        present = readable_set(ctx, args[0])
+        if all(type(member) is int for member in present):  # Their order cannot show.
+            args = (tuple(present),)
     picks = function in (min, max)
     items = args if picks and len(args) > 1 else members(ctx, args[0] if args else None, True)
     given = (*(items or ()), *args[1:], *kwargs.values())
