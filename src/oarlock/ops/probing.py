@@ -38,7 +38,7 @@ from oarlock.ops.formula_table import applied
 from oarlock.ops.formulas import formula_for
 from oarlock.ops.operands import KernelRaises, Operand, Scalar, Unrecordable
 from oarlock.ops.primitives.elementwise import COMPUTABLE
-from oarlock.ops.safe_kernels import is_safe, is_safe_if_fitting
+from oarlock.ops.safe_kernels import is_safe, is_safe_if_fitting, without_dropout
 from oarlock.ops.traits import Traits, traits_of
 
 MOST_CACHED = 4096
@@ -186,9 +186,10 @@ class Probe:
             shape = tuple(map(self.size, leaf.value.shape))
             return p.constant(np.resize(np.array(elements), shape), leaf.value.dtype)
 
+        args = without_dropout(self.kernel, self.args)
         try:
             with Builder(Graph()):
-                applied(function, *map_nest(as_value, (self.args, self.kwargs)))
+                applied(function, *map_nest(as_value, (args, self.kwargs)))
         except Exception:  # A formula may rely on what the kernel would have refused.
             return False
         return True

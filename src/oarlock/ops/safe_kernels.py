@@ -5,6 +5,7 @@ A name also stands for its form in place.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from oarlock.graph import Shape
 from oarlock.host.kernels import Kernel
@@ -98,11 +99,19 @@ def is_safe_if_fitting(kernel: Kernel) -> bool:
     return _is_among(kernel, _SAFE_IF_FITTING)
 
 
+def without_dropout(kernel: Kernel, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The formula of an RNN drops only by a mask that is drawn later. Sizes fit alike without."""
+    return (*args[:5], 0.0, *args[6:]) if kernel.name == "rnn" else args
+
+
 def is_safe(kernel: Kernel, shapes: Sequence[Shape]) -> bool:
     """Whether it at worst raises, for operands of these shapes with any elements."""
     if _is_among(kernel, _UPDATES):
         first = shapes[0]
         return 0 not in first and shapes[1] == first and {*shapes} <= {first, (1,), ()}
+    if kernel.name == "accuracy" and len(shapes) == 3:
+        scores, ranks, labels = shapes
+        return len(ranks) == 2 and 0 not in ranks and (scores, labels) == (ranks, (ranks[0], 1))
     return _is_among(kernel, _SAFE)
 
 
