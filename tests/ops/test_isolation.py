@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 
 import numpy as np
 import paddle
@@ -87,6 +88,14 @@ def test_call_that_does_not_end_is_stopped(monkeypatch):
         isolation.call_isolated(signal.pause)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_stuck_child_ends_though_nobody_stops_it(monkeypatch):
+    monkeypatch.setattr(isolation, "_may_fork", lambda: True)
+    monkeypatch.setattr(isolation, "MOST_SECONDS", 0.01)
+    monkeypatch.setattr(isolation, "_answer", lambda stream, kill: (stream.read(), None))
+    assert isolation.call_isolated(lambda: time.sleep(20)) == b""
+
+
 def test_real_operands_serve_where_no_process_starts(monkeypatch, probed_here, tmp_path):
     monkeypatch.setattr(isolation, "_may_fork", lambda: False)
     monkeypatch.setattr(isolation, "_workers", {})
@@ -128,6 +137,17 @@ def test_ordinary_model_starts_no_process(monkeypatch):
     specs = [InputSpec([None, 2, 6, 6]), InputSpec([None, 4], "int64")]
     compiled = oarlock.to_static(loss, specs, full_graph=True, backend="paddle")
     assert compiled(paddle.ones([3, 2, 6, 6]), paddle.ones([3, 4], "int64")).shape == []
+
+
+def test_lstm_with_dropout_and_accuracy_start_no_process(monkeypatch):
+    monkeypatch.delattr(isolation, "call_isolated")
+    lstm = nn.LSTM(3, 4, num_layers=2, dropout=0.5)
+
+    def accuracy(x, labels):
+        return paddle.metric.accuracy(lstm(x)[0][:, -1], labels, k=4)
+
+    compiled = oarlock.to_static(accuracy, full_graph=True, backend="paddle")
+    assert compiled(paddle.ones([2, 5, 3]), paddle.ones([2, 1], "int64")) == 1
 
 
 def test_optimizer_without_a_formula_starts_no_process(monkeypatch):

@@ -52,10 +52,21 @@ def call_isolated(function: Callable[[], _T], device: str = "cpu") -> _T:
 
 
 def _reply(function: Callable[[], Any]) -> bytes:
+    _die_in(2 * MOST_SECONDS)  # The caller may be killed, and could then not end a stuck kernel.
     try:
         return _pickled((function(), None))
     except Exception:
         return _pickled((None, traceback.format_exc()))
+    finally:
+        _die_in(0)
+
+
+def _die_in(seconds: float) -> None:
+    """Zero is never."""
+    if sys.platform != "win32":
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+        signal.setitimer(signal.ITIMER_REAL, seconds)
 
 
 def _pickled(item: Any) -> bytes:
