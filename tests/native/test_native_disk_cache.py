@@ -11,6 +11,8 @@ import paddle
 import pytest
 
 import oarlock
+from oarlock.host import isolation
+from oarlock.host.kernels import Kernel, kernel_named
 from oarlock.native import disk_cache
 from oarlock.native.disk_cache import cached
 from oarlock.ops import probing
@@ -261,3 +263,19 @@ def test_a_relative_cache_home_is_ignored(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     cached("a", lambda: b"first")
     assert entries(tmp_path / "home") and os.listdir() == ["home"]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [lambda: 0, [].append, Kernel("renamed", kernel_named("abs").function), isolation._REDUCERS],
+    ids=["function", "method", "kernel", "lambdas of the compiler"],
+)
+def test_what_has_no_name_is_not_stored(folder, value):
+    remembering.store("a", value)
+    assert not entries(folder)
+
+
+def test_a_fault_in_storing_shows(monkeypatch):
+    monkeypatch.setattr(disk_cache, "write", len)
+    with pytest.raises(TypeError, match="len"):
+        remembering.store("a", 1)

@@ -33,7 +33,7 @@ _ALIGNMENT = 64
 _OWN = tuple(f"oarlock.{name}" for name in ("graph", "host", "native", "ops", "transforms"))
 _PLAIN = (slice, range, complex, type(...), np.generic, np.dtype)
 _ENUMS = (paddle.dtype, type(tensors.DENSE))
-_REFUSALS = (pickle.PicklingError, TypeError, ValueError, KeyError, AttributeError, RecursionError)
+_REFUSALS = (pickle.PicklingError, RecursionError)
 
 
 def _versions() -> str | None:
@@ -99,7 +99,7 @@ class _Pickler(pickle.Pickler):
             return _symbol, (item.hint, item.low, item.high, item.serial)
         if isinstance(item, Op):
             return _op, (item.name,)
-        if cls is Kernel and kernel_of(item.function) and item.function is _function(item.name):
+        if cls is Kernel and _is_known_by_name(item):
             return _kernel, (dataclasses.replace(item, function=_function),)
         if cls is np.ndarray and not item.dtype.hasobject and item.nbytes <= _MOST_ARRAY_BYTES:
             return _array, (item.tobytes(), item.dtype.str, item.shape)
@@ -108,13 +108,20 @@ class _Pickler(pickle.Pickler):
         if cls in tensors.PLACE_TYPES and repr(item) == "Place(cpu)":
             return _cpu, (cls is type(eager.place_of("cpu")),)
         if isinstance(item, type | types.FunctionType | types.BuiltinFunctionType):
-            is_known = item.__module__.startswith((*_OWN, __name__, "builtins", "copyreg", "numpy"))
-            is_known |= isinstance(item, type) and item.__module__.startswith("paddle")
+            is_local = "<" in item.__qualname__
+            module = "" if is_local else item.__module__ or ""
+            is_known = module.startswith((*_OWN, __name__, "builtins", "copyreg", "numpy"))
+            is_known |= isinstance(item, type) and module.startswith("paddle")
         else:
             is_known = cls.__module__.startswith(_OWN) or isinstance(item, _PLAIN)
         if not is_known:
             raise pickle.PicklingError(f"a {cls.__name__} is not the compiler's own")
         return NotImplemented
+
+
+def _is_known_by_name(kernel: Kernel) -> bool:
+    known = kernel_of(kernel.function)
+    return known is not None and (known.name, known.function) == (kernel.name, kernel.function)
 
 
 def _symbol(hint: int, low: float, high: float, serial: int) -> Symbol:

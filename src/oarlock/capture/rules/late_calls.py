@@ -30,6 +30,10 @@ _TROUBLESOME |= {x: x(_TROUBLESOME[builtin]) for x, builtin in numbers.BUILTIN_K
 """If text can be made of these, it can be made of any value of the type."""
 
 
+class _NoTemplate(Exception):
+    """The value holds an object that may change, or run the user's code, before text is made."""
+
+
 def late_call(
     ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Varying | None:
@@ -53,7 +57,7 @@ def _template(ctx: Context, value: Any, parts: list[Varying]) -> Callable[[Seque
     elif cls in (tuple, list, tensors.Size):
         items = lists.contents(ctx, value)
     else:
-        raise TypeError
+        raise _NoTemplate
     makers = [_template(ctx, item, parts) for item in items]
     return lambda given: cls([make(given) for make in makers])
 
@@ -72,12 +76,15 @@ def _text(ctx: Context, function: Any, args: Any, kwargs: Any) -> Varying | None
 
     try:
         arguments = _template(ctx, (args, kwargs), parts)
-        if not any(numbers.is_late(ctx, part) for part in parts):
-            return None
+    except (_NoTemplate, RecursionError):  # A list may hold itself.
+        return None
+    if not any(numbers.is_late(ctx, part) for part in parts):
+        return None
+    try:
         make(*(_TROUBLESOME.get(part.kind, part.hint) for part in parts))
         hint = make(*(part.hint for part in parts))
     except (TypeError, ValueError, OverflowError, LookupError, AttributeError, RecursionError):
-        return None
+        return None  # The template does not suit its arguments.
     return Varying(str, hint, recipe=(make, *parts)) if type(hint) is str else None
 
 
