@@ -75,6 +75,8 @@ def caught(x, at):
     [
         lambda x, at: x.gather(at).shape,
         lambda x, at: paddle.zeros_like(x.gather(at)),
+        lambda x, at: paddle.zeros_like(F.embedding((at * 1.5).astype("int64"), x).tanh()) + x[0],
+        lambda x, at: paddle.full_like(at.maximum(-at) // (9 - at).minimum(at + 1), 2),
         lambda x, at: paddle.ones_like(paddle.linalg.cholesky(paddle.diag(5.0 - at))),
         lambda x, at: x.gather(at)[0],
         lambda x, at: (1 // (9 - at))[0],
@@ -95,6 +97,17 @@ def test_result_that_is_hardly_used(function, learns):
 def test_unused_index_that_would_kill_eager(backend):
     compiled = oarlock.to_static(tried(lambda x, at: x[at]), backend=backend)
     assert [compiled(X, at) for at in (GOOD, ints(0, 10**9))] == ["passed", "IndexError"]
+
+
+def test_gradient_beside_a_lookup_that_gives_only_its_type():
+    def loss(x, at):
+        return (paddle.ones_like(F.embedding(at, x).tanh()) * x[:2]).square().sum()
+
+    x = X.clone()
+    x.stop_gradient = False
+    compiled = oarlock.to_static(loss, full_graph=True)
+    np.testing.assert_allclose(*(paddle.grad(f(x, GOOD), x)[0] for f in (compiled, loss)))
+    assert not oarlock.explain(compiled, x, GOOD).host_calls
 
 
 def test_unused_lookup_leaves_only_its_check():

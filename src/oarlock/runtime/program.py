@@ -20,6 +20,7 @@ from oarlock.runtime.remembering import remembered
 from oarlock.runtime.replay import replay
 from oarlock.runtime.training import Training, differentiated
 from oarlock.transforms.attention import in_blocks
+from oarlock.transforms.dead_code import keep_unread_failures
 from oarlock.transforms.differentiate import (
     NotDifferentiable,
     taped_results,
@@ -69,8 +70,9 @@ def compile_graph(
 def _compile_for(backend: Backend, graph: Graph, frozen: Mapping[int, Any] | None) -> Program:
     if backend == "paddle" or any(x.device != "cpu" for x in graph.inputs):
         return Program(replay(graph), graph, "", {})
+    checked = _after(graph, keep_unread_failures)
     try:
-        return _compile_frozen(graph, frozen) if frozen else _compile_natively(graph)
+        return _compile_frozen(checked, frozen) if frozen else _compile_natively(checked)
     except NotDifferentiable as reason:
         return Program(replay(graph), graph, "", {}, replayed_because=str(reason))
 

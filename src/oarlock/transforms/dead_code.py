@@ -1,15 +1,17 @@
 """Removes what neither a result nor an ordered node depends on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TypeAlias
 
 from oarlock.graph import Block, Graph, Node, Symbol, Value, sizes
 from oarlock.ops import primitives as p
+from oarlock.ops.calls import call
 from oarlock.transforms.failures import can_raise, is_tried, with_failures_ordered
 from oarlock.transforms.queries import is_control
 from oarlock.transforms.rewriting import Rewriter
 
 _Item: TypeAlias = Node | Value | Symbol
+_READING_ONLY_TYPE = ("full_like", "zeros_like", "ones_like", "empty_like")
 
 
 def remove_dead_code(graph: Graph, keeps_failures: bool = False) -> Graph:
@@ -26,6 +28,20 @@ def remove_dead_code(graph: Graph, keeps_failures: bool = False) -> Graph:
     return _Sweep(graph, live).run()
 
 
+def keep_unread_failures(graph: Graph) -> Graph:
+    """Keeps the failure of an op whose result gives only its type, as to `zeros_like`.
+
+    After lowering, the program's indices cannot always be told from those that formulas make.
+    """
+    calls = (node for node in graph.body.walk() if node.op is call)
+    fills = {node for node in calls if node.attrs["kernel"].name in _READING_ONLY_TYPE}
+    if not fills:
+        return graph
+    unread = set(_unused(graph.body, _Liveness(graph, fills).live))
+    raising = set(filter(can_raise, unread & _Liveness(graph).live))
+    return with_failures_ordered(graph, raising) if raising else graph
+
+
 def _unused(block: Block, live: set[_Item]) -> Iterator[Node]:
     """Blocks of a gradient run only if it is used, so they are left out unless it is."""
     for node in block.nodes:
@@ -37,7 +53,8 @@ def _unused(block: Block, live: set[_Item]) -> Iterator[Node]:
 
 
 class _Liveness:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, fills: Collection[Node] = ()) -> None:
+        self.fills = fills  # Their first operand does not count as used.
         self.needs: dict[_Item, list[_Item]] = {}  # Beyond a node's inputs and a value's node.
         self.has_inner_symbols = False
         pending: list[_Item] = list(graph.body.results)
@@ -56,7 +73,7 @@ class _Liveness:
             needs += [item.node] if item.node else []
             needs += sizes.symbols_in(item.type.shape) if self.has_inner_symbols else ()
         elif isinstance(item, Node) and not is_control(item):
-            needs += item.inputs
+            needs += item.inputs[1:] if item in self.fills else item.inputs
             needs += item.used_symbols() if self.has_inner_symbols else ()
         return needs
 
