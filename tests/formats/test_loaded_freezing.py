@@ -95,6 +95,11 @@ def handle_writer(weight):
     return functools.partial(weight.get_tensor().set, np.ones([4, 4], "f"), paddle.CPUPlace())
 
 
+def program_writer(function):
+    weights = function.get_concrete_program(X)[0].parameters[0]
+    return handle_writer(next(x for x in weights if x.ndim == 2))
+
+
 WRITERS = {
     "handle": lambda loaded: handle_writer(matrix(loaded)),
     "address": lambda loaded: functools.partial(at_address(matrix(loaded)).fill, 1),
@@ -102,9 +107,8 @@ WRITERS = {
         paddle.from_dlpack(paddle.utils.dlpack.to_dlpack(matrix(loaded).detach())).fill_, 1
     ),
     "shallow copy": lambda loaded: handle_writer(matrix(copy.copy(loaded))),
-    "program": lambda loaded: handle_writer(
-        next(x for x in loaded.forward.get_concrete_program(X)[0].parameters[0] if x.ndim == 2)
-    ),
+    "program": lambda loaded: program_writer(loaded.forward),
+    "caller's program": lambda loaded: program_writer(oarlock.to_static(lambda x: loaded(x))),
 }
 
 

@@ -1,6 +1,7 @@
 """A compiled function as one program, under the names that Paddle gives to its parts."""
 
 import dataclasses
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,9 @@ from oarlock.host import eager
 from oarlock.host import tensors as host
 from oarlock.ops.calls import leaves
 from oarlock.transforms.dead_code import remove_dead_code
+
+weight_watchers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""The Layers, by id, whose `_note_listed` is told of the weights that a program lists."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +121,9 @@ def concrete_program(traced: SpecTrace, function: Any) -> ConcreteProgram:
     inputs = [Variable(name, value) for name, value in traced.inputs]
     outputs = [Variable(name, value) for name, value in traced.outputs.items()]
     weights = [tensor for tensor, _ in traced.weights]
+    for reference in weight_watchers.valuerefs():
+        if (layer := reference()) is not None:
+            layer._note_listed(weights)
     described = [Variable(tensor.name, value) for tensor, value in traced.weights]
     program = MainProgram(traced.graph, {tensor.name: tensor for tensor in weights}, inputs)
     return ConcreteProgram(program, inputs, outputs, (weights, described), function)

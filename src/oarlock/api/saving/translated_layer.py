@@ -10,6 +10,7 @@ import paddle
 from paddle.nn import Layer
 from paddle.static import InputSpec
 
+from oarlock.api.inspecting.programs import weight_watchers
 from oarlock.api.static_function import Options, StaticFunction
 from oarlock.capture.rules.table import add_rule, replace
 from oarlock.formats.errors import Malformed
@@ -97,6 +98,12 @@ class TranslatedLayer(Layer):
         twin.__dict__.update(self.__dict__)
         return twin
 
+    def _note_listed(self, tensors: list[Any]) -> None:
+        """The concrete program of any function that calls the model hands its weights out."""
+        weights = self.__dict__.get("_parameters", {}).values()  # A copy may be under way.
+        if not set(map(id, weights)).isdisjoint(map(id, tensors)):
+            self.__dict__["_is_exposed"] = True
+
     def _check_free(self, name: str) -> None:
         is_taken = name.startswith("__") or name in vars(self) or hasattr(self, name)
         if is_taken and (name != "forward" or name in vars(self)):
@@ -135,14 +142,10 @@ class _LoadedFunction(StaticFunction):
 
     def __init__(self, function: Any, layer: Layer) -> None:
         super().__init__(function, Options(freeze=True), layer)
-        self._layer = layer
+        self._layer = weight_watchers[id(layer)] = layer
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return _LoadedFunction(self._function, copy.deepcopy(self._layer, memo))
-
-    def _program(self, *args: Any) -> Any:
-        self._layer.__dict__["_is_exposed"] = True  # A concrete program lists the weights.
-        return super()._program(*args)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         for given in args:
