@@ -1,7 +1,7 @@
-"""Makes a function of a segment's guards: a table of native steps, or else plain Python.
+"""Compiles a segment's guards to a function: a table of native opcodes, or else plain Python.
 
 Either returns the values that the rest of the segment wants, or the position of what failed. The
-common forms of guard have steps of their own, and any other becomes a call of a Python function.
+common guard expressions have opcodes, and any other becomes a call of a Python function.
 """
 
 import array
@@ -22,7 +22,7 @@ from oarlock.native.support.checks import Step
 from oarlock.native.support.library import support_addresses
 
 Checker: TypeAlias = tuple[Callable[..., tuple[Any, ...] | int], list[str]]
-"""The function, and what it means by each position."""
+"""The guard function, and the description of the guard at each position."""
 
 _NO_VERSION = -1  # Of a dict that no step has seen yet.
 
@@ -41,7 +41,7 @@ def in_python(guards: Guards, parameters: Sequence[str], wanted: Sequence[str]) 
 
 
 def natively(guards: Guards, parameters: Sequence[str], wanted: Sequence[str]) -> Checker:
-    table = _Table(guards, parameters)
+    table = _GuardAssembler(guards, parameters)
     pending = collections.deque(guards.checks)
     while pending:
         check = pending.popleft()
@@ -66,7 +66,9 @@ _IS_TRUE, _CONTAINS, _LENGTH = map(
 )
 
 
-class _Table:
+class _GuardAssembler:
+    """Assembles guards into the program of the guard VM."""
+
     def __init__(self, guards: Guards, parameters: Sequence[str]) -> None:
         self.names = dict(guards.namespace)
         self.constants = guards.namespace | guards.literals
@@ -84,7 +86,7 @@ class _Table:
         self.operands[check.name] = self._operand(check.code)
 
     def pinned_item(self, read: Check, test: Check) -> bool:
-        """Makes one step of the two, if they say that a fixed key has a fixed value."""
+        """Fuses a read and a test into one step, if they say that a fixed key has a fixed value."""
         match read.code, test.code:
             case forms.Item(owner, key), forms.Is(read.name, value) if (
                 key in self.constants and value in self.constants
@@ -160,9 +162,9 @@ class _Table:
         if not arguments:
             return self._compute(Step.READ, function, 0, _CALL)
         listed = self._listed(arguments)
-        found = self._compute(Step.CALL, function, 0, 0)
+        register = self._compute(Step.CALL, function, 0, 0)
         self._attach(-2, listed)
-        return found
+        return register
 
     def _call_python(self, text: str) -> int:
         used = [name for name in dict.fromkeys(VARIABLE.findall(text)) if name in self.operands]
@@ -183,7 +185,7 @@ class _Table:
         return _register(self.register_count - 1)
 
     def _attach(self, field: int, words: Sequence[int]) -> None:
-        """Makes a word of the last step, counted from its end, lead to more words."""
+        """Points a word of the last step, counted from its end, at a list of further words."""
         self.offsets.append(len(self.steps) + field)
         self.steps[field] = len(self.lists) * WORD
         self.lists += words

@@ -1,4 +1,4 @@
-"""Foresees how much work a Python loop has to go, from the numbers that its tests compare.
+"""Forecasts how much work a Python loop has left, from the numbers that its tests compare.
 
 Iterators are Python to the tracer, so `while i < n` and the end of a range or a list look alike:
 two numbers whose gap closes. Such a gap is a countdown.
@@ -43,7 +43,7 @@ class _Countdown:
         return self.first_gap - self.gap == self.trip - self.first_trip
 
     def trips_left(self, now: int) -> float | None:
-        """None if it stands still, or should have ended the loop already."""
+        """The trips left. None if the gap stands still, or should have ended the loop already."""
         if self.gap == self.first_gap:
             return None
         pace = (self.trip - self.first_trip) / (self.first_gap - self.gap)
@@ -79,19 +79,19 @@ class Run:
             self._countdowns[place] = None
 
     def trips_left(self) -> float | None:
-        """By the countdown that ends first. None if no end is in sight."""
-        forecasts = [own.trips_left(self.trips) for own in self._countdowns.values() if own]
+        """The trips left, by the countdown that ends first. None if no end is in sight."""
+        forecasts = [count.trips_left(self.trips) for count in self._countdowns.values() if count]
         return min((left for left in forecasts if left is not None), default=None)
 
     def work_per_trip(self) -> Work | None:
-        """None while it is too early to tell.
+        """The expected work of one trip. None while it is too early to tell.
 
         A few trips can mislead: one layer of a stack may outweigh the rest, a size that doubles
         seems far from its bound, and of several ways out some cannot be foreseen.
         """
         if self.trips >= _MANY_TRIPS:
             return Work(self.done.calls / self.trips, self.done.ops / self.trips)
-        is_counted = all(own.goes_by_ones for own in self._countdowns.values() if own)
+        is_counted = all(count.goes_by_ones for count in self._countdowns.values() if count)
         return self._least if is_counted and len(self.exit_tests) == 1 and self.trips > 1 else None
 
 

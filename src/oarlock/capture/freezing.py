@@ -10,20 +10,18 @@ from oarlock.ops.primitives.elementwise import FLOATS
 
 
 def frozen_weights(ctx: Context) -> dict[int, weakref.ref[Any]]:
-    """By the position of the input. One that has been seen to change is left out."""
+    """The frozen weights, by input position. One that has been seen to change is left out."""
     thawed, graph, guards = ctx.request.thawed, ctx.graph, ctx.guards
     if thawed is None:
         return {}
     by_code = {
-        own.origin.code: (real, own.origin)
-        for real, own in ctx.input_tensors.values()
-        if own.origin
+        lifted.origin.code: (real, lifted.origin)
+        for real, lifted in ctx.input_tensors.values()
+        if lifted.origin
     }
     tensors = {i: by_code[code] for i, code in enumerate(ctx.input_codes) if code in by_code}
-    buffers = {id(x) for own in ctx.heap.outside.values() for x in host.buffers_of(own.value)}
-    weights = {
-        i: own for i, own in tensors.items() if host.is_parameter(own[0]) or id(own[0]) in buffers
-    }
+    buffers = {id(x) for entry in ctx.heap.outside.values() for x in host.buffers_of(entry.value)}
+    weights = {i: x for i, x in tensors.items() if host.is_parameter(x[0]) or id(x[0]) in buffers}
     is_training = any(passed.requires_grad for passed in graph.inputs)
     # Some writes, such as those to a norm's statistics, leave the version as it is.
     changing = [i for i in weights if is_training or graph.inputs[i].is_written]
@@ -32,7 +30,7 @@ def frozen_weights(ctx: Context) -> dict[int, weakref.ref[Any]]:
         guards.read(f"{guards.constant(thawed)}.update(map(id, [{codes}]))", "the thawed weights")
     if is_training:
         return {}
-    found = {}
+    frozen = {}
     for position, (real, origin) in weights.items():
         value, passed = graph.body.params[position], graph.inputs[position]
         if id(real) in thawed or passed.is_written:
@@ -45,11 +43,11 @@ def frozen_weights(ctx: Context) -> dict[int, weakref.ref[Any]]:
             continue
         test = forms.Unwritten(origin.code, guards.constant(reference), version)
         guards.require(test, f"the frozen {origin.path} is neither replaced nor written")
-        found[position] = reference
-    if found:
-        own_ids = guards.constant(frozenset(id(weights[i][0]) for i in found))
+        frozen[position] = reference
+    if frozen:
+        frozen_ids = guards.constant(frozenset(id(weights[i][0]) for i in frozen))
         guards.require(
-            f"{own_ids}.isdisjoint({guards.constant(thawed)})",
+            f"{frozen_ids}.isdisjoint({guards.constant(thawed)})",
             "no frozen weight has been written by a call, or in one that needs gradients",
         )
-    return found
+    return frozen

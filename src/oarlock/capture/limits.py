@@ -44,7 +44,7 @@ class Limits:
             self._runs.note_gap(frames, gap)
 
     def count_jump_back(self, frames: list[Frame], source: int) -> Run | None:
-        """The top frame has jumped back from the instruction `source`, perhaps to end a trip."""
+        """Counts a back edge of the top frame from instruction `source`, which may end a trip."""
         loop = frames[-1].routine.flow.loops.get(frames[-1].pc)
         if loop is None or source not in loop.body:
             return None
@@ -87,7 +87,7 @@ class Limits:
 
 
 def _share(work: Work) -> float:
-    """Of the limit that the work is nearest to."""
+    """The fraction that the work uses of its nearest limit."""
     return max(work.calls / MOST_CALLS, work.ops / MOST_OPS)
 
 

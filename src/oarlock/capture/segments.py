@@ -1,4 +1,4 @@
-"""Traces one segment: from a point in the program to its end, or to the next break."""
+"""Traces one segment: from a resume point to the end of the program, or to the next break."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ _T = TypeVar("_T")
 
 
 class Point(NamedTuple):
-    """Where a segment starts. If `is_raising`, the top of the stack is an exception to raise."""
+    """A segment's start. If `is_raising`, the top of the stack is an exception to raise."""
 
     positions: tuple[Position, ...]
     is_raising: bool = False
@@ -60,7 +60,7 @@ class Point(NamedTuple):
 
 
 class Miss:
-    """What a segment gives when a guard fails. Nothing has happened."""
+    """A segment's result when a guard fails. Nothing has happened."""
 
     __slots__ = ("guard",)
 
@@ -69,7 +69,7 @@ class Miss:
 
 
 class Pause(NamedTuple):
-    """What a segment gives at a break. With no `args`, the segment itself is to run eagerly."""
+    """A segment's result at a graph break. With no `args`, the segment itself is to run eagerly."""
 
     exit: Any
     values: tuple[Any, ...] = ()  # Of the frames, with the result of the call to come left out.
@@ -80,6 +80,8 @@ class Pause(NamedTuple):
 
 @dataclass
 class Trace:
+    """A traced segment: its graph, its guards and the Python that follows them."""
+
     graph: Graph
     guards: Guards
     parameters: list[str]
@@ -105,18 +107,18 @@ class Trace:
             *self.lines,
         ]
         source = f"def segment({', '.join(parameters)}):\n" + "".join(f"    {x}\n" for x in body)
-        own = {"check": check, "why": why, "run": run, "exit": exit, "Miss": Miss, "Pause": Pause}
-        namespace: dict[str, Any] = {**guards.namespace, **own}
+        env = {"check": check, "why": why, "run": run, "exit": exit, "Miss": Miss, "Pause": Pause}
+        namespace: dict[str, Any] = {**guards.namespace, **env}
         exec(compile(source, f"<oarlock segment of {self.graph.name}>", "exec"), namespace)
         return namespace.pop("segment")
 
 
 ENTRY = Point((Position(routine_of(enter.__code__), Scope.of(enter), 0, 0),))
-"""Its values are a function, its arguments, its keyword arguments, and None twice."""
+"""The start of a call. Its values are a function, its args, its kwargs, and None twice."""
 
 
 def attempts(request: Request, attempt: Callable[[Context], _T]) -> _T:
-    """Starts the attempt afresh for as long as it learns lessons."""
+    """Runs the attempt, and restarts it for as long as it adds to the speculation log."""
     lessons = Lessons()
     while True:
         ctx = Context(request, lessons)
@@ -138,7 +140,7 @@ def trace(
     request: Request,
     witness: Callable[..., Witness] | None = None,
 ) -> Trace:
-    """`witness` is made of the graph, and of a function that gives its real inputs so far."""
+    """Traces a segment. `witness` is made of the graph, and a getter of its real inputs so far."""
 
     def attempt(ctx: Context) -> Trace:
         if witness:
@@ -152,12 +154,12 @@ def trace(
 
 
 def _real_inputs(ctx: Context) -> dict[Value, Any]:
-    found = {tensor.first_value: real for real, tensor in ctx.input_tensors.values()}
+    inputs = {tensor.first_value: real for real, tensor in ctx.input_tensors.values()}
     for key, value in ctx.number_inputs.items():
         number = ctx.lifted.get(key) if isinstance(key, str) else key
         if isinstance(number, Symbol | Varying):
-            found[value] = np.array(number.hint, value.dtype.value)
-    return found
+            inputs[value] = np.array(number.hint, value.dtype.value)
+    return inputs
 
 
 class Ending(NamedTuple):
@@ -169,6 +171,8 @@ class Ending(NamedTuple):
 
 
 class Segment:
+    """One attempt at tracing a segment."""
+
     def __init__(self, ctx: Context, point: Point, values: Sequence[Any]) -> None:
         self.ctx, self.point = ctx, point
         names = [name for position in point.positions for name in position.value_names()]
@@ -238,7 +242,7 @@ class Segment:
         return self._finish(rebuilder, f"Pause(exit, {', '.join(parts)})", cause, positions)
 
     def _rebuilder(self, roots: list[Any], handed_over: Sequence[Any] | None) -> Rebuilder:
-        """What is `handed_over` to real code, by default everything, holds no generator of ours."""
+        """The `Rebuilder`. What is `handed_over` (by default all) holds no traced generator."""
         ctx = self.ctx
         hand_over_hooks(ctx, roots)
         rebuilder = Rebuilder(ctx, roots, is_break=handed_over is not None)

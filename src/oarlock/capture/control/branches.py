@@ -1,4 +1,4 @@
-"""Closes open `if` nodes, and merges the paths in them that have come to one place."""
+"""Closes open `if` nodes, and merges the paths in them that have reached the same join point."""
 
 from oarlock.capture.breaks import Break, Unsupported
 from oarlock.capture.control.merging import merge
@@ -23,38 +23,38 @@ def close(ctx: Context, node: Path | Split) -> list[Outcome]:
     sides = [
         {path.place(): (path, flag) for path, flag in close(ctx, child)} for child in node.children
     ]
-    seam = Seam(ctx, node.site, Side(ctx, node.arms[0]), Side(ctx, node.arms[1]))
-    seam.likely, ctx.builder.location = node.likely, node.location
+    join = Seam(ctx, node.site, Side(ctx, node.arms[0]), Side(ctx, node.arms[1]))
+    join.likely, ctx.builder.location = node.likely, node.location
     outcomes: list[Outcome] = []
     for place in sides[0] | sides[1]:
         (a, a_flag), (b, b_flag) = (side.get(place, (None, False)) for side in sides)
-        outcomes.append((_joined(seam, node, a, b), _flag(seam, node, a_flag, b_flag)))
-    seam.finish()
+        outcomes.append((_joined(join, node, a, b), _flag(join, node, a_flag, b_flag)))
+    join.finish()
     for side, arm in enumerate(node.arms):
-        arm.results = seam.sources(side)
+        arm.results = join.sources(side)
     with ctx.builder.inside(node.block):
-        add_node(ctx, p.branch, [node.flag], seam.outputs, node.arms, seam.shape_symbols)
-        seam.bind_carriers()
+        add_node(ctx, p.branch, [node.flag], join.outputs, node.arms, join.shape_symbols)
+        join.bind_carriers()
     return outcomes if len(outcomes) > 1 else [(outcomes[0][0], True)]
 
 
-def _joined(seam: Seam, split: Split, a: Path | None, b: Path | None) -> Path:
+def _joined(join: Seam, split: Split, a: Path | None, b: Path | None) -> Path:
     model = a or b
     assert model is not None
     try:
-        state, _ = merge(seam, *(path.state if path else None for path in (a, b)))
+        state, _ = merge(join, *(path.state if path else None for path in (a, b)))
     except Unsupported as problem:
         raise Disagreement(split, problem) from None
     return Path(state, split.block, split.facts, ends_trip=model.ends_trip)
 
 
-def _flag(seam: Seam, split: Split, a: Flag, b: Flag) -> Flag:
+def _flag(join: Seam, split: Split, a: Flag, b: Flag) -> Flag:
     if type(a) is bool and type(b) is bool:
         if a == b:
             return a
-        with seam.ctx.builder.inside(split.block):
+        with join.ctx.builder.inside(split.block):
             return split.flag if a else ~split.flag
-    return seam.value(*seam.on_each_side(flag_value, a, b))
+    return join.value(*join.on_each_side(flag_value, a, b))
 
 
 def flag_value(flag: Flag) -> Value:

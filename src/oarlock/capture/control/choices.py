@@ -15,9 +15,9 @@ _MOST_OPTIONS = 16
 
 
 def merge_choices(merger: Merger, a: Any, b: Any) -> Choice:
-    seam, left, right = merger.seam, _options(a), _options(b)
+    join, left, right = merger.seam, _options(a), _options(b)
     pairs, places_of_right = _pair_up(merger, left, right)
-    seam.is_widened |= len(pairs) > len(left)
+    join.is_widened |= len(pairs) > len(left)
     most_given = max(len(left), len(right))
     has_error = any(kinds.is_a(option, BaseException) for option in left + right)
     if has_error or len(pairs) > max(_MOST_OPTIONS, most_given):
@@ -27,12 +27,12 @@ def merge_choices(merger: Merger, a: Any, b: Any) -> Choice:
     first, second = (
         None if x is NOTHING else side.emit(_index, x, order)
         for side, x, order in zip(
-            seam.sides, (a, b), (range(len(left)), places_of_right), strict=True
+            join.sides, (a, b), (range(len(left)), places_of_right), strict=True
         )
     )
     # Choices that are made together share their index, so that one fork settles them all.
     sources = [x.index if type(x) is Choice else x is NOTHING for x in (a, b)]
-    index = seam.value(first, second, ("choice", *sources, *places_of_right))
+    index = join.value(first, second, ("choice", *sources, *places_of_right))
     return Choice(index, tuple(merger.value(*pair) for pair in pairs))
 
 
@@ -45,7 +45,7 @@ def _options(value: Any) -> tuple[Any, ...]:
 def _pair_up(
     merger: Merger, left: tuple[Any, ...], right: tuple[Any, ...]
 ) -> tuple[list[list[Any]], list[int]]:
-    """The options that are alike, with the left ones first; and where each right one went."""
+    """Pairs the options that are alike, left ones first. Also gives the index of each right one."""
     pairs = [[option, NOTHING] for option in left]
     places = []
     for option in right:
@@ -59,12 +59,12 @@ def _pair_up(
 
 
 def _index(value: Any, order: Any) -> Value:
-    """Which merged option a value is: its own option `i` has the place `order[i]`."""
+    """The index of the merged option that a value is. Its option `i` has the index `order[i]`."""
     if type(value) is not Choice:
         return p.constant(order[0], DType.INT64)
     if list(order) == list(range(len(order))):
         return value.index
     index = p.constant(order[0], DType.INT64)
-    for own, place in enumerate(order[1:], 1):
-        index = p.select(p.equal(value.index, own), p.constant(place, DType.INT64), index)
+    for option, place in enumerate(order[1:], 1):
+        index = p.select(p.equal(value.index, option), p.constant(place, DType.INT64), index)
     return index

@@ -81,9 +81,9 @@ def _can_grow(sides: list[list[Any]], start: int) -> bool:
 
 
 def _merge_tails(merger: Merger, tails: list[list[Any] | None]) -> Spread:
-    ctx, seam = merger.ctx, merger.seam
+    ctx, join = merger.ctx, merger.seam
     packed = {
-        side: seam.sides[side].emit(growing.pack, ctx, tail, functools.partial(merger.slot, side))
+        side: join.sides[side].emit(growing.pack, ctx, tail, functools.partial(merger.slot, side))
         for side, tail in enumerate(tails)
         if tail
     }
@@ -97,37 +97,37 @@ def _merge_tails(merger: Merger, tails: list[list[Any] | None]) -> Spread:
     empty = ListType(first.items.dtype, (None,) * first.items.rank)
     types = {"items": empty, "provenances": growing.PROVENANCES, "taped_if": growing.FLAGS}
     merged: dict[str, Any] = {
-        name: _merge_lists(seam, tails, {i: getattr(x, name) for i, x in packed.items()}, type)
+        name: _merge_lists(join, tails, {i: getattr(x, name) for i, x in packed.items()}, type)
         for name, type in types.items()
         if getattr(first, name) is not None
     }
     ctx.has_spreads = True
     links = frozenset().union(*(spread.links for spread in packed.values()))
-    ctx.link_sites.update(dict.fromkeys(links - ctx.link_sites.keys(), seam.site))
-    widen_by_links(seam, first.links, links)
+    ctx.link_sites.update(dict.fromkeys(links - ctx.link_sites.keys(), join.site))
+    widen_by_links(join, first.links, links)
     flags: dict[str, Any] = {
         "stop_gradient": all(x.stop_gradient for x in packed.values()),
         "may_be_strided": any(x.may_be_strided for x in packed.values()),
         "may_stop_gradient": any(x.may_stop_gradient for x in packed.values()),
         "may_repeat": any(x.may_repeat for x in packed.values()),
     }
-    seam.is_widened |= any(getattr(first, name) != flag for name, flag in flags.items())
+    join.is_widened |= any(getattr(first, name) != flag for name, flag in flags.items())
     return dataclasses.replace(first, links=links, **merged, **flags)
 
 
 def _merge_lists(
-    seam: Seam, tails: list[list[Any] | None], given: dict[int, Any], empty: ListType
+    join: Seam, tails: list[list[Any] | None], given: dict[int, Any], empty: ListType
 ) -> Value:
-    """`given` has the list of each side that has items."""
+    """Merges one graph list across the join. `given` has the list of each side that has items."""
     values: list[Value | None] = [None, None]
     for side, tail in enumerate(tails):
         if tail is not None:
-            values[side] = given[side] if tail else seam.sides[side].emit(p.empty_list, empty)
-    return seam.value(*values)
+            values[side] = given[side] if tail else join.sides[side].emit(p.empty_list, empty)
+    return join.value(*values)
 
 
 def merge_journal(merger: Merger, entry: Outside) -> None:
-    """What only one side has written is merged with what was there before."""
+    """Merges an outside object's journals. A one-sided write is merged with the original value."""
     ctx = merger.ctx
     if entry.fields is not None:
         original: Callable[[Any], Any] = functools.partial(objects.original_field, ctx, entry)
@@ -174,13 +174,13 @@ def _merge_dict_writes(merger: Merger, entry: Outside) -> None:
     if entry.removed is not None:
         merger.keep(entry.removed, Snapshot(everywhere, {}))
     tables = [
-        None if own is None else {key: ABSENT for key in gone if key not in everywhere} | own
-        for gone, own in zip(removed, written, strict=True)
+        None if writes is None else {key: ABSENT for key in gone if key not in everywhere} | writes
+        for gone, writes in zip(removed, written, strict=True)
     ]
 
     merged = {key: None for table in tables for key in table or ()}
-    for gone, own in zip(removed, written, strict=True):
-        if own and not _keeps_order(merger.ctx, entry, gone, own, everywhere, merged):
+    for gone, writes in zip(removed, written, strict=True):
+        if writes and not _keeps_order(merger.ctx, entry, gone, writes, everywhere, merged):
             raise merger.disagreement(_OTHER_ORDER)
 
     def original(key: Any) -> Any:

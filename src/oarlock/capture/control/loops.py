@@ -1,7 +1,7 @@
 """Traces a loop that ends on a tensor as a `loop` node.
 
 The body is traced from a template of the state at the header. Whatever a trip changes becomes a
-parameter in the next template, until a trip changes nothing but parameters.
+loop-carried parameter in the next template, until a trip changes nothing else: a fixed point.
 """
 
 from typing import Any
@@ -37,7 +37,7 @@ _TRIP = TensorType(DType.INT64, ())
 
 
 def trace_loop(ctx: Context, entry: Path, body: Body) -> list[Outcome]:
-    """The paths that leave the loop."""
+    """Traces the loop, and returns the paths that leave it."""
     location = ctx.user_location()
     trips = (Value(_TRIP),) if ctx.lessons.counts_trips else ()
     ctx.provenance.loops.append(OpenLoop(next(storage_serials), trips))
@@ -51,11 +51,13 @@ def trace_loop(ctx: Context, entry: Path, body: Body) -> list[Outcome]:
 
 
 class _LoopTrace:
+    """Iterates the trace of one loop's body to a fixed point."""
+
     def __init__(self, ctx: Context, entry: Path, body: Body, location: Location | None) -> None:
         self.ctx, self.entry, self.body, self.location = ctx, entry, body, location
         self.template = entry.state
         self.counters = ctx.provenance.loops[-1].trips
-        self.carried = self._seam(Block(), Block())
+        self.carried = self._join(Block(), Block())
         self.carried.finish()
 
     def run(self) -> list[Outcome]:
@@ -70,23 +72,23 @@ class _LoopTrace:
             ctx.open_loops -= 1
             ctx.builder.location = self.location
             trip = next((outcome for outcome in outcomes if self._goes_on(outcome[0])), None)
-            seam = self._seam(block, block)
-            merged, undecided = merge(seam, self.template, trip and trip[0].state)
-            if trip is None or self._fits(seam):
+            join = self._join(block, block)
+            merged, undecided = merge(join, self.template, trip and trip[0].state)
+            if trip is None or self._fits(join):
                 exits = [outcome for outcome in outcomes if outcome is not trip]
-                return self._finish(block, seam, trip, exits)
+                return self._finish(block, join, trip, exits)
             if undecided:
                 self._peel()
                 new_forms += 1
             if new_forms > _MOST_NEW_FORMS:
                 break
-            seam.finish()
-            self.template, self.carried, changing = merged, seam, undecided or changing
+            join.finish()
+            self.template, self.carried, changing = merged, join, undecided or changing
         raise Unsupported(
             "paths-disagree", f"{changing[0]} takes a new form on every trip of a loop"
         )
 
-    def _seam(self, first: Block, second: Block, is_open: bool = False) -> Seam:
+    def _join(self, first: Block, second: Block, is_open: bool = False) -> Seam:
         ctx = self.ctx
         return Seam(ctx, self.body.site, Side(ctx, first), Side(ctx, second, is_open))
 
@@ -94,7 +96,7 @@ class _LoopTrace:
         return self.body.holds(path.state.frames)
 
     def _peel(self) -> None:
-        """What starts as None, or as a number, often has its lasting form after one trip."""
+        """Restarts with a trip peeled: None or a number often has its lasting form after one."""
         peeled = self.ctx.lessons.loops[self.body.site] or 0
         if peeled < _MOST_PEELED:
             self.ctx.lessons.loops[self.body.site] = peeled + 1
@@ -106,44 +108,44 @@ class _LoopTrace:
             self.carried.bind_carriers()
         return block
 
-    def _fits(self, seam: Seam) -> bool:
-        """Whether the seam's second side differs from the template only in its parameters."""
-        values = [crossing.sources[0] for crossing in seam.crossings.values()]
-        symbols = [a.symbol if isinstance(a, Polynomial) else None for a, _ in seam.symbols]
-        if seam.is_widened or len(set(values)) < len(values) or len(set(symbols)) < len(symbols):
+    def _fits(self, join: Seam) -> bool:
+        """Whether the join's second predecessor differs from the template only in parameters."""
+        values = [phi.sources[0] for phi in join.crossings.values()]
+        symbols = [a.symbol if isinstance(a, Polynomial) else None for a, _ in join.symbols]
+        if join.is_widened or len(set(values)) < len(values) or len(set(symbols)) < len(symbols):
             return False
         parameters = {*self.carried.merged, *self.carried.symbols.values()}
         if not parameters.issuperset([*values, *symbols]):
             return False
-        lists = [c for c in seam.crossings.values() if isinstance(c.merged.type, ListType)]
-        pairs = zip(symbols, seam.symbols.values(), strict=True)
+        lists = [c for c in join.crossings.values() if isinstance(c.merged.type, ListType)]
+        pairs = zip(symbols, join.symbols.values(), strict=True)
         return all(old and old.low <= new.low for old, new in pairs) and all(
             c.sources[0] is not None and c.sources[0].type == c.merged.type for c in lists
         )
 
-    def _arguments(self, seam: Seam, block: Block) -> list[Value]:
-        """The values that the seam's second side gives to the parameters."""
-        values: Any = dict(crossing.sources for crossing in seam.crossings.values())
-        given = {a.symbol: b for a, b in seam.symbols if isinstance(a, Polynomial) and a.symbol}
+    def _arguments(self, join: Seam, block: Block) -> list[Value]:
+        """The values that the join's second predecessor gives to the parameters."""
+        values: Any = dict(phi.sources for phi in join.crossings.values())
+        given = {a.symbol: b for a, b in join.symbols if isinstance(a, Polynomial) and a.symbol}
         with self.ctx.builder.inside(block):
             return self.carried.fill(values, given)
 
     def _finish(
-        self, block: Block, seam: Seam, trip: Outcome | None, exits: list[Outcome]
+        self, block: Block, join: Seam, trip: Outcome | None, exits: list[Outcome]
     ) -> list[Outcome]:
         ctx = self.ctx
         if not exits:
             if trip is None:
                 return []
             raise Unsupported("varying-value", "no path leaves this loop but by raising")
-        next_values = self._arguments(seam, block)
+        next_values = self._arguments(join, block)
         with ctx.builder.inside(block):
             again = flag_value(trip[1] if trip else False)
             next_values += [counter + 1 for counter in self.counters]
         first_values = self._first_values()
         with ctx.builder.inside(self.entry.block):
             first_values += [p.constant(0, DType.INT64) for _ in self.counters]
-        leaving = self._seam(block, Block())
+        leaving = self._join(block, Block())
         outcomes = [self._leave(leaving, *outcome, len(exits) == 1) for outcome in exits]
         leaving.finish()
         block.results = [again, *next_values, *leaving.sources(0)]
@@ -156,7 +158,7 @@ class _LoopTrace:
         return outcomes
 
     def _first_values(self) -> list[Value]:
-        start = self._seam(self._new_block(), self.entry.block, is_open=True)
+        start = self._join(self._new_block(), self.entry.block, is_open=True)
         merge(start, self.template, self.entry.state)
         if not self._fits(start):
             raise Unsupported("paths-disagree", "a loop starts from a state unlike its later ones")

@@ -1,4 +1,4 @@
-"""What the parts of a merge share: the two states, and the one that is being made of them."""
+"""The state of a path, and the interface that the parts of a merge share."""
 
 from __future__ import annotations
 
@@ -32,28 +32,28 @@ class State:
 class Merger(abc.ABC):
     """One attempt at a merge. A side may be missing, and then its values are NOTHING."""
 
-    def __init__(self, seam: Seam, states: tuple[State | None, State | None]) -> None:
-        self.ctx, self.seam, self.states = seam.ctx, seam, states
+    def __init__(self, join: Seam, states: tuple[State | None, State | None]) -> None:
+        self.ctx, self.seam, self.states = join.ctx, join, states
         self.changes: Changes = {}
         self.variable = "the result"  # What is being merged, in words.
         self.undecided: list[str] = []  # The variables that got a new choice.
 
     @abc.abstractmethod
     def value(self, a: Any, b: Any) -> Any:
-        """What stands for `a` of the first side and for `b` of the second."""
+        """The merge of `a` from the first predecessor and `b` from the second."""
 
     @abc.abstractmethod
     def are_alike(self, a: Any, b: Any) -> bool:
-        """Whether that is something other than a choice between them."""
+        """Whether `a` and `b` merge into something other than a choice between them."""
 
     def shared(self, value: Any, a: Any, b: Any) -> Any:
         """Merges a value with itself, on the sides that `a` and `b` are on."""
         return self.value(*(NOTHING if x is NOTHING else value for x in (a, b)))
 
     def state(self, side: int, value: Any) -> Snapshot:
-        own = self.states[side]
-        assert own is not None
-        return self.ctx.heap.state(value, own.changes)
+        path_state = self.states[side]
+        assert path_state is not None
+        return self.ctx.heap.state(value, path_state.changes)
 
     def slot(self, side: int, owner: Any, name: str) -> Any:
         return self.state(side, owner).fields[vars(type(owner))[name]]
@@ -63,7 +63,7 @@ class Merger(abc.ABC):
         return self.seam.sides[side].emit(tensors.operand_of, tensor, read)
 
     def keep(self, value: Any, state: Snapshot) -> None:
-        """Gives an object its state beyond the merge."""
+        """Records an object's state after the merge."""
         self.changes[id(self.ctx.heap.touch(value))] = state
 
     def disagreement(self, how: str) -> Unsupported:

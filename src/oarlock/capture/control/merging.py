@@ -33,26 +33,28 @@ class _Conflict(Exception):
         self.ids = {id(value) for value in objects if value is not NOTHING}
 
 
-def merge(seam: Seam, a: State | None, b: State | None) -> tuple[State, list[str]]:
+def merge(join: Seam, a: State | None, b: State | None) -> tuple[State, list[str]]:
     """The merged state, and the variables that got a new choice in it. One side may be missing."""
     kept_apart: set[int] = set()
-    mark = seam.mark()
+    mark = join.mark()
     while True:
-        merger = _Walk(seam, (a, b), kept_apart)
+        merger = _StateMerger(join, (a, b), kept_apart)
         try:
             return merger.run(), merger.undecided
         except _Conflict as conflict:
             if conflict.ids <= kept_apart:
                 raise merger.disagreement("refers to different objects") from None
             kept_apart |= conflict.ids
-            seam.roll_back(mark)
+            join.roll_back(mark)
 
 
-class _Walk(Merger):
+class _StateMerger(Merger):
+    """Merges two states by walking their objects in parallel."""
+
     def __init__(
-        self, seam: Seam, states: tuple[State | None, State | None], apart: set[int]
+        self, join: Seam, states: tuple[State | None, State | None], apart: set[int]
     ) -> None:
-        super().__init__(seam, states)
+        super().__init__(join, states)
         self.heap = self.ctx.heap
         self.kept_apart = apart  # These are only ever merged with themselves.
         self.done: dict[tuple[int, int], tuple[Any, ...]] = {}  # The result, and both values.
@@ -144,31 +146,31 @@ class _Walk(Merger):
             if type(a) is types.MethodType or not issubclass(type(a), tuple | slice):
                 return all(self.are_alike(*pair) for pair in zip(parts, others, strict=True))
             return len(parts) == len(others)
-        is_own = self.heap.is_mutable(a) and self.heap.is_mutable(b)
-        if not is_own or {id(a), id(b)} & self.kept_apart:
+        are_mutable = self.heap.is_mutable(a) and self.heap.is_mutable(b)
+        if not are_mutable or {id(a), id(b)} & self.kept_apart:
             return False
         if type(a) is types.FunctionType:
             return a.__code__ is b.__code__
         return containers.are_alike(a, b, self.state(0, a).items, self.state(1, b).items)
 
     def _number(self, a: Any, b: Any, one: Any, is_same: bool) -> Any:
-        ctx, seam, kind = self.ctx, self.seam, numbers.kind_of(one)
+        ctx, join, kind = self.ctx, self.seam, numbers.kind_of(one)
         if is_same and numbers.is_early(ctx, one):
             return one
         if type(one) is Varying and one.recipe:  # Two texts are never alike, so this is the same.
-            shown = [self.shared(own, a, b) for own in one.recipe[1:]]
+            shown = [self.shared(part, a, b) for part in one.recipe[1:]]
             is_kept = all(map(operator.is_, shown, one.recipe[1:]))
             return one if is_kept else replace(one, recipe=(one.recipe[0], *shown))
         if kind is int:
-            size = seam.size(*(None if x is NOTHING else numbers.size_of(ctx, x) for x in (a, b)))
+            size = join.size(*(None if x is NOTHING else numbers.size_of(ctx, x) for x in (a, b)))
             return one if is_same and size == one.size else numbers.integer(size)
-        if is_same and not seam.defines([*numbers.symbols_of(one), one.value]):
+        if is_same and not join.defines([*numbers.symbols_of(one), one.value]):
             return one
-        values = seam.on_each_side(partial(numbers.as_value, ctx), a, b)
-        return Varying(kind or float, getattr(one, "hint", one), value=seam.value(*values))
+        values = join.on_each_side(partial(numbers.as_value, ctx), a, b)
+        return Varying(kind or float, getattr(one, "hint", one), value=join.value(*values))
 
     def _object(self, a: Any, b: Any, one: Any) -> Any:
-        """`one` stands for both from now on, with a state that is merged from theirs."""
+        """Merges two mutable objects into `one`, which stands for both from now on."""
         is_alone = a is NOTHING or b is NOTHING
         if is_alone and id(one) in self.kept_apart and id(one) in self._on_both_sides:
             return self.value(one, one)
@@ -191,9 +193,9 @@ class _Walk(Merger):
         return one
 
     def _pair(self, a: Any, b: Any, one: Any) -> None:
-        """It comes before the contents are merged, since they may lead back to the objects."""
-        for partners, own, other in zip(self.partners, (a, b), (b, a), strict=True):
-            if own is not NOTHING and partners.setdefault(id(own), id(other)) != id(other):
+        """Records the pairing. It precedes merging the contents, which may lead back to them."""
+        for partners, value, other in zip(self.partners, (a, b), (b, a), strict=True):
+            if value is not NOTHING and partners.setdefault(id(value), id(other)) != id(other):
                 raise _Conflict(a, b)
         if id(one) in self.changes:
             raise _Conflict(a, b)

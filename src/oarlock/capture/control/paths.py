@@ -59,6 +59,8 @@ def describe(ctx: Context, problem: Unsupported) -> Break:
 
 
 class Exploration:
+    """The worklist of the paths through a segment, or through one loop's body."""
+
     def __init__(
         self,
         ctx: Context,
@@ -71,7 +73,7 @@ class Exploration:
         self.current: Path | None = None if body else start  # Whose state the heap is in.
 
     def run(self) -> list[Outcome]:
-        """Raises Stop if the only path meets a break. No outcome means that every path raises."""
+        """Explores all paths; no outcome means all raise. Raises Stop at a break of a lone path."""
         try:
             return self._explore()
         except Disagreement as problem:
@@ -87,7 +89,7 @@ class Exploration:
         while waiting := [path for path in self.tree.paths if not path.is_parked]:
             retrying = next((path for path in waiting if path.retry), None)
             path = retrying or min(waiting, key=Path.order)
-            twins = [] if retrying else [own for own in waiting if own.place() == path.place()]
+            twins = [] if retrying else [peer for peer in waiting if peer.place() == path.place()]
             if len(twins) > 1:
                 self._gather(twins)
             else:
@@ -195,7 +197,7 @@ class Exploration:
         return is_back or not body.holds(frames)
 
     def _leave_stop(self, path: Path) -> bool:
-        """Deals with the header of a loop. True if the path has been replaced by others."""
+        """Handles a loop header. True if the path has been replaced by others."""
         ctx, frames, top = self.ctx, path.state.frames, path.state.frames[-1]
         ends_trip, path.ends_trip = path.ends_trip, False
         loop = top.routine.flow.loops.get(top.pc)
@@ -220,7 +222,7 @@ class Exploration:
         return True
 
     def _reconsider_unrolling(self, loop: Loop, site: Site, exits: list[Split]) -> None:
-        """At these `exits`, paths have left the loop on a tensor."""
+        """Restarts if unrolling does not suit a loop that paths left on a tensor, at `exits`."""
         lessons = self.ctx.lessons
         if site not in lessons.loops and not loop.yields:
             lessons.loops[site] = 0
@@ -235,7 +237,7 @@ class Exploration:
             raise Restart
 
     def _refuse_endless(self, path: Path, run: Run) -> None:
-        """A path that is never taken need not end, so it must not use up the trace's limits."""
+        """Gives up on an endless loop in an arm: it may never run, and would use up the limits."""
         if run.trips == MOST_BLIND_TRIPS_IN_ARM and run.trips_left() is None:
             top = path.state.frames[-1]
             first_serial, _ = top.trips.get(top.pc, (-1, 0))
@@ -244,7 +246,7 @@ class Exploration:
                 self._give_up(path, Break("too-large", reason, self.ctx.user_location()))
 
     def _give_up(self, node: Path | Split, cause: Break) -> NoReturn:
-        """Something under a fork cannot be traced, so next time there is no such fork."""
+        """Restarts without the fork under which something cannot be traced."""
         lessons = self.ctx.lessons
         if self.body:
             lessons.avoid(self.body.site, cause)
@@ -274,7 +276,7 @@ class Exploration:
             self._end(split.children[1], "the model needs an input that is not empty")
 
     def _refuse_excess(self, path: Path, split: Split) -> None:
-        """Some programs fork without end, or double their paths at every step."""
+        """Gives up on a program that forks without end, or doubles its paths at every step."""
         self.ctx.forks += 1
         above = ancestors(path)
         user = _user_place(split.site)

@@ -1,4 +1,4 @@
-"""The edge of an `if` or a `loop` node: which values of two sides become which value beyond it."""
+"""The join of an `if` or a `loop` node: phis that merge the values of its two predecessors."""
 
 import math
 from collections.abc import Callable, Collection, Iterable
@@ -23,12 +23,12 @@ from oarlock.ops import primitives as p
 
 _T = TypeVar("_T")
 NOTHING: Any = object()
-"""What a side has in a place that it never reads."""
+"""The placeholder for a value that a predecessor lacks, and never reads."""
 _INT = TensorType(DType.INT64, ())
 
 
 class Side:
-    """A block, and what is defined in it and so cannot be used beyond it."""
+    """A predecessor of a join: a block, and the definitions that go out of scope after it."""
 
     def __init__(self, ctx: Context, block: Block, is_open: bool = False) -> None:
         """What an `is_open` block defines stays in scope."""
@@ -51,13 +51,15 @@ class Side:
 
 @dataclass(frozen=True)
 class Crossing:
-    """`merged` is one of `sources`, by the side. None is a side on which nothing reads it."""
+    """A phi: `merged` is one of `sources`, by predecessor. None is one where it is dead."""
 
     sources: tuple[Value | None, Value | None]
     merged: Value
 
 
 class Seam:
+    """A join of two predecessors, with its phis for values and for sizes."""
+
     def __init__(self, ctx: Context, site: Site, first: Side, second: Side) -> None:
         self.ctx, self.site, self.sides = ctx, site, (first, second)
         self.crossings: dict[Any, Crossing] = {}
@@ -73,7 +75,7 @@ class Seam:
     def on_each_side(
         self, make: Callable[[Any], _T], a: Any, b: Any
     ) -> tuple[_T | None, _T | None]:
-        """Makes something of each value in the block of its side, and None of NOTHING."""
+        """Applies `make` to each value in its predecessor's block. NOTHING gives None."""
         first, second = self.sides
         return (
             None if a is NOTHING else first.emit(make, a),
@@ -127,9 +129,9 @@ class Seam:
         filled = [v for v in given if not (v.node and v.node.op is p.empty_list)] or given
         shape = []
         for axis in range(len(pairs)):
-            own = {value.type.shape[axis] for value in filled}
-            size = own.pop()
-            shape.append(None if own or self.defines(sizes.symbols_in(size)) else size)
+            axis_sizes = {value.type.shape[axis] for value in filled}
+            size = axis_sizes.pop()
+            shape.append(None if axis_sizes or self.defines(sizes.symbols_in(size)) else size)
         return ListType(given[0].dtype, tuple(shape))
 
     def mark(self) -> tuple[int, int]:
@@ -142,16 +144,16 @@ class Seam:
                 table.popitem()
 
     def finish(self) -> None:
-        """Settles which symbols the shapes of the merged values bind, and which need an int."""
-        self.merged = [crossing.merged for crossing in self.crossings.values()]
+        """Decides which symbols the shapes of the phis bind, and which need an int output."""
+        self.merged = [phi.merged for phi in self.crossings.values()]
         in_shapes = sizes.symbols_in([value.type.shape for value in self.merged])
         self.shape_symbols = tuple(s for s in self.symbols.values() if s in in_shapes)
         self.carriers = {s: Value(_INT) for s in self.symbols.values() if s not in in_shapes}
         self.outputs = [*self.merged, *self.carriers.values()]
 
     def sources(self, side: int) -> list[Value]:
-        """What one side gives for `outputs`."""
-        values = {crossing.merged: crossing.sources[side] for crossing in self.crossings.values()}
+        """The values that one predecessor gives for `outputs`."""
+        values = {phi.merged: phi.sources[side] for phi in self.crossings.values()}
         given = {symbol: pair[side] for pair, symbol in self.symbols.items()}
         return self.sides[side].emit(self.fill, values, given)
 

@@ -37,48 +37,48 @@ def merge_tensors(merger: Merger, a: Any, b: Any) -> SymbolicTensor:
 
 
 def _new_storage(merger: Merger, given: dict[int, SymbolicTensor]) -> Storage:
-    """That of a tensor which is one of these, by the side."""
-    ctx, seam = merger.ctx, merger.seam
+    """The storage of a tensor that is one of `given`, depending on the predecessor."""
+    ctx, join = merger.ctx, merger.seam
     read = {side: partial(merger.slot, side) for side in given}
     operands = {side: merger.operand(side, x) for side, x in given.items()}
     sources = [read[side](x, "storage") for side, x in given.items()]
     provenances = {side: ctx.provenance.of_tensor(x, read[side]) for side, x in given.items()}
     strided = [sharing.may_be_strided(x, operands[side], read[side]) for side, x in given.items()]
     storage = Storage(
-        _merge_operands(seam, operands.get(0), operands.get(1)),
+        _merge_operands(join, operands.get(0), operands.get(1)),
         links=aliasing.link(ctx, *sources),
-        provenance=_merge_provenances(seam, provenances),
+        provenance=_merge_provenances(join, provenances),
         may_be_strided=any(strided),
     )
-    ctx.link_sites[storage] = seam.site
-    seam.is_widened |= storage.may_be_strided != strided[0]
-    widen_by_links(seam, sources[0].aliases, storage.links)
-    if seam.is_back_edge:
+    ctx.link_sites[storage] = join.site
+    join.is_widened |= storage.may_be_strided != strided[0]
+    widen_by_links(join, sources[0].aliases, storage.links)
+    if join.is_back_edge:
         ctx.provenance.back_edges.setdefault(sources[0], set()).add(sources[-1])
     return storage
 
 
-def widen_by_links(seam: Seam, before: frozenset[Storage], after: frozenset[Storage]) -> None:
-    """A tensor from before a loop may take many trips to reach a variable."""
-    if seam.is_back_edge:
-        seam.is_widened |= any(map(seam.ctx.provenance.is_older_than_loop, after - before))
+def widen_by_links(join: Seam, before: frozenset[Storage], after: frozenset[Storage]) -> None:
+    """Widens a loop's join by new links: an older tensor may reach a variable after many trips."""
+    if join.is_back_edge:
+        join.is_widened |= any(map(join.ctx.provenance.is_older_than_loop, after - before))
 
 
 def merge_storages(merger: Merger, storage: Storage, sides: list[int]) -> Snapshot:
-    seam, table = merger.seam, merger.ctx.provenance
+    join, table = merger.seam, merger.ctx.provenance
     operands = {side: merger.slot(side, storage, "contents") for side in sides}
-    contents = _merge_operands(seam, operands.get(0), operands.get(1))
+    contents = _merge_operands(join, operands.get(0), operands.get(1))
     given = {side: table.of_storage(storage, partial(merger.slot, side)) for side in sides}
     provenance = given[sides[0]]
     is_defined = len(sides) == 2 or contents is operands[sides[0]]
-    if not is_defined or not _is_unchanged(seam, given):
-        provenance = _merge_provenances(seam, given)
+    if not is_defined or not _is_unchanged(join, given):
+        provenance = _merge_provenances(join, given)
     fields = merger.state(sides[0], storage).fields
     return Snapshot(None, fields | {_CONTENTS: contents, _PROVENANCE: provenance})
 
 
 def _outlives(merger: Merger, tensor: SymbolicTensor, sides: list[int]) -> bool:
-    """Whether it has one place on the tape, and its views can be taken beyond the seam."""
+    """Whether the tensor has one place on the tape, and its views can be taken after the join."""
     places = {
         (merger.slot(side, tensor, "is_cut"), merger.slot(side, tensor, "storage"))
         for side in sides
@@ -98,7 +98,7 @@ def _view_parts(merger: Merger, side: int, tensor: SymbolicTensor) -> list[Any]:
 
 
 def _settle_view(merger: Merger, tensor: SymbolicTensor, sides: list[int]) -> None:
-    """What a tensor remembers of a write on one side is not valid beyond it."""
+    """Drops a tensor's cached view if it comes from a write in one predecessor."""
     fields = dict(merger.state(sides[0], tensor).fields)
     for side in sides:
         seen = merger.slot(side, tensor, "seen")
@@ -107,62 +107,62 @@ def _settle_view(merger: Merger, tensor: SymbolicTensor, sides: list[int]) -> No
     merger.keep(tensor, Snapshot(None, fields))
 
 
-def _merge_operands(seam: Seam, a: Operand | None, b: Operand | None) -> Operand:
+def _merge_operands(join: Seam, a: Operand | None, b: Operand | None) -> Operand:
     one = a or b
     assert one is not None
-    value = seam.value(*(operand.value if operand else None for operand in (a, b)))
+    value = join.value(*(operand.value if operand else None for operand in (a, b)))
     if a and b and a.stop_gradient and not b.stop_gradient:
-        seam.is_widened = True
+        join.is_widened = True
     stops = all(operand.stop_gradient for operand in (a, b) if operand)
-    taped_if = _merge_taped_flags(seam, a, b)
+    taped_if = _merge_taped_flags(join, a, b)
     if value is one.value and stops == one.stop_gradient and (stops or taped_if is one.taped_if):
         return one
     has_same_layout = not (a and b) or (a.strides == b.strides and value.type == one.value.type)
-    seam.is_widened |= one.strides is not None and not has_same_layout
+    join.is_widened |= one.strides is not None and not has_same_layout
     return Operand(value, one.strides if has_same_layout else None, stops, one.device, taped_if)
 
 
-def _merge_taped_flags(seam: Seam, a: Operand | None, b: Operand | None) -> Value | None:
-    """None if the tensor is on the tape on all paths, or on none."""
+def _merge_taped_flags(join: Seam, a: Operand | None, b: Operand | None) -> Value | None:
+    """The phi of the `taped_if` flags. None if the tensor is taped on all paths, or on none."""
     flags = [
         x and not x.stop_gradient and (True if x.taped_if is None else x.taped_if) for x in (a, b)
     ]
     given = {flag for flag in flags if flag is not None}
     if given in ({True}, {False}):
         return None
-    values = seam.on_each_side(tensors.taped_flag, a or NOTHING, b or NOTHING)
-    return seam.value(*values, key=("taped", *flags))
+    values = join.on_each_side(tensors.taped_flag, a or NOTHING, b or NOTHING)
+    return join.value(*values, key=("taped", *flags))
 
 
-def _is_unchanged(seam: Seam, given: dict[int, Provenance]) -> bool:
+def _is_unchanged(join: Seam, given: dict[int, Provenance]) -> bool:
     first, *others = given.values()
-    return all(x == first for x in others) and not seam.defines(dependencies(first))
+    return all(x == first for x in others) and not join.defines(dependencies(first))
 
 
-def _merge_provenances(seam: Seam, given: dict[int, Provenance]) -> Provenance:
-    """A side that has no such tensor gives padding, which matches no other tensor."""
-    if not any(given.values()) or (len(given) == 2 and _is_unchanged(seam, given)):
+def _merge_provenances(join: Seam, given: dict[int, Provenance]) -> Provenance:
+    """Merges provenances. A side with no such tensor gives padding, which matches no other."""
+    if not any(given.values()) or (len(given) == 2 and _is_unchanged(join, given)):
         return given[min(given)]
     first, second = (given.get(side, (0,)) for side in (0, 1))
-    is_carried = seam.is_back_edge and seam.defines(dependencies(first))
+    is_carried = join.is_back_edge and join.defines(dependencies(first))
     # If each trip of a loop takes one more view, the length is not fixed.
     if (is_carried and len(second) > len(first)) or not all(map(is_scalar, first + second)):
-        return (_merge_vectors(seam, first, second, len(given) == 2),)
+        return (_merge_vectors(join, first, second, len(given) == 2),)
     return tuple(
-        a if _is_unchanged(seam, {0: (a,), 1: (b,)}) else _merge_parts(seam, a, b)
+        a if _is_unchanged(join, {0: (a,), 1: (b,)}) else _merge_parts(join, a, b)
         for a, b in zip_longest(first, second, fillvalue=0)
     )
 
 
-def _merge_vectors(seam: Seam, first: Provenance, second: Provenance, has_both: bool) -> Value:
-    a, b = seam.on_each_side(as_vector, first, second)
+def _merge_vectors(join: Seam, first: Provenance, second: Provenance, has_both: bool) -> Value:
+    a, b = join.on_each_side(as_vector, first, second)
     assert a is not None and b is not None
     (length,) = a.shape
-    if seam.is_back_edge and has_both and isinstance(length, int) and b.shape != a.shape:
+    if join.is_back_edge and has_both and isinstance(length, int) and b.shape != a.shape:
         # For the next template. Its length needs a symbol apart, since padding may have changed it.
         a = Value(TensorType(a.dtype, (Symbol(length, low=1).size,)))
-    return seam.value(a, b)
+    return join.value(a, b)
 
 
-def _merge_parts(seam: Seam, a: Any, b: Any) -> Value:
-    return seam.value(*seam.on_each_side(as_integers, a, b), key=("provenance", a, b))
+def _merge_parts(join: Seam, a: Any, b: Any) -> Value:
+    return join.value(*join.on_each_side(as_integers, a, b), key=("provenance", a, b))

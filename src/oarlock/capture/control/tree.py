@@ -23,6 +23,8 @@ Flag: TypeAlias = Value | bool
 
 @dataclass(eq=False)
 class Path:
+    """One path through the code: its state, its block and the facts that it knows."""
+
     state: State
     block: Block
     facts: dict[Hashable, Any]
@@ -42,7 +44,7 @@ class Path:
         return (*ranks, top.routine.flow.rank[~top.pc if self.ends_trip else top.pc])
 
     def place(self) -> Hashable:
-        """Exceptions do not merge, so paths with different ones pass a handler apart."""
+        """The key by which paths merge. Those with different exceptions pass a handler apart."""
         frames = self.state.frames
         held = (x for frame in frames for x in (*frame.stack, frame.exception))
         errors = [id(x) for x in held if issubclass(type(x), BaseException)]
@@ -80,7 +82,7 @@ Outcome: TypeAlias = tuple[Path, Flag]
 
 
 def ancestors(node: Path | Split) -> list[Split]:
-    """Innermost first."""
+    """The splits above a node, innermost first."""
     chain = []
     while node.parent:
         chain.append(node.parent)
@@ -97,7 +99,7 @@ class Tree:
         self._splits: list[Split] = []
 
     def fork(self, path: Path, split: Split, fork: Fork, call: Tail) -> None:
-        """Each arm of the split gets a copy of the path, which knows its answer."""
+        """Forks a path: each arm of the split gets a copy, which knows its answer."""
         self._splits.append(split)
         arms = [
             Path(path.state.copy(), block, {**path.facts, fork.subject: answer}, split, call)
@@ -109,7 +111,7 @@ class Tree:
         self.paths += arms
 
     def end(self, node: Path | Split, message: str) -> None:
-        """Nothing goes on from here: if this is ever reached, the call runs eagerly instead."""
+        """Replaces a path by a run-time check: a call that would take it runs eagerly instead."""
         self.paths = [path for path in self.paths if path is not node]
         split = node.parent
         if split is None:
@@ -149,7 +151,7 @@ class Tree:
             split.children = [path, slot]
 
     def release(self) -> None:
-        """Parents and children would keep the user's objects alive."""
+        """Breaks the cycles of parents and children, which would keep the user's objects alive."""
         for split in self._splits:
             split.children.clear()
 

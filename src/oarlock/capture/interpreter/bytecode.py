@@ -122,17 +122,17 @@ class _Translator:
 
     def steps(self, position: int) -> list[Step]:
         self.position = position
-        own = self.source[position]
-        name = own.opname.replace("_FORWARD", "").replace("_BACKWARD", "")
+        instruction = self.source[position]
+        name = instruction.opname.replace("_FORWARD", "").replace("_BACKWARD", "")
         if name.startswith("CALL_INTRINSIC"):
-            name = own.argrepr.removeprefix("INTRINSIC_")
+            name = instruction.argrepr.removeprefix("INTRINSIC_")
         if name == "TO_BOOL" and not self.neighbour(1).opname.startswith(("POP_JUMP", "UNARY_NOT")):
             return [apply(bool, 1)]
         if name in _FIXED:
             return _FIXED[name]
         if (translation := getattr(self, name.lower(), None)) is None:
             raise UnknownOpcode(name)
-        return translation(own.arg, own.argval)
+        return translation(instruction.arg, instruction.argval)
 
     def neighbour(self, distance: int) -> dis.Instruction:
         position = self.position + distance
@@ -360,12 +360,12 @@ def local_names(code: CodeType) -> tuple[str, ...]:
 
 
 def _handlers(code: CodeType, source: list[dis.Instruction]) -> dict[int, Handler | None]:
-    """By offset, without the two kinds that 3.12 added for what the machine does by itself."""
+    """The exception table by offset, less two kinds from 3.12 that the machine handles itself."""
     table = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
     if not table:
         return {}
-    converters = {own.offset for own in source if own.argrepr == "INTRINSIC_STOPITERATION_ERROR"}
-    cleanups = {own.offset for own in source if own.opname == "CLEANUP_THROW"}
+    converters = {x.offset for x in source if x.argrepr == "INTRINSIC_STOPITERATION_ERROR"}
+    cleanups = {x.offset for x in source if x.opname == "CLEANUP_THROW"}
     handlers: dict[int, Handler | None] = {}
     for entry in table:
         handler: Handler | None = Handler(entry.target, entry.depth, entry.lasti)
@@ -377,11 +377,11 @@ def _handlers(code: CodeType, source: list[dis.Instruction]) -> dict[int, Handle
 
 
 def translate(code: CodeType, single_return: bool) -> list[Instruction]:
-    """With `single_return`, all paths through the code meet before it returns."""
+    """Translates a code object. With `single_return`, all paths meet before it returns."""
     translator, assembler = _Translator(code), Assembler()
     handlers = _handlers(code, translator.source)
     line = code.co_firstlineno
-    for position, own in enumerate(translator.source):
-        line = (own.positions and own.positions.lineno) or line
-        assembler.add(own.offset, translator.steps(position), line, handlers.get(own.offset))
+    for position, instr in enumerate(translator.source):
+        line = (instr.positions and instr.positions.lineno) or line
+        assembler.add(instr.offset, translator.steps(position), line, handlers.get(instr.offset))
     return assembler.finish(single_return)

@@ -1,4 +1,4 @@
-"""The flow graph of a function: its loops, the order in which to visit it, and what is live."""
+"""The control-flow graph of a function: natural loops, a topological order, and liveness."""
 
 import heapq
 from collections.abc import Iterable, Sequence
@@ -25,6 +25,8 @@ class _Search(NamedTuple):
 
 
 class Flow:
+    """The control-flow graph of a routine, with its analyses."""
+
     def __init__(self, instructions: Sequence[Instruction], always_live: int) -> None:
         self.instructions = instructions
         self.always_live = always_live
@@ -105,7 +107,7 @@ class Flow:
 
     @cached_property
     def stops(self) -> frozenset[int]:
-        """Where a path waits for the others: where paths meet, and just outside each loop."""
+        """The points where a path waits for the others: joins, and the exits of each loop."""
         predecessors = self._search.predecessors
         stops = {index for index, sources in enumerate(predecessors) if len(sources) > 1}
         stops.update(i.handler.target for i in self.instructions if i.handler)
@@ -145,12 +147,12 @@ class Flow:
     @cached_property
     def doomed(self) -> frozenset[int]:
         """The instructions from which every way on ends in `raise`."""
-        ends = [i for i, own in enumerate(self.instructions) if own.op in ("return", "yield")]
+        ends = [i for i, instr in enumerate(self.instructions) if instr.op in ("return", "yield")]
         return frozenset(range(len(self.instructions))) - self._leading_to(ends, set())
 
     @cached_property
     def live(self) -> list[int]:
-        """For each instruction, a mask of the slots that it or a later one may read."""
+        """Liveness: for each instruction, a mask of the slots that it or a later one may read."""
         live = [self.always_live] * len(self.instructions)
         changed = True
         while changed:

@@ -25,7 +25,7 @@ from oarlock.graph import Location
 
 _POLYFILLS = os.path.dirname(iterators.__file__) + os.sep
 _PACKAGES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (numpy, paddle))
-_OWN = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_OARLOCK = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _FRAME_READERS = {"_getframe", "currentframe", "breakpoint", "set_trace"}
 _FRAME_READERS |= {"settrace", "setprofile", "setrecursionlimit"}
@@ -39,7 +39,7 @@ def is_library(code: CodeType) -> bool:
         return not file[len(_STANDARD) :].startswith(
             ("site-packages", "dist-packages", "test" + os.sep)
         )
-    return file.startswith((*_PACKAGES, _OWN, "<frozen "))
+    return file.startswith((*_PACKAGES, _OARLOCK, "<frozen "))
 
 
 class Routine:
@@ -179,7 +179,7 @@ class Frame:
         return Position(self.routine, self.scope, self.pc, len(self.stack), self.kept)
 
     def save(self) -> tuple[Any, ...]:
-        """The values that matter from here on."""
+        """The values that are live from here on."""
         live = [self.locals[slot] for slot in live_slots(self.routine, self.pc, self.kept)]
         return (*live, *self.stack, self.exception, self.generator)
 
@@ -207,7 +207,7 @@ class Frame:
         return {name: value for name, value in values.items() if value is not ABSENT}
 
     def super_arguments(self, read_cell: Callable[[Any], Any]) -> tuple[Any, Any] | None:
-        """What `super()` finds here."""
+        """The class and the instance that `super()` uses in this frame."""
         code, names = self.routine.code, self.routine.names
         if not code.co_argcount or "__class__" not in code.co_freevars:
             return None

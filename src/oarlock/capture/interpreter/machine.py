@@ -27,7 +27,7 @@ class Raised(Exception):
 
 
 class Machine:
-    """Subclasses say what a call is, and where attributes are kept."""
+    """The base interpreter. Subclasses define calls, and where attributes are kept."""
 
     def __init__(self, frames: list[Frame]) -> None:
         self.frames = frames
@@ -101,7 +101,7 @@ class Machine:
         self.error = error
 
     def _name_attribute(self, error: AttributeError, frame: Frame) -> None:
-        """CPython notes what was asked of whom, to suggest a near name later."""
+        """Sets the error's `name` and `obj`, as CPython does to suggest a near name later."""
         owner, name = (*frame.locals, None, None)[:2]
         if type(name) is str and self.get_field(error, "name") is None:
             self.set_field(error, "name", name)

@@ -17,19 +17,19 @@ _IDLE = (lambda: (yield)).__code__
 @functools.lru_cache(maxsize=4096)
 def _moved(code: CodeType, routine: Routine, line: int) -> CodeType:
     """The code under the routine's name, with every instruction on the given line."""
-    own = routine.code
+    original = routine.code
     # CPython's `locations.md`: 0xE8 starts an entry without columns; then comes a signed varint.
-    step = line - own.co_firstlineno
+    step = line - original.co_firstlineno
     rest, first = abs(step) << 1 | (step < 0), bytearray(b"\xe8")
     while rest >= 64:
         first.append(64 | rest & 63)
         rest >>= 6
-    names = code.co_varnames or own.co_varnames  # For the suggestions of a NameError.
+    names = code.co_varnames or original.co_varnames  # For the suggestions of a NameError.
     return code.replace(
-        co_filename=own.co_filename,
-        co_name=own.co_name,
-        co_qualname=own.co_qualname,
-        co_firstlineno=own.co_firstlineno,
+        co_filename=original.co_filename,
+        co_name=original.co_name,
+        co_qualname=original.co_qualname,
+        co_firstlineno=original.co_firstlineno,
         co_linetable=bytes([*first, rest]) + b"\xe8\x00" * (len(code.co_code) // 2 - 1),
         co_varnames=names,
         co_nlocals=len(names),

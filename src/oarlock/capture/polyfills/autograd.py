@@ -116,8 +116,8 @@ class _Pair(PyLayer):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        found = ctx.backward_fn(*grads)
-        pairs = zip(found if isinstance(found, (tuple, list)) else [found], ctx.stops, strict=True)
+        given = ctx.backward_fn(*grads)
+        pairs = zip(given if isinstance(given, (tuple, list)) else [given], ctx.stops, strict=True)
         return tuple([None if stops else grad for grad, stops in pairs])
 
 

@@ -38,7 +38,7 @@ def all_(iterable: Any, /) -> bool:
 
 
 def extreme(pick: Any, /, *args: Any, key: Any = None, default: Any = ABSENT) -> Any:
-    """`pick` is the builtin, `min` or `max`."""
+    """`min` or `max`, whichever `pick` is."""
     if not args or (len(args) > 1 and default is not ABSENT):
         raise TypeError(f"{pick.__name__}() takes an iterable, or several values and no default")
     best: Any = ABSENT
@@ -82,9 +82,9 @@ def with_items(function: Any, position: int, /, *args: Any, **kwargs: Any) -> An
     """Makes the call again, with one iterable argument drained into a list."""
     source = args[position]
     hint = class_attribute(type(source), "__length_hint__")
-    is_own = hint is not ABSENT and type(hint) is not MethodDescriptorType
+    has_python_hint = hint is not ABSENT and type(hint) is not MethodDescriptorType
     if (
-        is_own
+        has_python_hint
         and not isinstance(source, iterators.Iterator)
         and not hasattr(type(source), "__len__")
     ):

@@ -37,7 +37,7 @@ def exception_matches(error: BaseException, classes: Any) -> bool:
 
 
 def split_group(error: Any, classes: Any) -> tuple[Any, Any]:
-    """What `except*` leaves of an exception, and what it takes."""
+    """Splits an exception into what `except*` leaves and what it takes."""
     for cls in classes if isinstance(classes, tuple) else (classes,):
         if isinstance(cls, type) and issubclass(cls, BaseExceptionGroup):
             raise TypeError(
@@ -62,10 +62,10 @@ def regroup(original: Any, left: list[Any]) -> Any:
     """The exception that leaves a `try` with `except*`, from those that its clauses left."""
     if not isinstance(original, BaseExceptionGroup):
         return left[0] if left else None
-    own, raised, kept = _leaves(original), [], []
+    old, raised, kept = _leaves(original), [], []
     for error in [error for error in left if error is not None]:
         is_part = isinstance(error, BaseExceptionGroup) and error.message == original.message
-        if is_part and all(any(leaf is other for other in own) for leaf in _leaves(error)):
+        if is_part and all(any(leaf is other for other in old) for leaf in _leaves(error)):
             kept += _leaves(error)
         else:
             raised.append(error)

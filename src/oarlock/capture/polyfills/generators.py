@@ -11,7 +11,7 @@ def is_unstarted(position: Any) -> bool:
 
 
 def resume_failed(generator: Any) -> None:
-    """An iterator of `itertools` outlives an exception, which a generator cannot."""
+    """Refuses to resume an `itertools` iterator after an exception, which ended its generator."""
     raise RuntimeError(
         "compiled code cannot go on with an iterator of `itertools` after both a break and an "
         "exception; make the iterator outside the compiled function"

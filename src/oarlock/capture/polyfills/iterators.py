@@ -50,7 +50,7 @@ def next_or_default(iterator: Any, method: Any, default: Any) -> Any:
 
 
 class SequenceIterator(Iterator):
-    """Over a list, a tuple or the rows of a tensor. It sees items that are added on the way."""
+    """Iterates over a list, a tuple or a tensor's rows. It sees items that are added meanwhile."""
 
     __slots__ = ("index", "item_at", "length", "sequence")
 
@@ -70,7 +70,7 @@ class SequenceIterator(Iterator):
 
 
 class SubscriptIterator(Iterator):
-    """Over an object that only has `__getitem__`."""
+    """Iterates over an object that only has `__getitem__`."""
 
     __slots__ = ("index", "sequence")
 
@@ -108,7 +108,7 @@ class RangeIterator(Iterator):
 
 
 class TableIterator(Iterator):
-    """Over the keys, values or items of a dict, or over a set."""
+    """Iterates over the keys, values or items of a dict, or over a set."""
 
     __slots__ = ("index", "kind", "members", "order", "step", "table")
 

@@ -31,8 +31,8 @@ def get_items(keys: tuple[Any, ...], owner: Any) -> Any:
 
 
 def get_attributes(paths: tuple[str, ...], owner: Any) -> Any:
-    found = [reduce(getattr, path.split("."), owner) for path in paths]
-    return found[0] if len(found) == 1 else tuple(found)
+    values = [reduce(getattr, path.split("."), owner) for path in paths]
+    return values[0] if len(values) == 1 else tuple(values)
 
 
 def method_caller(name: str, /, *args: Any, **kwargs: Any) -> Any:

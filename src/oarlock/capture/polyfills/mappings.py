@@ -60,7 +60,7 @@ def reflected_union(base: Any, table: Any, other: Any, /) -> Any:
 
 
 def _empty_like(base: Any, table: Any) -> Any:
-    """`base` is the class whose method was called. Those of `dict` always give a plain one."""
+    """An empty dict for a method of the class `base` to fill. `dict`'s give a plain one."""
     if base is collections.defaultdict:
         return type(table)(table.default_factory)
     return {} if base is dict else type(table)()

@@ -82,7 +82,7 @@ def bind(attribute: Any, instance: Any, cls: type) -> Any:
 
 
 def unpack(iterable: Any, before: int, after: int | None) -> tuple[Any, ...]:
-    """`after` is the number of targets that follow a starred one, if there is one."""
+    """Unpacks for an assignment. `after` counts the targets after a starred one, if any."""
     cls = type(iterable)
     if class_attribute(cls, "__iter__") is ABSENT and class_attribute(cls, "__getitem__") is ABSENT:
         raise TypeError(f"cannot unpack non-iterable {cls.__name__} object")
@@ -105,7 +105,7 @@ def unpack(iterable: Any, before: int, after: int | None) -> tuple[Any, ...]:
 
 
 def unpack_sized(items: Any, count: int) -> tuple[Any, ...]:
-    """One test of the length serves better than one for each item, if that depends on a tensor."""
+    """Unpacks with one test of the length, not one an item, since that may depend on a tensor."""
     if len(items) != count:
         problem = "too many" if len(items) > count else "not enough"
         raise ValueError(f"{problem} values to unpack (expected {count})")
@@ -144,18 +144,18 @@ def merge_keywords(target: dict[Any, Any], source: Any) -> None:
 
 
 def import_from(module: Any, name: str) -> Any:
-    found = getattr(module, name, ABSENT)
-    if found is ABSENT:
-        found = sys.modules.get(f"{module.__name__}.{name}", ABSENT)
-    if found is ABSENT:
+    value = getattr(module, name, ABSENT)
+    if value is ABSENT:
+        value = sys.modules.get(f"{module.__name__}.{name}", ABSENT)
+    if value is ABSENT:
         where = getattr(module, "__file__", None) or "unknown location"
         problem = f"cannot import name {name!r} from {module.__name__!r} ({where})"
         raise ImportError(problem, name=module.__name__)
-    return found
+    return value
 
 
 def make_type_alias(parts: tuple[str, Any, Any]) -> Any:
-    """Only the statement itself makes an alias whose value is found late. Its name is a name."""
+    """Runs a `type` statement, as nothing else makes a lazy alias. `name` is an identifier."""
     name, _, evaluate = parts
     namespace = {"__name__": evaluate.__module__, f"{name}_value": evaluate}
     exec(f"type {name} = {name}_value()", namespace)

@@ -73,7 +73,7 @@ def remove(sequence: Any, wanted: Any, /) -> None:
 
 
 def one_by_one(extend: Any, container: Any, /, *sources: Any) -> Any:
-    """`extend` and its kin take each item as it comes, and what makes the next one may look."""
+    """`extend` and the like, an item at a time: what makes the next item may read the container."""
     for source in sources:
         for item in source:
             extend(container, (item,))

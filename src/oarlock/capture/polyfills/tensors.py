@@ -44,10 +44,10 @@ def is_surely(flag: bool) -> bool:
 
 
 def where(condition: Any, x: Any, y: Any) -> Any:
-    """Paddle asks whether each operand needs broadcasting, which makes a case of every size 1."""
-    x, y = [paddle.to_tensor(own) if np.isscalar(own) else own for own in (x, y)]
+    """`paddle.where`, without its test for broadcasting, which would guard on every size 1."""
+    x, y = [paddle.to_tensor(arg) if np.isscalar(arg) else arg for arg in (x, y)]
     shape = broadcast_shape(broadcast_shape(x.shape, y.shape), condition.shape)
-    return _select(*[_broadcast(own, shape) for own in (condition, x, y)])
+    return _select(*[_broadcast(arg, shape) for arg in (condition, x, y)])
 
 
 def _broadcast(x: Any, shape: list[int]) -> Any:

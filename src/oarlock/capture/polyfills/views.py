@@ -16,12 +16,12 @@ _SET_LIKE: Any = (set, frozenset, type({}.keys()), type({}.items()))
 
 
 def table_of(view: Any) -> Any:
-    """For a real view or proxy. A rule answers for a stand-in."""
+    """The dict behind a real view or proxy. A rule answers for a stand-in."""
     return gc.get_referents(view)[0]
 
 
 def kind_of(view: Any) -> str:
-    """For a real view. A rule answers for a stand-in."""
+    """The kind of a real view: keys, values or items. A rule answers for a stand-in."""
     return type(view).__name__.rpartition("_")[2]
 
 

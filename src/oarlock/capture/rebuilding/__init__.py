@@ -1,1 +1,1 @@
-"""Writes the Python that runs after the graph: it makes real objects and applies the effects."""
+"""Generates the Python that runs after the graph, to reconstruct objects and apply effects."""

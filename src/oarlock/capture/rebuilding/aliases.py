@@ -92,7 +92,7 @@ class Restorer:
     def _view(
         self, chain: _Chain, copy: Any, objects: dict[_Chain, Any], remade: dict[_Chain, Any]
     ) -> Any:
-        """The `objects` are handed out. The bases in `remade` are not."""
+        """Reconstructs a view. The `objects` are handed out; the bases in `remade` are not."""
         if 0 in copy.shape:
             return copy
         start = len(chain) - 1
@@ -129,5 +129,5 @@ def _chains(steps: Mapping[int, ProvenanceStep], numbers: Sequence[int]) -> list
 
 
 def _chain(steps: Mapping[int, ProvenanceStep], numbers: tuple[int, ...]) -> _Chain:
-    """It is empty for a tensor that the path has not made."""
+    """One provenance as a chain. It is empty for a tensor that the path has not made."""
     return _chains(steps, numbers)[0] if numbers[0] else ()

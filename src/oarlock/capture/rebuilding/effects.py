@@ -1,4 +1,4 @@
-"""The lines that do for real what a trace has only noted: writes, prints and gradients."""
+"""Generates the lines that replay a trace's side effects: writes, prints and gradients."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ from oarlock.ops.taping import off_tape
 
 
 def update_inputs(script: Script) -> None:
-    """It comes first, since other tensors may be made as views of the inputs."""
+    """Writes back mutated inputs. It comes first, since other tensors may be views of them."""
     ctx = script.ctx
     script.lines += [
         f"{x.origin.code}.stop_gradient = False" for x in ctx.started_inputs if x.origin
@@ -46,21 +46,21 @@ def _write_back(script: Script, storage: Storage, target: str, position: int) ->
 
 
 def lines(script: Script) -> list[str]:
-    """They have to follow the lines that make the objects which they mention."""
+    """The lines of the effects. They must follow those that make the objects they mention."""
     ctx, call, name = script.ctx, script.call, script.name
-    found = []  # What is printed comes first, since the journal may redirect `sys.stdout`.
+    code = []  # What is printed comes first, since the journal may redirect `sys.stdout`.
     if ctx.modes["grad"] != UNCHANGED:
-        found.append(call(_set_grad_mode, name(ctx.modes["grad"])))
+        code.append(call(_set_grad_mode, name(ctx.modes["grad"])))
     for caller, function, args, kwargs in ctx.events:
-        found.append(call(caller, script.constant(function), name(args), name(kwargs)))
+        code.append(call(caller, script.constant(function), name(args), name(kwargs)))
     if ctx.logs_in_graph:
-        found.append(call(_play_log))
+        code.append(call(_play_log))
     for entry in ctx.heap.journalled.values():
-        found += journal_lines(script, entry)
+        code += journal_lines(script, entry)
     for tensor, slot in ctx.gradients.items():
         if gradients.is_changed(slot) and (tensor.origin or tensor in script.reached_tensors):
-            found.append(call(leave, name(tensor), script.names(slot)))
-    return found
+            code.append(call(leave, name(tensor), script.names(slot)))
+    return code
 
 
 def journal_lines(script: Script, entry: Outside) -> Iterator[str]:
@@ -90,7 +90,7 @@ def journal_lines(script: Script, entry: Outside) -> Iterator[str]:
 
 
 def start_vigil(script: Script) -> bool:
-    """Watches what a backward or a hook has read, if any of that outlives the call."""
+    """Starts the backward guards, if anything that a backward or a hook read outlives the call."""
     outside = script.ctx.heap.outside
 
     def outlives(x: Any) -> bool:

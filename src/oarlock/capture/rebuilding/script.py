@@ -25,7 +25,7 @@ class Script(abc.ABC):
 
     @abc.abstractmethod
     def name(self, value: Any) -> str:
-        """An expression for a value's real twin, which is valid once the lines have run."""
+        """An expression for a value's real object, which is valid once the lines have run."""
 
     @abc.abstractmethod
     def names(self, values: Iterable[Any]) -> str:

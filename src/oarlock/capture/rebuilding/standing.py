@@ -1,4 +1,4 @@
-"""Gives a result its standing on the tape, where the graph's derivative would give it another.
+"""Gives a result eager's autograd metadata, where the graph's derivative would give it other.
 
 The derivative knows a leaf only as the value that `leaf` has made. It is still that leaf in eager
 after a write under `no_grad`, a branch or a loop.
@@ -26,17 +26,17 @@ class Standing:
         self._remade: set[Value] = set()  # Leaves in whose place a new one is handed out.
 
     def maker(self, value: Value) -> Callable[[Any], Any] | None:
-        """What puts the elements of a taped result on the tape. None if the derivative does."""
+        """A function that puts a taped result on the tape. None if the derivative does that."""
         ctx = self.ctx
         if not (ctx.gradients or ctx.leaf_sites) or value in ctx.leaf_sites:
             return None
         origins = self._origins(value)
-        if own := origins & ctx.leaf_sites.keys():
+        if leaves := origins & ctx.leaf_sites.keys():
             # A `grad` is kept for the tensor that was made, and not for one that may be it.
-            loses_grad = ctx.has_run_backward and before_writes(value) not in own
-            if loses_grad or not self._active.isdisjoint(origins - own):
-                self._leave_to_eager(own)
-            self._remade |= own
+            loses_grad = ctx.has_run_backward and before_writes(value) not in leaves
+            if loses_grad or not self._active.isdisjoint(origins - leaves):
+                self._leave_to_eager(leaves)
+            self._remade |= leaves
             return host.as_gradient
         if value in self._freed:
             return host.as_spent
@@ -45,28 +45,28 @@ class Standing:
         return host.as_gradient if any(made_by(x, leaf) for x in origins) else host.as_computed
 
     def note_stopped(self, value: Value) -> None:
-        """A leaf that is handed out with `stop_gradient` set still gets its earlier uses' grad."""
+        """Notes a leaf handed out with `stop_gradient`, which still gets its earlier uses' grad."""
         self._remade |= self.ctx.leaf_sites.keys() & {before_writes(value)}
 
     def refuse_leaves(self, items: Value) -> None:
-        """The items of a list that grew are handed out as the rows of one tensor."""
+        """Refuses leaves in a dynamic list, whose items are handed out as rows of one tensor."""
         sites = self.ctx.leaf_sites
-        if sites and (own := self._origins(items) & sites.keys()):
-            self._leave_to_eager(own)
+        if sites and (leaves := self._origins(items) & sites.keys()):
+            self._leave_to_eager(leaves)
 
     def check(self, results: list[Value]) -> None:
-        """The gradient of another result would not reach a leaf that is made anew."""
+        """Refuses to remake a leaf that the gradient of another result has to reach."""
         nodes = self.ctx.graph.body.nodes
         if self._remade and not spread(nodes, set(self._remade)).isdisjoint(results):
             self._leave_to_eager(self._remade)
 
     def _leave_to_eager(self, leaves: set[Value]) -> None:
-        """Made at a break, a leaf is an input of what follows, and stays the same object."""
+        """Restarts to make these leaves at breaks, so each is an input and stays one object."""
         self.ctx.lessons.real_leaves.update(self.ctx.leaf_sites[x] for x in leaves)
         raise Restart
 
     def _origins(self, value: Value) -> set[Value]:
-        """What made the tensors that it may be, or that a list holds."""
+        """The values that define the tensors which `value` may be, or which a list holds."""
         pending, seen, origins = [value], set(), set()
         while pending:
             if (value := before_writes(pending.pop())) in seen:
@@ -94,11 +94,11 @@ class Standing:
 
     @cached_property
     def _freed(self) -> set[Value]:
-        """On the tape in eager, but nothing can go back through them."""
+        """The values that are taped in eager, but whose backward graph has been freed."""
         return spread(self.ctx.graph.body.nodes, set(self.ctx.freed_values))
 
     @cached_property
     def _of_gradients(self) -> set[Value]:
-        """On the tape only because the `grad` of a leaf is."""
+        """The values that are taped only because the `grad` of a leaf is."""
         nodes, gradients = self.ctx.graph.body.nodes, self.ctx.gradient_values
         return spread(nodes, set(gradients)) - spread(nodes, self._sources - gradients)

@@ -63,7 +63,7 @@ class TensorMaker:
         return storage.origin.code if storage.origin else self.output(storage.contents)
 
     def starred(self, spread: Spread) -> str:
-        """The items, to stand in a display."""
+        """A starred expression for the items of a dynamic list."""
         if spread.columns:
             columns = (f"({self.starred(column)},)" for column in spread.columns)
             return "*" + self.script.call(_rows, self.script.constant(spread.kind), *columns)
@@ -122,12 +122,12 @@ class TensorMaker:
 
     def _parent(self, tensor: SymbolicTensor) -> SymbolicTensor | None:
         """The nearest view that is handed out too, through which its gradient has to pass."""
-        found = (self._taped_views.get((tensor.storage, id(view))) for view in tensor.views[-2::-1])
-        return None if tensor.operand.stop_gradient else next(filter(None, found), None)
+        bases = (self._taped_views.get((tensor.storage, id(view))) for view in tensor.views[-2::-1])
+        return None if tensor.operand.stop_gradient else next(filter(None, bases), None)
 
     @functools.cached_property
     def _taped_views(self) -> dict[tuple[Storage, int], SymbolicTensor]:
-        """By their storage and their last step."""
+        """The taped views that are handed out, by their storage and their last step."""
         views = (x for x in self.script.reached if type(x) is SymbolicTensor and x.views)
         taped = (x for x in views if not (x.operand.stop_gradient or x.is_cut))
         return {(x.storage, id(x.views[-1])): x for x in taped}

@@ -1,4 +1,4 @@
-"""What each callable that cannot be followed does to the state of a trace."""
+"""Rules: what each callable that cannot be inlined does to the state of a trace."""
 
 from oarlock.capture.rules import (  # noqa: F401
     autograd,

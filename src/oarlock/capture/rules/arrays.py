@@ -21,13 +21,13 @@ def refuse_write(ctx: Context, writer: str) -> Exception:
     return Unsupported("outside-state", f"`{writer}` writes to an array")
 
 
-def viewed_by(result: Any, own: list[Any], arguments: Any) -> list[Any]:
-    """Those of the trace's `own` arrays of which the result of a call holds a new view."""
-    if not own:
+def viewed_by(result: Any, traced_arrays: list[Any], arguments: Any) -> list[Any]:
+    """Those of the trace's own arrays of which the result of a call holds a new view."""
+    if not traced_arrays:
         return []
     given = set(map(id, _arrays_in(arguments)))
     owners = {id(memory_owner(array)) for array in _arrays_in(result) if id(array) not in given}
-    return [array for array in own if id(memory_owner(array)) in owners]
+    return [array for array in traced_arrays if id(memory_owner(array)) in owners]
 
 
 def note_views(ctx: Context, viewed: list[Any], varies: bool) -> None:
@@ -40,9 +40,9 @@ def note_views(ctx: Context, viewed: list[Any], varies: bool) -> None:
 
 
 def _arrays_in(nest: Any) -> list[Any]:
-    found: list[Any] = []
-    map_arrays(found.append, nest)
-    return found
+    arrays: list[Any] = []
+    map_arrays(arrays.append, nest)
+    return arrays
 
 
 def works_on_copies(function: Any, args: Any, kwargs: Any) -> bool:

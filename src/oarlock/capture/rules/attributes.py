@@ -39,24 +39,24 @@ def _find_on_instance(ctx: Context, owner: Any, name: str) -> Any:
         if name == "__dict__" and issubclass(cls, threading.local):
             return objects.instance_dict(ctx, owner)
         table = _own_dict(ctx, owner)
-        if table is not None and (own := dicts.get_item(ctx, table, name)) is not ABSENT:
-            return own
+        if table is not None and (value := dicts.get_item(ctx, table, name)) is not ABSENT:
+            return value
     return attribute if attribute is ABSENT else bind(ctx, attribute, owner, cls)
 
 
 def _find_on_class(ctx: Context, cls: type, name: str) -> Any:
     on_meta = lookup(ctx, type(cls), name)
-    if not is_data_descriptor(ctx, on_meta) and (own := lookup(ctx, cls, name)) is not ABSENT:
-        return bind(ctx, own, ABSENT, cls)
+    if not is_data_descriptor(ctx, on_meta) and (attribute := lookup(ctx, cls, name)) is not ABSENT:
+        return bind(ctx, attribute, ABSENT, cls)
     return on_meta if on_meta is ABSENT else bind(ctx, on_meta, cls, type(cls))
 
 
 def _find_on_super(ctx: Context, proxy: Any, name: str) -> Any:
     owner, cls = proxy.__self__, proxy.__self_class__
-    found = ABSENT if name == "__class__" else lookup(ctx, cls, name, after=proxy.__thisclass__)
-    if found is ABSENT:
+    attribute = ABSENT if name == "__class__" else lookup(ctx, cls, name, after=proxy.__thisclass__)
+    if attribute is ABSENT:
         return _find_on_instance(ctx, proxy, name)
-    return bind(ctx, found, ABSENT if owner is cls else owner, cls)
+    return bind(ctx, attribute, ABSENT if owner is cls else owner, cls)
 
 
 def _is_import_of_polyfill(frame: Frame, module: types.ModuleType) -> bool:
@@ -78,9 +78,9 @@ def _find(ctx: Context, slot: Any, owner: Any, name: str) -> Any:
         return _find_on_class(ctx, owner, name)
     if base in (super, *weakref.ProxyTypes):
         raise Unsupported("outside-state", f"`{name}` is read through a {base.__name__}")
-    found = _find_on_instance(ctx, owner, name)
-    if found is not ABSENT or base in _PLAIN_LOOKUP:
-        return found
+    attribute = _find_on_instance(ctx, owner, name)
+    if attribute is not ABSENT or base in _PLAIN_LOOKUP:
+        return attribute
     if base is types.ModuleType:
         hook = dicts.get_item(ctx, objects.instance_dict(ctx, owner), "__getattr__")
         return hook if hook is ABSENT else tail(hook, name)
@@ -114,47 +114,47 @@ def _attribute(ctx: Context, owner: Any, name: str) -> Any:
     cls = type_of(owner)
     getter = lookup(ctx, cls, "__getattribute__")
     if type(getter) is types.WrapperDescriptorType:
-        found = _find(ctx, getter, owner, name)
+        value = _find(ctx, getter, owner, name)
     else:
-        found = tail(protocols.call_special, owner, "__getattribute__", name)
-    if found is not ABSENT and type(found) is not Tail:
-        return found
+        value = tail(protocols.call_special, owner, "__getattribute__", name)
+    if value is not ABSENT and type(value) is not Tail:
+        return value
     fallback = lookup(ctx, cls, "__getattr__")
-    if found is ABSENT and cls in STOOD_FOR and name in {*dir(STOOD_FOR[cls])}:
+    if value is ABSENT and cls in STOOD_FOR and name in {*dir(STOOD_FOR[cls])}:
         raise Unsupported("unknown-function", f"`{name}` of a {STOOD_FOR[cls].__name__} is read")
     if fallback is ABSENT:
-        return found
-    if type(found) is not Tail:
+        return value
+    if type(value) is not Tail:
         return special(ctx, owner, "__getattr__", name)
-    return tail(protocols.attribute_or_fallback, found.function, found.args, fallback, owner, name)
+    return tail(protocols.attribute_or_fallback, value.function, value.args, fallback, owner, name)
 
 
 @rule(getattr)
 def _getattr(ctx: Context, owner: Any, name: Any, /, *default: Any) -> Any:
     name = _name(ctx, name)
-    found = _attribute(ctx, owner, name)
-    if found is ABSENT and not default:
+    value = _attribute(ctx, owner, name)
+    if value is ABSENT and not default:
         raise missing(owner, name)
-    if default and type(found) is Tail:
+    if default and type(value) is Tail:
         return tail(protocols.attribute_or_default, owner, name, *default)
-    return default[0] if found is ABSENT else found
+    return default[0] if value is ABSENT else value
 
 
 @rule(hasattr)
 def _hasattr(ctx: Context, owner: Any, name: Any, /) -> Any:
-    found = _attribute(ctx, owner, _name(ctx, name))
-    if type(found) is Tail:
+    value = _attribute(ctx, owner, _name(ctx, name))
+    if type(value) is Tail:
         return tail(protocols.has_attribute, owner, name)
-    return found is not ABSENT
+    return value is not ABSENT
 
 
 def special(ctx: Context, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Tail:
     """The call of a special method, which is looked up on the type alone."""
-    found = lookup(ctx, type_of(owner), name)
-    if found is ABSENT or found is None:
+    attribute = lookup(ctx, type_of(owner), name)
+    if attribute is ABSENT or attribute is None:
         raise will_raise(f"a {type_of(owner).__name__} has no `{name}`")
-    if type(found) in METHODS:
-        return Tail(found, (owner, *args), kwargs)
+    if type(attribute) in METHODS:
+        return Tail(attribute, (owner, *args), kwargs)
     return Tail(protocols.call_special, (owner, name, *args), kwargs)
 
 
@@ -168,9 +168,9 @@ def call_slot(ctx: Context, slot: Any, args: tuple[Any, ...]) -> Any:
     """A C implementation of `__getattribute__`, `__setattr__`, `__get__` or their kin."""
     match slot.__name__, args:
         case "__getattribute__", (owner, name):
-            if (found := _find(ctx, slot, owner, _name(ctx, name))) is ABSENT:
+            if (result := _find(ctx, slot, owner, _name(ctx, name))) is ABSENT:
                 raise missing(owner, name)
-            return found
+            return result
         case "__setattr__", (owner, name, value):
             return _store(ctx, slot, owner, _name(ctx, name), value)
         case "__delattr__", (owner, name):

@@ -22,10 +22,10 @@ from oarlock.transforms.queries import made_by
 
 
 def tensor_operands(ctx: Context, items: Any) -> list[Any]:
-    found = [ctx.resolve(item) for item in members(ctx, items) or ()]
-    if not all(item is None or type(item) is SymbolicTensor for item in found):
+    resolved = [ctx.resolve(item) for item in members(ctx, items) or ()]
+    if not all(item is None or type(item) is SymbolicTensor for item in resolved):
         raise Unsupported("autograd-state", "a gradient is asked of a tensor that is not dense")
-    return [item and tensors.operand_of(item) for item in found]
+    return [item and tensors.operand_of(item) for item in resolved]
 
 
 def fitted_gradient(ctx: Context, grad: Value, x: Value) -> Value:
@@ -42,7 +42,7 @@ def filled_like(ctx: Context, model: Operand, number: int) -> SymbolicTensor:
 
 
 def seeds_of(ctx: Context, pairs: Iterable[tuple[Operand, Operand | None]]) -> list[Value]:
-    """Given each output, and the gradient that the caller has for it or None."""
+    """The seed cotangents, given each output and the caller's gradient for it or None."""
     return [
         fitted_gradient(ctx, seed.value, output.value)
         if seed
@@ -85,13 +85,13 @@ def _grad(
     given = seeds_of(ctx, zip(outputs, seeds or [None] * len(outputs), strict=True))
     operands = GradientOperands([x.value for x in outputs], given, used, ends)
     create_graph = create_graph and tensors.is_grad_enabled(ctx)
-    found = dict(
+    grads = dict(
         zip(used, gradient(operands, create_graph, allow_unused=allow_unused), strict=True)
     )
     ctx.work += 1
     return [
-        tensors.new_tensor(Operand(found[x.value], None, not create_graph, x.device))
-        if x.value in found
+        tensors.new_tensor(Operand(grads[x.value], None, not create_graph, x.device))
+        if x.value in grads
         else None
         for x in inputs
     ]
@@ -106,7 +106,7 @@ def _watched(value: Value) -> Value:
 
 
 def _may_be_reached(ctx: Context, target: Value, reached: set[Value]) -> bool:
-    """What a loop carries may come from anything, and one result of a block from another."""
+    """Whether a gradient may reach the target, perhaps by a loop's phi or a sibling result."""
     inputs = set(ctx.graph.body.params)
     is_from_block = target.node is not None and target.node.op in (p.branch, p.loop)
     return target in reached or any(
@@ -116,7 +116,7 @@ def _may_be_reached(ctx: Context, target: Value, reached: set[Value]) -> bool:
 
 
 def _refuse_paths_from_outside(ctx: Context, reached: set[Value], targets: list[Value]) -> None:
-    """The graph knows nothing of how one of its inputs was computed from another."""
+    """Refuses a gradient across inputs: the graph cannot see how one was computed from another."""
     params, guards = ctx.graph.body.params, ctx.guards
     real = {tensor.origin.code: x for x, tensor in ctx.input_tensors.values() if tensor.origin}
     codes = dict(zip(params, ctx.input_codes, strict=True))

@@ -75,9 +75,9 @@ def _backward(ctx: Context, outputs: Any, seeds: Any, retain_graph: Any, path: A
     sure = _sure_leaves(ctx, ends, leaves, reached)
     addends = [gradients.addend(ctx, leaves[value], value in sure) for value in targets]
     operands = GradientOperands(ends, seeds_of(ctx, taped), targets, [])
-    found = gradient(operands, create_graph=False, reports=True)
-    flags = found[len(targets) :]
-    for value, grad, flag, (held, adds) in zip(targets, found, flags, addends, strict=False):
+    grads = gradient(operands, create_graph=False, reports=True)
+    flags = grads[len(targets) :]
+    for value, grad, flag, (held, adds) in zip(targets, grads, flags, addends, strict=False):
         if value in sure and not adds:
             p.check(flag, "a tensor that `backward` was to reach has no gradient")
         try:
@@ -106,7 +106,7 @@ def _leaves(ctx: Context) -> dict[Value, SymbolicTensor]:
 def _sure_leaves(
     ctx: Context, ends: list[Value], leaves: dict[Value, SymbolicTensor], reached: set[Value]
 ) -> set[Value]:
-    """Those that are taken to get a gradient on every path.
+    """The leaves that are assumed to get a gradient on every path.
 
     A derivative need not depend on all that it was taken from: that of a ReLU network does not on
     its input. It is assumed to on parameters, since an optimizer has to know which have gradients.
@@ -127,13 +127,13 @@ def _computed_from(targets: list[Value], reached: set[Value]) -> set[Value]:
     for value in reached.difference(targets):
         for source in carriers(value.node) if value.node else ():
             users.setdefault(source, []).append(value)
-    found: set[Value] = set()
+    dependents: set[Value] = set()
     pending = list(targets)
     while pending:
-        fresh = [user for user in users.pop(pending.pop(), ()) if user not in found]
-        found.update(fresh)
+        fresh = [user for user in users.pop(pending.pop(), ()) if user not in dependents]
+        dependents.update(fresh)
         pending += fresh
-    return found
+    return dependents
 
 
 def _check_tape(ctx: Context, inner: set[Value], leaves: list[SymbolicTensor]) -> None:
@@ -164,7 +164,7 @@ def refuse_if_left_to_paddle(ctx: Context) -> None:
 
 
 def _leave_to_paddle(ctx: Context, name: str, reason: str) -> None:
-    """Only the tape can show what eager does. It has to see the earlier passes and updates too."""
+    """Restarts to leave `backward` to Paddle, whose tape must also see earlier steps."""
     ctx.lessons.real_calls[host.run_backward] = Break(name, reason, ctx.user_location())
     raise Restart
 

@@ -46,7 +46,7 @@ class _CacheView:
 
 
 def _result_in(link: Any) -> Any:
-    """An entry of a bounded cache is a link of a list, whose last word is the result."""
+    """The result in an entry of a bounded cache: the last word of a link of its list."""
     address = id(link) + type(link).__basicsize__ - ctypes.sizeof(ctypes.py_object)
     return ctypes.py_object.from_address(address).value
 
@@ -105,7 +105,7 @@ def call_cached(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict
 
 
 def _remember_miss(ctx: Context, table: Any, key: Any) -> None:
-    """The trace will start again and break before this call, but only while the cache is cold."""
+    """Notes a miss, so that a restart breaks before this call, but only while the cache is cold."""
     misses = ctx.request.history.setdefault("<cache misses>", [0])
     if misses[0] < _MOST_COLD_TRACES:
         misses[0] += 1

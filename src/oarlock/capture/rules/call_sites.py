@@ -29,7 +29,7 @@ _MEMO_KEEPERS += ["copy._deepcopy_list", "copy._deepcopy_tuple", "copy._deepcopy
 
 @rule_within(["paddle.tensor.manipulation.reshape"], method(host.Size, "__eq__"))
 def _same_shape(ctx: Context, a: Any, b: Any, /) -> Any:
-    """Where the shapes turn out equal, Paddle hands back the tensor, and a view does as well."""
+    """Compares dynamic shapes with no guard. If equal, a view does as well as the tensor itself."""
     if not issubclass(type(b), list | tuple):
         return FOLLOW
     pair = stored(ctx, a), stored(ctx, b)
@@ -41,14 +41,14 @@ def _same_shape(ctx: Context, a: Any, b: Any, /) -> Any:
 
 @rule_within(_LISTERS, method(host.Tensor, "numpy"))
 def _sizes_as_list(ctx: Context, tensor: Any, /, *_: Any) -> Any:
-    """They make an array of a tensor of sizes only to list its elements."""
+    """`numpy()` as a list, for callers that only list the elements of a tensor of sizes."""
     is_vector = type(tensor) is SymbolicTensor and tensor.operand.value.rank == 1
     return to_list(ctx, tensor) if is_vector else FOLLOW
 
 
 @rule_within([f"{_TENSOR_METHODS}.pre_deal_index"], np.array)
 def _index_array(ctx: Context, items: Any, /, *_: Any, **__: Any) -> Any:
-    """A list in a subscript becomes an array. If its items vary, a tensor does as well."""
+    """A list subscript as a tensor, not an array, if its items vary."""
     if lists.is_growing(ctx, items) or needs_graph(ctx, items):
         return to_tensor(ctx, items, None, eager.place_of("cpu"))
     return FOLLOW
@@ -56,19 +56,19 @@ def _index_array(ctx: Context, items: Any, /, *_: Any, **__: Any) -> Any:
 
 @rule_within(["paddle.nn.decode._dynamic_decode_imperative"], np.array)
 def _flag_array(ctx: Context, flag: Any, /) -> Any:
-    """The beam search makes an array of its flag only to take the item."""
+    """Skips `np.array` on the beam search's flag, of which only the item is taken."""
     return flag
 
 
 @rule_within(["paddle.base.layer_helper.LayerHelper.__init__"], paddle.utils.unique_name.generate)
 def _unread_name(ctx: Context, key: Any) -> Any:
-    """Many ops make a helper for static mode before they look at the mode. Its name is unread."""
+    """Skips naming the static-mode helper that many ops make in any mode. The name is unread."""
     return key
 
 
 @rule_within([f"{_TENSOR_METHODS}._to"], warnings.catch_warnings, warnings.filterwarnings)
 def _no_filter(ctx: Context, /, *_: Any, **__: Any) -> Tail:
-    """`Tensor.to` hides warnings that the ops it is traced to do not give."""
+    """Skips the filter of `Tensor.to`, since the ops that it is traced to give no warnings."""
     return tail(contextlib.nullcontext)
 
 
@@ -76,20 +76,20 @@ def _no_filter(ctx: Context, /, *_: Any, **__: Any) -> Tail:
     ["paddle.distribution.distribution.Distribution._to_tensor"], paddle.tensor.create_tensor
 )
 def _tensor_to_fill(ctx: Context, /, *_: Any, **kwargs: Any) -> Tail:
-    """A distribution makes its parameters of numbers by assigning to tensors with no elements."""
+    """An empty tensor, which a distribution assigns to when it makes a parameter of a number."""
     return tail(paddle.empty, [0], **kwargs)
 
 
 @rule_within(["paddle.optimizer.optimizer.Optimizer._apply_optimize"], optimizers.program_guard)
 def _same_programs(ctx: Context, /, *_: Any) -> Tail:
-    """An optimizer switches to the programs of static mode that are the default already."""
+    """Skips an optimizer's switch to the static programs that are the default already."""
     optimizers.load_lazy_parts()
     return tail(contextlib.nullcontext)
 
 
 @rule_within(_MEMO_KEEPERS, id)
 def _memo_key(ctx: Context, value: Any, /) -> Any:
-    """The memo of `deepcopy` only tells objects apart, and nobody else sees it."""
+    """`id` for the memo of `deepcopy`, which only tells objects apart and is private."""
     if ctx.lessons.ids_escape or (type(value) is SymbolicTensor and value.storage.links):
         return FOLLOW
     ctx.heap.identify(value)

@@ -55,7 +55,7 @@ _OPAQUE_MODULES = re.compile(
     r"|importlib|_frozen_importlib.*|pathlib|tempfile|shutil|queue|asyncio|numpy|weakref|gc"
     r"|paddle\.jit)(\..*)?"
 )
-"""Following these would only end in a break a little later."""
+"""Modules that are not inlined, since that would only end in a break a little later."""
 _ENVIRONMENT = ("_Environ.", "_createenviron.", "getenv")
 _READING = ("__repr__", "__hash__", "__sizeof__")
 _C_METHODS = (
@@ -179,7 +179,7 @@ def _call_python(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dic
 
 
 def _default(ctx: Context, function: Any, is_fixed: bool, key: int | str) -> Any:
-    """See `bind_arguments`. Nothing guards the defaults of a function that `is_fixed`."""
+    """A default for `bind_arguments`. Those of a function that `is_fixed` are unguarded."""
     if is_fixed:
         return trust(ctx, default_of(function, key))
     if isinstance(key, int):
@@ -194,8 +194,8 @@ def _adopt_cells(ctx: Context, function: Any, entry: Outside | None) -> None:
     for index, cell in enumerate(function.__closure__):
         name = function.__code__.co_freevars[index]
         if entry and not entry.is_constant:
-            found = ctx.guards.item(forms.Attribute(entry.origin.code, "__closure__"), index)
-            ctx.heap.adopt(cell, ctx.guards.read(found, name))
+            cell_code = ctx.guards.item(forms.Attribute(entry.origin.code, "__closure__"), index)
+            ctx.heap.adopt(cell, ctx.guards.read(cell_code, name))
         elif id(function) not in ctx.heap.made:
             ctx.heap.adopt(cell, path=name)
 

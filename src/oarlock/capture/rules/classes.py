@@ -51,8 +51,8 @@ def _class_is_honest(ctx: Context, subject: Any) -> bool:
     cls = type_of(subject)
     if type(subject) is SymbolicTensor or kinds.is_immutable_class(cls):
         return cls not in weakref.ProxyTypes
-    is_own = lookup(ctx, cls, "__class__") is method(object, "__class__")
-    return is_own and type(lookup(ctx, cls, "__getattribute__")) is types.WrapperDescriptorType
+    is_default = lookup(ctx, cls, "__class__") is method(object, "__class__")
+    return is_default and type(lookup(ctx, cls, "__getattribute__")) is types.WrapperDescriptorType
 
 
 @rule(method(type, "__instancecheck__"))
@@ -167,7 +167,7 @@ def _reduce(ctx: Context, instance: Any, protocol: Any, /) -> Any:
 
 @rule(method(object, "__getstate__"))
 def _state(ctx: Context, instance: Any, /) -> Any:
-    """Of an object that has no slots."""
+    """`__getstate__` of an object that has no slots."""
     cls = type_of(instance)
     has_slots = layout.fields_of(cls) or lookup(ctx, cls, "__slotnames__") not in (ABSENT, [])
     if has_slots or kinds.native_base(cls) not in _BUILDABLE:

@@ -31,13 +31,13 @@ for _method, _function in (*collectives.METHODS.items(), *collectives.STAND_INS.
 
 @rule(collectives.prepare_reducer)
 def _prepare_reducer(ctx: Context, reducer: Any, outputs: Any, /) -> None:
-    """It looks at the tape, so it waits until the graph has put its results there."""
-    found = [ctx.resolve(output) for output in members(ctx, outputs) or ()]
-    if not all(type(output) is SymbolicTensor for output in found):
+    """Defers the reducer's setup, which reads the tape, until the graph has run."""
+    resolved = [ctx.resolve(output) for output in members(ctx, outputs) or ()]
+    if not all(type(output) is SymbolicTensor for output in resolved):
         raise will_raise("`DataParallel` is given a result that is not dense")
     if ctx.heap.is_forked:
         raise Unsupported("outside-state", "`DataParallel` is called on some paths only")
     if not ctx.request.sizes_are_free:
         frame = ctx.frames[-1]
         caller = caller_at(frame.routine, frame.scope, frame.pc)
-        ctx.events.append((caller, collectives.prepare_reducer, (reducer, found), {}))
+        ctx.events.append((caller, collectives.prepare_reducer, (reducer, resolved), {}))

@@ -125,7 +125,7 @@ def run_method(
 
 
 _NOT_YET = object()
-"""For an argument that the method cannot be given as it is."""
+"""The marker for an argument that has to be converted before the method takes it."""
 
 
 def _real_argument(ctx: Context, role: Role, argument: Any) -> Any:

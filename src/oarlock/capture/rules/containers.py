@@ -45,10 +45,10 @@ def stored(ctx: Context, container: Any, may_grow: bool = False) -> list[Any]:
 
 
 def readable_set(ctx: Context, items: Any) -> Any:
-    """The set itself where that will do, since a copy may have its items in another order."""
+    """The set to read: itself if possible, since a copy may have its items in another order."""
     expect(set, items)
-    own = lists.contents(ctx, items)
-    return items if own is items or set.__eq__(own, items) else own
+    present = lists.contents(ctx, items)
+    return items if present is items or set.__eq__(present, items) else present
 
 
 def drained(function: Any, position: int, args: tuple[Any, ...], **kwargs: Any) -> Tail:

@@ -83,7 +83,7 @@ def item(ctx: Context, tensor: Any, /, *index: Any) -> Any:
 
 @rule(host.Tensor.__bool__, host.Tensor.__nonzero__)
 def _truth(ctx: Context, tensor: Any) -> Any:
-    """In Paddle a number is true only above zero."""
+    """The truth of a tensor. In Paddle a number is true only above zero."""
     key = type(tensor) is SymbolicTensor and ("truth", tensors.operand_of(tensor).value)
     if (known := ctx.facts.get(key)) is None:
         value = _only_element(ctx, tensor)
@@ -93,7 +93,7 @@ def _truth(ctx: Context, tensor: Any) -> Any:
 
 
 def _refuse_axes(tensor: Any) -> None:
-    """Paddle converts through NumPy, which from version 2.4 takes only an array without axes."""
+    """Refuses a tensor with axes as a number, as NumPy 2.4 does, which Paddle converts by."""
     is_strict = np.lib.NumpyVersion(np.__version__) >= "2.4.0"
     if is_strict and type(tensor) is SymbolicTensor and tensor.operand.value.rank:
         raise will_raise("a tensor with axes is converted to a number")
@@ -123,7 +123,7 @@ def to_list(ctx: Context, x: Any) -> Any:
     if len(shape) != value.rank or math.prod(shape) > _LONGEST_LIST:
         raise Unsupported("tensor-to-python", "`tolist` reads many elements, or an unknown number")
     flat = p.reshape(value, [math.prod(shape)])
-    found = np.empty(math.prod(shape), object)
-    for i in range(len(found)):
-        found[i] = _number(ctx, p.reshape(p.strided_slice(flat, [i], [1], [1]), ()))
-    return found.reshape(shape).tolist()
+    elements = np.empty(math.prod(shape), object)
+    for i in range(len(elements)):
+        elements[i] = _number(ctx, p.reshape(p.strided_slice(flat, [i], [1], [1]), ()))
+    return elements.reshape(shape).tolist()

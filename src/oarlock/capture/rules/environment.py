@@ -34,7 +34,7 @@ def _spread_call(ctx: Context, function: Any, args: Any, kwargs: Any = ABSENT) -
 
 @rule(python.__build_class__)
 def _build_class(ctx: Context, body: Any, name: Any, /, *bases: Any, **options: Any) -> Any:
-    """A library's plain local class is the same every time, so one serves all calls."""
+    """Builds a library's plain local class once, since it is the same in every call."""
     is_plain = not (bases or options or body.__closure__ or body.__code__.co_cellvars)
     if not (is_plain and ctx.frames[-1].routine.is_library):
         raise Unsupported("unknown-function", f"the class `{name}` is defined")
@@ -76,8 +76,8 @@ def _dereference(ctx: Context, reference: Any, /) -> Any:
     if referent is not None and any(_may_let_go(x, referent) for x in ctx.heap.journalled.values()):
         raise Unsupported("outside-state", "a weak reference is read after its object is dropped")
     origin = ctx.heap.outside[id(reference)].origin
-    found = ctx.guards.read(forms.Call(origin.code), f"{origin.path}()")
-    return lift(ctx, found, referent)
+    referent_origin = ctx.guards.read(forms.Call(origin.code), f"{origin.path}()")
+    return lift(ctx, referent_origin, referent)
 
 
 def _may_let_go(entry: Outside, value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Calls of pure functions on plain data.
+"""Constant folding: calls of pure functions on plain data.
 
 On constants the call is made once, now. On what varies it is made again by every call, among the
 guards, and its result is one more value from outside.
@@ -128,7 +128,7 @@ def _is_plain_result(value: Any) -> bool:
 def fold(
     ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], query: bool = False
 ) -> Any:
-    """A `query` reads state of its own, so every call has to ask again."""
+    """Folds a pure call. A `query` reads state of its own, so every call has to ask again."""
     if (late := late_call(ctx, function, args, kwargs)) is not None:
         return late
     reader = Reader(ctx, function)

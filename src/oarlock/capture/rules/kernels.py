@@ -36,7 +36,7 @@ def call(ctx: Context, kernel: Kernel, function: Any, args: Any, kwargs: dict[st
 
 
 def _is_in_try(frame: Frame) -> bool:
-    """Of the user's. The handler of a `with` starts by calling `__exit__`."""
+    """Whether the frame is in a user's `try`. The handler of a `with` starts with `__exit__`."""
     instructions = frame.routine.instructions
     handler = None if frame.routine.is_library else frame.handler
     while handler is not None:

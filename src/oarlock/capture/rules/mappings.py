@@ -151,7 +151,7 @@ def _make_proxy(ctx: Context, mapping: Any) -> Any:
 
 
 def _on_proxy(ctx: Context, name: str, proxy: Any, /, *args: Any) -> Any:
-    """A `mappingproxy` stands for the dict behind it."""
+    """Calls a method of a `mappingproxy` on the dict behind it."""
     entry, table = ctx.heap.outside.get(id(proxy)), kinds.behind(proxy)
     has_new_classes = any(is_a(other.value, type) for other in ctx.heap.journalled.values())
     if entry is None or has_new_classes or type(table) not in (dict, OrderedDict):

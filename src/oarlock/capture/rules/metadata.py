@@ -46,7 +46,7 @@ def _taped_if(tensor: SymbolicTensor) -> Value | None:
 
 
 def _is_known_by_name(ctx: Context, tensor: SymbolicTensor) -> bool:
-    """The names of other tensors differ from call to call, and are better left unguarded."""
+    """Whether a tensor's name is guarded. That of most tensors differs from call to call."""
     if not tensor.origin:
         return False
     module = str(ctx.frames[-1].scope.globals.get("__name__"))
@@ -73,7 +73,7 @@ def _stride(ctx: Context, tensor: Any, /, dim: Any = None) -> Any:
 
 @rule(method(host.Tensor, "data_ptr"))
 def _address(ctx: Context, tensor: Any, /) -> Any:
-    """An input has its memory before the graph runs, and keeps it."""
+    """`data_ptr` of an input, which has its memory before the graph runs, and keeps it."""
     if type(tensor) is not SymbolicTensor or tensor.origin is None:
         return FOLLOW
     origin = ctx.guards.method_result(tensor.origin, "data_ptr")
@@ -122,9 +122,9 @@ def read(ctx: Context, tensor: SymbolicTensor, name: str) -> Any:
     if name == "data":
         return tensors.call_kernel(ctx, "Tensor.detach", tensor)
     if name == "is_leaf":
-        if (found := stops_gradient(ctx, tensor) or taping.is_leaf(tensor)) is None:
+        if (is_leaf := stops_gradient(ctx, tensor) or taping.is_leaf(tensor)) is None:
             raise Unsupported("autograd-state", "whether a tensor is a leaf depends on the path")
-        return found
+        return is_leaf
     kind = "autograd-state" if "grad" in name else "unsupported-op"
     raise Unsupported(kind, f"`{name}` of a tensor is read")
 

@@ -32,7 +32,7 @@ def _subscript_itself(ctx: Context, maker: Any, item: Any) -> Any:
 
 
 def _write_unchecked(ctx: Context, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """For the writers that a read-only array does not stop."""
+    """Refuses the writes that a read-only array does not stop."""
     raise refuse_write(ctx, name)
 
 

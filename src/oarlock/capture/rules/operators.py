@@ -61,23 +61,23 @@ def _declines(slot: Any, receiver: Any, other: Any) -> bool:
 class _Attempt(NamedTuple):
     """A special method that an operator may call."""
 
-    found: Any
+    slot: Any
     name: str
     is_reflected: bool
 
 
 def _attempts(ctx: Context, name: str, in_place: bool, a: Any, b: Any) -> list[_Attempt]:
-    """In CPython's order."""
+    """The special methods that a binary operator tries, in CPython's order."""
     left, right = type_of(a), type_of(b)
     names = [f"__i{name}__", f"__{name}__"] if in_place else [f"__{name}__"]
-    attempts = [_Attempt(lookup(ctx, left, own), own, False) for own in names]
+    attempts = [_Attempt(lookup(ctx, left, dunder), dunder, False) for dunder in names]
     is_comparison = name in _MIRRORED
     if not _is_tensor_op(a, b) and (is_comparison or left is not right):
         reflected_name = f"__{_MIRRORED[name]}__" if is_comparison else f"__r{name}__"
         reflected = _Attempt(lookup(ctx, right, reflected_name), reflected_name, True)
         is_first = left is not right and left in kinds.mro(right)
         if is_first and not is_comparison:
-            is_first = reflected.found is not lookup(ctx, left, reflected_name)
+            is_first = reflected.slot is not lookup(ctx, left, reflected_name)
         attempts.insert(int(in_place) if is_first else len(attempts), reflected)
     # The `__rmul__` of a tensor or a NumPy scalar leaves a sequence to repeat itself.
     if name == "add" or (name == "mul" and not issubclass(right, np.generic | Tensor)):
@@ -86,8 +86,8 @@ def _attempts(ctx: Context, name: str, in_place: bool, a: Any, b: Any) -> list[_
 
 
 def _is_last_resort(attempt: _Attempt, left: type) -> bool:
-    """Joining and repeating come after all arithmetic: `items += array` adds the elements."""
-    slot = attempt.found
+    """Whether it joins or repeats, which comes after arithmetic: `items += array` adds elements."""
+    slot = attempt.slot
     if type(slot) is not types.WrapperDescriptorType or slot.__objclass__ not in _SEQUENCES:
         return False
     # A subclass that is written in Python inherits `+=` as arithmetic.
@@ -104,9 +104,9 @@ def _binary(ctx: Context, function: Any, name: str, in_place: bool, a: Any, b: A
             b = fixed_array(ctx, b)
         return _on_data(ctx, function, name, a, b)
     calls = [
-        (_unbound(found, own), is_reflected)
-        for found, own, is_reflected in _attempts(ctx, name, in_place, a, b)
-        if found is not ABSENT and not _declines(found, *((b, a) if is_reflected else (a, b)))
+        (_unbound(slot, dunder), is_reflected)
+        for slot, dunder, is_reflected in _attempts(ctx, name, in_place, a, b)
+        if slot is not ABSENT and not _declines(slot, *((b, a) if is_reflected else (a, b)))
     ]
     if calls and type(a) is SymbolicTensor and (type(b) is SymbolicTensor or numbers.kind_of(b)):
         return tail(calls[0][0], a, b)
@@ -115,9 +115,9 @@ def _binary(ctx: Context, function: Any, name: str, in_place: bool, a: Any, b: A
     return tail(protocols.try_in_turn, tuple(calls), otherwise or refusal, a, b)
 
 
-def _unbound(found: Any, name: str) -> Any:
-    if type(found) in (types.FunctionType, types.WrapperDescriptorType, types.MethodDescriptorType):
-        return found
+def _unbound(slot: Any, name: str) -> Any:
+    if type(slot) in (types.FunctionType, types.WrapperDescriptorType, types.MethodDescriptorType):
+        return slot
     return types.MethodType(protocols.call_named, name)
 
 
@@ -188,7 +188,7 @@ def _divmod(ctx: Context, a: Any, b: Any, /) -> Any:
 
 @rule(bool)
 def _bool(ctx: Context, value: Any = False, /) -> Any:
-    """Gives a flag that may vary. Only a jump needs it settled."""
+    """`bool`, as a flag that may be symbolic. Only a jump needs it decided."""
     if numbers.kind_of(value) in numbers.BUILTIN_KINDS:
         value = numbers.item_of(ctx, value)
     cls = type_of(value)
@@ -239,7 +239,7 @@ def _not(ctx: Context, value: Any, /) -> Any:
 
 @rule(iterators.prefer_branch)
 def _prefer_branch(ctx: Context, flag: Any) -> Any:
-    """Only for the sizes of tensors: an int from outside is better served by unrolling."""
+    """Prefers a branch to a guard for tensor sizes only. An int from outside is better unrolled."""
     if type(flag) is Varying and any(symbol.low > 0 for symbol in numbers.symbols_of(flag)):
         return dataclasses.replace(flag, prefers_branch=True)
     return flag
@@ -332,9 +332,9 @@ def _contains(ctx: Context, container: Any, wanted: Any, /) -> Any:
         container = ctx.heap.own(builtins.Range(container.start, container.stop, container.step))
     elif is_data(container):
         return fold(ctx, operator.contains, (container, wanted), {})
-    found = lookup(ctx, type_of(container), "__contains__")
-    if found is ABSENT:
+    slot = lookup(ctx, type_of(container), "__contains__")
+    if slot is ABSENT:
         return tail(protocols.contains_by_search, container, wanted)
     call = special(ctx, container, "__contains__", wanted)
-    is_builtin = type(found) in (types.WrapperDescriptorType, types.MethodDescriptorType)
+    is_builtin = type(slot) in (types.WrapperDescriptorType, types.MethodDescriptorType)
     return call if is_builtin else tail(protocols.then, bool, call.function, *call.args)

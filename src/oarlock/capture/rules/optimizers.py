@@ -19,16 +19,16 @@ add_rule(host.end_warm_up, lambda ctx, flag: None)  # `make_state` has done it, 
 
 @rule(host.optimization_pass)
 def _make_state(ctx: Context, optimizer: Any, pairs: Any, /, *_: Any, **__: Any) -> Any:
-    """Missing accumulators are made now and for real, so that the first step is like any other."""
+    """Makes missing accumulators now and for real, so that the first step is like any other."""
     refuse_if_left_to_paddle(ctx)
     group = dicts.entries_of(ctx, pairs) if kinds.is_a(pairs, dict) else None
-    own = [pair[0] for pair in members(ctx, group["params"] if group else pairs) or ()]
-    are_inputs = all(type(x) is SymbolicTensor and x.origin for x in own)
+    params = [pair[0] for pair in members(ctx, group["params"] if group else pairs) or ()]
+    are_inputs = all(type(x) is SymbolicTensor and x.origin for x in params)
     if id(optimizer) not in ctx.heap.outside or not are_inputs:
         raise Unsupported("outside-state", "an optimizer or its parameters are made in this call")
-    if any(x.storage in ctx.written_inputs and x.operand.value.dtype not in FLOATS for x in own):
+    if any(x.storage in ctx.written_inputs and x.operand.value.dtype not in FLOATS for x in params):
         raise Unsupported("autograd-state", "a master weight may be due after a write")
-    real = [tensors.real_tensor(ctx, x) for x in own if not x.operand.stop_gradient]
+    real = [tensors.real_tensor(ctx, x) for x in params if not x.operand.stop_gradient]
     options = {key: x for key, x in (group or {}).items() if kinds.is_constant(x)}
     if host.make_state(optimizer, options | {"params": real} if group else real):
         ctx.is_outdated |= any(id(x) in ctx.heap.outside for x in host.state_tables(optimizer))
@@ -37,7 +37,7 @@ def _make_state(ctx: Context, optimizer: Any, pairs: Any, /, *_: Any, **__: Any)
 
 @rule(*host.SCHEDULER_STEPS)
 def _step_scheduler(ctx: Context, scheduler: Any, epoch: Any = None) -> Any:
-    """The guards step a copy, since each branch of a schedule would otherwise be a graph."""
+    """Steps a copy among the guards, since each branch of a schedule would otherwise be a graph."""
     entry = ctx.heap.outside.get(id(scheduler))
     if entry is None or not host.is_pure(scheduler):
         return FOLLOW
@@ -52,15 +52,15 @@ def _step_scheduler(ctx: Context, scheduler: Any, epoch: Any = None) -> Any:
     except Exception:
         return FOLLOW
     stepped = f"{guards.constant(host.after_step)}({code}, {reader.code(epoch)})"
-    found = guards.read(stepped, f"{path} after a step")
+    next_states = guards.read(stepped, f"{path} after a step")
     listed = guards.read(f"{guards.constant(host.schedulers_within)}({code})", path)
     test = f"len({listed.code}) == {len(within)} and {guards.constant(host.is_pure)}({code})"
     guards.require(test, f"{path} is made of the same schedulers")
-    for index, (own, state) in enumerate(zip(within, states, strict=True)):
+    for index, (member, state) in enumerate(zip(within, states, strict=True)):
         origin = guards.read(guards.item(listed.code, index), f"scheduler {index} of {path}")
-        table = objects.instance_dict(ctx, lift(ctx, origin, own))
+        table = objects.instance_dict(ctx, lift(ctx, origin, member))
         for name, value in state.items():
-            place = guards.item(guards.item(found.code, index), name)
+            place = guards.item(guards.item(next_states.code, index), name)
             number = guards.read(place, f"the next {name} of {path}")
             dicts.set_item(ctx, table, name, lift(ctx, number, value, varies=True))
     return None

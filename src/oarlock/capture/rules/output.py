@@ -1,4 +1,4 @@
-"""`print`, warnings and logs. They are put off until the graph has run, then happen in order."""
+"""`print`, warnings and logs. They are deferred until the graph has run, then happen in order."""
 
 import logging
 import sys
@@ -30,7 +30,7 @@ def take_log() -> list[Any]:
     return vars(_log).pop("events", [])
 
 
-def _frozen(ctx: Context, value: Any, depth: int = 0) -> Any:
+def _copied(ctx: Context, value: Any, depth: int = 0) -> Any:
     """A copy that later writes do not reach."""
     value = ctx.resolve(value)
     cls = type(value)
@@ -39,11 +39,11 @@ def _frozen(ctx: Context, value: Any, depth: int = 0) -> Any:
     if cls is Varying:
         return value
     if depth < _DEEPEST and cls in (list, tuple, host.Size):
-        items = [_frozen(ctx, item, depth + 1) for item in lists.contents(ctx, value)]
+        items = [_copied(ctx, item, depth + 1) for item in lists.contents(ctx, value)]
         return as_shape(items) if cls is host.Size else cls(items)
     if depth < _DEEPEST and cls is dict and all(map(kinds.is_constant, dicts.keys_of(ctx, value))):
         return {
-            key: _frozen(ctx, item, depth + 1) for key, item in dicts.entries_of(ctx, value).items()
+            key: _copied(ctx, item, depth + 1) for key, item in dicts.entries_of(ctx, value).items()
         }
     reader = Reader(ctx, print)
     real = reader.real(value)
@@ -67,7 +67,7 @@ def _defer(ctx: Context, level: int, function: Any, args: Any, kwargs: dict[str,
 def _log_in_graph(
     ctx: Context, caller: Caller, function: Any, args: Any, kwargs: dict[str, Any]
 ) -> None:
-    """Only the graph knows whether this line is reached, so a node of it notes the call."""
+    """Adds a node that logs the call, since only the graph knows whether this line is reached."""
     inputs: list[Any] = []
     stops: list[bool] = []
 
@@ -124,7 +124,7 @@ def _print(ctx: Context, /, *args: Any, **kwargs: Any) -> None:
     stream = kwargs.pop("file", None)
     if (entry := ctx.heap.outside.get(id(vars(sys)))) and entry.written:
         raise Unsupported("outside-state", "`print` follows a change of `sys.stdout`")
-    options = {name: numbers.specialize(ctx, _frozen(ctx, value)) for name, value in kwargs.items()}
+    options = {name: numbers.specialize(ctx, _copied(ctx, value)) for name, value in kwargs.items()}
     if stream is not None:
         if (
             ctx.heap.is_forked
@@ -133,7 +133,7 @@ def _print(ctx: Context, /, *args: Any, **kwargs: Any) -> None:
         ):
             raise Unsupported("unknown-function", "`print` writes to a file")
         options["file"] = stream
-    _defer(ctx, 1, print, _frozen(ctx, args), options)
+    _defer(ctx, 1, print, _copied(ctx, args), options)
 
 
 def _may_be_error(category: Any) -> bool:
@@ -149,7 +149,7 @@ def _warn(
     if others or numbers.specialize(ctx, is_error):
         raise will_raise("a filter may turn this warning into an error")
     level = numbers.specialize(ctx, stacklevel)
-    _defer(ctx, level, warnings.warn, _frozen(ctx, (message, category)), {})
+    _defer(ctx, level, warnings.warn, _copied(ctx, (message, category)), {})
 
 
 def _log_record(ctx: Context, name: str, logger: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -162,7 +162,7 @@ def _log_record(ctx: Context, name: str, logger: Any, /, *args: Any, **kwargs: A
         if not lift(ctx, origin, logger.isEnabledFor(logging.DEBUG)):
             return None
     emit = types.MethodType(getattr(logging.Logger, name), pin(ctx, entry.origin, logger))
-    _defer(ctx, numbers.specialize(ctx, depth), emit, _frozen(ctx, args), {})
+    _defer(ctx, numbers.specialize(ctx, depth), emit, _copied(ctx, args), {})
     return None
 
 

@@ -50,20 +50,20 @@ def _append(ctx: Context, items: Any, value: Any, /) -> None:
 @rule(method(list, "__init__"))
 def _start(ctx: Context, items: Any, source: Any = (), /) -> Any:
     expect(list, items)
-    if (found := members(ctx, source, may_grow=True)) is None:
+    if (initial := members(ctx, source, may_grow=True)) is None:
         return drained(list.__init__, 1, (items, source))
     list.clear(lists.contents(ctx, items, changing=True))
-    list.extend(lists.appendable(ctx, items), found)
+    list.extend(lists.appendable(ctx, items), initial)
     return None
 
 
 def _extend(ctx: Context, function: Any, items: Any, more: Any, /) -> Any:
     expect(list, items)
-    if (found := members(ctx, more, may_grow=True)) is None:
+    if (added := members(ctx, more, may_grow=True)) is None:
         return tail(sequences.one_by_one, function, items, more)
-    if lists.is_growing(ctx, found) and _has_items(ctx, items):
-        return tail(sequences.one_by_one, function, items, found)
-    list.extend(lists.appendable(ctx, items), found)
+    if lists.is_growing(ctx, added) and _has_items(ctx, items):
+        return tail(sequences.one_by_one, function, items, added)
+    list.extend(lists.appendable(ctx, items), added)
     return items if function is list.__iadd__ else None
 
 
@@ -116,8 +116,8 @@ def item(ctx: Context, function: Any, items: Any, index: Any, /) -> Any:
             return stored(ctx, items, may_grow=True)
         return tail(sequences.part_of, items, index)
     entry = lists.unread_part(ctx, items) if is_int else None
-    if entry and (found := _unread_item(ctx, entry, index)) is not ABSENT:
-        return found
+    if entry and (value := _unread_item(ctx, entry, index)) is not ABSENT:
+        return value
     if type(index) is Varying and type(items) is tuple and all(map(kinds.is_scalar, items)):
         return fold(ctx, operator.getitem, (items, index), {})
     return run_method(ctx, function, reading(INDEX), items, index)

@@ -23,8 +23,8 @@ from oarlock.host import tensors
 def _join(ctx: Context, name: str, shape: Any, other: Any, /) -> Any:
     if not issubclass(type(other), list | tuple):
         return NotImplemented
-    own, others = stored(ctx, shape), stored(ctx, other)
-    joined = own + others if name == "__add__" else others + own
+    dims, others = stored(ctx, shape), stored(ctx, other)
+    joined = dims + others if name == "__add__" else others + dims
     if all(kinds.type_of(size) is int for size in joined):
         return as_shape(joined)
     # Shapes are often joined with tensors or None. An example shows what Paddle makes of that.
@@ -60,7 +60,7 @@ replace(method(tensors.Size, "numel"), builtins.prod)
 
 @rule(tensors.Size)
 def _make_shape(ctx: Context, sizes: Any = (), /) -> Any:
-    found = members(ctx, sizes)
-    if found is None or any(kinds.type_of(size) is not int for size in found):
+    dims = members(ctx, sizes)
+    if dims is None or any(kinds.type_of(size) is not int for size in dims):
         return fold(ctx, tensors.Size, (sizes,), {})
-    return as_shape(found)
+    return as_shape(dims)

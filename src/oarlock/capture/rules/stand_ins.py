@@ -9,7 +9,7 @@ import numpy as np
 
 from oarlock.capture.interpreter.eager import LiveGenerator
 from oarlock.capture.polyfills import iterators, protocols
-from oarlock.capture.polyfills import itertools as own_itertools
+from oarlock.capture.polyfills import itertools as itertools_polyfills
 from oarlock.capture.polyfills.builtins import Range
 from oarlock.capture.polyfills.generators import Generator
 from oarlock.capture.polyfills.views import TableProxy, TableView, real_view
@@ -27,8 +27,8 @@ STOOD_FOR: dict[type, type] = {
     iterators.Enumerate: enumerate,
     iterators.Filter: filter,
     iterators.Reversed: reversed,
-    own_itertools.Count: itertools.count,
-    own_itertools.Repeat: itertools.repeat,
+    itertools_polyfills.Count: itertools.count,
+    itertools_polyfills.Repeat: itertools.repeat,
 }
 ITERTOOLS: dict[str, type] = {
     **{name: cls for name, cls in vars(itertools).items() if isinstance(cls, type)},
@@ -36,7 +36,7 @@ ITERTOOLS: dict[str, type] = {
     "_sliced": itertools.islice,
     "tee": type(itertools.tee(())[0]),
 }
-"""By the function of the polyfills that has the code of a generator."""
+"""The `itertools` classes, by the name of the polyfill that has the generator's code."""
 
 
 def _container_iterator(value: Any) -> Any:
@@ -71,6 +71,6 @@ def public_type(value: Any) -> type:
         return type(real_view(layout.container_base(type(value.table))(), value.kind))
     if issubclass(cls, iterators.Iterator) and (example := _container_iterator(value)) is not None:
         return type(example)
-    if issubclass(cls, Generator) and value.gi_code.co_filename == own_itertools.__file__:
+    if issubclass(cls, Generator) and value.gi_code.co_filename == itertools_polyfills.__file__:
         return ITERTOOLS.get(value.gi_code.co_qualname.partition(".")[0], types.GeneratorType)
     return STOOD_FOR.get(cls, cls)

@@ -66,7 +66,7 @@ def rule_within(callers: Collection[str], *functions: Any) -> Callable[[_R], _R]
 
 
 def _caller(ctx: Context) -> str | None:
-    frame = next((own for own in reversed(ctx.frames) if not own.routine.is_polyfill), None)
+    frame = next((f for f in reversed(ctx.frames) if not f.routine.is_polyfill), None)
     if frame is None or not frame.routine.is_library:
         return None
     return f"{frame.scope.globals.get('__name__')}.{frame.routine.code.co_qualname}"

@@ -39,8 +39,8 @@ def _load_global(ctx: Context, namespace: Any, builtins: Any, name: str) -> Any:
         return trust(ctx, opcodes.load_global(namespace, builtins, name))
     for table in (namespace, builtins):
         ctx.heap.adopt(table, path=GLOBALS)
-        if (found := dicts.get_item(ctx, table, name)) is not ABSENT:
-            return found
+        if (value := dicts.get_item(ctx, table, name)) is not ABSENT:
+            return value
     raise Raised(NameError(f"name {name!r} is not defined", name=name))
 
 
@@ -66,11 +66,11 @@ def _dir(ctx: Context, /, *owner: Any) -> Any:
 
 
 def _evaluate(ctx: Context, function: Any, source: Any, /, *namespaces: Any, **options: Any) -> Any:
-    """The real call cannot see the frame, so it is given the frame's namespaces."""
+    """`eval` or `exec`, given the frame's namespaces, since the real call cannot see the frame."""
     if options or any(namespace is not None for namespace in namespaces[:1]):
         return FOLLOW
-    own = namespaces[1] if namespaces[1:] and namespaces[1] is not None else _locals(ctx)
-    return tail(function, source, _globals(ctx), own)
+    local_names = namespaces[1] if namespaces[1:] and namespaces[1] is not None else _locals(ctx)
+    return tail(function, source, _globals(ctx), local_names)
 
 
 add_rule_with(eval, _evaluate, eval)

@@ -21,18 +21,18 @@ def as_a_whole(ctx: Context, polyfill: Any, /, *args: Any, **kwargs: Any) -> Tai
 
 
 def _is_all_or_nothing(frame: Frame) -> bool:
-    """There is no going on in these polyfills, and an optimizer would break at each parameter."""
+    """Whether a frame is one of those polyfills, or a step that would break at each parameter."""
     module, routine = str(frame.scope.globals.get("__name__")), frame.routine
     return routine in _ALL_OR_NOTHING or optimizers.is_step(module, routine.code.co_name)
 
 
 def whole_calls(ctx: Context) -> list[Any]:
-    """Those that the trace is within, outermost first, as keys of `Lessons.real_calls`."""
+    """The whole calls in progress, outermost first, as keys of `Lessons.real_calls`."""
     return [(f.routine, f.entry[0]) for f in ctx.frames if f.entry and _is_all_or_nothing(f)]
 
 
 def leave_whole_call(ctx: Context, cause: Break) -> None:
-    """The trace starts again, to make the call that the break lies in as a whole."""
+    """Restarts, to run eagerly the whole call that the break lies in."""
     if not (calls := whole_calls(ctx)):
         return
     case = ctx.partial_backward
@@ -41,7 +41,7 @@ def leave_whole_call(ctx: Context, cause: Break) -> None:
 
 
 def run_callers_eagerly(ctx: Context, cause: Break) -> None:
-    """The trace starts again, to make the outermost call that began in this segment for real."""
+    """Restarts, to run eagerly the outermost call that began in this segment."""
     for frame in ctx.frames:
         if frame.entry and not frame.routine.is_polyfill:
             ctx.lessons.real_calls[frame.routine, frame.entry[0]] = cause

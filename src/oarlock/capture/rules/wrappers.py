@@ -40,9 +40,9 @@ def _accuracy(
 
 @rule(paddle._C_ops.assign_value_, kernel_named("assign_value_").function)
 def _assign_value(ctx: Context, tensor: Any, shape: Any, dtype: Any, _: Any, place: Any) -> Any:
-    """An empty tensor takes the shape of what is assigned to it."""
-    is_own = type(tensor) is SymbolicTensor and not (tensor.storage.origin or ctx.heap.is_forked)
-    if is_own and tensor.operand.value.shape == (0,) and tensor.operand.stop_gradient:
+    """`assign_value_`, by which an empty tensor takes the shape of what is assigned to it."""
+    is_new = type(tensor) is SymbolicTensor and not (tensor.storage.origin or ctx.heap.is_forked)
+    if is_new and tensor.operand.value.shape == (0,) and tensor.operand.stop_gradient:
         tensor.become(tensors.call_kernel(ctx, "empty", shape, dtype, place))
     return FOLLOW
 
@@ -73,7 +73,7 @@ def _set_value(ctx: Context, tensor: Any, value: Any) -> Any:
 
 @rule(paddle.nn.LayerList.__getitem__, paddle.nn.Sequential.__getitem__)
 def _layer_at(ctx: Context, layers: Any, index: Any) -> Any:
-    """They make a key of the index, which an int from a tensor cannot be."""
+    """Indexes layers as a list. Paddle makes a key of the index, which a graph's int cannot be."""
     is_late = type(index) is Varying and not numbers.is_early(ctx, index)
     return tail(polyfills.item_of_listed, layers, index) if is_late else FOLLOW
 

@@ -1,4 +1,4 @@
-"""Keeps a trace from changing one of two things that it takes for two, and that may be one.
+"""Alias checks: a trace must not change one of two objects that may be the same.
 
 A tensor that leaves a branch or a loop is a new one, *linked* to those that it may be. Objects
 from outside are two in this call, and guards see to it that they are in later ones.
@@ -30,23 +30,23 @@ def identities(ctx: Context, tensor: SymbolicTensor) -> frozenset[SymbolicTensor
 
 
 def refuse_shared_memory(ctx: Context, storage: Storage) -> None:
-    """Before a write, which would not reach a linked tensor that someone can still see."""
+    """Refuses a write that would not reach a linked tensor which is still visible."""
     if not storage.links and storage not in ctx.linked:
         return
-    own = storage.aliases
-    for other in _visible(ctx, own):
-        if other is not storage and not own.isdisjoint(theirs := _storages(other)):
-            _refuse(ctx, own | theirs, "a tensor is written")
+    aliases = storage.aliases
+    for other in _visible(ctx, aliases):
+        if other is not storage and not aliases.isdisjoint(others := _storages(other)):
+            _refuse(ctx, aliases | others, "a tensor is written")
 
 
 def refuse_shared_object(ctx: Context, tensor: SymbolicTensor) -> None:
-    """Before a change to the shape or the flags of a tensor, which its views do not share."""
+    """Refuses a change to a tensor's shape or flags if another may be the same object."""
     if tensor not in ctx.merged_from and tensor.storage not in ctx.linked:
         return
-    own = identities(ctx, tensor)
-    for other in _visible(ctx, own):
+    candidates = identities(ctx, tensor)
+    for other in _visible(ctx, candidates):
         is_other = type(other) is SymbolicTensor and other is not tensor
-        if is_other and not own.isdisjoint(identities(ctx, other)):
+        if is_other and not candidates.isdisjoint(identities(ctx, other)):
             _refuse(ctx, tensor.storage.aliases | other.storage.aliases, "a tensor is changed")
         is_listed = type(other) is Spread and not other.links.isdisjoint(tensor.storage.aliases)
         if is_listed and not tensor.views:
@@ -62,7 +62,7 @@ def memory_owner(array: Any) -> Any:
 
 
 def refuse_copied_arrays(ctx: Context, reached: list[Any]) -> None:
-    """A view that varies is one of a copy, so no other holder of that memory may outlive it."""
+    """Restarts if a per-call view, which is of a copy, outlives the call beside its base."""
     holders = collections.Counter(id(memory_owner(x)) for x in reached if type(x) is np.ndarray)
     if any(holders[id(owner)] > 1 for owner in ctx.varying_views):
         ctx.lessons.writes_arrays = True
@@ -88,7 +88,7 @@ def _refuse(ctx: Context, storages: frozenset[Storage], deed: str) -> NoReturn:
 
 
 def _keep_apart(ctx: Context, storages: frozenset[Storage], cause: Break) -> None:
-    """Past a break, copies would be written. So the forks that led to them become the breaks."""
+    """Restarts with breaks at the forks that made these copies, which eager code would write."""
     lessons = ctx.lessons
     sites = {ctx.link_sites[storage] for storage in storages if storage in ctx.link_sites}
     sites -= lessons.unforked.keys() | lessons.loop_failures.keys()
@@ -99,7 +99,7 @@ def _keep_apart(ctx: Context, storages: frozenset[Storage], cause: Break) -> Non
 
 
 def guard_written_inputs(ctx: Context) -> None:
-    """A write to an input would not reach another input, or an array, that shares its memory."""
+    """Guards that no written input overlaps an input or an array, which would miss the write."""
     if not ctx.written_inputs:
         return
     inputs = [x for _, x in ctx.input_tensors.values()]
@@ -116,7 +116,7 @@ def guard_written_inputs(ctx: Context) -> None:
 
 
 def guard_identities(ctx: Context) -> None:
-    """Objects that were written, or told apart, must not turn out to be one in a later call."""
+    """Guards that objects which were written, or told apart, stay distinct in later calls."""
     groups: dict[type, list[Origin]] = collections.defaultdict(list)
     identified = set()
     inputs = [(tensor, tensor.origin) for _, tensor in ctx.input_tensors.values()]
@@ -132,7 +132,7 @@ def guard_identities(ctx: Context) -> None:
 
 
 def _fixed_bytes(tensor: SymbolicTensor) -> int | None:
-    """Those of a contiguous input, where the graph accepts no other number."""
+    """The byte count of a contiguous input, if the graph accepts no other."""
     value = tensor.first_value
     count = sizes.product(value.shape)
     if tensor.operand.strides is None and isinstance(count, int):

@@ -1,4 +1,4 @@
-"""Python's operations on numbers that vary, as sizes, as conditions or in the graph."""
+"""Python's operations on symbolic scalars, as sizes, as conditions or in the graph."""
 
 import dataclasses
 import math
@@ -110,7 +110,7 @@ def compute(ctx: Context, name: str, *operands: Any) -> Any:
 
 
 def _check_exact(ctx: Context, whole: Any, real: Any) -> None:
-    """Python compares an int with a float exactly, where the graph rounds the int."""
+    """Checks a comparison of an int with a float. Python's is exact; the graph rounds the int."""
     is_small = type(real) is float and not 2**53 <= abs(real) < math.inf
     if not is_small and overflow.magnitude(ctx, size_of(ctx, whole)) > 2**53:
         rounded = as_value(ctx, whole, float)
@@ -210,7 +210,7 @@ def _in_python(ctx: Context, number: Varying) -> Any:
 
 
 def _compare(ctx: Context, name: str, a: Size, b: Size) -> Any:
-    """A condition is a test of the difference, which may wrap though both sides fit."""
+    """Compares two ints. A condition tests the difference, which may wrap though both sides fit."""
     test = flag(_COMPARISONS[name](a, b))
     if type(test) is not Varying:
         return test

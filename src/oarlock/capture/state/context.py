@@ -1,4 +1,4 @@
-"""Everything that one attempt at tracing a segment knows."""
+"""The context: all the state of one attempt at tracing a segment."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ Site = tuple[tuple[Routine, int], ...]
 
 @dataclass
 class Lessons:
-    """What earlier attempts found out. Tracing has no effects, so it can simply start again."""
+    """What earlier attempts learned. Tracing has no effects, so it can simply restart."""
 
     unforked: dict[Site, Break] = field(default_factory=dict)  # Tests that must not fork.
     loops: dict[Site, int | None] = field(default_factory=dict)  # Trips to peel; None unrolls.
@@ -43,7 +43,7 @@ class Lessons:
     enables_gradients: bool = False  # The code turns on the grad mode that its caller had off.
 
     def avoid(self, site: Site, cause: Break) -> None:
-        """Next time the test at this site does not fork, and the loop there is unrolled."""
+        """Logs that the test at this site must not fork, or that its loop is to be unrolled."""
         if site in self.loops:
             self.loops[site], self.loop_failures[site] = None, cause
         else:
@@ -52,7 +52,7 @@ class Lessons:
 
 @dataclass(frozen=True)
 class Request:
-    """What the caller of the tracer brings besides the frames."""
+    """The options of a trace, which its caller gives besides the frames."""
 
     history: dict[str, Any]  # What was found at each origin before. Tracing adds to it.
     free_axes: Mapping[int, frozenset[int]] = field(default_factory=dict)  # By `id` of a tensor.
@@ -66,7 +66,7 @@ class Request:
 
 
 class Restart(Exception):
-    """A lesson was learned that changes what was traced before."""
+    """Restarts the trace: a new entry of the speculation log changes what was traced before."""
 
 
 class Fork(Exception):
@@ -78,7 +78,7 @@ class Fork(Exception):
 
 @dataclass(slots=True)  # Not frozen, which would take three times as long to make.
 class Tail:
-    """The result of a rule is that of this call."""
+    """A tail call: the result of a rule is that of this call."""
 
     function: Any
     args: tuple[Any, ...]

@@ -45,15 +45,15 @@ def original_has(ctx: Context, entry: Outside, key: Any) -> bool:
         return False
     guards, table = ctx.guards, entry.origin.code
     code, real = key_code(ctx, key)
-    found = dict.__contains__(entry.value, real)
-    words = f"{item_path(entry.origin, real)} {'exists' if found else 'does not exist'}"
+    is_present = dict.__contains__(entry.value, real)
+    words = f"{item_path(entry.origin, real)} {'exists' if is_present else 'does not exist'}"
     if _is_plain(entry):
-        implied_by = forms.Item(table, code) if found else ""
-        guards.require(forms.HasKey(table, code, found), words, implied_by)
+        implied_by = forms.Item(table, code) if is_present else ""
+        guards.require(forms.HasKey(table, code, is_present), words, implied_by)
     else:
         test = guards.call(dict.__contains__, table, code)
-        guards.require(test if found else forms.IsFalse(test), words)
-    return found
+        guards.require(test if is_present else forms.IsFalse(test), words)
+    return is_present
 
 
 def original_item(ctx: Context, entry: Outside, key: Any) -> Any:
@@ -76,10 +76,10 @@ def _journalled_item(ctx: Context, entry: Outside, key: Any) -> Any:
 def get_item(ctx: Context, table: Any, key: Any) -> Any:
     """The value of a key that `as_key` gave, or ABSENT."""
     if (entry := ctx.heap.outside.get(id(table))) is None:
-        found = ctx.present(dict.get(table, key, ABSENT))
-    elif (found := _journalled_item(ctx, entry, key)) is entry:
-        found = original_item(ctx, entry, key)
-    return late_reads.note(ctx, table, key, found) if ctx.open_backwards else found
+        value = ctx.present(dict.get(table, key, ABSENT))
+    elif (value := _journalled_item(ctx, entry, key)) is entry:
+        value = original_item(ctx, entry, key)
+    return late_reads.note(ctx, table, key, value) if ctx.open_backwards else value
 
 
 def has_item(ctx: Context, table: Any, key: Any) -> bool:

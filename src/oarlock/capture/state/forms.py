@@ -1,6 +1,6 @@
-"""The common forms of a guard, for which the native routine has steps of its own.
+"""Guard expressions: the common ones, for which the guard VM has opcodes.
 
-A form prints as the Python that it stands for. Whatever has no form is given as such text.
+An expression prints as the Python that it stands for. Any other guard is given as such text.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 
 class Form:
-    """A part that is text must bind as tightly as a name does."""
+    """A guard expression. A part that is text must bind as tightly as a name does."""
 
 
 Code: TypeAlias = Form | str
@@ -80,7 +80,7 @@ class HasType(Form):
 
 @dataclass(frozen=True)
 class Equals(Form):
-    """The subject is of this very builtin class, too."""
+    """Equality with a constant. The subject must also be of exactly this builtin class."""
 
     subject: str
     constant: str
@@ -93,7 +93,7 @@ class Equals(Form):
 
 @dataclass(frozen=True)
 class Alike(Form):
-    """`compare` is asked unless the two are one object, or tuples of the same objects."""
+    """Equality by `compare`, which is skipped for one object, or tuples of the same objects."""
 
     subject: str
     constant: str

@@ -66,13 +66,13 @@ def ask(ctx: Context, query: Any, tensor: SymbolicTensor, words: str) -> Any:
 
 
 def _original(ctx: Context, tensor: SymbolicTensor) -> Any:
-    found = ask(ctx, host.gradient_of, tensor, "{}.grad")
-    if type(found) is SymbolicTensor:
-        ctx.original_gradients[tensor] = found
-        ctx.gradient_values.add(found.first_value)
-    elif found is not None:
+    grad = ask(ctx, host.gradient_of, tensor, "{}.grad")
+    if type(grad) is SymbolicTensor:
+        ctx.original_gradients[tensor] = grad
+        ctx.gradient_values.add(grad.first_value)
+    elif grad is not None:
         raise Unsupported("autograd-state", "a gradient is not dense")
-    return found
+    return grad
 
 
 def _as_gradient(ctx: Context, value: Value, tensor: SymbolicTensor) -> SymbolicTensor:

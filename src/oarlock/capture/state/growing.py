@@ -1,4 +1,4 @@
-"""Lists whose length, or an index into which, only the graph knows."""
+"""Dynamic lists: those whose length, or an index into which, only the graph knows."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -51,7 +51,7 @@ def item(ctx: Context, items: list[Any], index: Any) -> Any:
 
 def _item_at(packed: Spread, position: Value) -> Any:
     if packed.columns:
-        return kinds.assemble(packed.kind, [_item_at(own, position) for own in packed.columns])
+        return kinds.assemble(packed.kind, [_item_at(x, position) for x in packed.columns])
     value = p.list_item(packed.items, position)
     if packed.kind in numbers.DTYPES:
         return numbers.as_kind(numbers.late(value), packed.kind)

@@ -51,6 +51,8 @@ class Outside:
 
 
 class Heap:
+    """The trace's own objects and those from outside, with the undo log for forks."""
+
     def __init__(self, guards: Guards) -> None:
         self.guards = guards
         self.outside: dict[int, Outside] = {}
@@ -80,7 +82,7 @@ class Heap:
         return entry
 
     def _unique(self, path: str) -> str:
-        """What was found at a path is remembered by it, so two objects must not share one."""
+        """Makes a path unique, since the history of values is keyed by it."""
         self._paths[path] = count = self._paths.get(path, 0) + 1
         return path if count == 1 else f"{path}#{count}"
 
@@ -119,7 +121,7 @@ class Heap:
         return [*self.anchors, *journals]
 
     def touch(self, value: Any) -> Any:
-        """Must come before every change to one of the trace's own objects."""
+        """Logs an object of the trace for undo. It must come before every change to one."""
         if self.is_forked:
             self._changed.add(id(value))
             if id(value) not in self._before:
@@ -152,14 +154,14 @@ class Heap:
         """Whether this is one of the trace's own objects, with state that may change."""
         if id(value) in self.outside:
             return False
-        own_kinds = (*kinds.CONTAINERS, BaseException, Storage, SymbolicTensor)
-        return id(value) in self.made or issubclass(type(value), own_kinds)
+        mutable_kinds = (*kinds.CONTAINERS, BaseException, Storage, SymbolicTensor)
+        return id(value) in self.made or issubclass(type(value), mutable_kinds)
 
     def fixed_parts(self, value: Any) -> list[Any]:
         """What a mutable object holds that is not in its snapshot, and never changes."""
         closure = (value.__closure__ or ()) if type(value) is types.FunctionType else ()
-        own = layout.own_dict(value)
-        return [*closure] if own is None else [*closure, own]
+        attributes = layout.own_dict(value)
+        return [*closure] if attributes is None else [*closure, attributes]
 
     def children(self, value: Any, changes: Changes | None = None) -> Iterable[Any]:
         if issubclass(type(value), Symbolic):
@@ -186,12 +188,12 @@ class Heap:
                     pending += self.children(value, changes)
 
     def release(self) -> None:
-        """Unties the trace's objects, so that the user's are not kept until a collection."""
+        """Breaks the trace's reference cycles, so that the user's objects are freed at once."""
         for value in self.made.values():
             if type(value) is types.CellType:
                 value.cell_contents = None
-            elif own := layout.own_dict(value):
-                own.clear()
+            elif attributes := layout.own_dict(value):
+                attributes.clear()
         self._kept.clear()
         self.namespaces.clear()
         for table in (self.outside, self.made, self.journalled, self.anchors):

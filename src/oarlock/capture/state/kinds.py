@@ -38,7 +38,7 @@ _TOLD_BY_REPR = {
     *(range, np.datetime64, np.timedelta64, operator.itemgetter, operator.attrgetter),
     *tensors.PLACE_TYPES,
 }
-"""Their `==` goes by identity, or holds for values that a program can tell apart."""
+"""Types compared by `repr`: their `==` is identity, or holds for distinguishable values."""
 CONTAINERS = (list, dict, set, collections.deque)
 _BOUND_TYPES: dict[type, type] = {
     types.MethodDescriptorType: types.BuiltinMethodType,

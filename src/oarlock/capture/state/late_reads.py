@@ -1,4 +1,4 @@
-"""What a PyLayer's backward or a hook reads. Eager reads it later than the trace does.
+"""Backward guards: on what a PyLayer's backward or a hook reads, later in eager than in a trace.
 
 If the same call goes on to change it, the PyLayer or the hook is left to Paddle. If it is changed
 after the call, the backward pass raises.
@@ -29,7 +29,7 @@ _STALE = (
 
 
 class Read(NamedTuple):
-    """`key` is that of a dict, the name of a class's attribute, a field's descriptor or MEMBERS."""
+    """One read. `key` is a dict's key, a class attribute's name, a descriptor or MEMBERS."""
 
     owner: Any
     key: Any
@@ -39,7 +39,7 @@ class Read(NamedTuple):
 
 
 def note(ctx: Context, owner: Any, key: Any, value: Any, words: str = "") -> Any:
-    """Gives the value back."""
+    """Records a read if a backward is being traced, and returns the value."""
     if not ctx.open_backwards or not _is_users(ctx):
         return value
     name = key if type(key) is str else getattr(key, "__name__", "an item")
@@ -55,7 +55,7 @@ def note(ctx: Context, owner: Any, key: Any, value: Any, words: str = "") -> Any
 
 
 def _is_users(ctx: Context) -> bool:
-    """Paddle's own state, such as that of `auto_cast`, differs between the passes by design."""
+    """Whether the user's code reads. Paddle's state, such as `auto_cast`, differs by design."""
     for frame in reversed(ctx.frames[ctx.open_backwards[0][0] :]):
         routine = frame.routine
         if not (routine.is_polyfill or routine.code.co_name in _ACCESSORS):
@@ -72,7 +72,7 @@ def before_write(ctx: Context, owner: Any, key: Any, value: Any = MEMBERS) -> No
 
 
 class Vigil:
-    """One call's watch over those reads."""
+    """One call's guards that those reads are unchanged when its backward pass runs."""
 
     def run(self, run: Callable[..., Any], *inputs: Any) -> Any:
         token = tape.precondition.set(self._check)

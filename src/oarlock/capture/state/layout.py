@@ -30,16 +30,16 @@ class Snapshot(NamedTuple):
 
 
 def _find_fields(cls: type) -> tuple[Any, ...]:
-    found = []
+    fields = []
     for base in mro(cls):
         members, named = class_dict(base), _GETSETS.get(base, ())
         is_c_state = "__slots__" not in members
         for name, member in members.items():
             is_read_only = (is_c_state and name in _READ_ONLY) or name in named
             if type(member) is types.MemberDescriptorType and not is_read_only:
-                found.append(member)
-        found += [members[name] for name in named if name in members]
-    return tuple(found)
+                fields.append(member)
+        fields += [members[name] for name in named if name in members]
+    return tuple(fields)
 
 
 fields_of: Callable[[type], tuple[Any, ...]] = functools.lru_cache(maxsize=1024)(_find_fields)
@@ -97,9 +97,9 @@ def fill(container: Any, items: Any) -> None:
 def dict_descriptor(cls: type) -> Any:
     """What gives the `__dict__` of an instance, if it has one."""
     for base in mro(cls):
-        found = class_dict(base).get("__dict__")
-        if type(found) in (types.GetSetDescriptorType, types.MemberDescriptorType):
-            return found
+        descriptor = class_dict(base).get("__dict__")
+        if type(descriptor) in (types.GetSetDescriptorType, types.MemberDescriptorType):
+            return descriptor
     return None
 
 

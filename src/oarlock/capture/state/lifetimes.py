@@ -90,7 +90,7 @@ def keep_at_break(ctx: Context, call: Tail) -> None:
 
 
 def break_if_dropped(ctx: Context, call: Sequence[Any]) -> None:
-    """`call` has the function and the arguments of the call that is about to be made."""
+    """Breaks if a finalizable object was dropped. `call` is the next function and its arguments."""
     if ctx.frames[-1].routine.is_polyfill:
         return
     pending = {id(value): value for value in ctx.finalizable}
@@ -116,7 +116,7 @@ def break_if_dropped(ctx: Context, call: Sequence[Any]) -> None:
 
 
 def before_overwrite(old: Any) -> None:
-    """A write to an older object has to be real if it may free one that has a finalizer."""
+    """Breaks at a write to an older object that may free one with a finalizer."""
     if runs_user_code(old):
         raise _dropped(old)
 

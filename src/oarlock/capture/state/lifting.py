@@ -22,7 +22,7 @@ _VARIES = object()
 
 
 def lift(ctx: Context, origin: Origin, value: Any, varies: bool = False) -> Any:
-    """`varies` says that a number is already known to differ between calls."""
+    """Lifts a value into the trace. `varies`: a number is already known to differ between calls."""
     if origin.code not in ctx.lifted:
         ctx.lifted[origin.code] = _lift(ctx, origin, value, varies)
     return ctx.lifted[origin.code]
@@ -188,7 +188,7 @@ def _lift_parts(ctx: Context, origin: Origin, value: Any, parts: Any) -> list[An
 
 
 def _lift_tuple_with_attributes(ctx: Context, origin: Origin, value: Any) -> Any:
-    """A twin with lifted items. It has the same `__dict__`, which is read like any other."""
+    """A copy with lifted items. It has the same `__dict__`, which is read like any other."""
     code = forms.TupleOf(ctx.guards.call(tuple.__iter__, origin.code))
     items = lift(ctx, ctx.guards.read(code, origin.path), tuple(tuple.__iter__(value)))
     twin = kinds.assemble(type(value), items)
@@ -197,7 +197,7 @@ def _lift_tuple_with_attributes(ctx: Context, origin: Origin, value: Any) -> Any
 
 
 def _lift_bound_builtin(ctx: Context, origin: Origin, value: Any) -> Any:
-    """`items.append` becomes `list.append` bound to `items`, like any other method."""
+    """Lifts `items.append` as `list.append` bound to `items`, like any other method."""
     guards, receiver, name = ctx.guards, value.__self__, value.__name__
     for base in kinds.mro(type(receiver)):
         method = kinds.class_dict(base).get(name)
@@ -227,7 +227,7 @@ def _read_size(guards: Guards, tensor: Origin, axis: int) -> Origin:
 
 
 def _lift_tensor(ctx: Context, origin: Origin, tensor: Any) -> SymbolicTensor:
-    """Its dtype, shape, strides and device are guarded by the graph itself."""
+    """Lifts a tensor as a graph input. The graph guards its dtype, shape, strides and device."""
     require_type(ctx, origin, type(tensor))
     guards, real_shape = ctx.guards, list(tensor.shape)
     shape: list[Size] = list(real_shape)

@@ -1,4 +1,4 @@
-"""Values that vary. An early one is known before the graph runs; a late one is computed by it."""
+"""Symbolic scalars. An early one is known before the graph runs; a late one is computed by it."""
 
 import dataclasses
 import math
@@ -30,7 +30,7 @@ BUILTIN_KINDS: dict[type, type] = {np.bool_: bool, np.int64: int, np.float64: fl
 DTYPES: dict[type, DType] = {bool: DType.BOOL, int: DType.INT64, float: DType.FLOAT64}
 DTYPES |= {kind: DTYPES[builtin] for kind, builtin in BUILTIN_KINDS.items()}
 DATA_HINT = 3
-"""What a number that comes from data is taken to be, where some value is needed."""
+"""The hint of a number that comes from data, where some value is needed."""
 
 
 def integer(size: Size) -> Any:
@@ -135,7 +135,7 @@ def _holds_for_inputs(ctx: Context, condition: Condition) -> bool:
 
 
 def specialize(ctx: Context, number: Any) -> Any:
-    """The value in this call, which from now on is guarded."""
+    """Specializes a number to its value in this call, and guards that."""
     if type(number) is not Varying:
         return number
     if number.kind is bool:

@@ -91,7 +91,7 @@ def instance_dict(ctx: Context, owner: Any) -> dict[str, Any] | None:
 
 
 def _refuse_odd_keys(attributes: Any) -> None:
-    """Looking up a name may call the `__eq__` of such a key, which guards must not run."""
+    """Refuses a `__dict__` key whose `__eq__` a lookup may call, which guards must not run."""
     if not all(kinds.is_a(key, str) or kinds.is_constant(key) for key in attributes):
         raise Unsupported("outside-state", "a `__dict__` has a key that is not a name")
 
@@ -138,22 +138,22 @@ def lookup(ctx: Context, cls: type, name: str, after: type | None = None) -> Any
     if after is None and key in ctx.lookups and not ctx.open_backwards:
         return ctx.lookups[key]
     bases, is_settled = guarded_mro(ctx, cls), after is None
-    found = ABSENT
+    attribute = ABSENT
     for base in bases[bases.index(after) + 1 :] if after else bases:
         entry = ctx.heap.outside.get(id(base))
         if entry and entry.fields is not None:
             is_settled = False
         if entry and entry.fields and name in entry.fields:
-            found = ctx.present(entry.fields[name])
+            attribute = ctx.present(entry.fields[name])
         else:
-            found = original_class_attribute(ctx, base, name)
+            attribute = original_class_attribute(ctx, base, name)
         if ctx.open_backwards and not (kinds.is_immutable_class(base) or name.startswith("__")):
-            late_reads.note(ctx, base, name, found)
-        if found is not ABSENT:
+            late_reads.note(ctx, base, name, attribute)
+        if attribute is not ABSENT:
             break
     if is_settled:
-        ctx.lookups[key] = found
-    return found
+        ctx.lookups[key] = attribute
+    return attribute
 
 
 def original_class_attribute(ctx: Context, cls: type, name: str) -> Any:

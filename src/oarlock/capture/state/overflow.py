@@ -11,7 +11,7 @@ from oarlock.graph import Polynomial, Shape, Size, Symbol, sizes
 
 INT64_MAX = 2**63 - 1
 LIMIT = 2**63 - 2**52
-"""What a graph checks a result against. That leaves room for 2**36 steps that need no check."""
+"""The bound that a graph checks a result against. It leaves room for 2**36 unchecked steps."""
 STEP = 2**16
 _MOST_ELEMENTS = 2**42  # Of a tensor.
 _LIMITS = [2**bits for bits in range(56, 0, -8)]  # Few, so that expressions share their guards.
@@ -19,7 +19,7 @@ _HEADROOM = 256  # An int that is near its limit would soon fail the guard.
 
 
 def stays_small(ctx: Context, size: Size) -> bool:
-    """If it does, guards keep the ints from outside small enough. Sizes go by their hints."""
+    """Whether a size fits, given guards that it adds on outside ints. Sizes go by their hints."""
     symbols = sorted(sizes.symbols_in(size), key=lambda symbol: symbol.serial)
     outside = [symbol for symbol in symbols if symbol.low == -math.inf]
     hints = {symbol: abs(symbol.hint) for symbol in symbols}

@@ -97,7 +97,7 @@ class ProvenanceTable:
     def of_tensor(
         self, tensor: SymbolicTensor, read: Reader = getattr, then: int = 0
     ) -> Provenance:
-        """`then` is a step to add."""
+        """The provenance of a tensor, with the step `then` added."""
         if not self.is_enabled:
             return ()
         parts = [*self.of_storage(read(tensor, "storage"), read)]

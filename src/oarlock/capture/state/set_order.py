@@ -61,7 +61,7 @@ def note(ctx: Context, items: Any, history: SetHistory | None) -> Any:
 
 
 def refuse_unknown_order(ctx: Context, items: Any, stand_in: Any) -> None:
-    """Before the order of an older set is read from the copy that takes its changes.
+    """Refuses to read the order of an older set from the copy that takes its changes.
 
     Only for numbers: the order of any other set differs from one process to the next.
     """

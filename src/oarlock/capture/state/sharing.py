@@ -27,7 +27,7 @@ _MOST_ANSWERS = 1024
 
 
 class Doubt(NamedTuple):
-    """The last of `views` gave a view of `source` at the hints, or else a copy in `result`."""
+    """A view-or-copy assumption: at the hints, the last of `views` viewed `source` or copied it."""
 
     source: Storage
     contents: Operand
@@ -40,7 +40,7 @@ class Doubt(NamedTuple):
 def after_call(
     ctx: Context, base: SymbolicTensor, call: View, result: SymbolicTensor, operand: Operand
 ) -> SymbolicTensor:
-    """Of a kernel that gives a view or a copy, as the strides allow. `result` holds `operand`."""
+    """Notes the assumption of a kernel that gives a view or a copy. `result` holds `operand`."""
     source = base.storage
     if not source.may_be_strided and not _may_be_strided(source.contents, base.views):
         return result
@@ -65,16 +65,16 @@ def _linked(ctx: Context, base: SymbolicTensor, call: View, operand: Operand) ->
 
 
 def before_write(ctx: Context, tensor: SymbolicTensor) -> None:
-    for own in tensor.storage.aliases:
-        for doubt in ctx.doubts.get(own, ()):
+    for alias in tensor.storage.aliases:
+        for doubt in ctx.doubts.get(alias, ()):
             if not _guard_doubt(ctx, doubt):
                 roots = [tensor, *ctx.frame_roots(), *ctx.heap.roots()]
                 _link_if_seen(ctx, doubt, ctx.heap.reachable(roots))
 
 
 def before_exit(ctx: Context, reached: Collection[SymbolicTensor]) -> None:
-    """Real code may write to one tensor that it can see, and read another."""
-    seen = {own for tensor in reached for own in tensor.storage.aliases}
+    """Guards the assumptions that escape: real code may write one tensor and read another."""
+    seen = {alias for tensor in reached for alias in tensor.storage.aliases}
     seen |= {x.storage for _, x in ctx.input_tensors.values() if ctx.doubts}
     for storage, doubts in ctx.doubts.items():
         for doubt in doubts if storage in seen else ():
@@ -85,7 +85,7 @@ def before_exit(ctx: Context, reached: Collection[SymbolicTensor]) -> None:
 
 
 def _link_if_seen(ctx: Context, doubt: Doubt, visible: Iterable[Any]) -> None:
-    """Next time the call's result is linked to its argument, if both can still be seen."""
+    """Restarts to link the call's result to its argument, if both are still visible."""
     last, sources = doubt.views[-1], doubt.source.aliases
     has_source = any(source.origin for source in sources)
     has_result = doubt.result is doubt.source and not doubt.is_taken_again  # The very tensor.
@@ -121,7 +121,7 @@ def may_be_strided(tensor: SymbolicTensor, operand: Operand, read: Reader = geta
 
 
 def _keeps_contiguous(view: View) -> bool:
-    """It is a reshape, or takes adjacent rows."""
+    """Whether a view keeps contiguity: it is a reshape, or takes adjacent rows."""
     if view.is_whole:
         return True
     if view.kernel.name != GETITEM:
@@ -158,15 +158,15 @@ def _guard(
     question: Callable[[int, Any], bool],
     words: str,
 ) -> bool:
-    """False if the answer hangs on something that is not known before the graph runs."""
+    """Guards the answer to `question`. False if that is not known before the graph runs."""
     arguments = [(view.args, view.kwargs) for view in views]
     shapes = [contents.value.shape, *(view.base.value.shape for view in views)]
-    found = sizes.symbols_in([shapes, arguments])
-    symbols = sorted(found, key=lambda symbol: symbol.serial)
+    mentioned = sizes.symbols_in([shapes, arguments])
+    symbols = sorted(mentioned, key=lambda symbol: symbol.serial)
     is_early = all(symbol in ctx.symbol_origins for symbol in symbols)
     if storage.may_be_strided and (symbols or contents.strides is None):
         return False
-    if not symbols or any(len(operands_in(own)) > 1 for own in arguments):
+    if not symbols or any(len(operands_in(nest)) > 1 for nest in arguments):
         return not symbols
     if not is_early:
         if not (ctx.request.sizes_are_free and set(symbols) <= set(ctx.graph.body.binds)):
@@ -200,7 +200,7 @@ def _answerer(
     symbols: list[Symbol],
     question: Callable[[int, Any], bool],
 ) -> Callable[..., bool | None]:
-    """Takes the strides and the symbols' values, and takes the views of a made-up tensor."""
+    """A function of strides and symbol values that asks `question` of a made-up tensor's views."""
 
     @lru_cache(_MOST_ANSWERS)
     def answer(strides: tuple[int, ...] | None, *numbers: int) -> bool | None:

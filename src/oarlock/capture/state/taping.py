@@ -17,7 +17,7 @@ from oarlock.transforms.queries import is_control
 
 
 def move(ctx: Context, tensor: SymbolicTensor, value: Value) -> None:
-    """Other tensors on its memory keep their places, so it gets a storage of its own."""
+    """Retapes a tensor in a new storage, since others on its memory keep their places."""
     operand = replace(tensors.operand_of(tensor), value=value, stop_gradient=False, taped_if=None)
     links = aliasing.link(ctx, tensor.storage)
     provenance = ctx.provenance.of_tensor(tensor, then=DETACHED)
@@ -52,7 +52,7 @@ def start_gradient(ctx: Context, tensor: SymbolicTensor) -> None:
 
 
 def is_leaf(tensor: SymbolicTensor) -> bool | None:
-    """Of a taped tensor that the trace has made. None if that may depend on the path."""
+    """Whether a taped tensor that the trace made is a leaf. None if that may depend on the path."""
     node = before_writes(tensors.operand_of(tensor).value).node
     if node is None or is_control(node) or node.op is p.list_item:
         return None
@@ -60,7 +60,7 @@ def is_leaf(tensor: SymbolicTensor) -> bool | None:
 
 
 def _start_gradient_of_input(ctx: Context, tensor: SymbolicTensor) -> None:
-    """The tensor is passed a second time, on the tape. Its flag is set once the graph has run."""
+    """Passes an input a second time, on the tape. Its flag is set once the graph has run."""
     storage, operand = tensor.storage, tensor.storage.contents
     assert storage.origin is not None
     if ctx.heap.is_forked or storage in ctx.written_inputs:

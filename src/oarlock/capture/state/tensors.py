@@ -1,4 +1,4 @@
-"""Kernel calls on symbolic tensors, with the views and in-place writes that a pure graph lacks."""
+"""Kernel calls on symbolic tensors, which functionalize views and in-place writes."""
 
 import operator
 from collections.abc import Iterable
@@ -125,7 +125,7 @@ class _Arguments:
         return numbers.graph_size(ctx, number)
 
     def index(self, item: Any) -> Any:
-        """An int that picks one position may have either sign, which a size may not leave open."""
+        """Converts an index. Its int may have either sign, which a size may not leave open."""
         if type(item) is not Polynomial:
             return item
         if sizes.at_least(item, 0).decided() is not None and not self.fix_ints:
@@ -203,7 +203,7 @@ def _view_or_copy(
 
 
 def _move_input(ctx: Context, storage: Storage, others: set[SymbolicTensor]) -> None:
-    """Real code does so after the graph, which only a write or an older view could tell."""
+    """Defers `contiguous` of an input until after the graph. Only a write or a view could tell."""
     is_shared = any(storage in x.storage.aliases for x in others)
     if is_shared or ctx.heap.is_forked or storage in ctx.written_inputs:
         raise Unsupported("aliased-write", "`contiguous` moves an argument to new memory")
@@ -235,7 +235,7 @@ def _as_break(arguments: _Arguments, refusal: Unrecordable) -> Unsupported:
 
 
 def _keep_checked(nodes: list[Node]) -> None:
-    """The type of a host call may be right only for the hints, and is checked only if it runs."""
+    """Keeps host calls alive: a type may fit only the hints, and is checked only by a run."""
     for node in nodes:
         if node.op is call and expand(node.attrs, node.inputs) is None:
             node.attrs["kernel"] = replace(node.attrs["kernel"], is_ordered=True)
@@ -247,7 +247,7 @@ _RESHAPING = {"reshape_", "squeeze_", "unsqueeze_", "flatten_", "transpose_", "c
 def _reshape_in_place(
     ctx: Context, kernel: Kernel, tensor: SymbolicTensor, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """These write no element: they make the same object stand for a view, or for a copy."""
+    """`reshape_` and the like, which write no element but rebind the object to a view or a copy."""
     # No other path can see a tensor that this path's own block has made.
     is_shared = ctx.heap.is_forked and tensor.first_value.node not in ctx.builder.block.nodes
     if tensor.origin or is_shared:
@@ -290,14 +290,14 @@ def _new_view(ctx: Context, base: SymbolicTensor, view: View, operand: Operand) 
 
 
 def taped_flag(operand: Operand) -> Value:
-    """Whether it is on the tape, on the path taken."""
+    """A flag for whether the operand is on the tape, on the path taken."""
     if operand.stop_gradient or operand.taped_if is None:
         return p.constant(not operand.stop_gradient, DType.BOOL)
     return operand.taped_if
 
 
 def _with_taped_flags(recording: Recording, operands: Iterable[Operand]) -> Recording:
-    """What a call puts on the tape is there on the paths where one of its operands is."""
+    """Propagates `taped_if`: a result is taped on the paths where one of its operands is."""
     flags: list[Any] = [x.taped_if for x in operands if not x.stop_gradient]
     if all(flag is None for flag in flags):
         return recording
@@ -313,7 +313,7 @@ def _with_taped_flags(recording: Recording, operands: Iterable[Operand]) -> Reco
 
 
 def _apply_writes(arguments: _Arguments, recording: Recording, grad_enabled: bool) -> None:
-    """All of them, or none."""
+    """Applies all the in-place writes of a call, or none."""
     ctx = arguments.ctx
     for old, new in recording.writes.items():
         is_taped = grad_enabled and not (old.stop_gradient and new.stop_gradient)

@@ -1,4 +1,4 @@
-"""The values that stand in for what is not known while tracing. All others are real objects."""
+"""The symbolic values, which stand for what is not known while tracing. All others are real."""
 
 from __future__ import annotations
 
@@ -126,7 +126,7 @@ def may_be_absent(value: Any) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Spread(Symbolic):
-    """Stands, inside a list, for any number of tensors, of numbers, or of tuples of them."""
+    """A list's dynamic part: any number of tensors, of numbers, or of tuples of them."""
 
     items: Value
     kind: type  # Of each item.

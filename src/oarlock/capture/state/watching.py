@@ -9,7 +9,7 @@ from oarlock.ops.calls import call
 
 
 class Watch:
-    """Made where the code starts, in the polyfill that calls it."""
+    """A snapshot to detect side effects by. The polyfill makes it where the code starts."""
 
     def __init__(self, ctx: Context, roots: Any = ()) -> None:
         heap, self.block = ctx.heap, ctx.builder.block
