@@ -1,4 +1,4 @@
-"""Appends nodes to a graph, and keeps what was assumed of its sizes on the way."""
+"""The graph builder: appends nodes, and records the guards on sizes that they assume."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def current_builder() -> Builder:
 
 
 class Witness(Protocol):
-    """Knows what the graph computes in one real call."""
+    """The source of real values for hints: it runs the graph on the inputs of one real call."""
 
     def settle(self, node: Node) -> None:
         """Gives the symbols that the node binds their real values as hints."""
@@ -57,7 +57,7 @@ class Builder:
             self.block = outer
 
     def assume(self, premises: Premises) -> None:
-        """Puts these in the place of the present premises, and their hints on the symbols."""
+        """Replaces the current premises, and sets their hints on the symbols."""
         for symbol, hint in self.displaced.items():
             symbol.expect(hint)
         self.premises, self.displaced = premises, {s: s.hint for s in premises.hints}
@@ -78,19 +78,19 @@ class Builder:
         return self._append(node)
 
     def _append(self, node: Node) -> Node:
-        """Gives the node that stands for this one. A subclass may find another."""
+        """Appends the node and returns it. A subclass may return an equivalent one instead."""
         self.block.nodes.append(node)
         if self.witness and node.binds and not node.blocks and self.block is self.graph.body:
             self.witness.settle(node)
         return node
 
     def real_tensor(self, value: Value) -> Any:
-        """None unless there is a witness, and the real call is sure to get here."""
+        """The value's real tensor. None without a `witness`, or if the call may not get here."""
         is_reached = self.block is self.graph.body
         return self.witness.tensor(value) if self.witness and is_reached else None
 
     def holds(self, condition: Condition) -> bool:
-        """Answers by the hints where the ranges do not, and then requires that answer."""
+        """Whether the condition holds. If the ranges do not tell, guards the hints' answer."""
         answer = condition.decided()
         if answer is None:
             answer = condition.evaluate()
@@ -98,7 +98,7 @@ class Builder:
         return answer
 
     def require(self, condition: Condition) -> None:
-        """Makes the graph refuse, or fail on, every run in which the condition is false."""
+        """Adds a guard: the graph refuses, or fails on, a run in which the condition is false."""
         if condition.decided() or condition in self.graph.conditions:
             return
         if self.premises.imply(condition):

@@ -1,4 +1,4 @@
-"""Says what a valid graph is."""
+"""The IR verifier: checks scopes and types."""
 
 import os
 
@@ -21,9 +21,9 @@ def check_graph(graph: Graph) -> None:
 
 
 def _check_block(block: Block, values: set[Value], symbols: set[Symbol]) -> None:
-    own_values, own_symbols = list(block.params), list(block.binds)
-    values.update(own_values)
-    symbols.update(own_symbols)
+    local_values, local_symbols = list(block.params), list(block.binds)
+    values.update(local_values)
+    symbols.update(local_symbols)
     for node in block.nodes:
         if not values.issuperset(node.inputs):
             raise TypeError(f"{node.op} at {node.location} uses a value that is out of scope")
@@ -34,11 +34,11 @@ def _check_block(block: Block, values: set[Value], symbols: set[Symbol]) -> None
         for inner in node.blocks:
             _check_block(inner, values, symbols)
         node.op.verify(node)
-        own_values += node.outputs
-        own_symbols += node.binds
+        local_values += node.outputs
+        local_symbols += node.binds
         values.update(node.outputs)
         symbols.update(node.binds)
     if not values.issuperset(block.results):
         raise TypeError("a block yields a value that is out of scope")
-    values.difference_update(own_values)
-    symbols.difference_update(own_symbols)
+    values.difference_update(local_values)
+    symbols.difference_update(local_symbols)

@@ -98,7 +98,7 @@ class Value:
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """`binds` are the symbols that get their values here: each is a whole size of an output."""
+    """One use of an op. `binds` are the symbols defined here, each a whole size of an output."""
 
     op: Op
     inputs: list[Value]
@@ -121,7 +121,7 @@ class Node:
 
 @dataclass(eq=False, slots=True)
 class Block:
-    """Nodes in order. They may use the values and symbols of the blocks around them."""
+    """A sequence of nodes. They may use the values and symbols of the enclosing blocks."""
 
     params: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
@@ -146,9 +146,9 @@ class Input:
     is_number: bool = False  # A Python bool, int or float, for a 0-d bool, int64 or float64.
     symbol: Symbol | None = None  # The symbol that an int gives its value to.
     is_written: bool = False  # The caller writes to the tensor once the graph has run.
-    # The result that it writes. A back end may do that last of all, and then returns the input.
+    # The result that is written to it. A back end may write it last, and then returns the input.
     new_contents: int | None = None
-    minds_zeros: bool = False  # It cannot be told that it has no gradient, as a plain leaf can.
+    minds_zeros: bool = False  # Unlike a plain leaf, it gets zeros for no gradient.
     is_parameter: bool = False  # An optimizer may overwrite it before the backward pass.
 
 
@@ -174,13 +174,13 @@ class Graph:
         return value
 
     def added_input(self, value: Value) -> Input | None:
-        """What is passed for a parameter that `add_input` gave. None for any other value."""
+        """The `Input` of a parameter that `add_input` gave. None for any other value."""
         position = self._added.get(value)
         return None if position is None else self.inputs[position]
 
 
 class GraphFailure(Exception):
-    """A running graph met what it has no answer for: a failed check, an index out of range.
+    """A run-time failure of a graph, such as a failed check or an index out of range.
 
     Graphs are pure, so the caller may run the same code eagerly and get eager's own outcome.
     Where eager would kill the process, `error` is the exception to raise instead.

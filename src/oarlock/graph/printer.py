@@ -32,6 +32,6 @@ def format_graph(graph: Graph) -> str:
 
 
 def _renumber_symbols(text: str) -> str:
-    """Serial numbers depend on all that was compiled before; the text should not."""
+    """Renumbers symbols from 0, since their serials depend on all that was compiled before."""
     seen: dict[str, str] = {}
     return re.sub(r"(?<![\w.'])s\d+\b", lambda m: seen.setdefault(m[0], f"s{len(seen)}"), text)

@@ -10,7 +10,7 @@ from typing import TypeAlias
 from oarlock.graph.sizes import Shape, Size, product
 
 MOST_AXES = 9
-"""Of a tensor of Paddle."""
+"""The highest rank of a Paddle tensor."""
 
 
 class DType(enum.StrEnum):

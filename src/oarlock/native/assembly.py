@@ -1,4 +1,4 @@
-"""Writes LLVM IR as text: modules, functions, structured control flow and 64-bit integers."""
+"""The IR builder: writes LLVM modules, functions, control flow and 64-bit integers as text."""
 
 from __future__ import annotations
 
@@ -45,11 +45,11 @@ class Module:
         return f"{stem}.{len(self.functions)}"
 
     def once(self, generate: Callable[..., Any], *description: Hashable) -> Any:
-        """`generate(self, *description)`, which runs only for a description not seen before."""
+        """Memoizes `generate(self, *description)`, so equal descriptions share their code."""
         key = (generate, description)
-        if (found := self._shared.get(key)) is None:
-            found = self._shared[key] = generate(self, *description)
-        return found
+        if (generated := self._shared.get(key)) is None:
+            generated = self._shared[key] = generate(self, *description)
+        return generated
 
     def table(self, *words: int) -> str:
         """The name of a constant array."""
@@ -132,7 +132,7 @@ class Function:
         return ""
 
     def call(self, name: str, *arguments: Operand | int) -> Int:
-        """Addresses travel as integers: 64-bit C ABIs pass both alike."""
+        """Calls a function of words. Addresses are integers: 64-bit C ABIs pass both alike."""
         return Int(self, self.invoke("i64", name, arguments))
 
     def call_int(self, name: str, *arguments: Operand | int) -> Int:
@@ -144,7 +144,7 @@ class Function:
         return Int(self, self.value(f"ptrtoint ptr @{name} to i64"))
 
     def reserve(self, words: int) -> Int:
-        """The address of memory on the stack."""
+        """An `alloca` in the entry block: the address of so many words on the stack."""
         name = f"%s{len(self._stack)}"
         self._stack.append(f"  {name}.p = alloca [{words} x i64]")
         self._stack.append(f"  {name} = ptrtoint ptr {name}.p to i64")
@@ -185,7 +185,7 @@ class Function:
         initial: Sequence[Carried],
         body: Callable[[Index, list[Carried]], Sequence[Carried]],
     ) -> list[Carried]:
-        """A loop over `range(start, stop, step)` whose body gives the next carried values."""
+        """A loop over `range(start, stop, step)` with a phi for each loop-carried value."""
         if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
             return list(body(start, list(initial)) if start < stop else initial)
         before, head, after = self._block, self.label(), self.label()
@@ -274,7 +274,7 @@ class Int:
     __radd__, __rmul__ = __add__, __mul__
 
     def __floordiv__(self, other: Index) -> Int:
-        """For numbers that are not negative."""
+        """Unsigned division, so neither number may be negative."""
         return self if other == 1 else self.combine("udiv", other)
 
     def __rfloordiv__(self, other: int) -> Int:

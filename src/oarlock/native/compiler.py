@@ -20,7 +20,7 @@ from oarlock.ops.primitives import Array
 
 @dataclass(frozen=True)
 class Compiled:
-    """The code holds no address: all that it needs of a process comes in by name, when linked."""
+    """Object code and its metadata. It holds no address: the linker resolves all by name."""
 
     llvm_ir: str
     objects: list[bytes]
@@ -47,7 +47,7 @@ def compile_native(graph: Graph, target: Target, seconds: dict[str, float]) -> C
         driver = Driver(entry, kernels)
         driver.generate(graph, steps)
         # The driver is long and runs each line once a call, so optimising it would not pay.
-        texts = [(str(own), own is kernels) for own in (kernels, entry) if own.functions]
+        texts = [(str(unit), unit is kernels) for unit in (kernels, entry) if unit.functions]
     with timed(seconds, "llvm"):
         objects = [jit.object_code(text, target, optimise) for text, optimise in texts]
     machine = driver.machine

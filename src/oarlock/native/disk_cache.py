@@ -1,4 +1,4 @@
-"""Keeps what has been compiled on disk. Whatever goes wrong there, it is simply compiled again.
+"""The disk cache of compiled code. On any error there, the code is compiled again.
 
 An entry is encrypted under its description, which is not stored. So only a process that has the
 same graph, with all its constants, can read what was compiled from it.
@@ -17,14 +17,14 @@ from pathlib import Path
 import numpy as np
 
 MOST_BYTES = 2**28
-_SHELVES = 16  # Each keeps to its share of the limit, so a write looks at few files.
+_SHARDS = 16  # Each keeps to its share of the limit, so a write looks at few files.
 _LEAST_ENTRY = 2**15  # What an entry counts for, which bounds their number too.
 _DIGEST = hashlib.sha256().digest_size
 _is_writing = ContextVar("is_writing", default=True)
 
 
 def cached(description: str, build: Callable[[], bytes]) -> bytes:
-    """The description must hold everything that the bytes depend on."""
+    """The stored bytes, or else `build()`. The description must hold all that they depend on."""
     if (code := read(description)) is None:
         write(description, code := build())
     return code
@@ -40,7 +40,7 @@ def is_writing() -> bool:
 
 @contextlib.contextmanager
 def writing(is_allowed: bool) -> Iterator[None]:
-    """Whether what this thread compiles meanwhile is stored."""
+    """Sets whether what this thread compiles meanwhile is stored."""
     token = _is_writing.set(is_allowed)
     try:
         yield
@@ -56,7 +56,7 @@ def read(description: str) -> bytes | None:
 
 
 def write(description: str, code: bytes) -> None:
-    if is_writing() and (folder := _folder()) and len(code) + _DIGEST <= MOST_BYTES // _SHELVES:
+    if is_writing() and (folder := _folder()) and len(code) + _DIGEST <= MOST_BYTES // _SHARDS:
         path, key = _entry(folder, description)
         seal = _seal(key, code)
         with contextlib.suppress(OSError):
@@ -67,7 +67,7 @@ def write(description: str, code: bytes) -> None:
 def _entry(folder: Path, description: str) -> tuple[Path, bytes]:
     key = hashlib.sha256(description.encode(errors="surrogatepass")).digest()
     name = hashlib.sha256(key).digest()
-    return folder / "code" / f"{name[0] % _SHELVES:x}" / name.hex(), key
+    return folder / "code" / f"{name[0] % _SHARDS:x}" / name.hex(), key
 
 
 def _folder() -> Path | None:
@@ -92,7 +92,7 @@ def _cipher(key: bytes, seal: bytes, data: bytes) -> bytes:
 
 
 def _read(path: Path, key: bytes) -> bytes | None:
-    """An entry is going to be run, so nobody else may have been able to write it."""
+    """Reads an entry. It will be run, so it is refused if another user could have written it."""
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
         if os.name == "posix" and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
@@ -107,7 +107,7 @@ def _read(path: Path, key: bytes) -> bytes | None:
 
 
 def _write(path: Path, contents: bytes) -> None:
-    """Other processes see the whole entry or none of it."""
+    """Writes an entry atomically: other processes see all of it or none."""
     for folder in (path.parent.parent, path.parent):
         folder.mkdir(0o700, parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(dir=path.parent)
@@ -120,10 +120,10 @@ def _write(path: Path, contents: bytes) -> None:
         raise
 
 
-def _prune(shelf: Path) -> None:
-    """Keeps the entries that were used last."""
-    entries = [(path.stat(), path) for path in shelf.iterdir()]
-    room = MOST_BYTES // _SHELVES
+def _prune(shard: Path) -> None:
+    """Evicts the least recently used entries of a shard that is over its limit."""
+    entries = [(path.stat(), path) for path in shard.iterdir()]
+    room = MOST_BYTES // _SHARDS
     for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
         room -= max(status.st_size, _LEAST_ENTRY)
         if room < 0:

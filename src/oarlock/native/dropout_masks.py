@@ -54,7 +54,7 @@ DRAW_MASKS = Kernel("dropout_masks", _draw_masks, is_ordered=True)
 
 @cache
 def _chosen_fill() -> _Fill:
-    """Native code, if it draws just what this build of Paddle does."""
+    """The routine that fills masks: native code, if it draws just what this Paddle does."""
     if (address := generator.cpu_generator_address()) is None:
         return _fill_eagerly
     fill, count, outcomes = partial(_fill_natively, _routine(), address), 2 * ENGINE_WORDS + 5, []
@@ -87,7 +87,7 @@ def _least_kept(rate: float) -> int | None:
 
 
 def _routine() -> Callable[[int, int, int, int], None]:
-    """It keeps the GIL, so threads draw one after the other and none replaces the engine."""
+    """Compiles the mask routine. It keeps the GIL, so no other thread draws or swaps the engine."""
     module = Module(host_target())
     _write_routine(module.function("draw_mask", ["i64"] * 4))
     code = jit.object_code(str(module), module.target, optimise=True)

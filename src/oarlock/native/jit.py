@@ -53,20 +53,20 @@ def _machine(target: Target, optimise: bool) -> Any:
 
 
 def keep_forever(resource: Any) -> Any:
-    """Not even the interpreter's shutdown frees it: tensors call into our code when they go."""
+    """Leaks the resource, even at shutdown: tensors call into our code when they are freed."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(resource))
     return resource
 
 
 @lru_cache(maxsize=1)
 def _linker(generation: int) -> Any:
-    """LLVM keeps some 10 KB of each library for as long as its linker, so linkers are retired."""
+    """The linker of a generation. LLVM keeps some 10 KB a library, so linkers are retired."""
     # The other linker maps each section apart, and aborts if two end up over 2 GB from each other.
     return llvm.create_lljit_compiler(_machine(host_target(), False), use_jit_link=True)
 
 
 class Library:
-    """Linked code, which goes when this does."""
+    """Linked code, which is unloaded when this object is freed."""
 
     def __init__(self, builder: Any) -> None:
         serial = next(_serials)
@@ -85,7 +85,7 @@ def object_code(text: str, target: Target, optimise: bool) -> bytes:
 
 
 def _emit(text: str, target: Target, optimise: bool) -> bytes:
-    """Kernels are generated in their final form, so LLVM's middle end has nothing to add."""
+    """Runs LLVM's back end. Kernels are generated in final form, so the middle end is skipped."""
     _require_room(len(text) * _ROOM_A_CHARACTER)
     machine = _machine(target, optimise)
     header = f'target triple = "{target.triple}"\ntarget datalayout = "{machine.target_data}"\n'
@@ -96,7 +96,7 @@ def _emit(text: str, target: Target, optimise: bool) -> bytes:
 
 
 def _require_room(size: int) -> None:
-    """LLVM ends the process if an allocation fails, so it is not started without room."""
+    """Raises MemoryError if memory is short, since LLVM aborts when an allocation fails."""
     try:
         mmap.mmap(-1, _LEAST_ROOM + size).close()
     except OSError:
@@ -115,7 +115,7 @@ def link(objects: Sequence[bytes], imports: Mapping[str, int], exports: Iterable
     return Library(builder)
 
 
-def builtin(address: int, own: tuple[Any, ...]) -> Callable[..., Any]:
-    """A Python function of native code that takes `own`, an array of arguments and their count."""
+def builtin(address: int, state: tuple[Any, ...]) -> Callable[..., Any]:
+    """A Python function of native code that takes `state`, an argument array and its length."""
     definition = _MethodDefinition(b"run", address, _METH_FASTCALL, None)
-    return _new_function(ctypes.addressof(definition), (*own, definition), None)
+    return _new_function(ctypes.addressof(definition), (*state, definition), None)

@@ -52,7 +52,7 @@ def host_families() -> list[str]:
 
 
 def _host_cache_bytes() -> int | None:
-    """Of the second level, where Linux tells. Cores that have more tend to share it."""
+    """The size of the L2 cache, where Linux tells. Cores that have more tend to share it."""
     with suppress(OSError, ValueError):
         text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
         return 1024 * min(max(int(text.strip().removesuffix("K")), 256), 2048)

@@ -20,7 +20,7 @@ _BYTES = {dtype: dtype.itemsize for dtype in DType}
 _ELEMENTS = {dtype: f"i{8 * size}" for dtype, size in _BYTES.items()} | _FLOATS | {DType.BOOL: "i1"}
 
 CLOSE_STRIDES = (2, 3, 4)
-"""At these, a load takes all the elements between its lanes, and then picks."""
+"""The strides at which a load takes all the elements between its lanes, and then picks."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def _comparison(on_floats: str, on_integers: str) -> Callable[[Vector, Vector | 
 
 
 class Vector:
-    """Implements `Lanes`. A vector of one lane stands for that value in any number of lanes."""
+    """An LLVM vector, as `Lanes`. One of a single lane is broadcast to any width."""
 
     __slots__ = ("dtype", "function", "name", "type", "width")
 
@@ -213,7 +213,7 @@ class Vector:
         self.function.fail_where(self, message)
 
     def collapse(self, combine: Callable[[Any, Any], Any]) -> Vector:
-        """Combines all lanes into one, by halves."""
+        """A horizontal reduction: combines all lanes into one, by halves."""
         vector = self
         while (half := vector.width // 2) > 0:
             vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
@@ -264,7 +264,7 @@ class Pointer:
         self.function.do(f"call void @{name}({typed(self)}, i32 0, i32 2, i32 1)")
 
     def load(self, span: Span = SINGLE, stride: Index | Vector = 1) -> Vector:
-        """Unused lanes are zero. A vector in place of the stride has the offset of each lane."""
+        """Loads a vector, with 0 in unused lanes. A vector as `stride` has each lane's offset."""
         function, count = self.function, span.count
         if stride == 0:
             span, count = SINGLE, 1

@@ -12,7 +12,7 @@ from oarlock.ops.operands import Operand, Scalar
 
 @dataclass(frozen=True)
 class Slot:
-    """Stands for input `index` of the node in its arguments."""
+    """A placeholder for input `index` of the node, within its arguments."""
 
     index: int
     is_number: bool = False  # The 0-d input is passed as a Python bool, int or float.
@@ -31,13 +31,13 @@ def map_nest(change: Callable[[Any], Any], nest: Any) -> Any:
 
 
 def leaves(nest: Any) -> list[Any]:
-    found: list[Any] = []
-    map_nest(found.append, nest)
-    return found
+    items: list[Any] = []
+    map_nest(items.append, nest)
+    return items
 
 
 def operands_in(nest: Any) -> list[Operand]:
-    """Each one once, in order."""
+    """The distinct operands of a nest, in order."""
     return list(dict.fromkeys(leaf for leaf in leaves(nest) if type(leaf) is Operand))
 
 
@@ -82,7 +82,7 @@ def fill_slots(nest: Any, inputs: Sequence[Value]) -> Any:
 
 
 class Call(Op):
-    """Attributes: `kernel`, and its `args` and `kwargs`: nests of constants, slots and sizes.
+    """A call of `kernel`, whose `args` and `kwargs` are nests of constants, slots and sizes.
 
     The node is pure. Its outputs are the leaves of the kernel's result at the positions `results`,
     followed by the new contents of the inputs at the positions `writes`. Either may be absent.

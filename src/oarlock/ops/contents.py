@@ -1,4 +1,4 @@
-"""What is known at compile time of the elements of a small tensor, such as a shape or a bound."""
+"""Constant evaluation of small tensors, such as shapes and bounds, at compile time."""
 
 import math
 import operator
@@ -60,7 +60,7 @@ class _Search:
         self.steps = 0
 
     def contents(self, value: Value) -> p.Array | None:
-        """An array, of objects if some of them are sizes."""
+        """The elements as an array, of objects if some are sizes. None if they are unknown."""
         node, self.steps = value.node, self.steps + 1
         if node is None or self.steps > _MOST_STEPS or not _is_small(value):
             return None
@@ -113,9 +113,9 @@ def _negated(flag: Any) -> Any:
 
 def _each(function: Callable[..., Any], operands: list[p.Array], result: Value) -> p.Array:
     def on_items(*items: Any) -> Any:
-        found = function(*(int(x) if type(x) is float and math.isfinite(x) else x for x in items))
-        is_settled = isinstance(found, Condition) and found.decided() is not None
-        return found.decided() if is_settled else found
+        answer = function(*(int(x) if type(x) is float and math.isfinite(x) else x for x in items))
+        is_settled = isinstance(answer, Condition) and answer.decided() is not None
+        return answer.decided() if is_settled else answer
 
     return _settled(np.frompyfunc(on_items, len(operands), 1)(*operands), result)
 

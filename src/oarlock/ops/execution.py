@@ -51,8 +51,8 @@ def bind_call(node: Node, may_write: bool = False) -> BoundCall:
         result = function(*args, **kwargs)
         if type(result) is Tensor and results and not writes:
             return [result]
-        found = leaves(result) if results else []
-        return [found[i] for i in results] + [inputs[i] for i in writes]
+        returned = leaves(result) if results else []
+        return [returned[i] for i in results] + [inputs[i] for i in writes]
 
     return watcher(node, run) if (watcher := _watcher.get()) else run
 

@@ -1,4 +1,4 @@
-"""The tables of formulas and shape rules, and how the call of a kernel uses its own."""
+"""The registries of formulas (decompositions) and shape rules, and how a call applies them."""
 
 import inspect
 from collections.abc import Callable, Sequence

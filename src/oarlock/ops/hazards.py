@@ -34,9 +34,9 @@ def check_index_put(*args: Any, **kwargs: Any) -> None:
 
 
 def check_places(x: Any, indices: Any, axis: int, **_: Any) -> None:
-    """Only the Python function checks this, and made-up sizes do not go through it."""
-    for own, (size, count) in enumerate(zip(x.shape, indices.shape, strict=False)):
-        if count > size and own != axis % len(x.shape):
+    """Checks the indices' shape. Only the Python function does, and probes bypass it."""
+    for dim, (size, count) in enumerate(zip(x.shape, indices.shape, strict=False)):
+        if count > size and dim != axis % len(x.shape):
             raise IndexError(f"indices of shape {indices.shape} do not fit a tensor of {x.shape}")
 
 
@@ -49,7 +49,7 @@ def check_pivots(lu: Any, pivots: Any, *_: Any) -> None:
 
 
 def check_windows(x: Any, weight: Any, *options: Any) -> None:
-    """With the channels last, a convolution that leaves no pixel divides by zero."""
+    """Checks that a window fits. With channels last, an empty convolution divides by zero."""
     strides, paddings, algorithm, first, second, layout = options[:6]
     if not layout.endswith("C") or algorithm == "SAME":
         return

@@ -36,7 +36,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Recording:
-    """`result` is a nest of `Result`s and constants. `writes` has each changed argument anew."""
+    """A recorded call. `result` is a nest of `Result`s and constants, `writes` the new contents."""
 
     result: Any
     writes: dict[Operand, Operand] = field(default_factory=dict)

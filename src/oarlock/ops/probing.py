@@ -63,11 +63,11 @@ class Outcome(NamedTuple):
 
 
 class _Untried(KernelRaises):
-    """The other process gave no answer. Real operands may yet do."""
+    """The probe's process gave no answer. Real operands may still work."""
 
 
 class _UnsafeCall(BaseException):
-    """It must not be taken for a fault of the compiler, after which the call would run eagerly."""
+    """Ends a call on made-up inputs. It is no Exception, or the call would fall back to eager."""
 
 
 outcomes: dict[bytes, Outcome | Unrecordable] = {}
@@ -76,7 +76,7 @@ _inputs_are_made_up = ContextVar("inputs are made up", default=False)
 
 @contextmanager
 def stopping_before_unsafe_kernels() -> Iterator[None]:
-    """For a call on made-up inputs. It ends when its trace meets a kernel that may trust them."""
+    """Ends a call on made-up inputs when its trace meets a kernel that may trust them."""
     token = _inputs_are_made_up.set(True)
     try:
         with suppress(_UnsafeCall):
@@ -109,7 +109,7 @@ class Probe:
 
     @cached_property
     def outcome(self) -> Outcome:
-        """Raises Unrecordable if the kernel fails, or does what no node can."""
+        """The result. Raises Unrecordable if the kernel fails, or does what no node can."""
         if _is_in_place(self.kernel) and any(map(_is_tensor, leaves(self.args))):
             raise Unrecordable(f"`{self.kernel.name}` writes to a tensor that has no elements yet")
         if reason := self.traits.refusal(self.args):
@@ -136,7 +136,7 @@ class Probe:
         raise copy.copy(outcome)
 
     def _may_trust_its_sizes(self) -> bool:
-        """Many kernels with labels or lengths never check that those fit, and would only die."""
+        """Whether it may die on sizes that do not fit, as many with labels or lengths do."""
         name, data = self.kernel.name, [x for x in self.operands if x not in self.elements]
         has_indices = len(data) > 1 and any(x.value.dtype.is_integer for x in data)
         return has_indices and formula_for(name) is None and not self.traits.checks_its_sizes
@@ -281,7 +281,7 @@ class Probe:
         return Outcome(result, writes, unreached - written)
 
     def _unreached(self, nodes: dict[int, Any], result: Any) -> frozenset[int]:
-        """Given the nodes of the tape that made the operands."""
+        """The operands that get no gradient, given the nodes of the tape that made them."""
         ends = [tape.grad_fn(x) for x in leaves(result) if _is_tensor(x) and not x.stop_gradient]
         if not ends or self.kernel.name.startswith("Tensor."):  # A method picks its ops by size.
             return frozenset()

@@ -69,8 +69,8 @@ def _size_operands(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 def _record_probed(probe: Probe) -> Recording:
     outcome = probe.outcome
-    found = leaves(outcome.result)
-    positions = tuple(i for i, leaf in enumerate(found) if _is_new(leaf, outcome))
+    returned = leaves(outcome.result)
+    positions = tuple(i for i, leaf in enumerate(returned) if _is_new(leaf, outcome))
     values: dict[int, Value] = {}
     writes: dict[Operand, Operand] = {}
     if positions or outcome.writes or probe.kernel.is_ordered:
@@ -82,7 +82,7 @@ def _record_probed(probe: Probe) -> Recording:
             old = probe.operands[index]
             new = replace(old, value=value, stop_gradient=after.stop_gradient)
             writes[old] = new if probe.grad_enabled else on_tape_of(old, new)
-    count = iter(range(len(found)))
+    count = iter(range(len(returned)))
 
     def result(leaf: Any) -> Any:
         position = next(count)
@@ -116,7 +116,7 @@ def _takes_a_view(probe: Probe) -> bool:
 def _record_collective(
     kernel: Collective, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Recording:
-    """It cannot be probed, and need not be: it fills tensors, which keep their types."""
+    """Records a collective. It cannot be probed, but the tensors that it fills keep their types."""
     operands = operands_in((args, kwargs))
     filled = list(dict.fromkeys(filled_by(kernel.method, args)))
     if Scalar in map(type, leaves((args, kwargs))) or not set(filled) <= set(operands):
@@ -158,15 +158,15 @@ def _add_node(probe: Probe, outcome: Outcome, positions: tuple[int, ...]) -> lis
         "writes": tuple(slots[operand].index for operand in written),
     }
     shapes, fresh = result_shapes(probe, attrs, [given.value for given in slots])
-    found = leaves(outcome.result)
-    results = [found[position] for position in positions]
+    returned = leaves(outcome.result)
+    results = [returned[position] for position in positions]
     types = [TensorType(x.dtype, shape) for x, shape in zip(results, shapes, strict=True)]
     types += [TensorType(x.value.dtype, x.value.shape) for x in written]
 
     # A write under no_grad leaves `stop_gradient` as it was, and yet records nothing.
     is_taped = [not x.stop_gradient for x in results]
     is_taped += [probe.grad_enabled and not x.stop_gradient for x in outcome.writes.values()]
-    is_inexact = [own.dtype.is_float or own.dtype.is_complex for own in types]
+    is_inexact = [type_.dtype.is_float or type_.dtype.is_complex for type_ in types]
     cuts_all = any(is_inexact) and not any(is_taped)
     untaped = set(probe.operands if cuts_all else (probe.operands[i] for i in outcome.unreached))
     inputs = [detached(x) if type(x) is Operand and x in untaped else x.value for x in slots]
@@ -179,19 +179,19 @@ def _add_node(probe: Probe, outcome: Outcome, positions: tuple[int, ...]) -> lis
 
 
 def _check_untaped(kernel: Kernel, operands: list[Operand]) -> None:
-    """Where eager leaves `out` on the tape depends on how `out` was made, which no probe shows."""
+    """Refuses `out` with gradients: its place on the tape depends on what no probe shows."""
     if not all(x.stop_gradient for x in operands):
         raise Unrecordable(f"`{kernel.name}` is given `out`, and a tensor that needs a gradient")
 
 
 def _check_sparse_table(table: Operand) -> None:
-    """A sparse gradient can only end in a leaf, and a leaf that was written is a copy by now."""
+    """Refuses a written table: it is a copy by now, and a sparse gradient must end in a leaf."""
     if is_overwritten(table.value) and not table.stop_gradient:
         raise Unrecordable("`embedding` has a sparse gradient, and its table has been written")
 
 
 def _check_window(x: Operand, shape: Any = (), strides: Any = (), offset: Any = 0) -> None:
-    """`as_strided` reads the memory around its operand, and a graph has only the operand."""
+    """Refuses an `as_strided` that may read outside its operand, which is all a graph has."""
     node = x.value.node
     is_whole = x.strides is None and (
         node is None or (node.op is call and not traits_of(node.attrs["kernel"].name).is_window)

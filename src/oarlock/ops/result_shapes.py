@@ -97,8 +97,8 @@ def _has_mask_subscript(probe: Probe) -> bool:
 
 
 def _shapes_seen(probe: Probe, positions: Sequence[int]) -> Shapes:
-    found = leaves(probe.outcome.result)
-    return [found[position].shape for position in positions]
+    returned = leaves(probe.outcome.result)
+    return [returned[position].shape for position in positions]
 
 
 def _derive(attrs: dict[str, Any], inputs: Sequence[Value], seen: Shapes) -> _Derived | None:
@@ -132,7 +132,7 @@ def _by_rule(attrs: dict[str, Any], inputs: Sequence[Value]) -> list[Shape]:
 
 
 def _has_varying_attribute(attrs: dict[str, Any]) -> bool:
-    """Rules compute with sizes, and cannot with a stride that is a value of the graph."""
+    """Whether an attribute, such as a stride, is a value of the graph, which rules cannot use."""
     positions = attribute_positions(attrs["kernel"].name)
     settings = [x for position, x in enumerate(attrs["args"]) if position in positions]
     return any(type(x) is Slot and not x.is_number for x in leaves(settings))
@@ -179,7 +179,7 @@ def _by_probes(
         if len(fits := fitting(result, axis)) > 1:  # As a strided height and width are, nearby.
             tied = [symbol for symbol in symbols if symbol in sizes.symbols_in(fits)]
             apart = {symbol: symbol.hint + 2 * _FAR * (i + 1) for i, symbol in enumerate(tied)}
-            variant = replace(probe, symbols={own: own.hint for own in symbols} | apart)
+            variant = replace(probe, symbols={s: s.hint for s in symbols} | apart)
             trials.extend(filter(None, [_try(variant, probe, positions)]))
             fits = fitting(result, axis)
         return fits[0] if len(fits) == 1 else None
@@ -201,7 +201,7 @@ def _variants(probe: Probe, symbols: list[Symbol], has_numbers: bool) -> list[li
 
 
 def _extremes(probe: Probe, symbols: list[Symbol]) -> list[Probe]:
-    """A saved model cannot check a fit, so the smaller of two sizes has to show in a probe."""
+    """Probes at extreme sizes, which show a minimum of two. A saved model cannot guard a fit."""
     inputs, hints = current_builder().graph.body.binds, {symbol: symbol.hint for symbol in symbols}
     free = [symbol for symbol in symbols if symbol.low == 0 and symbol in inputs]
     beyond = 1 + max(map(sizes.hint, leaves([x.value.shape for x in probe.operands])), default=0)
@@ -209,8 +209,8 @@ def _extremes(probe: Probe, symbols: list[Symbol]) -> list[Probe]:
 
 
 def _is_too_large(variant: Probe, probe: Probe) -> bool:
-    def elements(own: Probe) -> int:
-        return sum(math.prod(map(own.size, operand.value.shape)) for operand in probe.operands)
+    def elements(trial: Probe) -> int:
+        return sum(math.prod(map(trial.size, operand.value.shape)) for operand in probe.operands)
 
     return elements(variant) - elements(probe) > _MOST_GROWTH
 
@@ -237,7 +237,7 @@ def _ranks(result: Any) -> list[int | None]:
 
 
 def _fix_symbols(probe: Probe, variant: Probe) -> None:
-    """The number or rank of the results varies, so the graph serves only the hinted sizes."""
+    """Specializes the graph to the hinted sizes, since the number or rank of results varies."""
     builder = current_builder()
     if variant.symbols is None or not set(variant.symbols) <= set(builder.graph.body.binds):
         name = probe.kernel.name

@@ -52,13 +52,13 @@ def gives_a_view(subscript: Any) -> bool:
 
 
 def picks_after_new_axis(subscript: Any) -> bool:
-    """Eager then indexes other axes than NumPy does, and may write outside the tensor."""
+    """Whether a tensor follows `None`. Eager then differs from NumPy, and may write astray."""
     items = _items(subscript)
     first = next((i for i, item in enumerate(items) if item is None), len(items))
     return any(map(_picks, items[first:]))
 
 
 def picks_from_reversed(subscript: Any) -> bool:
-    """Eager may then read outside the tensor."""
+    """Whether a tensor index is beside a reversed slice. Eager may then read out of bounds."""
     is_reversed = any(type(item.step) is int and item.step < 0 for item in slices_in(subscript))
     return is_reversed and any(map(_picks, _items(subscript)))

@@ -31,7 +31,7 @@ def integer_edges(node: Node) -> IntegerEdges | None:
 
 
 def mark_integer_edges(node: Node, inputs: Sequence[int], outputs: Sequence[int]) -> None:
-    """Given the positions of the inputs and the outputs that are on the tape, of any dtype."""
+    """Sets `integer_edges`, from the positions of the inputs and outputs that are on the tape."""
     edges = IntegerEdges(
         tuple(i for i in inputs if not is_inexact(node.inputs[i])),
         tuple(i for i in outputs if not is_inexact(node.outputs[i])),
@@ -43,7 +43,7 @@ def mark_integer_edges(node: Node, inputs: Sequence[int], outputs: Sequence[int]
 def mark_recorded_call(
     node: Node, operands: Sequence[Any], is_taped: Sequence[bool], result: Any
 ) -> None:
-    """`operands` has an Operand for each input that Paddle's tape may lead to from `result`.
+    """Sets `integer_edges`. `operands` has an Operand for each input that `result` may reach.
 
     A subscript gets no gradient. Nor do the indices that follow the values of `topk` pass any.
     """

@@ -21,7 +21,7 @@ def _nothing(args: Args) -> None:
 
 @dataclass(frozen=True)
 class Traits:
-    """The defaults suit most kernels. A function of `Args` gets the positional arguments."""
+    """Declared facts about a kernel. A function of `Args` gets the positional arguments."""
 
     # Its effects.
     grad_mode: bool | None = None  # The mode that it behaves as under, whichever is set.

@@ -39,7 +39,7 @@ def _record_untaped(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def _has_varying_bounds(subscript: Any) -> bool:
-    """Then the size of the part is made up, and need not fit the bounds that a probe makes up."""
+    """Whether a slice bound varies. The part's made-up size then need not fit a probe's bounds."""
     return any(type(bound) in (Operand, Scalar) for bound in leaves(slices_in(subscript)))
 
 

@@ -9,7 +9,7 @@ _ALLOCATIONS = 200_000
 
 @contextlib.contextmanager
 def collecting_rarely() -> Iterator[None]:
-    """Graphs are many small objects, and each full collection also walks all of Paddle's."""
+    """Raises the GC threshold: graphs are many objects, and a full pass walks Paddle's too."""
     usual = gc.get_threshold()[0]
     is_raised = 0 < usual < _ALLOCATIONS
     try:

@@ -10,7 +10,7 @@ from oarlock.ops.calls import call
 
 
 def worth_copying(lowered: Graph, weights: Mapping[int, Any]) -> dict[int, p.Array]:
-    """A host call needs the tensor itself, and nothing is gained by a copy of a table."""
+    """Copies of the weights to freeze. Host calls need the tensor, and tables gain nothing."""
     nodes = (node for node in lowered.body.walk() if node.op in (call, p.gather))
     whole = {value for node in nodes for value in node.inputs}
     params = lowered.body.params
@@ -18,13 +18,13 @@ def worth_copying(lowered: Graph, weights: Mapping[int, Any]) -> dict[int, p.Arr
 
 
 def while_alive(run: Callable[..., Any], weights: Iterable[Any]) -> Callable[..., Any]:
-    """When one of the weights is deleted, `run` and its copies go, and every call is refused."""
+    """Wraps `run` so that deleting a weight frees it and its copies, and refuses later calls."""
     held = [run]
     watchers = [weakref.ref(tensor, lambda _: held.clear()) for tensor in weights]
 
     def run_if_alive(*inputs: Any) -> Any:
-        for own in held:
-            return own(*inputs)
+        for function in held:
+            return function(*inputs)
         watchers.clear()  # Until now this function has kept them alive.
         return None
 

@@ -19,7 +19,7 @@ from oarlock.ops.execution import bind_call
 
 
 def load(compiled: Compiled) -> Callable[..., tuple[Any, ...] | None]:
-    """The function alone keeps its code, its constants and its workspace alive."""
+    """Links the code as a function, which alone keeps its constants and workspace alive."""
     state = (ctypes.c_int64 * 3)(0, compiled.arena_bytes, compiled.cell_count)
     imports = {name: array.ctypes.data for name, array in compiled.constants.items()}
     imports |= {STATE: ctypes.addressof(state), **support_addresses()}

@@ -1,4 +1,4 @@
-"""Keeps on disk what probing has shown of Paddle's kernels, which it runs at their full sizes."""
+"""The disk cache of probe results, since probes run Paddle's kernels at their full sizes."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,7 @@ _MOST_STORED = 2000
 
 @functools.lru_cache(maxsize=1)
 def _adopt_flags(flags: str) -> None:
-    """Paddle's flags decide such things as whether a kernel gives a view."""
+    """Clears the probe results when Paddle's flags change: they decide such things as views."""
     probing.outcomes.clear()
 
 

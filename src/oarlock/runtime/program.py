@@ -38,7 +38,7 @@ Backend: TypeAlias = Literal["native", "paddle"]
 
 @dataclass(frozen=True)
 class Program:
-    """`run(*inputs)` gives fresh tensors, or None if the inputs are not as the graph declares."""
+    """A compiled graph. `run(*inputs)` gives fresh tensors, or None if the inputs do not fit."""
 
     run: Callable[..., tuple[Any, ...] | None]
     lowered: Graph
@@ -55,7 +55,7 @@ class Program:
 def compile_graph(
     graph: Graph, backend: Backend = "native", frozen: Mapping[int, Any] | None = None
 ) -> Program:
-    """A graph with inputs off the CPU, or whose gradient is no graph, runs on Paddle's kernels.
+    """Compiles a graph. Off the CPU, or if its gradient is no graph, it runs on Paddle's kernels.
 
     `frozen` has tensors by the position of an input. Native code may keep their present values.
     """
@@ -121,7 +121,7 @@ def _compile_forward(graph: Graph, folds: bool = False) -> Program:
 
 
 def _after(graph: Graph, *passes: Callable[[Graph], Graph]) -> Graph:
-    """In the checked mode, the graph is checked as it comes and after each pass that changes it."""
+    """Runs the passes. The checked mode verifies the graph first, and after each change."""
     if is_checked():
         check_graph(graph)
     for run in passes:

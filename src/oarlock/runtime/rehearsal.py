@@ -1,4 +1,4 @@
-"""Runs a graph while it is being traced, so that sizes from data get their real values as hints.
+"""Real-tensor propagation: runs a graph as it is traced, so data-dependent sizes get real hints.
 
 A trace normally guesses them. This is for the call in which a guess has turned out to matter.
 """
@@ -14,7 +14,7 @@ from oarlock.runtime.replay import as_tensor, step_of
 
 
 class Rehearsal:
-    """Only the graph's outermost block runs: that is what eager is sure to run too."""
+    """Runs the graph's outermost block on real inputs: only that is sure to run in eager too."""
 
     def __init__(self, graph: Graph, inputs: Callable[[], dict[Value, Any]]) -> None:
         self._graph, self._inputs = graph, inputs
@@ -59,7 +59,7 @@ class Rehearsal:
 
 
 def _has_effects(node: Node) -> bool:
-    """Such as printing. Paddle's own kernels have none, apart from the random numbers they draw."""
+    """Whether it has effects, such as printing. Paddle's kernels have none but random draws."""
     if node.op is call:
         return node.op.is_ordered(node) and kernel_of(node.attrs["kernel"].function) is None
     return any(_has_effects(inner) for block in node.blocks for inner in block.nodes)

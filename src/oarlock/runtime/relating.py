@@ -1,4 +1,4 @@
-"""Shows on the tape that one result was computed from another within a branch or a loop.
+"""Output dependencies: shows on the tape that a branch or loop computed one result from another.
 
 The native backward pass takes such a gradient straight to the inputs. That is right unless someone
 watches the earlier result, by a hook or by `paddle.grad`. So the later result gets one more node,

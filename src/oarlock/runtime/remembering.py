@@ -1,4 +1,4 @@
-"""Keeps what the compiler makes of a graph in the disk cache, so that a hit skips its stages.
+"""The graph cache: keeps what the compiler makes of a graph on disk, so a hit skips its stages.
 
 Entries are pickles. They are as trusted as the code in them, and `disk_cache` gives back only what
 nobody else could have written. Only the compiler's own data is stored: whatever holds another kind
@@ -30,14 +30,14 @@ from oarlock.ops.autograd import Identity
 _T = TypeVar("_T")
 _MOST_ARRAY_BYTES = 2**22
 _ALIGNMENT = 64
-_OWN = tuple(f"oarlock.{name}" for name in ("graph", "host", "native", "ops", "transforms"))
+_PACKAGES = tuple(f"oarlock.{name}" for name in ("graph", "host", "native", "ops", "transforms"))
 _PLAIN = (slice, range, complex, type(...), np.generic, np.dtype)
 _ENUMS = (paddle.dtype, type(tensors.DENSE))
 _REFUSALS = (pickle.PicklingError, RecursionError)
 
 
 def _versions() -> str | None:
-    """None without the source. It is read at import, since the files may change later."""
+    """A digest of the source and versions, or None. It is taken at import, as files may change."""
     digest, package = hashlib.sha256(), Path(__file__).parent.parent
     try:
         for path in (paths := sorted(package.rglob("*.py"))):
@@ -59,8 +59,8 @@ def is_enabled() -> bool:
 
 def recall(description: str) -> Any:
     """What was stored under the description, or None."""
-    found = disk_cache.read(f"{_VERSIONS} {description}") if is_enabled() else None
-    return found and pickle.loads(found)
+    pickled = disk_cache.read(f"{_VERSIONS} {description}") if is_enabled() else None
+    return pickled and pickle.loads(pickled)
 
 
 def store(description: str, value: Any) -> None:
@@ -71,7 +71,7 @@ def store(description: str, value: Any) -> None:
 
 
 def remembered(description: str, graph: Graph | None, make: Callable[[], _T]) -> _T:
-    """The result must follow from the description and the graph, and stand on its own.
+    """`make()`, cached. It must follow from the description and the graph, and stand on its own.
 
     One that is recalled has values and symbols of its own, in place of the graph's.
     """
@@ -83,13 +83,13 @@ def remembered(description: str, graph: Graph | None, make: Callable[[], _T]) ->
         description = ""
     if not description:
         return make()
-    if (found := recall(description)) is None:
-        store(description, found := make())
-    return found
+    if (result := recall(description)) is None:
+        store(description, result := make())
+    return result
 
 
 class _Pickler(pickle.Pickler):
-    """A graph must come before any of its values, or pickling would recurse along all of it."""
+    """Pickles the compiler's data. A graph must precede its values, or this recurses along it."""
 
     def reducer_override(self, item: Any) -> Any:
         cls = type(item)
@@ -110,10 +110,10 @@ class _Pickler(pickle.Pickler):
         if isinstance(item, type | types.FunctionType | types.BuiltinFunctionType):
             is_local = "<" in item.__qualname__
             module = "" if is_local else item.__module__ or ""
-            is_known = module.startswith((*_OWN, __name__, "builtins", "copyreg", "numpy"))
+            is_known = module.startswith((*_PACKAGES, __name__, "builtins", "copyreg", "numpy"))
             is_known |= isinstance(item, type) and module.startswith("paddle")
         else:
-            is_known = cls.__module__.startswith(_OWN) or isinstance(item, _PLAIN)
+            is_known = cls.__module__.startswith(_PACKAGES) or isinstance(item, _PLAIN)
         if not is_known:
             raise pickle.PicklingError(f"a {cls.__name__} is not the compiler's own")
         return NotImplemented
@@ -125,7 +125,7 @@ def _is_known_by_name(kernel: Kernel) -> bool:
 
 
 def _symbol(hint: int, low: float, high: float, serial: int) -> Symbol:
-    """Sizes are sorted by serials, so it keeps its own, and later symbols get larger ones."""
+    """Unpickles a symbol. Sizes sort by serial, so it keeps its own, and later ones are larger."""
     while Symbol(0).serial < serial:
         pass
     return Symbol(hint, low, high, serial)
@@ -144,7 +144,7 @@ def _kernel(bare: Kernel) -> Kernel:
 
 
 def _array(data: bytes, dtype: str, shape: tuple[int, ...]) -> Any:
-    """Aligned as packed matrices are."""
+    """Unpickles an array, aligned as packed matrices are."""
     room = np.empty(len(data) + _ALIGNMENT, np.uint8)
     start = -room.ctypes.data % _ALIGNMENT
     room[start : start + len(data)] = np.frombuffer(data, np.uint8)
@@ -156,7 +156,7 @@ def _cpu(is_cpu_place: bool) -> Any:
 
 
 class _Fingerprint(_Pickler):
-    """The same for graphs that differ only in which objects their values and symbols are."""
+    """A structural hash of a graph, which ignores the identity of its values and symbols."""
 
     def __init__(self) -> None:
         self.digest, self.numbers = hashlib.sha256(), dict[Any, int]()

@@ -115,12 +115,12 @@ def _bind(pairs: Sequence[tuple[Size, int]], binds: Sequence[Symbol], symbols: S
 
 
 def _owner(tensor: Any) -> int:
-    """An empty tensor has no memory to share, and a needless copy of a leaf would be no leaf."""
+    """The tensor's memory, or its `id` if it is empty: a needless copy of a leaf is no leaf."""
     return eager.memory_of(tensor) or id(tensor)
 
 
 def _fresh(result: Any, taken: set[int]) -> Any:
-    """`taken` has the `id` and the memory of each input, and of each result so far."""
+    """The result, copied if it aliases `taken`: the `id` and memory of inputs and past results."""
     if id(result) in taken:
         return result.clone()
     if _owner(result) in taken or not result.is_contiguous() or result.offset:
@@ -141,12 +141,12 @@ def _array(held: Any) -> p.Array:
 
 
 def _block_runner(block: Block) -> Step:
-    own = {*block.params, *(value for node in block.nodes for value in node.outputs)}
-    own.difference_update(block.results)
+    local = {*block.params, *(value for node in block.nodes for value in node.outputs)}
+    local.difference_update(block.results)
     steps = []
     for node in reversed(block.nodes):
-        last_uses = own.intersection([*node.outputs, *reads(node)])
-        own -= last_uses
+        last_uses = local.intersection([*node.outputs, *reads(node)])
+        local -= last_uses
         steps.append((node, step_of(node), tuple(last_uses)))
     steps.reverse()
 
@@ -179,7 +179,7 @@ def step_of(node: Node) -> Step:
     return _primitive_step(node)
 
 
-def _settle(
+def _unify(
     node: Node,
     declared: Sequence[Value],
     held: Sequence[Any],
@@ -191,13 +191,13 @@ def _settle(
     for value, actual in zip(declared, held, strict=True):
         for item in actual[:1] if isinstance(value.type, ListType) else [actual]:
             both = zip(value.type.shape, item.shape, strict=True)
-            pairs += [(size, found) for size, found in both if size is not None]
+            pairs += [(size, extent) for size, extent in both if size is not None]
     if node.blocks:
         # What a path leaves undefined may have any size, and nothing is sized by it.
         symbols.update((symbol, symbol.hint) for symbol in binds)
-        for size, found in pairs:
+        for size, extent in pairs:
             if isinstance(size, Polynomial) and size.symbol and size.symbol in binds:
-                symbols[size.symbol] = found
+                symbols[size.symbol] = extent
     elif not _bind(pairs, binds, symbols):
         shapes = [list(item.shape) for item in held]
         raise GraphFailure(f"results of shapes {shapes} are not {declared}", node.location)
@@ -220,7 +220,7 @@ def _call_step(node: Node) -> Step:
             return outputs
         if [dtype for dtype, _ in actual] != [dtype for dtype, _ in expected]:
             raise GraphFailure(f"results of types {actual} are not {node.outputs}", node.location)
-        return _settle(node, node.outputs, outputs, node.binds, symbols)
+        return _unify(node, node.outputs, outputs, node.binds, symbols)
 
     return step
 
@@ -263,7 +263,7 @@ def _branch_step(node: Node) -> Step:
 
     def step(inputs: list[Any], values: Values, symbols: Symbols) -> Sequence[Any]:
         results = (chosen if inputs[0].item() else other)([], values, symbols)
-        return _settle(node, node.outputs, results, node.binds, symbols) if node.binds else results
+        return _unify(node, node.outputs, results, node.binds, symbols) if node.binds else results
 
     return step
 
@@ -275,10 +275,10 @@ def _loop_step(node: Node) -> Step:
     def step(carried: list[Any], values: Values, symbols: Symbols) -> Sequence[Any]:
         while True:
             if block.binds:
-                _settle(node, block.params, carried, block.binds, symbols)
+                _unify(node, block.params, carried, block.binds, symbols)
             again, *results = body(carried, values, symbols)
             if not again.item():
-                return _settle(node, node.outputs, results, node.binds, symbols)
+                return _unify(node, node.outputs, results, node.binds, symbols)
             carried = results[:count]
 
     return step
@@ -322,7 +322,7 @@ def _bind_size(node: Node, symbols: Symbols, value: Any) -> list[Any]:
 def _list_item(node: Node, symbols: Symbols, items: Any, position: Any) -> Sequence[Any]:
     if not 0 <= position.item() < len(items):
         raise GraphFailure("list index out of range", node.location)
-    return _settle(node, node.outputs, [items[position.item()]], node.binds, symbols)
+    return _unify(node, node.outputs, [items[position.item()]], node.binds, symbols)
 
 
 def _list_join(node: Node, symbols: Symbols, items: Any) -> Sequence[Any]:
@@ -330,7 +330,7 @@ def _list_join(node: Node, symbols: Symbols, items: Any) -> Sequence[Any]:
         raise GraphFailure("there are no tensors to join", node.location)
     join = kernel_named("stack" if node.attrs["stack"] else "concat").function
     joined = join(list(map(as_tensor, items)), node.attrs["axis"])
-    return _settle(node, node.outputs, [joined], node.binds, symbols)
+    return _unify(node, node.outputs, [joined], node.binds, symbols)
 
 
 _SIMPLE_STEPS: dict[Any, Callable[..., Sequence[Any]]] = {

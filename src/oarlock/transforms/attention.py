@@ -1,4 +1,4 @@
-"""Computes attention a block of scores at a time, in a loop, so that they stay in the cache.
+"""Attention tiling: computes scores a block at a time, in a loop, so they stay in the cache.
 
 Scores are the result of a shallow product that only work along its rows leads from, until further
 products or reductions use them up. So masks, biases, dropout and the backward pass need no cases.
@@ -16,7 +16,7 @@ from oarlock.transforms.rewriting import Rewriter
 from oarlock.transforms.simplify import simplify
 
 BLOCK = 2**17
-"""Of scores. With their softmax they about fill a second-level cache."""
+"""The scores in a block. With their softmax they about fill a second-level cache."""
 
 _DEEPEST = 256  # The terms in the sum for one score.
 _LONGEST_MASK = 16  # The elementwise ops in a row that make a mask.
@@ -84,31 +84,31 @@ class _Finder:
 
     def touching(self, seed: Node) -> set[Node] | None:
         """The nodes that make or use the scores, unless something needs them whole."""
-        found, looked, pending = {seed}, set(), [seed.output]
+        members, looked, pending = {seed}, set(), [seed.output]
         while pending:
             value = pending.pop()
-            is_turned = value.node is not None and _swaps_last_axes(value.node)
+            is_swapped = value.node is not None and _swaps_last_axes(value.node)
             if value in self.results:
                 return None
-            for user in (user for user in self.users[value] if user not in found):
-                found.add(user)
+            for user in (user for user in self.users[value] if user not in members):
+                members.add(user)
                 if user.op is p.matmul:
                     continue
-                if is_turned or not (_keeps_rows(user) or _swaps_last_axes(user)):
+                if is_swapped or not (_keeps_rows(user) or _swaps_last_axes(user)):
                     return None
                 if user.output.shape[-1] != 1:
                     pending.append(user.output)
                 sources = [x.node for x in user.inputs]
                 for source in sources:  # Other scores that join in, as in a backward pass.
-                    if source in found or source in looked or source not in self.positions:
+                    if source in members or source in looked or source not in self.positions:
                         continue
                     looked.add(source)
                     if makes_scores(source) and source.output.shape[-2:] == seed.output.shape[-2:]:
-                        found.add(source)
+                        members.add(source)
                         pending.append(source.output)
                     elif isinstance(source.op, p.Lanewise) or source.op is p.reshape:
                         sources += [x.node for x in source.inputs]
-        return found
+        return members
 
     def region(self, seed: Node) -> _Region | None:
         touching = self.touching(seed)
@@ -146,7 +146,7 @@ class _Finder:
 
 
 class _Cut(NamedTuple):
-    """Blocks of one extent along an axis. The last ends with the axis, so it may overlap."""
+    """The tiling of one axis. The last block ends with the axis, so it may overlap."""
 
     size: Size
     extent: Size
@@ -154,7 +154,7 @@ class _Cut(NamedTuple):
 
 
 def _named(size: Size) -> Size:
-    """As one symbol, which keeps the sizes that follow from it simple."""
+    """The size as one symbol, which keeps the sizes that follow from it simple."""
     if isinstance(size, int) or size.symbol:
         return size
     symbol = Symbol(sizes.hint(size), 0, _upper_bound(size))
@@ -168,7 +168,7 @@ def _cut(size: Size, most: Size) -> _Cut:
 
 
 def _cuts(region: _Region) -> dict[int, _Cut]:
-    """By the axis from the end, innermost first."""
+    """The tiling of each axis, keyed from the end, innermost first."""
     *batch, rows, columns = region.shape
     room = BLOCK // sizes.maximum(columns, 1)
     cuts = {-2: _cut(rows, sizes.maximum(room, _FEWEST_ROWS))}
@@ -201,10 +201,10 @@ class _Trip:
         """The starts, steps and extents of this block. With no `row_axis`, rows are not cut."""
         starts: list[Size] = [0] * len(shape)
         extents = list(shape)
-        for own, cut in self.cuts.items():
-            axis = row_axis if own == -2 else own
+        for cut_axis, cut in self.cuts.items():
+            axis = row_axis if cut_axis == -2 else cut_axis
             if axis is not None and shape[axis] != 1:
-                starts[axis], extents[axis] = self.starts[own], cut.extent
+                starts[axis], extents[axis] = self.starts[cut_axis], cut.extent
         return starts, [1] * len(shape), tuple(extents)
 
     def sliced(self, value: Value, row_axis: int | None) -> Value:
@@ -216,7 +216,7 @@ class _Trip:
         return self.parts[value]
 
     def computed(self, value: Value, reach: int) -> Value:
-        """Masks and the like are computed block by block too, from so many steps back."""
+        """This block of a value. Masks and the like are tiled too, from `reach` steps back."""
         node = value.node
         is_as_large = value.shape[-2:] == self.region.shape[-2:]
         is_mask = node is not None and is_as_large and isinstance(node.op, p.Lanewise) and reach > 0
@@ -242,21 +242,21 @@ class _Trip:
         return p.update_slice(whole, part, *window[:2])
 
     def product(self, node: Node) -> tuple[int | None, Value]:
-        """With the axis that it has the rows on. If none, it is a term of a sum over them."""
+        """This block of a product, and its row axis. With None, it is a term of a sum over rows."""
         is_left = node.inputs[0].node in self.region.nodes
         scores, other = node.inputs if is_left else node.inputs[::-1]
         assert scores.node is not None
-        is_turned = _swaps_last_axes(scores.node)
-        mine = swap_last_axes(self.part(scores.node.inputs[0])) if is_turned else self.part(scores)
+        is_swapped = _swaps_last_axes(scores.node)
+        tile = swap_last_axes(self.part(scores.node.inputs[0])) if is_swapped else self.part(scores)
         axis = -2 if is_left else -1
-        is_sum = is_left == is_turned
-        theirs = self.sliced(other, axis if is_sum else None)
+        is_sum = is_left == is_swapped
+        factor = self.sliced(other, axis if is_sum else None)
         cut = self.cuts.get(-2)
         if is_sum and cut and cut.extent * cut.blocks != cut.size:
             rows = p.iota(cut.extent) + p.size_value(self.starts[-2])
             is_new = p.reshape(rows >= p.size_value(self.rows_done), (cut.extent, *[1] * is_left))
-            theirs = p.select(is_new, theirs, 0)
-        operands = (mine, theirs) if is_left else (theirs, mine)
+            factor = p.select(is_new, factor, 0)
+        operands = (tile, factor) if is_left else (factor, tile)
         return None if is_sum else axis, p.matmul.emit(*operands)
 
 

@@ -1,4 +1,4 @@
-"""Removes what neither a result nor an ordered node depends on."""
+"""Dead code elimination: removes what neither a result nor an ordered node depends on."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import TypeAlias
@@ -15,7 +15,7 @@ _READING_ONLY_TYPE = ("full_like", "zeros_like", "ones_like", "empty_like")
 
 
 def remove_dead_code(graph: Graph, keeps_failures: bool = False) -> Graph:
-    """Also drops the unused results of branches and loops. The graph keeps all its parameters.
+    """The graph without dead nodes or unused results of branches and loops. Parameters stay.
 
     With `keeps_failures`, it still fails wherever an unused op would have. Otherwise only an op
     under a `try` counts.
@@ -43,7 +43,7 @@ def keep_unread_failures(graph: Graph) -> Graph:
 
 
 def _unused(block: Block, live: set[_Item]) -> Iterator[Node]:
-    """Blocks of a gradient run only if it is used, so they are left out unless it is."""
+    """The dead nodes. Those in the blocks of an unused gradient never run, and are left out."""
     for node in block.nodes:
         if node not in live:
             yield node
@@ -65,9 +65,9 @@ class _Liveness:
             if item not in self.live:
                 self.live.add(item)
                 pending += self.needs.get(item, ())
-                pending += self._own_needs(item)
+                pending += self._direct_needs(item)
 
-    def _own_needs(self, item: _Item) -> list[_Item]:
+    def _direct_needs(self, item: _Item) -> list[_Item]:
         needs: list[_Item] = []
         if isinstance(item, Value):
             needs += [item.node] if item.node else []

@@ -20,7 +20,7 @@ _RATES = {"dropout": 2, "rnn": 5}
 
 
 def with_drawn_masks(graph: Graph, draw: Kernel) -> Graph:
-    """`draw` takes pairs of a count and a rate, and gives the words of a mask for each."""
+    """Splits each dropout. `draw` takes pairs of a count and a rate, and gives their masks."""
     return _Splitting(graph, draw).run() if any(map(_drops, graph.body.walk())) else graph
 
 

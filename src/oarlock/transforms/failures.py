@@ -38,7 +38,7 @@ def can_raise(node: Node, given: Collection[Value] = ()) -> bool:
 
 
 def mark_as_tried(node: Node) -> None:
-    """Has even a saved model keep the failure of this call. It raises, for want of a handler."""
+    """Marks a call whose failure even a saved model keeps. There it raises, having no handler."""
     if node.op is call and not call.is_ordered(node):
         node.attrs["is_tried"] = True
 

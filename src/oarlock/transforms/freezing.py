@@ -1,4 +1,4 @@
-"""Makes constants of a graph's inputs, and computes beforehand all that follows from them."""
+"""Freezing: turns a graph's inputs into constants, and folds all that follows from them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ _MOST_GROWTH = 8
 
 
 def with_constants(graph: Graph, arrays: Mapping[int, p.Array]) -> Graph:
-    """The inputs at these positions are still passed and checked, but not read.
+    """The graph with constants for these inputs, which are still passed and checked.
 
     The graph takes the arrays over, so nothing may write to them.
     """

@@ -1,4 +1,4 @@
-"""Keeps channels last from one convolution or pooling to the next.
+"""Layout propagation: keeps channels last from one convolution or pooling to the next.
 
 Their formulas end by transposing back to the user's layout. This pass moves that transposition
 past the ops that follow, until the next such formula undoes it or something else needs it.
@@ -24,7 +24,7 @@ def carry_layouts(graph: Graph) -> Graph:
 
 
 class _Stored(NamedTuple):
-    """A value as it is computed. Its axis `i` is axis `axes[i]` of the value that is meant."""
+    """A value in its physical layout. Its axis `i` is axis `axes[i]` of the logical value."""
 
     value: Value
     axes: list[int]
@@ -65,7 +65,7 @@ class _Carrying(Rewriter):
         return self.meant(op.emit(*(self.turned(x, lead.axes) for x in inputs), **attrs), lead.axes)
 
     def indexed(self, node: Node, inputs: list[Value]) -> Sequence[Value]:
-        """The axes that are not indexed keep their order in memory, around those that are."""
+        """Rewrites a gather or scatter. Unindexed axes keep their physical order, around others."""
         count = 1 if node.op is p.gather else 2
         tensors, indices = inputs[:count], inputs[count:]
         if (lead := self.stored.get(tensors[-1])) is None:
@@ -91,7 +91,7 @@ class _Carrying(Rewriter):
         return self.meant(p.transpose(result, moves), [axes[at] for at in moves])
 
     def meant(self, value: Value, axes: list[int]) -> list[Value]:
-        """The value that is meant, given it as it is stored."""
+        """The logical value, given the physical one."""
         result = p.transpose(value, [axes.index(axis) for axis in range(value.rank)])
         if result is not value:
             self.stored[result] = _Stored(value, axes)
@@ -99,15 +99,15 @@ class _Carrying(Rewriter):
 
     def turned(self, value: Value, axes: list[int]) -> Value:
         """The value as it would be stored with these axes."""
-        if (own := self.stored.get(value)) is not None:
-            return p.transpose(own.value, [own.axes.index(axis) for axis in axes])
+        if (stored := self.stored.get(value)) is not None:
+            return p.transpose(stored.value, [stored.axes.index(axis) for axis in axes])
         if broadcast := made_by(value, p.broadcast):
             source = p.transpose(broadcast.inputs[0], axes)
             return p.broadcast.emit(source, shape=tuple(value.shape[axis] for axis in axes))
         return p.transpose(value, axes)
 
     def reshaped(self, value: Value, axes: list[int], shape: Shape) -> list[Value]:
-        """Each run of axes that is split or joined takes the place of its innermost one."""
+        """Rewrites a reshape. Each split or joined run of axes goes where its innermost was."""
 
         def place(run: tuple[range, range]) -> int:
             return max((axes.index(axis) for axis in run[0] if value.shape[axis] != 1), default=-1)

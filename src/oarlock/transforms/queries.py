@@ -31,9 +31,9 @@ def reads(node: Node) -> list[Value]:
 
 
 def free_values(block: Block) -> list[Value]:
-    own = {*block.params, *(value for node in block.nodes for value in node.outputs)}
+    local = {*block.params, *(value for node in block.nodes for value in node.outputs)}
     used = [*(value for node in block.nodes for value in reads(node)), *block.results]
-    return [value for value in dict.fromkeys(used) if value not in own]
+    return [value for value in dict.fromkeys(used) if value not in local]
 
 
 def viewed(value: Value) -> Value:
@@ -60,7 +60,7 @@ def uniform_value(value: Value) -> Any:
 
 
 def may_fail(node: Node) -> bool:
-    """True also of all that is no primitive."""
+    """Whether the node can fail at run time. All that is no primitive counts as such."""
     if node.op in (p.floor_divide, p.remainder):
         return node.output.dtype.is_integer and not uniform_value(node.inputs[1])
     return not isinstance(node.op, p.Primitive) or node.op in (p.gather, p.scatter)

@@ -7,7 +7,7 @@ from oarlock.ops import primitives as p
 
 
 class Rewriter:
-    """Subclasses override `rewrite`. The source is left as it is, and its symbols are shared."""
+    """A graph-to-graph pass: override `rewrite`. The source is unchanged; symbols are shared."""
 
     def __init__(self, source: Graph) -> None:
         self.source = source
@@ -55,7 +55,7 @@ class Rewriter:
         return new
 
     def copy_block_of(self, node: Node, block: Block) -> Block:
-        """A block of a saved model is rewritten under the premises that it was traced with."""
+        """Copies a node's block. In a saved model, under the premises that it was traced with."""
         if "premises" not in node.attrs:
             return self.copy_block(block)
         builder = self.builder
@@ -77,7 +77,7 @@ class Rewriter:
 
 
 def respelled(values: Sequence[Value], node: Node) -> list[Value]:
-    """The values with the types of the node's outputs. Its symbols are bound from their sizes."""
+    """Casts the values to the shapes of the node's outputs, and binds its symbols from them."""
     unbound: set[Symbol] = set(node.binds)
     pairs = list(zip(values, node.outputs, strict=True))
     for value, output in pairs:

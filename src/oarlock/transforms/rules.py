@@ -1,4 +1,4 @@
-"""Local rewrites. Each keeps NaN, infinities, the sign of zero and rounding as they are.
+"""Peephole rewrites. Each keeps NaN, infinities, the sign of zero and rounding as they are.
 
 A rule that `drops_operand` does not keep gradients. What it drops would have had one of zeros,
 which an optimizer tells from none, and which turns into NaN beside an infinity.
@@ -210,7 +210,7 @@ def _by_one(node: Node) -> Value | None:
 
 @_rule(p.add, p.subtract)
 def _integer_zero(node: Node) -> Value | None:
-    """Among floats, -0.0 + 0.0 is 0.0."""
+    """Drops `+ 0` and `- 0` for integers only: among floats, -0.0 + 0.0 is 0.0."""
     x, y = node.inputs
     return x if x.dtype.is_integer and uniform_value(y) == 0 else None
 

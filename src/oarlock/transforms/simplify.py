@@ -1,4 +1,4 @@
-"""Computes each value once, as early as it pays, and only if it is needed."""
+"""The simplifier: common subexpression elimination, loop-invariant code motion and peepholes."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
@@ -16,12 +16,12 @@ from oarlock.transforms.rules import simpler
 
 
 def simplify(graph: Graph, keeps_gradients: bool = False) -> Graph:
-    """`keeps_gradients` is for a graph that is yet to be differentiated."""
+    """The simplified graph. `keeps_gradients` is for one that is yet to be differentiated."""
     return remove_dead_code(_Simplification(graph, keeps_gradients).run(), keeps_failures=True)
 
 
 def _may_leave_arm(node: Node) -> bool:
-    """Whether it costs nothing, and takes no two sizes for equal that only the arm knows to be."""
+    """Whether it can be hoisted: it is free, and equates no sizes that only the arm knows equal."""
     if node.op is p.reshape:
         return sizes.product(node.inputs[0].shape) == sizes.product(node.output.shape)
     if node.op is p.broadcast:
@@ -40,7 +40,7 @@ class _Scope:
 
 
 class _SimplifyingBuilder(Builder):
-    """Adds a node only if no rule, and no earlier node, gives its value."""
+    """A builder that adds a node only if no rule, and no common subexpression, gives its value."""
 
     def __init__(self, graph: Graph, keeps_gradients: bool) -> None:
         super().__init__(graph)
@@ -66,7 +66,7 @@ class _SimplifyingBuilder(Builder):
             return node
         if op is p.check and uniform_value(node.inputs[0]):
             return node
-        scope = self._home(node)
+        scope = self._hoisted_scope(node)
         if not (node.blocks or node.binds or (op is call and op.is_ordered(node))):
             key = (op, *node.inputs, frozen(node.attrs), *(x.type for x in node.outputs))
             for around in self.scopes:
@@ -78,8 +78,8 @@ class _SimplifyingBuilder(Builder):
         scope.block.nodes.append(node)
         return node
 
-    def _home(self, node: Node) -> _Scope:
-        """The outermost block in which the node can be. A loop runs its block at least once."""
+    def _hoisted_scope(self, node: Node) -> _Scope:
+        """The outermost block that the node can be hoisted to. A loop runs at least once."""
         depth = len(self.scopes) - 1
         if depth and not may_fail(node):
             symbols = node.used_symbols()
@@ -134,7 +134,7 @@ class _Simplification(Rewriter):
 
 
 def _chosen(flag: Value, output: Value, first: Value, second: Value, inner: set[Value]) -> Value:
-    """A result of a branch, from outside it if neither arm computes that result."""
+    """A branch's result, as a `select` outside it if neither arm computes that result."""
     if first in inner or second in inner or not first.type == second.type == output.type:
         return output
     if first is second:

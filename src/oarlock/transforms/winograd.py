@@ -161,7 +161,7 @@ def _is_even(energy: Value, before: Ints, counts: Shape, side: int) -> Value:
 
 
 def _transformed(image: Value, matrix: Matrix, tiles: Shape, side: int) -> Value:
-    """`[*square, tiles, channels]`."""
+    """The Winograd transform of each tile, as `[*square, tiles, channels]`."""
     span, count = len(matrix[0]), sizes.product((image.shape[0], *tiles))
     squares = p.windows(image, tiles, (span, span), (side, side), (1, 1))
     result = p.sandwich(squares, matrix, (3, 4), (0, 1))

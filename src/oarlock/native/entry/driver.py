@@ -73,16 +73,16 @@ class Driver:
         function.give(none)
 
     def block(self, plan: Plan, inherited: Collection[Storage] = ()) -> list[Storage]:
-        """Runs the steps, and returns the storages of results that are this block's to clear.
+        """Emits a block's steps, and returns the storages of results that it must clear.
 
         Nothing after the block uses the `inherited` storages, so it may overwrite them.
         """
-        machine, own = self.machine, plan.made.union(plan.schedule.params, inherited)
+        machine, owned = self.machine, plan.made.union(plan.schedule.params, inherited)
         for storage in (*plan.schedule.params, *inherited):
             if storage not in plan.used:
                 machine.clear(storage)
         for step in plan.steps:
-            spent = [storage for storage in step.last_uses if storage in own]
+            spent = [storage for storage in step.last_uses if storage in owned]
             if isinstance(step.work, Launch):
                 self.launch(step.work)
             else:
@@ -91,7 +91,7 @@ class Driver:
                 machine.clear(storage)
                 if storage in plan.made:
                     machine.forget(storage)
-        return list(dict.fromkeys(v.storage for v in plan.schedule.results if v.storage in own))
+        return list(dict.fromkeys(v.storage for v in plan.schedule.results if v.storage in owned))
 
     def launch(self, launch: Launch) -> None:
         function, machine, kernel = self.function, self.machine, launch.kernel
@@ -130,7 +130,7 @@ class Driver:
         machine.forget(scratch)
 
     def act(self, action: Action, blocks: list[Plan], spent: list[Storage]) -> None:
-        """Nothing after the action uses the `spent` storages."""
+        """Emits a step that is no kernel. The `spent` storages are dead after it."""
         machine, node = self.machine, action.node
         if node is None:
             (private,) = action.outputs
@@ -184,7 +184,7 @@ class Driver:
     def leave(
         self, plan: Plan, results: Sequence[View], outputs: list[Storage], spent: list[Storage]
     ) -> None:
-        """Hands the results of a block to the outputs of its node."""
+        """Moves the results of a block to the outputs of its node."""
         machine = self.machine
         machine.hand_over(results, outputs, spent)
         for storage in spent:

@@ -25,10 +25,10 @@ def length(machine: Machine, action: Action) -> None:
 def item(machine: Machine, node: Node, action: Action) -> None:
     items, position = machine.cell(action.inputs[0].storage), machine.scalar(action.inputs[1])
     machine.fail_if((position < 0) | (position >= items[1]), "list index out of range", node)
-    found, cell = machine.support("item", items, position), machine.cell(action.outputs[0])
-    machine.support("retain", found[0])
-    cell[0], cell[1] = found[0], found[1]
-    pairs = [(size, (found + CELL)[axis]) for axis, size in enumerate(node.output.shape)]
+    entry, cell = machine.support("item", items, position), machine.cell(action.outputs[0])
+    machine.support("retain", entry[0])
+    cell[0], cell[1] = entry[0], entry[1]
+    pairs = [(size, (entry + CELL)[axis]) for axis, size in enumerate(node.output.shape)]
     machine.bind_checked(node.binds, pairs, node)
 
 
@@ -39,7 +39,7 @@ def join(machine: Machine, node: Node, action: Action) -> None:
     shape = machine.function.reserve(rank)
     misfit = machine.support("measure_join", items, -1 if node.attrs["stack"] else axis, shape)
     machine.fail_if(misfit.differs(0), "there are no tensors to join, or they differ", node)
-    actual = [shape[own] for own in range(rank)]
+    actual = [shape[index] for index in range(rank)]
     if node.attrs["stack"]:
         actual.insert(axis, items[1])
     machine.bind_checked(node.binds, list(zip(storage.shape, actual, strict=True)), node)

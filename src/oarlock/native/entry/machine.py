@@ -1,4 +1,4 @@
-"""What the driver of a program keeps track of: sizes, memory, the GIL and ways to fail."""
+"""The state of an entry point while it is generated: sizes, memory, the GIL and failure sites."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Machine:
         return self.function.call(f"oarlock.{routine}", *arguments)
 
     def pass_words(self, words: Sequence[Index]) -> Int:
-        """An array on the stack that lasts until the next one is made."""
+        """An argument array on the stack. It is valid until the next one is made."""
         if len(words) not in self._arrays:
             self._arrays[len(words)] = self.function.reserve(len(words))
         for index, word in enumerate(words):
@@ -100,15 +100,15 @@ class Machine:
         self._symbols[symbol][0] = value
 
     def bind(self, symbols: Iterable[Symbol], pairs: Sequence[tuple[Size | None, Index]]) -> None:
-        """Each symbol takes the actual size that it is last paired with, or else 0."""
-        found = {own.symbol: actual for own, actual in pairs if isinstance(own, Polynomial)}
+        """Assigns each symbol the actual size that it is last paired with, or else 0."""
+        actuals = {size.symbol: actual for size, actual in pairs if isinstance(size, Polynomial)}
         for symbol in symbols:
-            self.assign(symbol, found.get(symbol, 0))
+            self.assign(symbol, actuals.get(symbol, 0))
 
     def bind_checked(
         self, symbols: Sequence[Symbol], pairs: Sequence[tuple[Size, Int]], node: Node | None
     ) -> None:
-        """Also checks the ranges of the symbols, and that each size is the actual one."""
+        """Like `bind`, but also checks the symbols' ranges, and each size against the actual."""
         self.bind(symbols, pairs)
         for symbol in symbols:
             value = self._symbols[symbol][0]
@@ -132,7 +132,7 @@ class Machine:
         return self.workspace - (self._cells[storage] + 1) * CELL
 
     def provide(self, storage: Storage) -> None:
-        """Gives a storage its memory, unless it has some."""
+        """Allocates a storage's memory, unless it has some."""
         if not storage.is_owned or self.arena.offset(storage) is not None or storage in self._cells:
             return
         size = self.bytes(storage)
@@ -150,14 +150,14 @@ class Machine:
             self.support("clear", self.cell(storage))
 
     def forget(self, storage: Storage) -> None:
-        """Lets later storages have the place of one that is cleared."""
+        """Frees the arena range and the cell of a cleared storage for reuse."""
         if self.arena.offset(storage) is not None:
             self.arena.give_back(storage)
         if storage in self._cells:
             self.cells.give_back(self._cells.pop(storage))
 
     def address(self, view: View) -> Index:
-        """Of the first element; for a counter, that element."""
+        """The address of a view's first element. For a counter, that element itself."""
         storage, offset = view.storage, self.size(view.offset)
         if storage.kind is Kind.COUNTER:
             return offset
@@ -178,10 +178,10 @@ class Machine:
         storage, function = view.storage, self.function
         if storage.kind is Kind.LITERAL:
             return function.integer(int(storage.origin))
-        found = function.integer(self.address(view))
+        address = function.integer(self.address(view))
         if storage.kind is Kind.COUNTER:
-            return found
-        return found[0] if storage.dtype.itemsize == WORD else found.read(8)
+            return address
+        return address[0] if storage.dtype.itemsize == WORD else address.read(8)
 
     def contents(self, view: View) -> tuple[Index, Index]:
         """The two words of a cell that would hold a whole view."""
@@ -193,7 +193,7 @@ class Machine:
     def hand_over(
         self, views: Sequence[View], targets: Sequence[Storage], spent: Container[Storage]
     ) -> None:
-        """Fills the empty cells of the targets. Those of the `spent` storages end up empty."""
+        """Moves or shares views into the targets' empty cells. `spent` storages end up empty."""
         moved: dict[Storage, None] = {}
         for view, target in zip(views, targets, strict=True):
             storage, cell = view.storage, self.cell(target)

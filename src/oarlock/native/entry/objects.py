@@ -123,7 +123,7 @@ def _unknown_sizes(
 ) -> list[tuple[Size, Int]]:
     return [
         (size, records[word])
-        for own, start in zip(declared, starts, strict=True)
-        for word, size in enumerate(own, start + 1)
+        for shape, start in zip(declared, starts, strict=True)
+        for word, size in enumerate(shape, start + 1)
         if not isinstance(size, int)
     ]

@@ -1,4 +1,4 @@
-"""Lays out a program's workspace: a fixed arena, and cells for all that it cannot hold."""
+"""Memory planning: a workspace is a static arena, and cells (buffer slots) for the rest."""
 
 import bisect
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from oarlock.native.target import CACHE_LINE
 
 
 class Arena:
-    """Hands out offsets, the lowest that fit first, so that the cache sees few addresses."""
+    """A first-fit allocator of offsets. The lowest go first, so the cache sees few addresses."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -49,7 +49,7 @@ class Arena:
 
 
 class CheckedArena(Arena):
-    """Raises if the plan could let two live storages overlap.
+    """An arena that raises if the plan could let two live storages overlap.
 
     A storage must lie apart from all that are held with it, and must be held at each of its uses.
     """
@@ -86,7 +86,7 @@ class CheckedArena(Arena):
 
 
 class Cells:
-    """Hands out the numbers of cells. Those that keep their buffer never mix with the others."""
+    """An allocator of cell numbers. Cells that keep their buffer never mix with the others."""
 
     def __init__(self) -> None:
         self.count = 0

@@ -1,4 +1,4 @@
-"""What each axis of a loop nest is good for: lanes, tiles or threads."""
+"""Chooses the axes of a loop nest to vectorize, to tile and to parallelize."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ TYPICAL_SIZE = 64
 
 
 class Crossing(NamedTuple):
-    """Loads that are scattered along the lanes, and the other axis that they are dense along."""
+    """Transposed loads: strided along the vector axis, and contiguous along `axis`."""
 
     axis: int
     loads: list[int]
@@ -29,20 +29,20 @@ def typical(term: Term) -> int:
 def vector_axis(kernel: Kernel, register: int) -> int | None:
     """The axis that costs the fewest instructions an element, if vectors pay at all."""
     arithmetic = sum(map(cost_of, kernel.instructions))
-    reductions = sum(isinstance(own.op, p.Reduce) for own in kernel.instructions)
+    reductions = sum(isinstance(inst.op, p.Reduce) for inst in kernel.instructions)
     best, lowest = None, float(arithmetic)
     for axis in reversed(range(len(kernel.shape))):
         size = typical(kernel.shape[axis])
         step = arithmetic
-        turned = crossing.loads if (crossing := find_crossing(kernel, axis)) else []
-        for number, own in enumerate(kernel.instructions):
-            strides = [kernel.places[place].strides[axis] for place in own.places]
-            if own.op is p.scatter and strides == [0]:
+        tiled = crossing.loads if (crossing := find_crossing(kernel, axis)) else []
+        for number, inst in enumerate(kernel.instructions):
+            strides = [kernel.places[place].strides[axis] for place in inst.places]
+            if inst.op is p.scatter and strides == [0]:
                 break  # Two lanes could write to one element.
-            if number in turned or (own.op == LOAD and strides[0] in CLOSE_STRIDES and size >= 8):
+            if number in tiled or (inst.op == LOAD and strides[0] in CLOSE_STRIDES and size >= 8):
                 step += 4
-            elif any(s not in (0, 1) for s in strides) or (own.op is p.gather and strides == [0]):
-                step += (3 if own.op == STORE else 2) * min(size, register)
+            elif any(s not in (0, 1) for s in strides) or (inst.op is p.gather and strides == [0]):
+                step += (3 if inst.op == STORE else 2) * min(size, register)
         else:
             collapse = 8 * reductions if kernel.roles[axis] is Role.FOLDED else 0
             if (cost := (step * -(-size // register) + collapse) / size) < lowest:
@@ -51,16 +51,16 @@ def vector_axis(kernel: Kernel, register: int) -> int | None:
 
 
 def find_crossing(kernel: Kernel, axis: int) -> Crossing | None:
-    """With the lanes along `axis`."""
-    if Role.FOLDED in kernel.roles or any(own.op is p.scatter for own in kernel.instructions):
+    """The transposed loads of a kernel that is vectorized along `axis`, if it has any."""
+    if Role.FOLDED in kernel.roles or any(inst.op is p.scatter for inst in kernel.instructions):
         return None
     for other in reversed(range(len(kernel.shape))):
         loads = [
             number
-            for number, own in enumerate(kernel.instructions)
-            if own.op == LOAD
-            and own.dtype.itemsize in (4, 8)
-            and (strides := kernel.places[own.places[0]].strides)[other] == 1
+            for number, inst in enumerate(kernel.instructions)
+            if inst.op == LOAD
+            and inst.dtype.itemsize in (4, 8)
+            and (strides := kernel.places[inst.places[0]].strides)[other] == 1
             and strides[axis] not in (0, 1)
         ]
         if loads and typical(kernel.shape[other]) >= 8:
@@ -70,12 +70,12 @@ def find_crossing(kernel: Kernel, axis: int) -> Crossing | None:
 
 def writes_apart(kernel: Kernel, axis: int) -> bool:
     """Whether no element is scattered to from two places along the axis."""
-    scatters = (own for own in kernel.instructions if own.op is p.scatter)
-    return all(_scatters_apart(kernel, own, axis) for own in scatters)
+    scatters = (inst for inst in kernel.instructions if inst.op is p.scatter)
+    return all(_scatters_apart(kernel, inst, axis) for inst in scatters)
 
 
 def _scatters_apart(kernel: Kernel, scatter: Instruction, axis: int) -> bool:
-    """The axis must step over all that the other axes and the indices reach, or fit between."""
+    """Whether the axis steps over all that the other axes and indices reach, or fits between."""
     moves: list[Any] = [*zip(kernel.shape, kernel.places[scatter.places[0]].strides, strict=True)]
     size, step = moves.pop(axis)
     moves += zip(scatter.extents[::2], scatter.extents[1::2], strict=True)

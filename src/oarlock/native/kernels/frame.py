@@ -11,7 +11,7 @@ from oarlock.native.planning.launches import Kernel, Term
 from oarlock.native.vectors import KernelFunction, Pointer
 
 EVEN_POINTS = 64
-"""So many can be shared about evenly among any likely number of threads."""
+"""The iterations that split about evenly among any likely number of threads."""
 
 
 class Routine(NamedTuple):
@@ -22,7 +22,7 @@ class Routine(NamedTuple):
 
     name: str
     failures: list[tuple[int, str]]  # The instruction and the message, by status minus one.
-    scratch: list[tuple[DType, int]]  # Elements needed for each point of the folded axes.
+    scratch: list[tuple[DType, int]]  # Elements needed for each point of the reduction axes.
     task: str | None = None  # What threads call, if the kernel can be cut into parts.
 
 
@@ -59,7 +59,7 @@ class Frame:
         return [t if isinstance(t, int) else self._parameters[t.position] for t in terms]
 
     def locate(self, place: int, indices: Mapping[int, Index]) -> Any:
-        """Axes that `indices` leaves out are at their start."""
+        """The address of a buffer argument at the indices. Axes that they leave out are at 0."""
         strides = [self.strides[place][axis] for axis in indices]
         return self.starts[place] + dot(list(indices.values()), strides)
 
@@ -79,13 +79,13 @@ class Frame:
         for axis, index in reversed([*outer.items()]):
             before, total = before + index * total, total * self.shape[axis]
         start, stop = (
-            least(greatest(least(total * own // parts - before, units), 0) * unit, size)
-            for own in (part, part + 1)
+            least(greatest(least(total * boundary // parts - before, units), 0) * unit, size)
+            for boundary in (part, part + 1)
         )
         return start, stop
 
     def cut_among(self, axes: Sequence[int]) -> int | None:
-        """The outermost of nested axes along which parts come out even, or else the innermost."""
+        """The axis to parallelize: the outermost that splits evenly, or else the innermost."""
         points = 1
         for axis in axes:
             size = self.shape[axis]
@@ -100,7 +100,7 @@ class Frame:
         body: Callable[[dict[int, Index]], None],
         cut: int | None = None,
     ) -> None:
-        """Nests a loop for each of the axes. That over `cut` covers only this part's portion."""
+        """Emits a loop nest over the axes. The loop over `cut` covers only this part's portion."""
         if not axes:
             body(indices)
             return
@@ -118,7 +118,7 @@ class Frame:
 
 
 def _task_for(module: Module, kernel: str, types: tuple[str, ...], scratch: int) -> str:
-    """A function that calls a kernel with an array of words, whose last are offsets in scratch."""
+    """A trampoline that calls a kernel with an array of words. The last are scratch offsets."""
     f = module.function(f"task.{kernel}", ["i64"] * 4)
     words, part, parts, base = f.integers()
     values = [words[i] + (base if i >= len(types) - scratch else 0) for i in range(len(types))]

@@ -1,6 +1,6 @@
 """Generates the kernels that are loop nests: maps, and reductions with the maps around them.
 
-The outer loops run over the kept axes. Inside, each pass over the folded axes finishes the
+The outer loops run over the parallel axes. Inside, each pass over the reduction axes finishes the
 reductions whose operands are ready. Lanes lie along one axis, of either sort.
 """
 
@@ -36,7 +36,7 @@ LONGEST_RUN = 128
 """After so many additions a float sum moves to a float64 total, so that long rows stay exact."""
 
 TILE_DEPTH = 64
-"""A map turns so many steps of a transposed operand at a time."""
+"""The steps of a transposed operand that a map packs at a time."""
 
 
 def generate_loops(module: Module, kernel: Kernel) -> Routine:
@@ -46,7 +46,7 @@ def generate_loops(module: Module, kernel: Kernel) -> Routine:
 class _Nest:
     def __init__(self, module: Module, kernel: Kernel) -> None:
         self.kernel, self.passes = kernel, Passes(kernel)
-        stored = [own.dtype for own in kernel.instructions if own.op != LITERAL]
+        stored = [inst.dtype for inst in kernel.instructions if inst.op != LITERAL]
         self.register = module.target.vector_bytes // min(max(4, d.itemsize) for d in stored)
         self.axis = vector_axis(kernel, self.register)
         self.outer, self.inner = (
@@ -85,7 +85,7 @@ class _Nest:
         return self.frame.finish()
 
     def choose_cut(self) -> int | None:
-        """The axis that threads share, with all those around it."""
+        """The axis that is split among threads, together with all those around it."""
         last = self.crossing.axis if self.crossing else self.axis
         axes = [*self.plain, *(axis for axis in self.outer if axis == last)]
         axes = list(takewhile(lambda axis: writes_apart(self.kernel, axis), axes))
@@ -111,15 +111,15 @@ class _Nest:
         cover(self.function, parts, lambda at, span: body({axis: at}, span), within)
 
     def tiles(self, axis: int, indices: Indices, crossing: Crossing) -> None:
-        """Turns each tile of the crossing loads into scratch, so that all memory moves by lines."""
+        """Transposes each tile of strided loads into scratch, so memory moves by cache lines."""
         frame, function, (other, loads) = self.frame, self.function, crossing
 
         def tile(first: Index, at: Indices, span: Span) -> None:
             depth = least(frame.shape[other] - first, TILE_DEPTH)
-            turned = dict(zip(loads, frame.scratch, strict=True))
+            packed = dict(zip(loads, frame.scratch, strict=True))
             if not isinstance(span.count, int):
-                turned = {}
-            for number, buffer in turned.items():
+                packed = {}
+            for number, buffer in packed.items():
                 (place,) = self.kernel.instructions[number].places
                 source = frame.locate(place, indices | at | {other: first})
                 strides = (1, frame.strides[place][axis])
@@ -128,7 +128,7 @@ class _Nest:
                 )
 
             def step(i: Index) -> None:
-                known = {n: (buffer + i * span.count).load(span) for n, buffer in turned.items()}
+                known = {n: (buffer + i * span.count).load(span) for n, buffer in packed.items()}
                 self.step(indices | at | {other: first + i}, span, known)
 
             function.each(0, depth, 1, step)
@@ -154,7 +154,7 @@ class _Nest:
         return self.function.fold(0, self.frame.shape[axes[0]], 1, carried, trip)
 
     def row(self, point: Point) -> None:
-        """Everything for one point of the outer axes."""
+        """Emits all the passes for one point of the outer axes."""
         passes = self.passes
         for current in range(passes.count + 1):
             for number, ready in enumerate(passes.ready):
@@ -165,7 +165,7 @@ class _Nest:
 
 
 class _Pass:
-    """One sweep over the folded axes."""
+    """One loop nest over the reduction axes."""
 
     def __init__(self, nest: _Nest, row: Point, current: int) -> None:
         self.nest, self.row, self.current = nest, row, current
@@ -182,17 +182,17 @@ class _Pass:
 
     def generate(self) -> dict[int, Vector]:
         totals = [
-            identity.cast(DType.FLOAT64) if self.is_long and _is_sum(own) else identity
-            for own, identity in zip(self.reductions, self.identities(self.row.span), strict=True)
+            identity.cast(DType.FLOAT64) if self.is_long and _is_sum(inst) else identity
+            for inst, identity in zip(self.reductions, self.identities(self.row.span), strict=True)
         ]
         totals = self.nest.nest(self.nest.inner[:-1], dict(self.row.indices), totals, self.sweep)
         finished = zip(self.numbers, self.reductions, totals, strict=True)
-        return {number: total.cast(own.dtype) for number, own, total in finished}
+        return {number: total.cast(inst.dtype) for number, inst, total in finished}
 
     def identities(self, span: Span) -> list[Vector]:
         return [
-            Vector.literal(self.function, own.dtype, own.op.identity(own.dtype), span.width)
-            for own in self.reductions
+            Vector.literal(self.function, inst.dtype, inst.op.identity(inst.dtype), span.width)
+            for inst in self.reductions
         ]
 
     def sweep(self, indices: Indices, totals: list[Vector]) -> list[Vector]:
@@ -220,8 +220,8 @@ class _Pass:
         start = self.identities(Span(part.width, part.width) if self.is_vector else self.row.span)
         partials = self.function.fold(part.start, part.stop, part.width, start, step)
         results = []
-        for own, total, partial in zip(self.reductions, totals, partials, strict=True):
-            combine = own.op.combine.generate
+        for inst, total, partial in zip(self.reductions, totals, partials, strict=True):
+            combine = inst.op.combine.generate
             partial = partial.collapse(combine) if self.is_vector else partial
             results.append(combine(total, partial.cast(total.dtype)))
         return results
@@ -237,13 +237,13 @@ class _Pass:
         for number in passes.reloads[self.current]:
             point.values[number] = (scratch[number] + offset).load(span)
         results = []
-        for own, partial, identity in zip(
+        for inst, partial, identity in zip(
             self.reductions, partials, self.identities(span), strict=True
         ):
-            term = point.value(own.operands[0])
+            term = point.value(inst.operands[0])
             if self.is_vector and span.count != span.width:
                 term = span.mask(self.function).select(term, identity)
-            results.append(own.op.combine.generate(partial, term))
+            results.append(inst.op.combine.generate(partial, term))
         for number in passes.effects.get(self.current, []):
             point.value(number)
         for number, buffer in scratch.items():

@@ -1,8 +1,8 @@
-"""Generates the kernel of a matrix product and of the elementwise work on its result.
+"""Generates the kernel of a matrix product with its fused elementwise epilogue.
 
 A block of the right operand stays in the second-level cache while strips of a few rows of the
-left one pass over it, a register tile at a time. Each finished strip goes through the rest of
-the kernel's instructions while it is still in the first-level cache.
+left one pass over it, a register tile at a time. Each finished strip goes through the
+epilogue while it is still in the first-level cache.
 """
 
 from __future__ import annotations
@@ -46,23 +46,23 @@ _MOST_PREFETCHED = 32 * CACHE_LINE  # At a time. More would wait for the first t
 
 
 def generate_product(module: Module, kernel: Kernel) -> Routine:
-    number = [own.op for own in kernel.instructions].index(p.matmul)
-    own, (column_axis,) = kernel.instructions[number], kernel.axes(Role.COLUMN)
+    number = [inst.op for inst in kernel.instructions].index(p.matmul)
+    inst, (column_axis,) = kernel.instructions[number], kernel.axes(Role.COLUMN)
     row_sizes = [kernel.shape[axis] for axis in kernel.axes(Role.ROW)]
     m: Any = None if any(isinstance(n, Parameter) for n in row_sizes) else math.prod(row_sizes)
-    form: Form = dict(own.attrs)["form"]
-    b_across = kernel.places[own.places[1]].strides[column_axis]
-    rest = (kernel.shape[column_axis], *own.extents[:3], b_across)
+    form: Form = dict(inst.attrs)["form"]
+    b_across = kernel.places[inst.places[1]].strides[column_axis]
+    rest = (kernel.shape[column_axis], *inst.extents[:3], b_across)
     is_plain = form.prepacked is None and form.run is None
     # An unknown number of rows gets the code for one row and for a few, as well as for many.
     limits = [1, FEW_ROWS] if m is None and b_across == 1 and is_plain else []
     plans = [
         form.prepacked
-        or choose_blocking(module.target, own.dtype, Problem.of(rows, *rest), form.run)
+        or choose_blocking(module.target, inst.dtype, Problem.of(rows, *rest), form.run)
         for rows in (*limits, m)
     ]
     sizes = map(max, zip(*(plan.scratch_sizes() for plan in plans), strict=True))
-    frame = Frame(module, kernel, "matmul", [(own.dtype, size) for size in sizes])
+    frame = Frame(module, kernel, "matmul", [(inst.dtype, size) for size in sizes])
     rows: Any = math.prod(frame.numbers(row_sizes))
     for limit, plan in zip(limits, plans, strict=False):
         with frame.function.when(rows <= limit):
@@ -78,15 +78,15 @@ class _Product:
     ) -> None:
         self.frame, self.number, self.m, self.plan = frame, number, m, plan
         self.kernel, self.function = frame.kernel, frame.function
-        own = self.kernel.instructions[number]
-        form: Form = dict(own.attrs)["form"]
-        self.a_place, self.b_place = own.places
+        inst = self.kernel.instructions[number]
+        form: Form = dict(inst.attrs)["form"]
+        self.a_place, self.b_place = inst.places
         (self.column_axis,) = self.kernel.axes(Role.COLUMN)
         self.row_axes = self.kernel.axes(Role.ROW)  # None, for a single row.
-        self.width = self.function.module.target.width(own.dtype)
+        self.width = self.function.module.target.width(inst.dtype)
         self.packed_b, self.packed_a, self.sums = frame.scratch
         self.n = frame.shape[self.column_axis]
-        self.k, self.a_step, self.b_step, *layout = frame.numbers(own.extents)
+        self.k, self.a_step, self.b_step, *layout = frame.numbers(inst.extents)
         # Sizes and strides by turns, if the left operand has several axes of rows or of steps.
         count = 2 * form.row_axes
         self.row_layout, self.step_layout = layout[:count], layout[count:]
@@ -174,7 +174,7 @@ class _Product:
         function.each(top, bottom, plan.rows, strip)
 
     def right_offset(self, k: Index, left: Index) -> Index:
-        """Of the block that starts at step `k` and column `left`."""
+        """The offset of the right operand's block that starts at step `k` and column `left`."""
         plan = self.plan
         if not plan.is_prepacked:
             return k * self.b_step + left * self.b_across
@@ -183,7 +183,7 @@ class _Product:
         return (left - within) * whole_depth + k * plan.block_columns + within * plan.block_depth
 
     def look_ahead(self, b: Pointer, left: Index, k: Index, rows: Index) -> Callable[[], None]:
-        """What to do before each tile, so that the next block is in the cache when it is packed."""
+        """The prefetch to emit before each tile, so the next block is cached when it is packed."""
         function, plan = self.function, self.plan
         if not plan.packs_right or 1 not in (self.b_step, self.b_across):
             return lambda: None
@@ -208,7 +208,7 @@ class _Product:
         return fetch
 
     def share_of_next_block(self, b: Pointer, done: Index, rows: Index) -> _Ahead:
-        """A prepacked block follows the last, and the strips of that one fetch it between them."""
+        """A strip's share of the prefetch of the next prepacked block, which follows this one."""
         plan = self.plan
         if not plan.is_prepacked or (isinstance(self.m, int) and not plan.rows < self.m <= 1024):
             return _Ahead(b, 0, 0)
@@ -242,16 +242,16 @@ class _Product:
         if packs and count != 0:
             call_shared(function, pack_panels, panel, count, *source, self.packed_b, panel_step)
         start, step, jump = (self.packed_b, panel, panel_step) if packs else (b, self.b_step, panel)
-        found = [_Panels(0, count, panel // self.width, start, step, jump)]
+        panels = [_Panels(0, count, panel // self.width, start, step, jump)]
         if rest == 0:
-            return found
+            return panels
         start = b + count * panel * self.b_across
         if not packs and isinstance(rest, int) and rest % self.width == 0:
-            return [*found, _Panels(count, has_rest, vectors, start, self.b_step, 0)]
+            return [*panels, _Panels(count, has_rest, vectors, start, self.b_step, 0)]
         spare = self.packed_b + (count * panel_step if packs else 0)
         with function.when(has_rest > 0):
             call_shared(function, pack_remainder, panel, rest, depth, start, *source[2:], spare)
-        return [*found, _Panels(count, has_rest, vectors, spare, panel, 0)]
+        return [*panels, _Panels(count, has_rest, vectors, spare, panel, 0)]
 
     def left_strip(
         self, a: Pointer, row: Index, rows: int, k: Index, depth: Index, top: Index, bottom: Index
@@ -306,8 +306,8 @@ class _Product:
     def finish_row(
         self, batch: dict[int, Index], row: Index, left: Index, columns: Index, sums: Pointer
     ) -> None:
-        own_rows = unravel(row, [self.frame.shape[axis] for axis in self.row_axes])
-        indices = batch | dict(zip(self.row_axes, own_rows, strict=True))
+        row_indices = unravel(row, [self.frame.shape[axis] for axis in self.row_axes])
+        indices = batch | dict(zip(self.row_axes, row_indices, strict=True))
         parts = stretches(columns, self.lanes, self.width)
         if isinstance(self.n, int) and self.n % self.lanes == 0:
             parts = parts[:1]
@@ -329,7 +329,7 @@ class _Panels:
 
 @dataclass(frozen=True)
 class _Ahead:
-    """What the tiles of a strip fetch: where each starts, `jump` apart, and its step."""
+    """The prefetches of a strip's tiles: where each starts, `jump` apart, and its step."""
 
     start: Pointer
     jump: Index

@@ -1,4 +1,4 @@
-"""Sorts the instructions of a kernel into passes over its folded axes."""
+"""Sorts the instructions of a kernel into passes over its reduction axes."""
 
 from oarlock.native.kernels.points import cost_of, has_effect
 from oarlock.native.planning.fusion import Role
@@ -13,19 +13,19 @@ class Passes:
         self.instructions = kernel.instructions
         folded = kernel.axes(Role.FOLDED)
         self.ready: list[int] = []  # After so many passes.
-        self.varies: list[bool] = []  # Along the folded axes.
-        for own in self.instructions:
-            reduces = isinstance(own.op, p.Reduce)
-            moves = any(kernel.places[i].strides[a] != 0 for i in own.places for a in folded)
-            self.ready.append(max((self.ready[i] for i in own.operands), default=0) + reduces)
-            moves = moves or any(self.varies[i] for i in own.operands)
-            self.varies.append(moves and not reduces and own.op != FIRST)
+        self.varies: list[bool] = []  # Along the reduction axes.
+        for inst in self.instructions:
+            reduces = isinstance(inst.op, p.Reduce)
+            moves = any(kernel.places[i].strides[a] != 0 for i in inst.places for a in folded)
+            self.ready.append(max((self.ready[i] for i in inst.operands), default=0) + reduces)
+            moves = moves or any(self.varies[i] for i in inst.operands)
+            self.varies.append(moves and not reduces and inst.op != FIRST)
         self.reductions: dict[int, list[int]] = {}
         self.effects: dict[int, list[int]] = {}
-        for number, own in enumerate(self.instructions):
-            if isinstance(own.op, p.Reduce):
+        for number, inst in enumerate(self.instructions):
+            if isinstance(inst.op, p.Reduce):
                 self.reductions.setdefault(self.ready[number] - 1, []).append(number)
-            elif has_effect(own) and self.varies[number]:
+            elif has_effect(inst) and self.varies[number]:
                 self.effects.setdefault(self.ready[number], []).append(number)
         self.count = max([*self.reductions, *self.effects], default=-1) + 1
         self.first_pass: dict[int, int] = {}
@@ -51,6 +51,6 @@ class Passes:
             self._visit(operand, current, seen)
 
     def _is_cheap(self, number: int) -> bool:
-        own = self.instructions[number]
-        sources = [self.instructions[i].op for i in own.operands if self.varies[i]]
-        return cost_of(own) <= 1 and sources in ([], [LOAD])
+        inst = self.instructions[number]
+        sources = [self.instructions[i].op for i in inst.operands if self.varies[i]]
+        return cost_of(inst) <= 1 and sources in ([], [LOAD])

@@ -1,4 +1,4 @@
-"""Generates a kernel's instructions at one point of its axes, a vector at a time."""
+"""Emits a kernel's loop body: its instructions at one point of its axes, a vector at a time."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def cost_of(instruction: Instruction) -> int:
 
 
 def registers_a_step(cost: int) -> int:
-    """Several registers a step hide the latency of each, while the body stays small."""
+    """The unroll factor. Several registers a step hide latency, while the body stays small."""
     return 4 if cost <= 64 else 2 if cost <= 200 else 1
 
 
@@ -38,7 +38,7 @@ def has_effect(instruction: Instruction) -> bool:
 
 
 class Stretch(NamedTuple):
-    """A part of an axis that one loop covers."""
+    """A loop segment: the part of an axis that one vector loop covers."""
 
     start: Index
     stop: Index
@@ -50,7 +50,7 @@ class Stretch(NamedTuple):
 
 
 def stretches(size: Index, lanes: int, register: int) -> list[Stretch]:
-    """Covers an axis with whole vectors, and then what is left."""
+    """Splits an axis into a main loop of whole vectors, and a remainder loop."""
     whole = size - size % lanes
     parts = [] if whole == 0 else [Stretch(0, whole, lanes, lanes)]
     if not isinstance(size, int):
@@ -66,7 +66,7 @@ def cover(
     step: Callable[[Index, Span], None],
     within: tuple[Index, Index] | None = None,
 ) -> None:
-    """Loops over the stretches, or over as much of them as is `within` a start and a stop."""
+    """Emits a vector loop for each segment, clipped to the start and stop in `within`."""
 
     def one(part: Stretch) -> None:
         start, stop = part.start, part.stop
@@ -86,20 +86,20 @@ def finish_run(
     number: int,
     results: Pointer,
 ) -> None:
-    """Runs the rest of a kernel along an axis, given the results of one instruction in memory."""
+    """Emits the epilogue along an axis: the rest of a kernel, after `results` in memory."""
 
     def step(offset: Index, span: Span) -> None:
         at = {**start, axis: start[axis] + offset}
         point = Point(frame, at, axis, span, {number: (results + offset).load(span)})
-        for own, instruction in enumerate(frame.kernel.instructions):
+        for position, instruction in enumerate(frame.kernel.instructions):
             if has_effect(instruction):
-                point.value(own)
+                point.value(position)
 
     cover(frame.function, parts, step)
 
 
 class Point:
-    """Computes each value when it is first asked for. The lanes lie along `axis`."""
+    """The emitter of a loop body. It emits each value on demand, with lanes along `axis`."""
 
     def __init__(
         self,

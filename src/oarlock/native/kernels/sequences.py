@@ -1,6 +1,6 @@
 """Generates the kernels that walk along an axis in order: scans, sorting and compaction.
 
-Each is alone in its group, whose one folded axis is the axis that it walks.
+Each is alone in its group, whose one reduction axis is the axis that it walks.
 """
 
 from __future__ import annotations
@@ -31,19 +31,19 @@ def generate_sequential(module: Module, kernel: Kernel) -> Routine:
 
 def _generate_scan(module: Module, kernel: Kernel) -> Routine:
     frame, number = Frame(module, kernel, "scan", []), len(kernel.instructions) - 2
-    function, outer, own = frame.function, kernel.axes(Role.KEPT), kernel.instructions[number]
-    op: Any = own.op
+    function, outer, inst = frame.function, kernel.axes(Role.KEPT), kernel.instructions[number]
+    op: Any = inst.op
     (axis,), across = kernel.axes(Role.FOLDED), outer.pop() if outer else None
 
     def line(indices: dict[int, Index], span: Span) -> None:
         def step(at: Index, state: Vector) -> Vector:
             point = Point(frame, indices | {axis: at}, across, span, {})
-            for combine, operand in zip(op.steps, own.operands, strict=True):
+            for combine, operand in zip(op.steps, inst.operands, strict=True):
                 state = combine.generate(state, point.value(operand))
             point.values[number] = state
             return point.value(number + 1)
 
-        start = Vector.literal(function, own.dtype, op.start(own.dtype), span.width)
+        start = Vector.literal(function, inst.dtype, op.start(inst.dtype), span.width)
         function.fold(0, frame.shape[axis], 1, [start], lambda i, state: [step(i, *state)])
 
     def lines(indices: dict[int, Index]) -> None:
@@ -51,7 +51,7 @@ def _generate_scan(module: Module, kernel: Kernel) -> Routine:
             return line(indices, SINGLE)
         register = lanes = _ROWS_AT_ONCE
         if all(place.strides[across] in (0, 1) for place in kernel.places):
-            register = module.target.width(own.dtype)
+            register = module.target.width(inst.dtype)
             lanes *= register
         parts = stretches(frame.shape[across], lanes, register)
         return cover(function, parts, lambda at, span: line(indices | {across: at}, span))
@@ -74,14 +74,14 @@ def _address(pointer: Pointer) -> Int:
 
 
 def _generate_ranking(module: Module, kernel: Kernel) -> Routine:
-    *_, own, store = kernel.instructions
-    attrs, (axis,) = dict(own.attrs), kernel.axes(Role.FOLDED)
+    *_, inst, store = kernel.instructions
+    attrs, (axis,) = dict(inst.attrs), kernel.axes(Role.FOLDED)
     frame = Frame(module, kernel, "ranking", [(DType.INT64, count) for count in (1, 1, 2)])
     function, (keys, places, work) = frame.function, frame.scratch
     row = sorting.Row(
         _address(keys), _address(places), _address(work), is_stable=attrs["method"] == "stable sort"
     )
-    size, (count,) = frame.shape[axis], frame.numbers(own.extents)
+    size, (count,) = frame.shape[axis], frame.numbers(inst.extents)
     width = module.target.width(DType.FLOAT32)
 
     def top() -> None:
@@ -96,23 +96,23 @@ def _generate_ranking(module: Module, kernel: Kernel) -> Routine:
                     sorting.sort(row, count - 1)
 
     def rank(indices: dict[int, Index]) -> None:
-        def take_in(at: Index, span: Span) -> None:
-            x = Point(frame, indices | {axis: at}, axis, span, {}).value(own.operands[0])
+        def load_keys(at: Index, span: Span) -> None:
+            x = Point(frame, indices | {axis: at}, axis, span, {}).value(inst.operands[0])
             (keys + at).store(_sort_keys(x, attrs["descending"]), span)
             first = Vector.of(function.integer(at))
             (places + at).store(first + ramp(function, span.width, 1), span)
 
-        def give_out(at: Index, span: Span) -> None:
+        def store_places(at: Index, span: Span) -> None:
             frame.locate(store.places[0], indices | {axis: at}).store(
                 (places + at).load(span), span
             )
 
-        cover(function, stretches(size, width, width), take_in)
+        cover(function, stretches(size, width, width), load_keys)
         if attrs["method"].endswith("top"):
             top()
         else:
             sorting.sort(row, size)
-        cover(function, stretches(count, width, width), give_out)
+        cover(function, stretches(count, width, width), store_places)
 
     outer = kernel.axes(Role.KEPT)
     frame.sweep(outer, {}, rank, frame.cut_among(outer))
@@ -120,13 +120,13 @@ def _generate_ranking(module: Module, kernel: Kernel) -> Routine:
 
 
 def _generate_compact(module: Module, kernel: Kernel) -> Routine:
-    *_, own, store = kernel.instructions
+    *_, inst, store = kernel.instructions
     frame = Frame(module, kernel, "compact", [])
     function, result = frame.function, frame.starts[store.places[0]]
-    (count,) = frame.numbers(own.extents)
+    (count,) = frame.numbers(inst.extents)
 
     def step(first: Index, span: Span, written: Int) -> list[Int]:
-        flags = Point(frame, {0: first}, 0, span, {}).value(own.operands[0])
+        flags = Point(frame, {0: first}, 0, span, {}).value(inst.operands[0])
         bits = sorting.bits_of(flags & span.mask(function))
 
         def write(at: Index, rest: list[Int]) -> list[Int]:

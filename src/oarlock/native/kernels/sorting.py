@@ -16,13 +16,13 @@ from oarlock.native.vectors import Pointer, Span, Vector
 
 _LEAF = 16  # Introsort leaves so many elements to an insertion sort,
 _LAST_FEW = 3  # and introselect so many.
-_GLANCE = 16
+_SCAN_WIDTH = 16
 
 Element: TypeAlias = tuple[Int, Int]
 
 
 class Row(NamedTuple):
-    """Addresses of words. `work` has room for twice the row."""
+    """The addresses of a row's keys and places. `work` has room for twice the row."""
 
     keys: Int
     places: Int
@@ -95,14 +95,14 @@ def _repeat(
 
 
 def bits_of(flags: Vector) -> Int:
-    """Bit `i` is lane `i`."""
+    """The flags as a bit mask: bit `i` is lane `i`."""
     function, width = flags.function, flags.width
     name = function.value(f"bitcast {typed(flags)} to i{width}")
     return Int(function, name if width == 64 else function.value(f"zext i{width} {name} to i64"))
 
 
 def count_bits(word: Int, which: str = "ctpop") -> Int:
-    """Those that are set, or with `cttz` and `ctlz` the zeros at either end."""
+    """Counts the bits that are set, or with `cttz` and `ctlz` the zeros at either end."""
     function = word.function
     options = [] if which == "ctpop" else [Flag(function, "false")]
     return function.call(f"llvm.{which}.i64", word, *options)
@@ -159,7 +159,7 @@ def _introselect(row: Row, size: Int, nth: Int) -> None:
 
 
 def _partition(row: Row, size: Int) -> Int:
-    """Hoare's, around a median of three. The places where its two scans stop are listed first."""
+    """Hoare's partition around a median of three. It first lists where its two scans stop."""
     function = row.function
     low, middle, high = 1, size // 2, size - 1
     a, b, c = row.read(low), row.read(middle), row.read(high)
@@ -189,10 +189,10 @@ def _partition(row: Row, size: Int) -> Int:
 
 
 def _sort_few(row: Row, size: Int) -> None:
-    """As an insertion sort would: each element goes after all those that precede it."""
+    """A stable sort of a few elements by rank. It gives the order of an insertion sort."""
     function, span = row.function, Span(_LEAF, size)
     function.give_if(size < 2, 0)
-    keys, places = (_words(own).load(span) for own in (row.keys, row.places))
+    keys, places = (_words(address).load(span) for address in (row.keys, row.places))
     copy = row._replace(keys=row.work, places=row.work + size * WORD)
     _words(copy.keys).store(keys, span)
     _words(copy.places).store(places, span)
@@ -227,8 +227,8 @@ def _heap_of_least(row: Row, size: Int, count: Int) -> None:
         with function.when(row.precedes(row.read(at), row.read(0))):
             _replace_top(row, count, at)
 
-    def glance(first: Index) -> None:
-        keys = _words(row.after(first).keys).load(Span(_GLANCE, _GLANCE))
+    def scan(first: Index) -> None:
+        keys = _words(row.after(first).keys).load(Span(_SCAN_WIDTH, _SCAN_WIDTH))
         bits = bits_of(keys < Vector.of(row.keys[0]))
         _repeat(function, [bits], lambda bits: bits.differs(0), lambda bits: offer_one(first, bits))
 
@@ -237,13 +237,13 @@ def _heap_of_least(row: Row, size: Int, count: Int) -> None:
         return [bits & (bits - 1)]
 
     function.each(0, parents, 1, build)
-    whole = size - (size - count) % _GLANCE
-    function.each(count, whole, _GLANCE, glance)
+    whole = size - (size - count) % _SCAN_WIDTH
+    function.each(count, whole, _SCAN_WIDTH, scan)
     function.each(whole, size, 1, offer)
 
 
 def _replace_top(row: Row, size: Index, at: Index) -> None:
-    """The top of a heap of this size changes places with an element outside it."""
+    """Swaps the top of a heap of this size with an element outside it."""
     element = row.read(at)
     row.write(at, row.read(0))
     row.run(_sift, size, 0, *element)

@@ -1,6 +1,6 @@
-"""Generates the kernel of `sandwich`: a small matrix on either side of many squares.
+"""Generates the kernel of a Winograd transform: a small matrix on either side of many squares.
 
-The lanes lie along the last of the other axes. A stretch of it is multiplied down the columns of
+The lanes lie along the last of the other axes. A segment of it is multiplied down the columns of
 its squares into scratch, and then along their rows, so that only a row of streams is open at once.
 """
 
@@ -31,15 +31,15 @@ class _Line(NamedTuple):
 
 
 def generate_sandwich(module: Module, kernel: Kernel) -> Routine:
-    own, store = kernel.instructions
-    matrix = dict(own.attrs)["matrix"]
+    inst, store = kernel.instructions
+    matrix = dict(inst.attrs)["matrix"]
     outputs, inputs = len(matrix), len(matrix[0])
-    length, width = _STRETCH_BYTES // own.dtype.itemsize, module.target.width(own.dtype)
+    length, width = _STRETCH_BYTES // inst.dtype.itemsize, module.target.width(inst.dtype)
     cell = length + _SLACK
-    frame = Frame(module, kernel, "sandwich", [(own.dtype, outputs * inputs * cell)])
+    frame = Frame(module, kernel, "sandwich", [(inst.dtype, outputs * inputs * cell)])
     function, (scratch,) = frame.function, frame.scratch
-    source_row, source_column, target_row, target_column = frame.numbers(own.extents)
-    places = (*own.places, *store.places)
+    source_row, source_column, target_row, target_column = frame.numbers(inst.extents)
+    places = (*inst.places, *store.places)
     *outer, size = frame.shape or [1]
     source_lane, target_lane = ((frame.strides[place] or [1])[-1] for place in places)
 
@@ -77,7 +77,7 @@ def generate_sandwich(module: Module, kernel: Kernel) -> Routine:
 
 
 def _combination(factors: Sequence[float], terms: Sequence[Vector]) -> Vector:
-    """Starts from a term that needs no multiplication, if there is one."""
+    """A linear combination. It starts from a term that needs no multiplication, if any."""
     pairs = [(factor, term) for factor, term in zip(factors, terms, strict=True) if factor]
     (factor, total), *rest = sorted(pairs, key=lambda pair: pair[0] != 1)
     total = total if factor == 1 else total * factor

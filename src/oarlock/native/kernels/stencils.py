@@ -1,4 +1,4 @@
-"""Generates the kernel of a short weighted sum that slides, as in a depthwise convolution.
+"""Generates the kernel of a stencil: a short sliding weighted sum, as in a depthwise convolution.
 
 The lanes lie along the channels. A tile of neighbouring places shares the weights in registers,
 and loads each element once for all the places that it counts towards.
@@ -22,7 +22,7 @@ from oarlock.ops import primitives as p
 
 _BLOCK_BYTES = 256  # Of channels. A few rows of the image then stay in the first-level cache.
 _MOST_PLACES = 8
-_MOST_TAPS = 11  # Of the innermost folded axis, which is unrolled.
+_MOST_TAPS = 11  # Of the innermost reduction axis, which is unrolled.
 
 
 class Stencil(NamedTuple):
@@ -34,9 +34,9 @@ class Stencil(NamedTuple):
 
 
 def find_stencil(kernel: Kernel) -> Stencil | None:
-    """The kernel must do nothing along its folded axes but sum the products of two loads."""
+    """Matches a kernel that only sums the products of two loads along its reduction axes."""
     steps, kept, folded = kernel.instructions, kernel.axes(Role.KEPT), kernel.axes(Role.FOLDED)
-    sums = [number for number, own in enumerate(steps) if isinstance(own.op, p.Reduce)]
+    sums = [number for number, inst in enumerate(steps) if isinstance(inst.op, p.Reduce)]
     taps: list[Any] = [kernel.shape[axis] for axis in folded]
     if len(sums) != 1 or not all(isinstance(n, int) for n in taps) or not taps:
         return None
@@ -50,10 +50,10 @@ def find_stencil(kernel: Kernel) -> Stencil | None:
     if not steps[total].dtype.is_float or any(steps[factor].op != LOAD for factor in factors):
         return None
     inner = {total, term, *factors}
-    for number, own in enumerate(steps):
-        moves = any(kernel.places[i].strides[axis] != 0 for i in own.places for axis in folded)
+    for number, inst in enumerate(steps):
+        moves = any(kernel.places[i].strides[axis] != 0 for i in inst.places for axis in folded)
         if number not in inner and (
-            moves or own.op == FIRST or (inner - {total}) & {*own.operands}
+            moves or inst.op == FIRST or (inner - {total}) & {*inst.operands}
         ):
             return None
     places = [steps[factor].places[0] for factor in factors]
@@ -76,15 +76,15 @@ def generate_stencil(module: Module, kernel: Kernel, stencil: Stencil) -> Routin
     channels: Any = frame.shape[stencil.channels]
     size, step = frame.shape[stencil.across], frame.strides[stencil.image][stencil.across]
     layout = [
-        own[axis]
+        by_axis[axis]
         for axis in kernel.axes(Role.FOLDED)
-        for own in (frame.shape, frame.strides[stencil.image], frame.strides[stencil.weights])
+        for by_axis in (frame.shape, frame.strides[stencil.image], frame.strides[stencil.weights])
     ]
     most: int = -(-size // -(-size // _MOST_PLACES)) if isinstance(size, int) else _MOST_PLACES
     outer = [a for a in kernel.axes(Role.KEPT) if a not in (stencil.channels, stencil.across)]
 
     def tile(indices: dict[int, Index], places: int, count: int) -> None:
-        image, weights = (frame.locate(own, indices) for own in (stencil.image, stencil.weights))
+        image, weights = (frame.locate(arg, indices) for arg in (stencil.image, stencil.weights))
         call_shared(function, _slide, places, count, image, step, weights, sums, block, *layout)
 
         def finish(place: Index) -> None:
@@ -130,7 +130,7 @@ def _slide(
     sums_step: int,
     *layout: Any,
 ) -> None:
-    """`layout` has the size of each folded axis, and its strides in the image and the weights."""
+    """Emits one tile. `layout` has each reduction axis's size, and image and weight strides."""
     *outer, taps, gap, weight_gap = layout
     uses = defaultdict(list)
     for place in range(places):

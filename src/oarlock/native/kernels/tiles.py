@@ -1,4 +1,4 @@
-"""The inner routines of a matrix product: a tile of results in registers, and packing."""
+"""The microkernels of a matrix product: a register tile, packing and prefetching."""
 
 from __future__ import annotations
 
@@ -79,8 +79,8 @@ def tile(
                 for row, start in enumerate(starts):
                     factor = (start + k * a_step).load().spread(width)
                     for j in range(vectors):
-                        own = way * size + row * vectors + j
-                        sums[own] = factor.apply("fmuladd", right[j], sums[own])
+                        slot = way * size + row * vectors + j
+                        sums[slot] = factor.apply("fmuladd", right[j], sums[slot])
             return sums
 
         return function.fold(0, length, ways, sums, step)
@@ -169,7 +169,7 @@ def pack_remainder(
 
 
 def prefetch(function: Function, start: Pointer, runs: Index, stride: Index, length: int) -> None:
-    """Asks for so many runs of `length` elements, which need not exist."""
+    """Prefetches so many runs of `length` elements, which need not exist."""
     line = CACHE_LINE // start.dtype.itemsize
 
     def fetch(run: Index) -> None:
@@ -179,7 +179,7 @@ def prefetch(function: Function, start: Pointer, runs: Index, stride: Index, len
 
 
 def _transposed(rows: Sequence[Vector]) -> list[Vector]:
-    """Swaps ever smaller blocks across the diagonal of a square."""
+    """Transposes a square in registers, by swapping ever smaller blocks across its diagonal."""
     rows, width = list(rows), len(rows)
     block = width // 2
     while block:

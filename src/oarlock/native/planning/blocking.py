@@ -1,4 +1,4 @@
-"""Cuts a matrix product into blocks that suit the caches, and packs constants to match."""
+"""Cache blocking of matrix products, and prepacking of constant operands to match."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Problem(NamedTuple):
 
     @staticmethod
     def of(*terms: object) -> Problem:
-        """What is known only at run time counts as huge."""
+        """The problem with these terms. One that is known only at run time counts as huge."""
         return Problem(*(term if isinstance(term, int) else _UNKNOWN for term in terms))
 
 
@@ -56,7 +56,7 @@ class Blocking:
 
     @property
     def is_split(self) -> bool:
-        """Whether sums are made in several parts, which a whole block of rows waits for."""
+        """Whether the depth is split into blocks, so that a block of rows keeps partial sums."""
         return self.block_rows != _UNKNOWN
 
     @property
@@ -90,7 +90,7 @@ def _longest_piece(run: int, most: int) -> int:
 def choose_blocking(
     target: Target, dtype: DType, problem: Problem, run: int | None, is_prepacked: bool = False
 ) -> Blocking:
-    """If the left operand lies in memory as runs of so many elements, a block must suit them."""
+    """The tile and block sizes. They suit `run`, if the left operand is dense only for so long."""
     m, n, k, a_step, b_step, b_across = problem
     run = run or 1
     width, budget = target.width(dtype), target.cache_bytes // dtype.itemsize

@@ -1,4 +1,4 @@
-"""Gathers a straight run of operations into groups, each of which becomes one kernel.
+"""Operator fusion: gathers straight-line operations into groups, each of which is one kernel.
 
 Two groups merge if their axes can be matched so that each element that one reads from the other
 is the element written at the same point, or at the start of the same row. Only that test decides
@@ -21,7 +21,7 @@ MOST_OPERATIONS, MOST_COST = 64, 500
 
 
 class Role(enum.Enum):
-    """What an axis is to the reductions or the matrix product of its group."""
+    """The kind of an axis, with respect to the reductions or the matrix product of its group."""
 
     FREE = enum.auto()
     KEPT = enum.auto()
@@ -33,14 +33,14 @@ class Role(enum.Enum):
 
 @dataclass(eq=False, slots=True)
 class Operation:
-    """All its views have the shape of its group."""
+    """One op of a fusion group. All its views have the shape of the group."""
 
     op: Op
     node: Node | None
     reads: list[View]
     write: View
     attrs: tuple[tuple[str, Any], ...] = ()
-    tables: int = 0  # So many of the first reads reach beyond the point, by way of `extents`.
+    tables: int = 0  # The leading reads that are indexed by `extents`, not pointwise.
     extents: Shape = ()
 
 
@@ -56,7 +56,7 @@ class Group:
     consumers: set[Group] = field(default_factory=set)
 
     def axes(self, role: Role) -> list[int]:
-        return [axis for axis, own in enumerate(self.roles) if own is role]
+        return [axis for axis, axis_role in enumerate(self.roles) if axis_role is role]
 
 
 class _Piece(NamedTuple):
@@ -81,7 +81,7 @@ class Fuser:
         overwrites: bool = False,
         waits: bool = False,
     ) -> None:
-        """An operation that `waits` first lets its consumer have it."""
+        """Adds an operation, fused with its producers. If it `waits`, its consumer goes first."""
         shape = operation.write.shape
         axes = [axis for axis, size in enumerate(shape) if size != 1]
         if len(axes) < len(shape):
@@ -123,8 +123,8 @@ class Fuser:
                 candidates |= more
 
     def _merge(self, first: Group, second: Group) -> bool:
-        """Moves `second`, which reads from `first`, into it."""
-        position = _meeting_point(first, second)
+        """Fuses `second` into its producer `first`, and says whether that was possible."""
+        position = _merged_position(first, second)
         if (
             position is None
             or first.is_sealed
@@ -162,13 +162,13 @@ class Fuser:
 
 
 def _sums_afresh(group: Group) -> bool:
-    """Overlaps are added up in a buffer of their own and in any order, so their terms can join."""
+    """Whether it ends in `overlap_add`, which sums into a new buffer in any order, so can fuse."""
     node = group.operations[-1].node
     return node is not None and node.op is overlap_add
 
 
 def _part_read(group: Group, write: View, read: View) -> View:
-    """A read of less than is written may still be of the first element of each row."""
+    """The part of `write` that is read. A smaller read may be of each row's first element."""
     if Role.FOLDED not in group.roles or _reach(read) == _reach(write):
         return write
     pairs = zip(group.roles, write.strides, strict=True)
@@ -179,7 +179,7 @@ def _reach(view: View) -> Size:
     return sizes.product(n for n, s in zip(view.shape, view.strides, strict=True) if s != 0)
 
 
-def _meeting_point(first: Group, second: Group) -> int | None:
+def _merged_position(first: Group, second: Group) -> int | None:
     if all(other.position <= first.position for other in second.producers):
         return first.position
     if all(other.position >= second.position for other in first.consumers):
@@ -188,15 +188,15 @@ def _meeting_point(first: Group, second: Group) -> int | None:
 
 
 def _unite(first: Group, second: Group, edges: list[tuple[View, View]]) -> bool:
-    """Restates both groups over common axes, in `first`, if every edge is then pointwise."""
+    """Reindexes both groups over common axes, in `first`, if every edge is then pointwise."""
     write, read = min(edges, key=lambda edge: edge[0].strides.count(0))
     pieces = _match_axes(first, second, write, read)
     roles = None if pieces is None else _agreed_roles(first, second, pieces)
     if pieces is None or roles is None:
         return False
     shape = tuple(piece.size for piece in pieces)
-    from_first = _Restatement(first.shape, shape, [piece.first for piece in pieces])
-    from_second = _Restatement(second.shape, shape, [piece.second for piece in pieces])
+    from_first = _Reindexing(first.shape, shape, [piece.first for piece in pieces])
+    from_second = _Reindexing(second.shape, shape, [piece.second for piece in pieces])
     if any(from_first.view(write) != from_second.view(read) for write, read in edges):
         return False
     operations = from_first.all(first.operations) + from_second.all(second.operations)
@@ -243,7 +243,7 @@ def _agreed_roles(first: Group, second: Group, pieces: list[_Piece]) -> tuple[Ro
 
 
 def _suits_product(shape: Shape, roles: tuple[Role, ...], operations: list[Operation]) -> bool:
-    """A matrix product is alone in its kernel, and sees one axis of rows and one of columns."""
+    """Whether any matrix product is the only one, and sees one row axis and one column axis."""
     if {Role.BATCH, Role.ROW, Role.COLUMN}.isdisjoint(roles):
         return True
     product, *others = (operation for operation in operations if operation.op is matmul)
@@ -252,11 +252,11 @@ def _suits_product(shape: Shape, roles: tuple[Role, ...], operations: list[Opera
     every = [view for operation in operations for view in (*operation.reads, operation.write)]
     if Role.COLUMN in roles:  # The rest goes a row at a time, which would scatter a transposition.
         column = max(axis for axis, role in enumerate(roles) if role is Role.COLUMN)
-        rest = (view for view in every if not any(view is own for own in product.reads))
+        rest = (view for view in every if not any(view is read for read in product.reads))
         if any(view.strides[column] not in (0, 1) for view in rest):
             return False
     for role, views in ((Role.ROW, product.reads), (Role.COLUMN, every)):
-        axes = [axis for axis, own in enumerate(roles) if own is role]
+        axes = [axis for axis, axis_role in enumerate(roles) if axis_role is role]
         if len(axes) > 1:
             strides = [view.transposed(axes).strides for view in views]
             if len(coalesce(tuple(shape[axis] for axis in axes), strides)[0]) > 1:
@@ -264,8 +264,8 @@ def _suits_product(shape: Shape, roles: tuple[Role, ...], operations: list[Opera
     return True
 
 
-class _Restatement:
-    """Gives views over one group's axes in terms of the pieces of those axes."""
+class _Reindexing:
+    """Maps views over one group's axes to views over the pieces of those axes."""
 
     def __init__(self, old: Shape, new: Shape, sources: list[int | None]) -> None:
         self.shape = new

@@ -1,4 +1,4 @@
-"""Describes a group without its buffers and symbols, so that equal groups share their code."""
+"""The kernel IR: a group without its buffers and symbols, so that equal groups share code."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from oarlock.ops import primitives as p
 
 LOAD, STORE, LITERAL, COUNTER = "load", "store", "literal", "counter"
 BIT = "bit"  # Of the words at its first place, the one that its second place counts to.
-FIRST = "first"  # Its operand at the start of the folded axes.
+FIRST = "first"  # Its operand at the start of the reduction axes.
 
 _ACCESS_COST = 4
 
 
 class Parameter(NamedTuple):
-    """A size that the kernel is told when it is called."""
+    """A size that is passed to the kernel as an argument."""
 
     position: int
 
@@ -29,7 +29,7 @@ Term: TypeAlias = int | Parameter
 
 
 class Place(NamedTuple):
-    """An address that the kernel is given, or the start of a counter, and its step by axis."""
+    """A buffer argument of a kernel, or the start of a counter, with its stride by axis."""
 
     dtype: DType
     strides: tuple[Term, ...]
@@ -46,7 +46,7 @@ class Instruction(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """Its axes are sorted by role, and within a role from the outermost in memory."""
+    """A hashable loop nest. Its axes are sorted by kind, then from the outermost in memory."""
 
     shape: tuple[Term, ...]
     roles: tuple[Role, ...]
@@ -76,26 +76,26 @@ def describe(group: Group, needed: Container[Storage]) -> Launch | None:
     operations = _live_operations(group, needed)
     if not operations:
         return None
-    draft = _Draft()
+    builder = _KernelBuilder()
     for operation in operations:
-        draft.add(operation, operation.write.storage in needed)
-    views = list(draft.places)
+        builder.add(operation, operation.write.storage in needed)
+    views = list(builder.places)
     shape, roles, strides = _simplest_axes(group, views)
     places = tuple(
-        Place(view.storage.dtype, draft.terms(own), view.storage.kind is not Kind.COUNTER)
-        for view, own in zip(views, strides, strict=True)
+        Place(view.storage.dtype, builder.terms(steps), view.storage.kind is not Kind.COUNTER)
+        for view, steps in zip(views, strides, strict=True)
     )
-    terms = draft.terms(shape)
+    terms = builder.terms(shape)
     folded = tuple(size for size, role in zip(shape, roles, strict=True) if role is Role.FOLDED)
     work = sizes.product(shape) * (sum(map(_work_of, operations)) + _ACCESS_COST * len(places))
     is_large = sizes.bounds(work)[1] >= 2 * WORK_A_PART
-    instructions = tuple(draft.instructions)
-    kernel = Kernel(terms, roles, places, instructions, len(draft.parameters), is_large)
-    return Launch(kernel, views, list(draft.parameters), draft.nodes, folded, work)
+    instructions = tuple(builder.instructions)
+    kernel = Kernel(terms, roles, places, instructions, len(builder.parameters), is_large)
+    return Launch(kernel, views, list(builder.parameters), builder.nodes, folded, work)
 
 
 def _work_of(operation: Operation) -> Size:
-    """At one point, roughly in arithmetic operations."""
+    """The cost at one point, roughly in arithmetic operations."""
     if operation.op is p.sandwich:
         matrix = dict(operation.attrs)["matrix"]
         return 4 * _ACCESS_COST * len(matrix) * len(matrix[0])
@@ -120,24 +120,24 @@ def _simplest_axes(group: Group, views: list[View]) -> tuple[Shape, tuple[Role, 
         axes = group.axes(role)
         if not axes:
             continue
-        own = [tuple(view.strides[axis] for axis in axes) for view in views]
-        part, own = coalesce(tuple(group.shape[axis] for axis in axes), own)
+        part_strides = [tuple(view.strides[axis] for axis in axes) for view in views]
+        part, part_strides = coalesce(tuple(group.shape[axis] for axis in axes), part_strides)
         # Overwriting is sensitive to order: the last write to an element wins.
         if role in (Role.FREE, Role.KEPT, Role.FOLDED) and not group.is_sealed:
-            part, own = coalesce(*_outermost_first(part, own))
+            part, part_strides = coalesce(*_outermost_first(part, part_strides))
         shape, roles = shape + part, roles + (role,) * len(part)
-        strides = [before + more for before, more in zip(strides, own, strict=True)]
+        strides = [before + more for before, more in zip(strides, part_strides, strict=True)]
     return shape, roles, strides
 
 
 def _outermost_first(shape: Shape, strides: list[Shape]) -> tuple[Shape, list[Shape]]:
     order = sorted(
-        range(len(shape)), key=lambda a: -sum(abs(sizes.hint(own[a])) for own in strides)
+        range(len(shape)), key=lambda a: -sum(abs(sizes.hint(steps[a])) for steps in strides)
     )
-    return tuple(shape[a] for a in order), [tuple(own[a] for a in order) for own in strides]
+    return tuple(shape[a] for a in order), [tuple(steps[a] for a in order) for steps in strides]
 
 
-class _Draft:
+class _KernelBuilder:
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
         self.nodes: list[Node | None] = []

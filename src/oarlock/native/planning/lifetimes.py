@@ -1,4 +1,4 @@
-"""Decides which results reach memory, and after which step each storage is free again."""
+"""Liveness analysis: which results reach memory, and after which step each storage is dead."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ class Plan:
 
     @property
     def outer(self) -> list[Storage]:
-        own = self.made.union(self.schedule.params)
-        return [storage for storage in self.used if storage not in own]
+        local = self.made.union(self.schedule.params)
+        return [storage for storage in self.used if storage not in local]
 
 
 def plan(schedule: Schedule) -> Plan:

@@ -15,7 +15,7 @@ from oarlock.ops import primitives as p
 
 
 class Form(NamedTuple):
-    """What the kernel of a product must know of its operands, beyond their strides."""
+    """The layout of a matrix product's operands, beyond their strides."""
 
     prepacked: Blocking | None = None  # The blocks that a constant right operand is stored in.
     run: int | None = None  # The left operand is windows, whose steps are dense for so long,
@@ -24,7 +24,7 @@ class Form(NamedTuple):
 
 
 def fold_batch(a: View, b: View) -> tuple[View, View]:
-    """Batch axes along which `b` repeats become more rows, where the strides of `a` allow."""
+    """Folds batch axes along which `b` repeats into rows, where the strides of `a` allow."""
     while len(a.shape) > 2 and (b.strides[-3] == 0 or b.shape[-3] == 1):
         rows, (steps,) = coalesce(a.shape[-3:-1], [a.strides[-3:-1]])
         if len(rows) > 1:
@@ -41,7 +41,7 @@ def overlaps(view: View) -> bool:
 
 
 class Packer:
-    """Packs each constant once, however many products use it."""
+    """Prepacks each constant operand once, however many products use it."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -49,7 +49,7 @@ class Packer:
         self._room, self._taken = np.empty(0, "uint8"), 0
 
     def _allocate(self, size: int) -> p.Array:
-        """From a few large arrays, which NumPy puts on huge pages."""
+        """Bump-allocates from a few large arrays, which NumPy puts on huge pages."""
         self._taken += size
         if len(self._room) < size + CACHE_LINE:
             self._room = np.empty(max(size, min(4 * self._taken, 2**26)) + CACHE_LINE, "uint8")
@@ -85,7 +85,7 @@ def _split(view: View, size: Size) -> tuple[View, View] | None:
 
 
 def _layout(view: View) -> Shape:
-    """Sizes and strides by turns."""
+    """The view's coalesced sizes and strides, interleaved."""
     shape, (strides,) = coalesce(view.shape, [view.strides])
     return tuple(n for pair in zip(shape, strides, strict=True) for n in pair)
 
@@ -111,12 +111,12 @@ def product_of(
     windows: View | None,
     is_written_by_rows: bool,
 ) -> Operation:
-    """If `a` is a copy of `windows`, the product may read those instead."""
+    """The operation of a matrix product. If `a` is a copy of `windows`, it may read those."""
     (m, depth), n, rank = a.shape[-2:], b.shape[-1], len(a.shape)
     form = Form(is_written_by_rows=is_written_by_rows)
     layout: Shape = ()
-    if windows and (found := _through(windows, a.shape)):
-        a, rows, steps = found
+    if windows and (addressing := _through(windows, a.shape)):
+        a, rows, steps = addressing
         form = form._replace(row_axes=len(rows) // 2, run=sizes.hint(steps[-2]))
         layout = rows + steps
     if _is_packable(b):

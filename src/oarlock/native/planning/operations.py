@@ -170,16 +170,16 @@ class Operations:
         return result
 
     def sequential(self, node: Node, operands: list[View]) -> View:
-        """It is alone in its group, whose one folded axis is the axis that it walks."""
+        """Adds a scan or a sort as an unfused group, whose reduction axis is the one it walks."""
         result, shape = Storage(node.output.dtype, node.output.shape).whole(), operands[0].shape
         attrs = dict(node.attrs)
         axis, count = attrs.pop("axis", len(shape) - 1), attrs.pop("count", 0)
         if isinstance(node.op, p.Scan) and sizes.hint(operands[-1].strides[axis]) < 0:
             # Its user will turn it round again, and then finds it in order.
-            steps = [-1 if own == axis else 1 for own in range(len(shape))]
-            starts = [shape[axis] - 1 if own == axis else 0 for own in range(len(shape))]
+            steps = [-1 if i == axis else 1 for i in range(len(shape))]
+            starts = [shape[axis] - 1 if i == axis else 0 for i in range(len(shape))]
             result = result.sliced(starts, steps, shape)
-        roles = [Role.FOLDED if own == axis else Role.KEPT for own in range(len(shape))]
+        roles = [Role.FOLDED if i == axis else Role.KEPT for i in range(len(shape))]
         write = replace(result, shape=shape)  # Only `count` of each row are written.
         operation = Operation(node.op, node, operands, write, (*attrs.items(),), extents=(count,))
         self.fuser.add(operation, roles, overwrites=True)
@@ -227,7 +227,7 @@ class Operations:
 
 
 def _only_reduced(block: Block) -> Container[Value]:
-    """The last few steps before a reduction, whose results nothing else uses."""
+    """The values of the last few steps before a reduction that nothing else uses."""
     uses = Counter(value for node in block.walk() for value in set(node.inputs))
     uses.update(block.results)
     distances: dict[Value, int] = {}
@@ -243,7 +243,7 @@ def _only_reduced(block: Block) -> Container[Value]:
 
 
 def _in_runs(x: View, axes: Sequence[int]) -> View | None:
-    """A large sum over the outermost axis, with a new first axis of runs that threads can share."""
+    """Splits a large sum over the outermost axis into runs for threads, along a new first axis."""
     if sizes.hint(sizes.product(x.shape)) < _LARGE_SUM:
         return None
     spread = [axis for axis, size in enumerate(x.shape) if size != 1]

@@ -1,7 +1,7 @@
-"""Writes the new contents of inputs into their own memory.
+"""In-place updates: writes the new contents of inputs into their own memory.
 
 A graph that fails must have changed nothing. So the elementwise work that leads to such contents
-is put off until all else is done, and its kernels store them as the last thing at each point.
+is sunk below all other steps, and its kernels store them as the last thing at each point.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -33,7 +33,7 @@ def overwritten(graph: Graph) -> dict[int, Value]:
 
 
 def put_off(body: Block, positions: Collection[int]) -> tuple[Block, Block]:
-    """Splits off the nodes that cannot fail and serve only the results at these positions."""
+    """Sinks the nodes that cannot fail and serve only these results into a second block."""
     early = replace(body, nodes=[])
     late = Block(results=[body.results[i] for i in positions])
     needed = {value for i, value in enumerate(body.results) if i not in positions}
@@ -52,24 +52,24 @@ def put_off(body: Block, positions: Collection[int]) -> tuple[Block, Block]:
 def store_in_place(
     groups: Sequence[Group], writes: dict[Storage, Storage], earlier: Sequence[Group | Action]
 ) -> list[Storage]:
-    """Has the group that computes the new contents of an input store them there, if it can.
+    """Makes the group that computes an input's new contents store them in place, if it can.
 
     `writes` gives the temporary for each input, and the `earlier` steps run before the groups.
     It returns the inputs that are left to copy to.
     """
-    makers = {op.write.storage: (i, op) for i, own in enumerate(groups) for op in own.operations}
+    makers = {op.write.storage: (i, op) for i, g in enumerate(groups) for op in g.operations}
     readers: dict[Storage, list[tuple[int, View]]] = {}
     for position, group in enumerate(groups):
         for view in (view for operation in group.operations for view in operation.reads):
             readers.setdefault(view.storage, []).append((position, view))
-    borrowers: dict[Storage, list[Storage]] = {}
-    for lender, borrower in _loans(earlier):
-        borrowers.setdefault(lender.storage, []).append(borrower)
+    aliased_by: dict[Storage, list[Storage]] = {}
+    for source, alias in _loans(earlier):
+        aliased_by.setdefault(source.storage, []).append(alias)
     left = []
     for target, contents in writes.items():
         position, maker = makers[contents]
         place = replace(maker.write, storage=target)
-        old = (read for own in _aliases(target, borrowers) for read in readers.get(own, ()))
+        old = (read for alias in _aliases(target, aliased_by) for read in readers.get(alias, ()))
         if all(at < position or (at == position and _coincide(view, place)) for at, view in old):
             groups[position].operations.append(Operation(p.detach, None, [maker.write], place))
         else:
@@ -78,7 +78,7 @@ def store_in_place(
 
 
 def _loans(steps: Sequence[Group | Action]) -> Iterator[tuple[View, Storage]]:
-    """Each view that an action may hand on without a copy, and the storage that then has it."""
+    """May-alias pairs: each view that an action may pass on uncopied, and its new storage."""
     for action in steps:
         if isinstance(action, Group) or (node := action.node) is None:
             continue
@@ -95,18 +95,18 @@ def _loans(steps: Sequence[Group | Action]) -> Iterator[tuple[View, Storage]]:
             yield from product(action.inputs, action.outputs)
 
 
-def _aliases(storage: Storage, borrowers: dict[Storage, list[Storage]]) -> set[Storage]:
-    """The storage, and all that may lie in its memory."""
-    found, pending = set(), [storage]
+def _aliases(storage: Storage, aliased_by: dict[Storage, list[Storage]]) -> set[Storage]:
+    """The storage, and all that may alias it."""
+    aliases, pending = set(), [storage]
     while pending:
-        if (own := pending.pop()) not in found:
-            found.add(own)
-            pending += borrowers.get(own, ())
-    return found
+        if (alias := pending.pop()) not in aliases:
+            aliases.add(alias)
+            pending += aliased_by.get(alias, ())
+    return aliases
 
 
 def _coincide(alias: View, place: View) -> bool:
     """Whether they have the same element at each point, if they share any memory."""
-    ours, theirs = alias.storage, place.storage
-    is_all = ours.dtype is theirs.dtype and sizes.product(ours.shape) == sizes.product(theirs.shape)
-    return is_all and replace(alias, storage=theirs) == place
+    read, write = alias.storage, place.storage
+    is_all = read.dtype is write.dtype and sizes.product(read.shape) == sizes.product(write.shape)
+    return is_all and replace(alias, storage=write) == place

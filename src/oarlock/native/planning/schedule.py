@@ -1,4 +1,4 @@
-"""Walks the blocks of a graph of primitives, and puts each into steps."""
+"""The scheduler: turns each block of a graph of primitives into ordered steps."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from oarlock.ops import primitives as p
 
 @dataclass(eq=False)
 class Action:
-    """A node that the driver runs itself. Without a node: a private copy of the one input."""
+    """A step that the entry point runs itself. With no node: a private copy of the one input."""
 
     node: Node | None
     inputs: list[View]
@@ -22,7 +22,7 @@ class Action:
 
 @dataclass(eq=False)
 class Schedule:
-    """Its results, like the inputs of an action, are whole storages. Flags may be any view."""
+    """A block's steps in order. Results and action inputs are whole storages, flags aside."""
 
     block: Block
     params: list[Storage]
@@ -42,7 +42,7 @@ class Steps:
         return self._steps
 
     def act(self, action: Action) -> None:
-        """Nothing fuses across an action."""
+        """Appends an action. It is a fusion barrier."""
         self.finish().append(action)
 
     def copy(self, view: View) -> View:
@@ -55,14 +55,14 @@ class Steps:
             self.fuser.add(Operation(p.detach, None, [source], place), overwrites=overwrites)
 
     def whole(self, view: View) -> View:
-        """The elements as a buffer that can be handed on."""
+        """The elements as a dense, reference-counted buffer."""
         view = view if view.is_whole else self.copy(view)
         if view.storage.kind is Kind.TEMPORARY:
             view.storage.kind = Kind.SHARED
         return view
 
     def private(self, view: View) -> View:
-        """The elements in a buffer that nothing else holds: their own, if it has no other use."""
+        """The elements in an unshared buffer: the same one, if it has no other use."""
         view = self.whole(view)
         storage = Storage(view.storage.dtype, view.shape, Kind.SHARED)
         self.act(Action(None, [view], [storage]))

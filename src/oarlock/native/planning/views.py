@@ -1,4 +1,4 @@
-"""Where the elements of a value are: a storage, and index arithmetic into it."""
+"""Buffers and strided views: where the elements of a value are."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from oarlock.graph import DType, Shape, Size, sizes
 
 class Kind(enum.Enum):
     TEMPORARY = enum.auto()  # In the workspace, or only in registers.
-    SHARED = enum.auto()  # A counted buffer or list, which can outlive its block.
+    SHARED = enum.auto()  # A reference-counted buffer or list, which can outlive its block.
     INPUT = enum.auto()  # `origin` is the position of the argument.
     CONSTANT = enum.auto()  # `origin` is the array.
     LITERAL = enum.auto()  # Every element is `origin`.
@@ -87,12 +87,12 @@ def coalesce(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]
     for axis, size in enumerate(shape):
         if size == 1:
             continue
-        if kept and all(own[kept[-1]] == own[axis] * size for own in strides):
+        if kept and all(steps[kept[-1]] == steps[axis] * size for steps in strides):
             joined[-1], kept[-1] = joined[-1] * size, axis
         else:
             joined.append(size)
             kept.append(axis)
-    return tuple(joined), [tuple(own[axis] for axis in kept) for own in strides]
+    return tuple(joined), [tuple(steps[axis] for axis in kept) for steps in strides]
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,7 +129,7 @@ class View:
         return coalesce(self.shape, [self.strides])[1] in ([()], [(1,)])
 
     def transposed(self, order: Sequence[int]) -> View:
-        shape, strides = (tuple(own[axis] for axis in order) for own in (self.shape, self.strides))
+        shape, strides = (tuple(seq[axis] for axis in order) for seq in (self.shape, self.strides))
         return View(self.storage, shape, strides, self.offset)
 
     def broadcast(self, shape: Shape) -> View:
@@ -147,7 +147,7 @@ class View:
         return View(self.storage, shape, self.strides, self.offset + start * self.strides[axis])
 
     def with_axes(self, position: int, shape: Shape) -> View:
-        """With more axes, along which the elements repeat."""
+        """The view with more axes, of stride 0."""
         return View(
             self.storage,
             (*self.shape[:position], *shape, *self.shape[position:]),
@@ -156,17 +156,17 @@ class View:
         )
 
     def windows(self, shape: Shape, steps: Sequence[int], gaps: Sequence[int]) -> View:
-        """As the primitive of that name."""
+        """The view that the primitive `windows` gives."""
         first, *spatial, last = self.strides
-        inner = (a * b for own in (steps, gaps) for a, b in zip(spatial, own, strict=True))
+        inner = (a * b for factors in (steps, gaps) for a, b in zip(spatial, factors, strict=True))
         return View(self.storage, shape, (first, *inner, last), self.offset)
 
     def without(self, axes: Sequence[int]) -> View:
-        """At the start of those axes."""
+        """The view without those axes, at index 0 of each."""
         return self.transposed([axis for axis in range(len(self.shape)) if axis not in axes])
 
     def reshaped(self, shape: Shape) -> View | None:
-        """None if no strides give that shape."""
+        """The view in another shape, or None if no strides give that shape."""
         runs, (steps,) = coalesce(self.shape, [self.strides])
         if len(runs) <= 1 or self.is_empty:
             step = steps[0] if steps else 0

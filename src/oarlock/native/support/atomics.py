@@ -18,17 +18,17 @@ def _update(operation: str, place: Int, word: int, ordering: str) -> Int:
 
 
 def add(place: Int, change: int) -> Int:
-    """Gives the word from before."""
+    """Fetch-and-add: returns the old word."""
     return _update("add", place, change, "acq_rel")
 
 
 def swap(place: Int, word: int, ordering: str = "acq_rel") -> Int:
-    """Gives the word from before."""
+    """Exchange: returns the old word."""
     return _update("xchg", place, word, ordering)
 
 
 def moves(place: Int, old: int, new: int) -> Flag:
-    """Whether the word was `old`, in which case it is now `new`."""
+    """Compare-and-exchange: whether the word was `old`, in which case it is now `new`."""
     f = place.function
     pair = f.value(f"cmpxchg ptr {place.pointer()}, i64 {old}, i64 {new} acq_rel acquire")
     return Flag(f, f.value(f"extractvalue {{i64, i1}} {pair}, 1"))

@@ -31,12 +31,12 @@ def dlpack_kind(dtype: DType, rank: int) -> int:
 
 
 def number_pattern(dtype: DType) -> list[int]:
-    """Its record is the address of the number, and the number."""
+    """The pattern of a number. Its record is the address of the number, and the number."""
     return [_NUMBERS[dtype], 1, 0]
 
 
 def tensor_pattern(dtype: DType, shape: Shape, strides: Shape | None) -> list[int]:
-    """Its record is the address of the elements, the sizes, and the strides if they are given."""
+    """The pattern of a tensor. Its record is the data's address, the sizes and any strides."""
     words = [size if isinstance(size, int) else ANY for size in (*shape, *(strides or ()))]
     kind = len(shape) | exchange.dtype_code(dtype) << 32
     return [kind, len(words), int(strides is None), *words]
@@ -47,7 +47,7 @@ def record_words(pattern: Sequence[int]) -> int:
 
 
 def read_all(f: Function, objects: Int, count: Int, patterns: Int, records: Int) -> None:
-    """Returns 1 if an object does not match its pattern."""
+    """Fills a record for each object. Returns 1 if an object does not match its pattern."""
 
     def read(position: Index, places: list[Int]) -> list[Int]:
         pattern, record = places

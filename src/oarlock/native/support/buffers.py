@@ -1,4 +1,4 @@
-"""Support routines for counted buffers, lists and workspaces.
+"""Support routines for reference-counted buffers, lists and workspaces.
 
 A cell is two words: a buffer, or 0 for borrowed memory, and then the address of the elements or
 the length of a list. Whatever a call owns is in a cell of its workspace, so a failure can free it.
@@ -25,7 +25,7 @@ TOO_LARGE = 2**60
 
 
 class Status(enum.IntEnum):
-    """Positive numbers stand for the failures of a graph."""
+    """What a routine returns. Positive numbers stand for the failures of a graph."""
 
     DONE = 0
     NO_MEMORY = -1
@@ -58,7 +58,7 @@ def clear(f: Function, cell: Int) -> None:
 
 
 def times(f: Function, a: Int, b: Int) -> None:
-    """A product of sizes that stops at `TOO_LARGE`, which no allocation grants."""
+    """A product of sizes that saturates at `TOO_LARGE`, which no allocation grants."""
     f.give_if(a.equals(0) | b.equals(0), 0)
     f.give_if((a < 0) | (b < 0) | (a > f.integer(TOO_LARGE).combine("udiv", b)), TOO_LARGE)
     f.give(a * b)
@@ -97,7 +97,7 @@ def reserve(f: Function, cell: Int, size: Int) -> None:
 
 
 def own(f: Function, cell: Int, size: Int, most_references: Int) -> None:
-    """Copies the elements, unless they are in a buffer of ours that few enough others hold."""
+    """Copy on write: copies the elements, unless their buffer is ours and has few enough users."""
     old, data = cell[0], cell[1]
     with f.when(old.differs(0)):
         f.give_if(old[OWNER].equals(0) & (old[REFERENCES] <= most_references), Status.DONE)
@@ -122,7 +122,7 @@ def item(f: Function, cell: Int, position: Int) -> None:
 
 
 def append(f: Function, cell: Int, new: Int, words: Int) -> None:
-    """Lists share a buffer for as long as each is a prefix of the longest."""
+    """Appends an item. Lists share a buffer for as long as each is a prefix of the longest."""
     old, length = cell[0], cell[1]
     is_last = f.replace_if(old.differs(0), old.differs(0), lambda: old[COUNT].equals(length))
     with f.when(~is_last):
@@ -157,12 +157,12 @@ def measure_join(f: Function, cell: Int, axis: Int, shape: Int) -> None:
     rank = buffer[ITEM_WORDS] - 2
     f.call("memcpy", shape, _item(buffer, 0) + CELL, rank * WORD)
 
-    def compare(position: Index, own: Index) -> None:
-        size = (_item(buffer, position) + CELL)[own]
-        f.give_if(axis.differs(own) & size.differs(shape[own]), 1)
-        shape[own] = shape[own] + axis.equals(own).select(size, 0)
+    def compare(position: Index, dim: Index) -> None:
+        size = (_item(buffer, position) + CELL)[dim]
+        f.give_if(axis.differs(dim) & size.differs(shape[dim]), 1)
+        shape[dim] = shape[dim] + axis.equals(dim).select(size, 0)
 
-    f.each(1, length, 1, lambda position: f.each(0, rank, 1, lambda own: compare(position, own)))
+    f.each(1, length, 1, lambda position: f.each(0, rank, 1, lambda dim: compare(position, dim)))
 
 
 def join(f: Function, cell: Int, axis: Int, itemsize: Int, result: Int) -> None:
@@ -185,12 +185,12 @@ def join(f: Function, cell: Int, axis: Int, itemsize: Int, result: Int) -> None:
 
 
 def _cell_bytes(state: Int) -> Int:
-    """With one more cell, the lowest, for the workspace's own buffer."""
+    """The bytes of a workspace's cells, with one more, the lowest, for its own buffer."""
     return (state[CELL_COUNT] * CELL + (CELL + HEADER - 1)) & -HEADER
 
 
 def open_workspace(f: Function, state: Int) -> None:
-    """Returns 0 if there is no memory. The GIL guards the idle workspace."""
+    """Takes the idle workspace, which the GIL guards, or a new one. Returns 0 without memory."""
     idle = state[IDLE_WORKSPACE]
     state[IDLE_WORKSPACE] = 0
     f.give_if(idle.differs(0), idle)

@@ -1,4 +1,4 @@
-"""The support routine that runs a segment's guards, which it is given as a table of steps.
+"""The guard VM: the support routine that interprets a segment's guards from a table of steps.
 
 It is a CPython function whose `self` is a tuple that starts with the table, as a bytearray. It
 returns a tuple of the values that are wanted, or else the number of the step that failed.
@@ -18,7 +18,7 @@ from oarlock.native.support.boundary import TUPLE_ITEMS, TYPE
 
 
 class Step(enum.IntEnum):
-    """Each has two operands, `a` and `b`, and then the words `c` and `d`."""
+    """A guard opcode. Each has two operands, `a` and `b`, and then the words `c` and `d`."""
 
     READ = 0  # Register d = c(a, b), for a C function that returns an object.
     ASK = 1  # c(a, b) == d, for a C function that returns an int.
@@ -90,9 +90,9 @@ class _Interpreter:
         f.begin(self.passed)
 
     def read(self, a: Int, b: Int, rest: Int) -> None:
-        found = self.f.value(f"call i64 {rest[0].pointer()}(i64 {a.name}, i64 {b.name})")
-        self.require(a.renamed(found).differs(0))
-        self.registers[rest[1]] = a.renamed(found)
+        result = self.f.value(f"call i64 {rest[0].pointer()}(i64 {a.name}, i64 {b.name})")
+        self.require(a.renamed(result).differs(0))
+        self.registers[rest[1]] = a.renamed(result)
 
     def ask(self, a: Int, b: Int, rest: Int) -> None:
         f = self.f
@@ -101,10 +101,10 @@ class _Interpreter:
 
     def call(self, a: Int, b: Int, rest: Int) -> None:
         arguments = self.new_tuple(rest[0])
-        found = self.f.call("PyObject_Call", a, arguments, 0)
+        result = self.f.call("PyObject_Call", a, arguments, 0)
         self.f.call("Py_DecRef", arguments)
-        self.require(found.differs(0))
-        self.registers[rest[1]] = found
+        self.require(result.differs(0))
+        self.registers[rest[1]] = result
 
     def same(self, a: Int, b: Int, rest: Int) -> None:
         self.require(a.equals(b))
@@ -117,14 +117,14 @@ class _Interpreter:
         self.leave_if(a.equals(b), self.passed)
         self.leave_if(a[TYPE].differs(tuple_type) | b[TYPE].differs(tuple_type), differ)
         self.leave_if(a[_SIZE].differs(b[_SIZE]), differ)
-        ours, theirs = a + TUPLE_ITEMS, b + TUPLE_ITEMS
-        f.each(0, a[_SIZE], 1, lambda i: self.leave_if(ours[i].differs(theirs[i]), differ))
+        a_items, b_items = a + TUPLE_ITEMS, b + TUPLE_ITEMS
+        f.each(0, a[_SIZE], 1, lambda i: self.leave_if(a_items[i].differs(b_items[i]), differ))
         f.jump(self.passed)
         f.begin(differ)
-        found = f.call("PyObject_Vectorcall", rest[0], f.array([a, b]), 2, 0)
-        self.require(found.differs(0))
-        truth = f.call_int("PyObject_IsTrue", found)
-        f.call("Py_DecRef", found)
+        result = f.call("PyObject_Vectorcall", rest[0], f.array([a, b]), 2, 0)
+        self.require(result.differs(0))
+        truth = f.call_int("PyObject_IsTrue", result)
+        f.call("Py_DecRef", result)
         self.require(truth.equals(1))
 
     def version_unless_known(self, a: Int, rest: Int) -> Int:
@@ -152,9 +152,9 @@ class _Interpreter:
 
     def pinned(self, a: Int, b: Int, rest: Int) -> None:
         version = self.version_unless_known(a, rest)
-        found = self.f.call("PyObject_GetItem", a, b)
-        self.f.call("Py_DecRef", found)
-        self.require(found.equals(rest[0]))
+        result = self.f.call("PyObject_GetItem", a, b)
+        self.f.call("Py_DecRef", result)
+        self.require(result.equals(rest[0]))
         rest[1] = version
 
     def distinct(self, a: Int, b: Int, rest: Int) -> None:
@@ -191,8 +191,8 @@ def _put(items: Int, position: Index, item: Int) -> None:
     items[position] = item
 
 
-def check_guards(f: Function, own: Int, arguments: Int, count: Int) -> None:
-    table = (own + TUPLE_ITEMS)[0][_BYTES]
+def check_guards(f: Function, bound: Int, arguments: Int, count: Int) -> None:
+    table = (bound + TUPLE_ITEMS)[0][_BYTES]
     with f.when(count.differs(table[ARGUMENT_COUNT])):
         f.call_int("PyErr_BadArgument")
         f.give(0)

@@ -21,7 +21,7 @@ def _start(span: Int, size: Int) -> Int:
 
 
 def take_pages(f: Function, size: Int) -> None:
-    """Returns 0 if there is no memory."""
+    """Maps a buffer between two guard pages. Returns 0 if there is no memory."""
     span, flags = _span(size), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
     guard = f.call("mmap", 0, span + 2 * mmap.PAGESIZE, 0, flags, -1, 0)
     f.give_if(guard.equals(-1), 0)

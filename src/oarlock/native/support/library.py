@@ -12,7 +12,7 @@ from oarlock.native.target import host_target
 
 @cache
 def support_addresses() -> dict[str, int]:
-    """A routine's arguments are words. Unless it returns something else, it returns 0."""
+    """The address of each routine. Its arguments are words, and by default it returns 0."""
     module = Module(host_target())
     routines: tuple[Callable[..., None], ...] = (*buffers.ROUTINES, *boundary.ROUTINES)
     memory = guard_pages if module.target.is_guarded else spares

@@ -1,4 +1,4 @@
-"""Support routines that keep large buffers for the next request of their size.
+"""The caching allocator: keeps large freed buffers for the next request of their size.
 
 A training step frees and allocates the same buffers again and again. The C library hands such
 memory back to the system, and faulting it in anew takes longer than the arithmetic on it.
@@ -17,7 +17,7 @@ _BUSY, _COUNT, _BYTES, _ENTRIES = range(4)  # An entry is an address and a size,
 
 
 def _lock(f: Function) -> tuple[Int, Int]:
-    """The table, and whether it was busy already."""
+    """Tries to lock the table. Returns it, and whether it was busy already."""
     words = _ENTRIES + 2 * MOST_SPARES
     f.module.declarations["spares"] = f"@spares = internal global [{words} x i64] zeroinitializer"
     table = f.address_of("spares")

@@ -1,4 +1,4 @@
-"""Shares the work of a kernel among threads: the pool's memory, and its support routines.
+"""The thread pool: its memory, and the support routines that run a kernel as a parallel for.
 
 The caller offers one part to each worker and does the first itself. It then takes back any part
 that has not been started, so a worker that is asleep or has lost its core delays nothing.
@@ -16,7 +16,7 @@ from oarlock.native.support import atomics
 MOST_THREADS = 256
 
 WORK_A_PART = 2**17
-"""In the units of a launch's work. Less is over before it has been handed to another core."""
+"""The least work for a thread. Less is over before it has been handed to another core."""
 
 _WANTED, _BUSY, _STARTED = range(3)  # The words of the pool. The first is the number of threads.
 _STATE, _TASK, _ARGUMENTS, _PARTS, _SCRATCH_BYTES, _STATUS, _PART, _LOCK = range(8)  # Of a worker.
@@ -66,7 +66,7 @@ def _worker(pool: Int, part: Index) -> Int:
 
 
 def await_change(f: Function, worker: Int, state: Int) -> None:
-    """Returns 0 if the worker is still in that state after a millisecond or two."""
+    """Spin-waits. Returns 0 if the worker is still in that state after a millisecond or two."""
 
     def look(_: Index) -> None:
         f.give_if(atomics.read(worker).differs(state), 1)
@@ -118,7 +118,7 @@ def hire(f: Function, pool: Int, parts: Int) -> None:
 
 
 def share(f: Function, task: Int, arguments: Int, work: Int, scratch: Int, size: Int) -> None:
-    """Returns the status of the first part that fails. If the pool is busy, there is one part."""
+    """Parallel for: returns the first failing part's status. A busy pool means one part."""
     pool = f.address_of("pool")
     wanted, busy = f.integer(least(pool[_WANTED], work // WORK_A_PART)), pool + _BUSY * WORD
     with f.when(wanted > 1), f.when(atomics.swap(busy, 1).equals(0)):

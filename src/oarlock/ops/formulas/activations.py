@@ -163,7 +163,7 @@ def mask_factors(mask: Value, x: Value) -> Value:
 
 
 def upscaled(x: Value, rate: Any) -> Value:
-    """Divided by the share of the elements that dropout keeps, unless it keeps none."""
+    """`x` divided by the share of the elements that dropout keeps, unless it keeps none."""
     share = p.cast(1 - as_number(rate, DType.FLOAT32), x.dtype)
     return x / p.select(share > 0, share, 1)
 
@@ -198,7 +198,7 @@ def clipped_logits(shifted: Value) -> Value:
 
 
 def _clipped_in_lanes(x: Value, axis: int) -> Value:
-    """As eager's vector kernel has it: within whole vectors, NaN is clipped like a low number.
+    """Shifted logits, clipped as by eager's vector kernel: in whole vectors, NaN counts as low.
 
     So a row that is masked throughout gives equal weights, if its length is a multiple of eight.
     """

@@ -30,7 +30,7 @@ _EQUAL_WITHIN = 1e-15  # To eager, floats that are closer than this are equal.
 
 
 def promoted(x: Value, y: Value, by_rank: bool = True) -> tuple[Value, Value]:
-    """The wider dtype wins, except that a 0-d tensor yields to a larger one of its own kind."""
+    """Type promotion: the wider dtype wins, but a 0-d tensor yields to a larger one of its kind."""
     only_if(x.dtype in _BY_WIDTH and y.dtype in _BY_WIDTH)
     dtype = max(x.dtype, y.dtype, key=_BY_WIDTH.index)
     kinds = {(value.dtype.is_float, value.dtype.is_integer) for value in (x, y)}
@@ -87,7 +87,7 @@ def _floor_divide(x: Value, y: Value) -> Value:
 
 
 def _remainder(x: Value, y: Value) -> Value:
-    """As Python's, but that a zero has the sign of the dividend."""
+    """Python's remainder, except that a zero has the sign of the dividend."""
     rest = p.remainder(x, y)
     if not x.dtype.is_float:
         return rest

@@ -62,7 +62,7 @@ def _with_channels(image: Value, count: int) -> Value:
 
 
 def _across_groups(image: Value, weight: Value, sliding: Sliding, groups: int) -> Value:
-    """Groups are too narrow for a matrix product, so the lanes of a plain sum lie along them."""
+    """A grouped convolution as a sum, vectorized across groups too narrow for a matrix product."""
     inputs, taps = weight.shape[1], tap_axes(image)
     if inputs != 1:
         grouped = swap_last_axes(p.reshape(image, (*image.shape[:-1], groups, inputs)))
@@ -79,7 +79,7 @@ def _across_groups(image: Value, weight: Value, sliding: Sliding, groups: int) -
 
 
 def by_products(patches: Value, weight: Value, taps: range, groups: int) -> Value:
-    """`[pixels, groups, outputs of a group]`."""
+    """A convolution as a matrix product (im2col): `[pixels, groups, outputs of a group]`."""
     outputs, inputs = weight.shape[0] // groups, weight.shape[1]
     pixels, depth = sizes.product(patches.shape[: taps.start]), sizes.product(weight.shape[1:])
     patches = p.reshape(patches, (*patches.shape[:-1], groups, inputs))
@@ -137,7 +137,7 @@ def convolution(
 
 
 def _as_for_conv2d(options: Sequence[Any]) -> tuple[Any, ...]:
-    """The other kernels take the groups before the dilations."""
+    """The options in `conv2d`'s order. The other kernels take the groups before the dilations."""
     strides, paddings, algorithm, groups, dilations, layout = options[:6]
     return strides, paddings, algorithm, dilations, groups, layout
 

@@ -78,7 +78,7 @@ formula("isfinite")(is_finite)
 
 
 def _logarithm(x: Value, base: int) -> Value:
-    """Exact at the powers of the base, since `floor(log2(x))` is a common way to pick a level."""
+    """A logarithm that is exact at powers of the base, as `floor(log2(x))` often picks a level."""
     only_if(x.dtype is DType.FLOAT32)
     return p.cast(p.log(p.cast(x, DType.FLOAT64)) * (1 / math.log(base)), x.dtype)
 

@@ -27,7 +27,7 @@ def embedding(x: Value, weight: Value, padding_idx: Any = -1, sparse: bool = Fal
 
 
 def _as_vector(index: Value) -> Value:
-    """An index of shape `[n, 1]` counts as one of shape `[n]`."""
+    """The index with at most one axis: one of shape `[n, 1]` counts as one of shape `[n]`."""
     only_if(index.rank < 2 or (index.rank == 2 and index.shape[1] == 1))
     return drop_axes(index, [1])
 
@@ -80,10 +80,10 @@ def put_along_axis(
 ) -> Value:
     only_if(reduce == "assign" or (reduce == "add" and include_self))
     only_if(values.rank == indices.rank)
-    for own, size in enumerate(indices.shape):
-        if not same(values.shape[own], size):
-            only_if(at_least(values.shape[own], size))
-            values = narrow(values, own, 0, size)
+    for dim, size in enumerate(indices.shape):
+        if not same(values.shape[dim], size):
+            only_if(at_least(values.shape[dim], size))
+            values = narrow(values, dim, 0, size)
     places = _along_axis(x.shape, indices, as_axis(axis, x.rank))
     return p.scatter(x, values, places, accumulate=reduce == "add", credits_all=False)
 

@@ -15,7 +15,7 @@ def filled(shape: Sequence[Size], number: float, dtype: DType) -> Value:
 
 
 def as_float(x: Value) -> Value:
-    """Paddle computes the real functions of integers in float32."""
+    """`x` as a float. Paddle computes the real functions of integers in float32."""
     return x if x.dtype.is_float else p.cast(x, DType.FLOAT32)
 
 
@@ -28,7 +28,7 @@ def is_finite(x: Value) -> Value:
 
 
 def clamp(x: Value, low: Value | float, high: Value | float) -> Value:
-    """NaN stays NaN, and the gradient is zero at the bounds as well as beyond them."""
+    """`x` within the bounds. NaN stays NaN, and the gradient is zero at the bounds too."""
     return p.select(x <= low, low, p.select(x >= high, high, x))
 
 
@@ -134,8 +134,8 @@ def take(x: Value, index: Value, axis: int) -> Value:
 
 
 def places_along(index: Value, axis: int) -> list[Value]:
-    """For every axis, the places that `index` stands for: it replaces its own along `axis`."""
-    return [index if own == axis else positions(index.shape, own) for own in range(index.rank)]
+    """An index for every axis: `index` itself along `axis`, and its positions along the others."""
+    return [index if dim == axis else positions(index.shape, dim) for dim in range(index.rank)]
 
 
 def take_along(x: Value, index: Value, axis: int) -> Value:

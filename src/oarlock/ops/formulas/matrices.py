@@ -49,7 +49,7 @@ def diag(x: Value, offset: Any, padding: Any) -> Value:
 @formula("kron")
 def kron(x: Value, y: Value) -> Value:
     rank = max(x.rank, y.rank)
-    outer, inner = ((1,) * (rank - own.rank) + own.shape for own in (x, y))
+    outer, inner = ((1,) * (rank - factor.rank) + factor.shape for factor in (x, y))
     x = p.reshape(x, [n for size in outer for n in (size, 1)])
     y = p.reshape(y, [n for size in inner for n in (1, size)])
     return p.reshape(x * y, [a * b for a, b in zip(outer, inner, strict=True)])
@@ -59,10 +59,10 @@ def kron(x: Value, y: Value) -> Value:
 def cross(x: Value, y: Value, axis: Any) -> Value:
     only_if(x.rank == y.rank and all(map(same, x.shape, y.shape)))
     if as_constant(axis) == _ANY_AXIS:
-        axis = next((own for own, size in enumerate(x.shape) if same(size, 3)), _ANY_AXIS)
+        axis = next((dim for dim, size in enumerate(x.shape) if same(size, 3)), _ANY_AXIS)
     axis = as_axis(axis, x.rank)
     only_if(same(x.shape[axis], 3))
-    a, b = ([narrow(own, axis, at, 1) for at in range(3)] for own in (x, y))
+    a, b = ([narrow(factor, axis, at, 1) for at in range(3)] for factor in (x, y))
     return p.concat([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)], axis)
 
 

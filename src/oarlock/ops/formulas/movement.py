@@ -79,9 +79,9 @@ def transpose(x: Value, perm: Any) -> Value:
 @formula("expand")
 def expand(x: Value, shape: Any) -> Value:
     wanted = as_sizes(shape)
-    own = (1,) * (len(wanted) - x.rank) + x.shape
-    only_if(len(own) == len(wanted))
-    return p.broadcast(x, [a if b == -1 else b for a, b in zip(own, wanted, strict=True)])
+    padded = (1,) * (len(wanted) - x.rank) + x.shape
+    only_if(len(padded) == len(wanted))
+    return p.broadcast(x, [a if b == -1 else b for a, b in zip(padded, wanted, strict=True)])
 
 
 @formula("expand_as")

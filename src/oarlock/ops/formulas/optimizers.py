@@ -99,11 +99,11 @@ def merged_momentum(*arguments: Any) -> list[Any]:
 @formula("merged_adam_")
 def merged_adam(*arguments: Any) -> list[Any]:
     *lists, masters, beta1, beta2, epsilon, multi_precision, shares_powers, amsgrad = arguments
-    lists = [own or [None] * len(lists[0]) for own in lists]
+    lists = [column or [None] * len(lists[0]) for column in lists]
     only_if(not masters and len({*map(len, lists)}) == 1)
     settings: Any = (beta1, beta2, epsilon, False, 0, multi_precision, shares_powers, amsgrad)
     absent: Any = (None, None)  # The master weights, and the flag that skips a step.
-    updates = [adam(*own, *absent, *settings) for own in zip(*lists, strict=True)]
+    updates = [adam(*operands, *absent, *settings) for operands in zip(*lists, strict=True)]
     return list(zip(*updates, strict=True))
 
 

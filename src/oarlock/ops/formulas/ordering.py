@@ -54,7 +54,7 @@ def kthvalue(x: Value, k: Any, axis: Any, keepdim: Any) -> list[Value]:
     places = _top(x, axis, k, False, "unsorted top")
     place = narrow(places, axis, places.shape[axis] - 1, 1)
     results = [take_along(x, place, axis), place]
-    return results if as_constant(keepdim) else [drop_axes(own, [axis]) for own in results]
+    return results if as_constant(keepdim) else [drop_axes(result, [axis]) for result in results]
 
 
 @formula("searchsorted")
@@ -70,8 +70,8 @@ def searchsorted(sequence: Value, values: Value, out_int32: Any, right: Any) -> 
     for _ in range(size.bit_length()):
         middle = p.cast(p.cast(first + end, DType.FLOAT64) * 0.5, DType.INT64)
         place = p.minimum(middle, size - 1)
-        found = take_along(sequence, place, last) if last else p.gather(sequence, [place])
-        is_later = (~(values < found) if as_constant(right) else found < values) & (first < end)
+        pivot = take_along(sequence, place, last) if last else p.gather(sequence, [place])
+        is_later = (~(values < pivot) if as_constant(right) else pivot < values) & (first < end)
         first, end = p.select(is_later, middle + 1, first), p.select(is_later, end, middle)
     result = p.select(is_finite(values), first, size)
     return p.cast(result, DType.INT32 if as_constant(out_int32) else DType.INT64)

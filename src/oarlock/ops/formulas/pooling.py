@@ -55,7 +55,7 @@ def _bins(x: Value, axis: int, count: Size) -> tuple[Value, Value | None]:
 
 
 def _all_bins(x: Value, counts: dict[int, Size]) -> tuple[Value, list[int]]:
-    """Gives the axes of the bins' elements too."""
+    """Splits each axis into bins, and also gives the axes of the bins' elements."""
     for axis in reversed(counts):
         x, _ = _bins(x, axis, counts[axis])
     return x, [axis + number for number, axis in enumerate(counts, 1)]
@@ -79,7 +79,7 @@ def _adaptive(x: Value, kind: str, counts: dict[int, Size]) -> Value:
 
 
 def _uneven_maximum(x: Value, counts: dict[int, Size]) -> Value:
-    """Along the rows first, so that of equal elements the first gets the gradient."""
+    """An adaptive maximum, along the rows first so that the first of a tie gets the gradient."""
     layout = "NHWC" if 1 in counts else "NCHW"
     image = as_image(x, layout)
     for axis, count in reversed(list(enumerate(counts.values(), 1))):
@@ -99,7 +99,7 @@ def _sliding(
 
 
 def _divisors(image: Value, sliding: Sliding, exclusive: bool) -> Value:
-    """Eager counts as much padding after the image as there is before it."""
+    """The divisor of each window. Eager counts as much padding after the image as before it."""
     spatial = image.shape[1:-1]
     total = p.constant(1, image.dtype)
     axes = zip(spatial, sliding.counts(spatial), *sliding, strict=True)
@@ -143,7 +143,7 @@ def pool(x: Value, window: Any, strides: Any, paddings: Any, *options: Any) -> V
 
 
 def _without_nan(x: Value) -> Value:
-    """The kernel that gives places too skips NaN."""
+    """`x` with the lowest number for NaN, which the kernel that also gives places skips."""
     return p.select(x > _LOWEST, x, _LOWEST)
 
 

@@ -53,7 +53,7 @@ def _arranged(x: Value, labels: str, *groups: str) -> Value:
 
 
 def _distinct(x: Value, labels: str) -> tuple[Value, str]:
-    """A label that occurs twice stands for a diagonal."""
+    """The operand with distinct labels: one that occurs twice stands for a diagonal."""
     for label in dict.fromkeys(labels):
         while labels.count(label) > 1:
             first, last = labels.index(label), labels.rindex(label)
@@ -64,9 +64,9 @@ def _distinct(x: Value, labels: str) -> tuple[Value, str]:
 
 
 def _unrepeated(x: Value, labels: str, other: dict[str, Size]) -> tuple[Value, str]:
-    """Without the axes that are broadcast against those of the other operand."""
+    """The operand without the axes that are broadcast against those of the other."""
     axes = [i for i, label in enumerate(labels) if x.shape[i] == 1 != other.get(label, 1)]
-    return drop_axes(x, axes), "".join(own for i, own in enumerate(labels) if i not in axes)
+    return drop_axes(x, axes), "".join(label for i, label in enumerate(labels) if i not in axes)
 
 
 @formula("einsum")

@@ -73,7 +73,7 @@ def _over_time(
 
 @shape_rule("rnn")
 def rnn_shapes(x: Value, pre_state: list[Value], *options: Any) -> list[Shape]:
-    """Eager's kernel kills the process if there are no steps, or lengths for an empty batch."""
+    """The results' shapes. Eager's kernel dies on no steps, or on lengths for an empty batch."""
     _, lengths, _, _, is_bidirectional, *_ = options
     only_if(x.rank == 3 and at_least(x.shape[0], 1))
     only_if(lengths is None or at_least(x.shape[1], 1))
@@ -114,8 +114,8 @@ def rnn(
         for unit in range(layer * directions, (layer + 1) * directions):
             start = [drop_axes(narrow(state, 0, unit, 1), [0]) for state in pre_state]
             start = [p.broadcast(state, (x.shape[1], state.shape[1])) for state in start]
-            own = [weights[half + 2 * unit + i] for half in (0, len(weights) // 2) for i in (0, 1)]
-            hidden, last = _over_time(_CELLS[mode], x, start, own, lengths, unit % directions == 1)
+            args = [weights[half + 2 * unit + i] for half in (0, len(weights) // 2) for i in (0, 1)]
+            hidden, last = _over_time(_CELLS[mode], x, start, args, lengths, unit % directions == 1)
             sides.append(hidden)
             ends.append([insert_axis(state, 0) for state in last])
         x = p.concat(sides, 2)

@@ -34,7 +34,7 @@ def _factors(count: int, options: Sequence[Any]) -> list[float]:
 
 
 def _is_simple(factor: float) -> bool:
-    """Eager multiplies floats, which is exact only for such fractions."""
+    """Whether it is a multiple of 1/64. Eager multiplies floats, which is exact only for those."""
     return factor * 64 % 1 == 0
 
 
@@ -54,7 +54,7 @@ def _new_shape(x: Value, *options: Any) -> Shape:
     wanted: list[Size]
     if factors := _factors(len(axes), options):
         only_if(scale_tensor is None or all(map(_is_simple, factors)))  # It would be in float32.
-        wanted = [_scaled(x.shape[axis], own) for axis, own in zip(axes, factors, strict=True)]
+        wanted = [_scaled(x.shape[axis], scale) for axis, scale in zip(axes, factors, strict=True)]
     elif size_list or size_tensor is not None:
         wanted = as_sizes(size_list or size_tensor, low=1)
     else:
@@ -73,7 +73,7 @@ class _Resizing:
     def __init__(self, x: Value, options: Sequence[Any]) -> None:
         self.old, self.new = x.shape, _new_shape(x, *options)
         self.axes, self.aligns = spatial_axes(x, options[3]), options[9]
-        only_if(all(at_least(own[axis], 1) for own in (self.old, self.new) for axis in self.axes))
+        only_if(all(at_least(dims[axis], 1) for dims in (self.old, self.new) for axis in self.axes))
         self.factors = dict(zip(self.axes, _factors(len(self.axes), options), strict=False))
         verdicts = [sizes.equal(self.old[a], self.new[a]).decided() for a in self.axes]
         self.is_copy = all(verdicts)
@@ -83,7 +83,7 @@ class _Resizing:
             self.copies = reduce(p.bit_and, (p.equal(*pair) for pair in pairs))
 
     def ratio(self, axis: int) -> Value:
-        have, want = (p.as_value(own[axis], DType.FLOAT32) for own in (self.old, self.new))
+        have, want = (p.as_value(shape[axis], DType.FLOAT32) for shape in (self.old, self.new))
         if self.aligns:
             return (have - 1) / p.maximum(want - 1, 1)
         if not self.factors:
@@ -96,8 +96,8 @@ class _Resizing:
         return ratio * (steps + 0.5) - 0.5 if is_centred else ratio * steps
 
     def order(self) -> list[int]:
-        """The costliest axis to read along is the innermost, so it goes when the image is small."""
-        old, new = (sizes.hint(sizes.product(own)) for own in (self.old, self.new))
+        """The order of the axes. The innermost costs most, so it goes when the image is small."""
+        old, new = (sizes.hint(sizes.product(shape)) for shape in (self.old, self.new))
         return list(reversed(self.axes) if new >= old else self.axes)
 
 
@@ -120,7 +120,7 @@ def nearest_interp(x: Value, *options: Any) -> Value:
     if not picked:
         return x
     order = [*picked, *(axis for axis in range(x.rank) if axis not in picked)]
-    indices = [along(index, own, len(picked)) for own, index in enumerate(picked.values())]
+    indices = [along(index, dim, len(picked)) for dim, index in enumerate(picked.values())]
     taken = p.gather(p.transpose(x, order), indices)
     return untransposed(taken, order)
 
@@ -136,7 +136,7 @@ def _cubic_weights(t: Value) -> dict[int, Value]:
 
 
 def _blended(method: str, x: Value, *options: Any) -> Value:
-    """One axis at a time, each element is a weighted sum of the nearest two or four."""
+    """Separable interpolation: along each axis, a weighted sum of the nearest two or four."""
     resizing = _Resizing(x, options)
     only_if(x.dtype.is_float)
     if resizing.is_copy:
@@ -148,7 +148,7 @@ def _blended(method: str, x: Value, *options: Any) -> Value:
             only_if(at_least(count, 2))
         elif method != "trilinear":
             ratio = p.select(p.size_value(count) > 1, ratio, 0)
-        rough, fine = (resizing.sources(axis, ratio, own, is_centred) for own in _PRECISIONS)
+        rough, fine = (resizing.sources(axis, ratio, dtype, is_centred) for dtype in _PRECISIONS)
         fine = fine if is_centred else rough
         if method == "bicubic":
             source = p.cast(fine, x.dtype)

@@ -23,7 +23,7 @@ def as_image(x: Value, layout: str) -> Value:
 
 
 def from_image(image: Value, layout: str) -> Value:
-    """`transforms.layouts` carries the last transposition past the ops that follow."""
+    """The image in the user's layout. `transforms.layouts` moves this past the ops that follow."""
     image = p.contiguous(image)
     return image if layout.endswith("C") else move_axis(image, image.rank - 1, 1)
 
@@ -55,7 +55,7 @@ def window_counts(
     algorithm: str,
     ceil_mode: bool = False,
 ) -> list[Size]:
-    """For shape rules: unlike `Sliding.counts`, it assumes nothing of the sizes."""
+    """The windows along each axis, for shape rules. Unlike `Sliding.counts`, it adds no guard."""
     if algorithm == "SAME":
         return [(size + step - 1) // step for size, step in zip(spatial, strides, strict=True)]
     totals = total_paddings(paddings, len(spatial), algorithm)
@@ -72,7 +72,7 @@ def as_ints(given: Any, low: int) -> Ints:
 
 
 class Sliding(NamedTuple):
-    """Each field has an entry for every spatial axis."""
+    """The geometry of a sliding window. Each field has an entry for every spatial axis."""
 
     taps: Ints
     steps: Ints

@@ -207,7 +207,7 @@ def setitem(x: Value, subscript: Any, value: Any, accumulate: bool = False) -> V
 
 
 def _one_for_each(value: Value, count: Size, shape: Sequence[Size]) -> Value:
-    """Unless the value is broadcast over what a mask picks, it must have just so many elements."""
+    """The value for a masked write. Unless it is broadcast, it must have `count` elements."""
     axis = shape.index(count) - len(shape) + value.rank
     if axis < 0 or value.shape[axis] == 1:
         return value
@@ -216,7 +216,7 @@ def _one_for_each(value: Value, count: Size, shape: Sequence[Size]) -> Value:
 
 
 def _filled_where(x: Value, mask: Value, axis: int, value: Value, accumulate: bool) -> Value:
-    """With a value that is the same for all that the mask picks, no size depends on data."""
+    """A masked write of one value for all that the mask picks, so no size depends on data."""
     trailing = x.rank - axis - mask.rank
     value = p.broadcast(_without_leading_ones(value, trailing), x.shape)
     mask = p.broadcast(p.reshape(mask, (*mask.shape, *[1] * trailing)), x.shape)

@@ -19,8 +19,8 @@ def _pixels(image: Value, batch: Value, places: Sequence[Value]) -> Value:
     sides = ((at >= 0) & (at <= end) for at, end in zip(places, ends, strict=True))
     is_inside = reduce(p.bit_and, sides)
     indices = [p.cast(p.select(is_inside, at, 0), DType.INT64) for at in places]
-    found = p.gather(image, [batch, *indices])
-    return p.select(p.reshape(is_inside, (*is_inside.shape, 1)), found, 0)
+    pixels = p.gather(image, [batch, *indices])
+    return p.select(p.reshape(is_inside, (*is_inside.shape, 1)), pixels, 0)
 
 
 def _between_pixels(image: Value, batch: Value, places: Sequence[Value]) -> Value:
@@ -37,7 +37,7 @@ def _between_pixels(image: Value, batch: Value, places: Sequence[Value]) -> Valu
 
 
 def _in_pixels(at: Value, size: Size, padding: str, aligns: bool) -> Value:
-    """From -1 to 1 spans the image: the centres of its outer pixels if it `aligns`."""
+    """Maps -1..1 to pixel coordinates. If it `aligns`, those are the outer pixels' centres."""
     last = p.as_value(size - 1, at.dtype)
     at = (at + 1) * (last * 0.5) if aligns else (at + 1) * ((last + 1) * 0.5) - 0.5
     if padding == "reflection":
@@ -64,7 +64,7 @@ def grid_sample(
     only_if(grid.dtype == x.dtype and 0 not in grid.shape and same(x.shape[0], grid.shape[0]))
     image, last = as_image(x, "NCHW"), grid.rank - 1
     given = (drop_axes(narrow(grid, last, at, 1), [last]) for at in reversed(range(x.rank - 2)))
-    places = [_in_pixels(*own, padding, aligns) for own in zip(given, x.shape[2:], strict=True)]
+    places = [_in_pixels(*pair, padding, aligns) for pair in zip(given, x.shape[2:], strict=True)]
     batch = positions(grid.shape[:-1], 0)
     if mode == "nearest":
         return from_image(_pixels(image, batch, [p.rint(at) for at in places]), "NCHW")
@@ -86,7 +86,7 @@ def affine_grid(theta: Value, shape: Any, aligns: bool) -> Value:
     count = len(spatial)
     only_if(theta.shape[1:] == (count, count + 1) and same(batch, theta.shape[0]))
     columns = [narrow(theta, 2, at, 1) for at in range(count + 1)]
-    *factors, total = (p.reshape(own, (batch, *[1] * count, count)) for own in columns)
+    *factors, total = (p.reshape(column, (batch, *[1] * count, count)) for column in columns)
     for axis, factor in enumerate(reversed(factors)):
         total = total + factor * along(
             _spread(spatial[axis], aligns, theta.dtype), axis + 1, count + 2

@@ -37,6 +37,6 @@ class Primitive(Op):
         self.expect(node.output.type == expected, "{} should be {}", node.output.type, expected)
 
     def expect(self, condition: bool, problem: str, *subjects: object) -> None:
-        """The subjects fill the `{}` of the problem. They are slow to format, so that waits."""
+        """Refuses the operands unless it holds. Only then are the slow `subjects` formatted."""
         if not condition:
             raise OperandsRefused(f"{self.name}: {problem.format(*subjects)}")

@@ -27,13 +27,13 @@ def _windows_of(image: Array, before: Ints, counts: Ints) -> Array:
 
 
 def opposite_padding(before: Ints) -> Ints:
-    """That of the convolution which takes a gradient back to the image."""
+    """The padding of the convolution that takes a gradient back to the image."""
     return tuple(2 - size for size in before)
 
 
 @cache
 def winograd_matrices(side: int) -> list[Matrix]:
-    """For the image, the weights and the products, by interpolation at the points and infinity."""
+    """Winograd's matrices for image, weights and products, from the points and infinity."""
     points = np.array(_POINTS[side], float)
     others = [np.delete(points, i) for i in range(len(points))]
     for_image = [*([*polyfromroots(rest), 0] for rest in others), polyfromroots(points)]
@@ -45,13 +45,13 @@ def winograd_matrices(side: int) -> list[Matrix]:
 
 
 def transformed_filters(weight: Value, side: int) -> Value:
-    """`[side + 2, side + 2, inputs, outputs]`. The gradient goes to the weights themselves."""
+    """The filters as `[side + 2, side + 2, inputs, outputs]`. Their gradient goes to `weight`."""
     filters = contiguous(transpose(detach(weight), [1, 2, 3, 0]))
     return sandwich(filters, winograd_matrices(side)[1], (1, 2), (0, 1))
 
 
 class Convolve3x3(Primitive):
-    """`counts` results down and across, of an image with at most two rows of zeros on any side.
+    """A 3x3 convolution to `counts` results down and across, with at most two rows of padding.
 
     It takes the weights, and their `transformed_filters`. If it `is_flipped`, as a gradient is,
     the taps are reversed and the inputs and outputs change places.

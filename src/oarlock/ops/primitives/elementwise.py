@@ -33,7 +33,7 @@ def as_value(operand: Operand, dtype: DType) -> Value:
 
 
 def _alike(operands: Sequence[Operand]) -> list[Value]:
-    """Numbers take the dtype of the first value. Nothing is promoted."""
+    """The operands as values. Numbers take the dtype of the first value; nothing is promoted."""
     dtype = next(operand.dtype for operand in operands if isinstance(operand, Value))
     return [as_value(operand, dtype) for operand in operands]
 
@@ -64,7 +64,7 @@ class Elementwise(Lanewise):
         slopes: Sequence[Callable[..., Value]] = (),
         onnx: str | None = None,
     ) -> None:
-        """`slopes` has for each operand a function of the gradient, the result and the operands."""
+        """`slopes` has each operand's VJP: a function of the cotangent, result and operands."""
         super().__init__(name)
         self.meaning, self.dtypes, self.result = meaning, dtypes, result
         self.code, self.cost, self.slopes = code, cost, slopes
@@ -90,7 +90,7 @@ class Elementwise(Lanewise):
 
 
 class Cast(Lanewise):
-    """As in C: floats round toward zero, and all but zero is true."""
+    """A conversion as in C: floats round toward zero, and all but zero is true."""
 
     def __call__(self, x: Value, dtype: DType) -> Value:
         return x if x.dtype == dtype else self.emit(x, dtype=dtype)
@@ -150,7 +150,7 @@ class StraightThrough(Lanewise):
 
 
 def _refusing_zero(divide: Callable[..., Any]) -> Callable[..., Any]:
-    """Integer division by zero fails the graph."""
+    """Wraps a division so that an integer divisor of zero fails the graph."""
 
     def checked(a: Array, b: Array) -> Any:
         if b.dtype.kind == "i" and not b.all():
@@ -161,7 +161,7 @@ def _refusing_zero(divide: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _safe_divisor(b: Lanes) -> Lanes:
-    """Hardware traps on zero, and on the lowest integer over -1."""
+    """The divisor, with 1 for 0 and -1: hardware traps on 0, and on the lowest integer over -1."""
     b.equals(0).fail("integer division by zero")
     return (b.equals(0) | b.equals(-1)).select(b.full(1), b)
 
@@ -187,7 +187,7 @@ def _remainder(a: Lanes, b: Lanes) -> Lanes:
 
 
 def _extreme(beats: Callable[[Lanes, Lanes], Lanes]) -> Callable[[Lanes, Lanes], Lanes]:
-    """A NaN on either side wins. Against a literal, that takes no second comparison."""
+    """The code of a maximum or minimum. NaN wins, which takes one comparison against a literal."""
 
     def code(a: Lanes, b: Lanes) -> Lanes:
         if b.is_literal:
@@ -215,7 +215,7 @@ def _flat(grad: Value, *_: Value) -> Value:
 
 
 def _share(grad: Value, winner: Value, loser: Value) -> Value:
-    """Operands that tie get half each."""
+    """An operand's gradient of a maximum or minimum. Operands that tie get half each."""
     return select(loser < winner, grad, select(equal(winner, loser), grad * 0.5, 0))
 
 

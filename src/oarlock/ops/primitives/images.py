@@ -55,12 +55,12 @@ def _taps(shape: Ints, steps: Ints, gaps: Ints) -> list[tuple[Any, Any]]:
     """For each place within the windows of this shape, the part of the image that it sees."""
     rank = len(steps)
     counts = shape[1 : 1 + rank]
-    found = []
+    taps = []
     for tap in np.ndindex(shape[1 + rank : -1]):
         axes = zip(tap, counts, steps, gaps, strict=True)
         part = (slice(i * gap, i * gap + n * step, step) for i, n, step, gap in axes)
-        found.append(((slice(None), *part), tap))
-    return found
+        taps.append(((slice(None), *part), tap))
+    return taps
 
 
 class Windows(Primitive):
@@ -107,7 +107,7 @@ class OverlapAdd(Primitive):
 
 
 class Sandwich(Primitive):
-    """`matrix @ square @ matrix.T` for each square, which `x` has along the two axes `source`.
+    """A Winograd transform: `matrix @ square @ matrix.T` for each square along the axes `source`.
 
     The result has its squares along `target`, and the other axes in their order.
     """

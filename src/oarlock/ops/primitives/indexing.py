@@ -16,7 +16,7 @@ from oarlock.ops.primitives.sources import iota
 
 
 class _Indexed(Primitive):
-    """Index `k` addresses axis `k`. All indices are int64, of one shape."""
+    """A gather or scatter. Index `k` addresses axis `k`, and all are int64 of one shape."""
 
     def aligned(self, indices: Sequence[Value]) -> list[Value]:
         shape = broadcast_shapes(*(index.shape for index in indices))

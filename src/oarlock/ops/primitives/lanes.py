@@ -8,7 +8,7 @@ from oarlock.graph import DType
 
 
 class Lanes(Protocol):
-    """Operators mean what they do in C, lane by lane; integers wrap. Numbers take on `dtype`."""
+    """A vector. Operators act lane by lane as in C; integers wrap. Numbers take on `dtype`."""
 
     @property
     def dtype(self) -> DType: ...

@@ -47,8 +47,8 @@ class Join(Op):
     """
 
     def __call__(self, items: Value, axis: int, stack: bool) -> Value:
-        own = items.type.shape
-        shape, fresh = _with_symbols((*own[:axis], None, *own[axis + (not stack) :]))
+        item_shape = items.type.shape
+        shape, fresh = _with_symbols((*item_shape[:axis], None, *item_shape[axis + (not stack) :]))
         attrs = {"axis": axis, "stack": stack}
         type = TensorType(items.dtype, shape)
         return current_builder().add(self, [items], [type], attrs, binds=fresh).output

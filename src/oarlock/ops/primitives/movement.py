@@ -44,7 +44,7 @@ class Transpose(Primitive):
 
 
 def _are_made_equal(first: Size, second: Size) -> bool:
-    """Requires that if the hints have it. A broadcast is right whether or not they stay unequal."""
+    """Whether the hints are equal, which it then guards. Unequal sizes need no guard."""
     condition = sizes.equal(first, second)
     return condition.evaluate() and current_builder().holds(condition)
 
@@ -59,12 +59,12 @@ class Broadcast(Primitive):
     def __call__(self, x: Value, shape: Sequence[Size]) -> Value:
         self.expect(x.rank <= len(shape), "{} has more axes than {}", x.type, list(shape))
         holds = current_builder().holds
-        own = [1] * (len(shape) - x.rank) + list(x.shape)
-        for axis, (have, want) in enumerate(zip(own, shape, strict=True)):
+        aligned = [1] * (len(shape) - x.rank) + list(x.shape)
+        for axis, (have, want) in enumerate(zip(aligned, shape, strict=True)):
             if have != 1 and not _are_made_equal(have, want):
                 self.expect(holds(sizes.equal(have, 1)), "{} does not fit {}", x.type, list(shape))
-                own[axis] = 1
-        x = reshape(x, own)
+                aligned[axis] = 1
+        x = reshape(x, aligned)
         return x if x.shape == tuple(shape) else self.emit(x, shape=tuple(shape))
 
     def infer(self, x: TensorType, *, shape: Shape) -> TensorType:
@@ -108,7 +108,7 @@ def _window(starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -
 
 
 class Slice(Primitive):
-    """Element `i` of an axis is `start + i * step` of the operand's. All of them are in range."""
+    """A strided slice: element `i` of an axis is the operand's `start + i * step`, in range."""
 
     def __call__(
         self, x: Value, starts: Sequence[Size], steps: Sequence[int], shape: Sequence[Size]

@@ -82,18 +82,18 @@ class Matmul(Primitive):
         )
         if copied.node and copied.node.op is transpose:  # Its original suits this product as it is.
             other = copied
-        if _is_turned(node.inputs[position]):  # Its gradient is made the way round that it lies.
-            grad = _turned(grad)
-            return _turned(self.emit(grad, other) if position else self.emit(other, grad))
-        other = _turned(other)
+        if _is_swapped(node.inputs[position]):  # Its gradient gets the same layout.
+            grad = _swapped(grad)
+            return _swapped(self.emit(grad, other) if position else self.emit(other, grad))
+        other = _swapped(other)
         return self.emit(other, grad) if position else self.emit(grad, other)
 
 
-def _turned(x: Value) -> Value:
+def _swapped(x: Value) -> Value:
     return transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
-def _is_turned(x: Value) -> bool:
+def _is_swapped(x: Value) -> bool:
     """Whether it is a transposition whose rows run along the last axis of its original."""
     axis = x.rank - 2
     while x.node is not None and x.node.op is transpose:

@@ -20,7 +20,7 @@ def backwards(x: Value, axis: int) -> Value:
 
 def delayed(x: Value, axis: int, first: float) -> Value:
     """Each element moves one place on, and `first` takes the first place."""
-    shape = [1 if own == axis else size for own, size in enumerate(x.shape)]
+    shape = [1 if dim == axis else size for dim, size in enumerate(x.shape)]
     joined = concat([broadcast(constant(first, x.dtype), shape), x], axis)
     return narrow(joined, axis, 0, x.shape[axis])
 
@@ -54,7 +54,7 @@ class Scan(Sequential):
 
 
 class Running(Scan):
-    """What a reduction has gathered so far."""
+    """A cumulative reduction, such as a prefix sum."""
 
     def __init__(self, name: str, fold: reductions.Reduce) -> None:
         super().__init__(name, fold.combine)
@@ -77,12 +77,12 @@ class Running(Scan):
 
 
 class Recurrence(Scan):
-    """`state * factor + term`, from zero. It spares the gradient of a product any division."""
+    """The linear recurrence `state * factor + term`, from zero. `cumprod`'s gradient uses it."""
 
     def evaluate(self, factors: Array, terms: Array, *, axis: int) -> Array:
         result = np.empty_like(terms)
         state = terms.dtype.type(0)
-        lines = (np.moveaxis(own, axis, 0)[:, None] for own in (result, factors, terms))
+        lines = (np.moveaxis(array, axis, 0)[:, None] for array in (result, factors, terms))
         with np.errstate(all="ignore"):
             for place, factor, term in zip(*lines, strict=True):
                 place[:] = state = state * factor + term
@@ -101,7 +101,7 @@ def _through_factors(grad: Value, factors: Value, axis: int) -> Value:
 
 
 class Ranking(Sequential):
-    """The places of the first `count` elements in the sorted last axis. NaN is the largest.
+    """Argsort: the places of the first `count` elements of the sorted last axis. NaN is largest.
 
     Equal elements come in the order that eager's algorithm for the method leaves them in, so
     eager's kernel is the meaning of this primitive.

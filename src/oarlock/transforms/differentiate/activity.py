@@ -1,4 +1,4 @@
-"""Which values a gradient can flow through.
+"""Activity analysis: which values a gradient can flow through.
 
 An integer or a bool has one only where a call's `integer_edges` say so, and through the ops that
 hand a tensor on as it is. So the masks and indices within a formula have none.
@@ -15,7 +15,7 @@ from oarlock.transforms.queries import is_control, reads
 
 
 class NotDifferentiable(Exception):
-    """The graph's gradient cannot be a graph. Paddle's tape has to take it."""
+    """The gradient cannot be built as a graph, so Paddle's tape has to compute it."""
 
 
 def _hands_on(node: Node) -> bool:
@@ -41,7 +41,7 @@ def carriers(node: Node) -> list[Value]:
 
 
 def differentiable_outputs(node: Node) -> list[Value]:
-    """Those from which the node may pass a gradient on."""
+    """The outputs from which the node may pass a gradient on."""
     if _hands_on(node):
         return [] if node.op is p.list_length else node.outputs
     integers = edges.outputs if (edges := integer_edges(node)) else ()
@@ -70,7 +70,7 @@ def _reads_integers(node: Node) -> bool:
 
 
 def spread(nodes: Iterable[Node], active: set[Value]) -> set[Value]:
-    """Adds to `active` what the nodes compute from it, and gives it back."""
+    """Forward activity: adds to `active` what the nodes compute from it, and returns it."""
     for node in nodes:
         if node.op is p.branch:
             for block in node.blocks:
@@ -101,16 +101,16 @@ def _spread_loop(node: Node, active: set[Value]) -> None:
 
 def ancestors(values: Iterable[Value], stops: Iterable[Value] = ()) -> set[Value]:
     """The values, and all that a gradient may reach from them, short of entering a block."""
-    found, pending, ends = set(values), list(values), set(stops)
+    reached, pending, ends = set(values), list(values), set(stops)
     seen: set[tuple[Node | None, bool]] = set()
     while pending:
         value = pending.pop()
         if (key := (value.node, is_inexact(value))) not in seen and value not in ends:
             sources = gradient_sources(value)
             seen.update([key] if sources else [])
-            pending += [x for x in sources if x not in found]
-            found.update(sources)
-    return found
+            pending += [x for x in sources if x not in reached]
+            reached.update(sources)
+    return reached
 
 
 def sure_ancestors(
@@ -118,14 +118,14 @@ def sure_ancestors(
 ) -> set[Value]:
     """Those of the `ancestors` that a gradient reaches on every path."""
     nodes = set(within.nodes) if within else None
-    found, pending = set(values), list(values)
+    reached, pending = set(values), list(values)
     while pending:
         value = pending.pop()
         if value.node and value not in stops and (nodes is None or value.node in nodes):
-            fresh = set(_sure_carriers(value.node, value)) - found
-            found.update(fresh)
+            fresh = set(_sure_carriers(value.node, value)) - reached
+            reached.update(fresh)
             pending += fresh
-    return found
+    return reached
 
 
 def _sure_carriers(node: Node, output: Value) -> Iterable[Value]:
@@ -140,11 +140,11 @@ def _sure_carriers(node: Node, output: Value) -> Iterable[Value]:
 
     position = node.outputs.index(output)
     if node.op is p.branch:
-        found = set.intersection(*(behind(arm, position) for arm in node.blocks))
+        reached = set.intersection(*(behind(arm, position) for arm in node.blocks))
     else:  # A loop's last trip surely runs. Any number may come before it.
         (body,) = node.blocks
-        found = behind(body, 1 + position)
+        reached = behind(body, 1 + position)
         for i, (param, start) in enumerate(zip(body.params, node.inputs, strict=True)):
-            if param in found and param in behind(body, 1 + i):
-                found.add(start)
-    return found.intersection(reads(node))
+            if param in reached and param in behind(body, 1 + i):
+                reached.add(start)
+    return reached.intersection(reads(node))

@@ -52,7 +52,7 @@ class Dependencies(NamedTuple):
 
 @dataclass(eq=False)
 class Stage:
-    """One node of the tape.
+    """A part of the graph that becomes one node of Paddle's tape.
 
     Its `outputs`, `inputs` and `saved` values are given by their places, which count through the
     forward graph's inputs and then its results. The three lists after those index `saved`.
@@ -74,7 +74,7 @@ class Stage:
 
 
 class Pullback(NamedTuple):
-    """The graph takes the sizes, the stage's saved values and the seeds' gradients.
+    """A backward graph. It takes the sizes, the stage's residuals and the seeds' cotangents.
 
     It gives the gradients of the inputs at the places `yields`. If the forward pass cannot know
     which of them exist, a vector of flags follows.
@@ -85,7 +85,7 @@ class Pullback(NamedTuple):
 
 
 class Derivative:
-    """`forward` gives the graph's own results, more for the stages, and last a vector of numbers.
+    """A differentiated graph. `forward` gives its results, the residuals, and a vector last.
 
     The vector, absent if it would be empty, holds the sizes and then the stages' flags.
     """
@@ -105,8 +105,8 @@ class Derivative:
         first = len(graph.body.params)
         hookable = self._hookable(captured)
         self.stages = [
-            Stage([first + i for i in own], bare={first + i for i in own if i not in hookable})
-            for own in outputs
+            Stage([first + i for i in group], bare={first + i for i in group if i not in hookable})
+            for group in outputs
         ]
         self._ends = {self._values[i]: i for stage in self.stages for i in stage.outputs}
         self._ends |= {x: self._values.index(x) for x in sources_of(graph)}
@@ -138,7 +138,7 @@ class Derivative:
         return {x: i for x, i in self._ends.items() if i not in stage.outputs}
 
     def _sweep(self, stage: Stage, seeds: Sequence[int]) -> tuple[Block, dict[int, Cotangent]]:
-        """A block that takes the seeds' gradients, and in it those of the stage's inputs."""
+        """Runs a reverse pass: a block of the seeds' cotangents, and in it those of the inputs."""
         graph, seeded = self._graph, [self._values[i] for i in seeds]
         stops = self._stops(stage)
         block = Block([Value(x.type) for x in seeded])
@@ -147,26 +147,26 @@ class Derivative:
             for value, param in zip(seeded, block.params, strict=True):
                 sweep.give(value, Cotangent(param))
             sweep.run(graph.body)
-            found = {i: own for x, i in stops.items() if (own := sweep.total(x)) is not None}
+            grads = {i: grad for x, i in stops.items() if (grad := sweep.total(x)) is not None}
         settle(block)
-        return block, found
+        return block, grads
 
     def _plan(self, stage: Stage, flags: list[Value]) -> None:
-        block, found = self._sweep(stage, stage.outputs)
-        stage.inputs = list(found)
-        uncertain = {i: own.reached for i, own in found.items() if own.reached is not None}
+        block, grads = self._sweep(stage, stage.outputs)
+        stage.inputs = list(grads)
+        uncertain = {i: grad.reached for i, grad in grads.items() if grad.reached is not None}
         if uncertain:
             stage.flags = {i: len(flags) + n for n, i in enumerate(uncertain)}
             flags += self._in_forward(block, uncertain.values())
         if len(stage.outputs) > 1:
             self._find_dependencies(stage, flags)
-        self._save(stage, self._needed(block, found))
+        self._save(stage, self._needed(block, grads))
         bound = [*self._graph.body.binds, *(s for n in self._graph.body.nodes for s in n.binds)]
-        used = _symbols_used(self._closed(stage, block, found, bound))
+        used = _symbols_used(self._closed(stage, block, grads, bound))
         self._symbols += [s for s in bound if s in used and s not in self._symbols]
 
     def _find_dependencies(self, stage: Stage, flags: list[Value]) -> None:
-        """Also flags the outputs that may depend on no input at all."""
+        """Finds the inputs that each output depends on, and flags those that may depend on none."""
         graph, stops = self._graph, self._stops(stage)
         sources, inputs = set(sources_of(graph)), {x for x in stops if stops[x] in stage.inputs}
         # A parameter may get a hook later.
@@ -225,11 +225,11 @@ class Derivative:
         body = self._graph.body
         passed = dict(zip(body.params, self._graph.inputs, strict=True))
         places = {value: place for place, value in reversed(list(enumerate(self._values)))}
-        # An op's gradient reads the op's result, and not the landmark after it.
-        own = {node.inputs[0]: i for i in stage.outputs if (node := self._values[i].node)}
-        own = {value: i for value, i in own.items() if value not in places}
-        places |= own
-        exposed = {*body.results, *own, *(x for x in passed if not passed[x].is_number)}
+        # An op's gradient reads the op's result, and not the barrier after it.
+        op_results = {node.inputs[0]: i for i in stage.outputs if (node := self._values[i].node)}
+        op_results = {value: i for value, i in op_results.items() if value not in places}
+        places |= op_results
+        exposed = {*body.results, *op_results, *(x for x in passed if not passed[x].is_number)}
         # Eager holds only what a gradient reads itself. Any other input may be changed meanwhile.
         held = exposed.intersection(map(viewed, needed))
         held -= {x for x in passed if passed[x].is_written}
@@ -248,15 +248,15 @@ class Derivative:
                 stage.derived.append(index)
 
     def _in_forward(self, block: Block, flags: Iterable[Value]) -> list[Value]:
-        """Whether a gradient reaches an input does not depend on it, so the forward pass knows."""
+        """Copies flags to the forward graph: they depend on the path, not on any cotangent."""
         with Builder(self._graph):
             copy = Recomputation()
             copy.values.update((param, p.zeros(param.type)) for param in block.params)
             return copy.inline(replace(block, results=list(flags)))
 
-    def _needed(self, block: Block, found: dict[int, Cotangent]) -> list[Value]:
+    def _needed(self, block: Block, grads: dict[int, Cotangent]) -> list[Value]:
         with Builder(self._graph) as builder, builder.inside(block):
-            block.results = [own.or_zeros() for own in found.values()]
+            block.results = [grad.or_zeros() for grad in grads.values()]
         free = free_values(block)
         whole = Graph(body=Block([*free, *block.params], block.nodes, block.results))
         live = finished(whole, keeps_gradients=True).body
@@ -274,30 +274,30 @@ class Derivative:
         return finished(replace(graph, body=replace(graph.body, results=results), inputs=inputs))
 
     def pullback(self, stage: Stage, seeds: Sequence[int]) -> Pullback:
-        """The seeds are places of the stage's outputs, or of its saved values."""
-        block, found = self._sweep(stage, seeds)
-        found = {i: found[i] for i in stage.inputs if i in found}
+        """The backward graph for the seeds: places of the stage's outputs, or of its residuals."""
+        block, grads = self._sweep(stage, seeds)
+        grads = {i: grads[i] for i in stage.inputs if i in grads}
         is_foreseen = list(seeds) == stage.outputs
-        reports = not is_foreseen and any(own.reached is not None for own in found.values())
-        graph = self._closed(stage, block, found, self._symbols, reports)
-        return Pullback(graph, list(found))
+        reports = not is_foreseen and any(grad.reached is not None for grad in grads.values())
+        graph = self._closed(stage, block, grads, self._symbols, reports)
+        return Pullback(graph, list(grads))
 
     def _closed(
         self,
         stage: Stage,
         block: Block,
-        found: dict[int, Cotangent],
+        grads: dict[int, Cotangent],
         symbols: list[Symbol],
         reports: bool = False,
     ) -> Graph:
-        """The block as a graph of its own, in which what was not saved is computed again."""
+        """The block as a graph of its own, which rematerializes what was not saved."""
         source, graph = self._graph, Graph(f"{self._graph.name}.backward")
         for symbol in symbols:
             graph.add_input(INTEGER, Input(is_number=True, symbol=symbol))
         with Builder(source) as builder, builder.inside(block):
-            block.results = [own.or_zeros() for own in found.values()]
+            block.results = [grad.or_zeros() for grad in grads.values()]
             if reports:
-                block.results.append(integer_vector([own.flag for own in found.values()]))
+                block.results.append(integer_vector([grad.flag for grad in grads.values()]))
         with Builder(graph):
             copy = _Restoration(source.body)
             for place, value in zip(stage.saved, self._saved[stage], strict=True):
@@ -317,13 +317,13 @@ def _symbols_used(graph: Graph) -> set[Symbol]:
 
 
 def _received(graph: Graph, value: Value, passed: Input, name: str = "") -> Value:
-    """A value with more axes than a tensor of Paddle can have travels flat."""
+    """Adds an input for the value. One with more axes than Paddle allows is passed flat."""
     shape = (sizes.product(value.shape),) if value.rank > MOST_AXES else value.shape
     return p.reshape(graph.add_input(TensorType(value.dtype, shape), passed, name), value.shape)
 
 
 class _Restoration(Recomputation):
-    """Computes each value of the forward pass that was not saved, just before its first use."""
+    """Rematerializes each forward value that was not saved, just before its first use."""
 
     def __init__(self, forward: Block) -> None:
         super().__init__(is_backward=True)

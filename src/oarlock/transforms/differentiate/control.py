@@ -1,6 +1,6 @@
 """The gradient of a branch is a branch, and that of a loop a loop over its trips in reverse.
 
-Each computes the original block again, but for what the tape has, and then goes back over it.
+Each rematerializes the original block, but for its residuals, and then runs a reverse pass on it.
 """
 
 from __future__ import annotations
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from oarlock.transforms.differentiate.sweep import Given, Sweep
 
 
-def _again(outer: Sweep, block: Block, copy: Recomputation) -> tuple[Sweep, list[Node]]:
-    """Computes a block again in the current one. Gives a sweep, and the nodes to run it over."""
+def _rematerialize(outer: Sweep, block: Block, copy: Recomputation) -> tuple[Sweep, list[Node]]:
+    """Rematerializes a block in the current one. Gives a reverse pass, and its nodes."""
     start = len(outer.builder.block.nodes)
     copy.visit(block)
     nodes = outer.builder.block.nodes[start:]
@@ -35,8 +35,8 @@ def _varies(size: sizes.Size, symbols: Collection[Symbol]) -> bool:
     return not sizes.symbols_in(size).isdisjoint(symbols)
 
 
-def _crossing(value: Value, inner: Collection[Symbol] = ()) -> tuple[Value, list[Symbol]]:
-    """What holds a value's gradient at the edge of a block, and the new symbols in its shape."""
+def _edge_value(value: Value, inner: Collection[Symbol] = ()) -> tuple[Value, list[Symbol]]:
+    """The phi for a value's cotangent at the edge of a block, and the new symbols in its shape."""
     fresh = [Symbol(1, low=1)] if is_list(value) else []
     shape = list(rows_type(value, fresh[0].size).shape if fresh else value.shape)
     for axis, size in enumerate(shape):
@@ -61,30 +61,30 @@ def _add_output(node: Node, value: Value) -> Value:
 def pull_back_branch(sweep: Sweep, node: Node, given: Given) -> None:
     builder, stored = sweep.builder, sweep.tapes.of_branch(node).stored
     free = [x for x in carriers(node) if x in sweep.active]
-    arms, found = [Block(), Block()], []
+    arms, arm_grads = [Block(), Block()], []
     for arm, block in zip(arms, node.blocks, strict=True):
         with builder.inside(arm):
             copy = Recomputation()
             copy.stored.update((x, stored[x]) for x in stored if isinstance(x, Value))
-            inner, nodes = _again(sweep, block, copy)
+            inner, nodes = _rematerialize(sweep, block, copy)
             for output, result in zip(node.outputs, copy.mapped(block.results), strict=True):
                 if output in given:
                     inner.give(result, given[output])
             inner.run(arm, nodes)
-            found.append([inner.total(x) for x in free])
+            arm_grads.append([inner.total(x) for x in free])
     builder.location = node.location
     new = builder.add(p.branch, node.inputs, [], blocks=arms)
-    for value, *pair in zip(free, *found, strict=True):
-        if all(own is None for own in pair):
+    for value, *pair in zip(free, *arm_grads, strict=True):
+        if all(term is None for term in pair):
             continue
-        grad, fresh = _crossing(value)
+        grad, fresh = _edge_value(value)
         new.binds += tuple(fresh)
         _add_output(new, grad)
-        is_certain = all(own is not None and own.reached is None for own in pair)
-        for arm, own in zip(arms, pair, strict=True):
+        is_certain = all(term is not None and term.reached is None for term in pair)
+        for arm, term in zip(arms, pair, strict=True):
             with builder.inside(arm):
-                own = own or _absent(value)
-                arm.results += [own.value] if is_certain else [own.value, own.flag]
+                term = term or _absent(value)
+                arm.results += [term.value] if is_certain else [term.value, term.flag]
         sweep.give(value, Cotangent(grad, None if is_certain else _add_output(new, Value(FLAG))))
 
 
@@ -101,8 +101,8 @@ def pull_back_loop(sweep: Sweep, node: Node, around: Block, given: Given) -> Non
     certain = {i: seed.reached is None for i, seed in seeds.items() if i < count}
     while True:
         reverse = _ReverseLoop(sweep, node, tape, seeds, certain)
-        found = reverse.certain
-        widened = {i: certain.get(i, False) and found.get(i, False) for i in certain | found}
+        observed = reverse.certain
+        widened = {i: certain.get(i, False) and observed.get(i, False) for i in certain | observed}
         if widened == certain:
             break
         certain = widened
@@ -110,7 +110,7 @@ def pull_back_loop(sweep: Sweep, node: Node, around: Block, given: Given) -> Non
 
 
 class _ReverseLoop:
-    """Carries the trip's number, the gradients of what was carried, and sums for the rest."""
+    """A loop's gradient. It carries the trip, the carried values' cotangents, and other sums."""
 
     def __init__(
         self,
@@ -131,20 +131,20 @@ class _ReverseLoop:
             self.certain = self._trip()
 
     def _param(self, value: Value, has_flag: bool) -> Cotangent:
-        grad, fresh = _crossing(value, self.body.binds)
+        grad, fresh = _edge_value(value, self.body.binds)
         self.block.binds += tuple(fresh)
-        own = Cotangent(grad, Value(FLAG) if has_flag else None)
-        self.block.params += _parts(own, own)
-        return own
+        cotangent = Cotangent(grad, Value(FLAG) if has_flag else None)
+        self.block.params += _parts(cotangent, cotangent)
+        return cotangent
 
     def _trip(self) -> dict[int, bool]:
         sweep, body, block, trip = self.sweep, self.body, self.block, self.block.params[0]
         copy = Recomputation()
         copy.read_trip(body, self.tape, trip)
-        inner, nodes = _again(sweep, body, copy)
+        inner, nodes = _rematerialize(sweep, body, copy)
         results = copy.mapped(body.results[1:])
-        for i, own in self.carried.items():
-            inner.give(results[i], own)
+        for i, grad in self.carried.items():
+            inner.give(results[i], grad)
         for i, seed in self.seeds.items():
             if i >= len(body.params):
                 is_last = p.equal(trip + 1, self.trips)
@@ -161,18 +161,18 @@ class _ReverseLoop:
             if terms := inner.terms[value]:
                 param = self._param(value, all(term.reached is not None for term in terms))
                 inner.give(value, param)
-                found = inner.total(value)
-                assert found is not None
+                total = inner.total(value)
+                assert total is not None
                 self.sums[value] = param
-                block.results += _parts(found, param)
-        return {i: own.reached is None for i, own in enumerate(totals) if own is not None}
+                block.results += _parts(total, param)
+        return {i: grad.reached is None for i, grad in enumerate(totals) if grad is not None}
 
     def _defers(self, value: Value, term: Cotangent) -> bool:
         """Collects the operands of a weight's gradient, for one product in the place of many."""
         node = term.value.node
         if node is None or term.reached is not None or not is_shallow_product(term.value):
             return False
-        inner = [symbol for own in self.block.nodes for symbol in own.binds]
+        inner = [symbol for child in self.block.nodes for symbol in child.binds]
         if _varies(node.inputs[1].shape[0], [*inner, *self.block.binds]):
             return False
         lists, position = [], self.trips - 1 - self.block.params[0]
@@ -205,11 +205,11 @@ class _ReverseLoop:
             sweep.give(value, self._output(new, value, param))
 
     def _output(self, node: Node, model: Value, param: Cotangent) -> Cotangent:
-        grad, fresh = _crossing(model, self.body.binds)
+        grad, fresh = _edge_value(model, self.body.binds)
         node.binds += tuple(fresh)
         _add_output(node, grad)
         return Cotangent(grad, None if param.reached is None else _add_output(node, Value(FLAG)))
 
 
-def _parts(own: Cotangent, model: Cotangent) -> Sequence[Value]:
-    return [own.value] if model.reached is None else [own.value, own.flag]
+def _parts(cotangent: Cotangent, model: Cotangent) -> Sequence[Value]:
+    return [cotangent.value] if model.reached is None else [cotangent.value, cotangent.flag]

@@ -14,7 +14,7 @@ from oarlock.transforms.rewriting import Rewriter
 
 
 def finished(graph: Graph, keeps_gradients: bool = False) -> Graph:
-    """`keeps_gradients` leaves what a further derivative has to see."""
+    """Strips autodiff's ops. `keeps_gradients` leaves what a further derivative needs."""
     graph = remove_dead_code(_Finishing(graph, keeps_gradients).run())
     if any(node.op is unavailable for node in graph.body.walk()):
         raise NotDifferentiable("the gradient needs a random draw or a list from within a block")

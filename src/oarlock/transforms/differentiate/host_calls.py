@@ -65,7 +65,7 @@ def in_primitives(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
 
 
 class _Rerun:
-    """Runs a call again under Paddle's tape, and goes back over it."""
+    """A generic VJP: runs a call again under Paddle's tape, and then its backward."""
 
     def __init__(self, node: Node, given: list[int], wanted: list[int], symbols: Any) -> None:
         self.run: Callable[..., list[Any]] = bind_call(node)
@@ -87,11 +87,11 @@ class _Rerun:
             outputs = self.run(inputs, dict(zip(self.symbols, values, strict=True)))
             taped = [n for n, i in enumerate(self.given) if not outputs[i].stop_gradient]
             outputs, seeds = [outputs[self.given[n]] for n in taped], [seeds[n] for n in taped]
-            found = [None] * len(targets)
+            grads = [None] * len(targets)
             if taped and is_taped:
-                found = tape.gradients(outputs, seeds, targets, create_graph=True)
+                grads = tape.gradients(outputs, seeds, targets, create_graph=True)
             elif taped:
                 tape.backward(outputs, seeds)
-                found = [x.grad for x in targets]
-        pairs = zip(found, targets, strict=True)
+                grads = [x.grad for x in targets]
+        pairs = zip(grads, targets, strict=True)
         return [x.new_zeros(x.shape) if grad is None else grad for grad, x in pairs]

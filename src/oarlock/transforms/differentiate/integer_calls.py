@@ -48,7 +48,7 @@ def pull_back(
 
 
 def _positions(node: Node, active: set[Value]) -> list[int]:
-    """Those of the operands that get a gradient."""
+    """The positions of the operands that get a gradient."""
     if node.op in _BARRIERS:
         return []
     count = 1 if node.op is p.gather else len(node.inputs)

@@ -1,4 +1,4 @@
-"""Makes a graph tell which of the tensors that its blocks hand on were computed from which."""
+"""Run-time dependency tracking: which results of branches and loops were computed from which."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -22,7 +22,7 @@ def with_lineage(graph: Graph, pairs: Sequence[tuple[int, int]]) -> Graph:
 
 
 class Lineage:
-    """Adds numbers to the branches and loops of the graph, in place."""
+    """Adds the phis that track dependencies to the graph's branches and loops, in place."""
 
     def __init__(self, graph: Graph) -> None:
         with Builder(graph) as builder, builder.inside(Block()) as start:
@@ -82,8 +82,8 @@ class Lineage:
 
     def _add_output(self, node: Node, a: Value, b: Value) -> None:
         for block in node.blocks:
-            found = self._of_sources(a, b, node.outputs, handed_on(node, block))
-            block.results.append(found)
+            order = self._of_sources(a, b, node.outputs, handed_on(node, block))
+            block.results.append(order)
         self.orders[a, b] = Value(INTEGER, node)
         node.outputs.append(self.orders[a, b])
 

@@ -65,9 +65,9 @@ class ListCounting(Rewriter):
 
     def _counted(self, values: Sequence[Value]) -> list[Value]:
         return [
-            own
+            part
             for x in values
-            for own in ([self.values[x], self.lengths[x]] if is_list(x) else [self.values[x]])
+            for part in ([self.values[x], self.lengths[x]] if is_list(x) else [self.values[x]])
         ]
 
     def _declare(self, values: Sequence[Value]) -> list[Value]:
@@ -103,21 +103,21 @@ def pull_back(node: Node, grad: Value, position: int) -> Value:
         if position == 0:
             return grad
         _, item, row = node.inputs
-        found = p.gather(grad, [p.minimum(row, grad.shape[0] - 1)])
-        found = p.select(row < grad.shape[0], found, 0)
-        return p.broadcast.emit(found, shape=item.shape)
+        row_grad = p.gather(grad, [p.minimum(row, grad.shape[0] - 1)])
+        row_grad = p.select(row < grad.shape[0], row_grad, 0)
+        return p.broadcast.emit(row_grad, shape=item.shape)
     if node.op is p.list_item:
         count = Symbol(1, low=1)
         p.bind_size(node.inputs[1] + 1, count)
         return p.scatter(p.zeros(rows_type(items, count.size)), grad, node.inputs[1:], True)
-    axis, own = node.attrs["axis"], rows_type(items, 1).shape[1:]
+    axis, shape = node.attrs["axis"], rows_type(items, 1).shape[1:]
     if not node.attrs["stack"]:
-        count_of_rows = grad.shape[axis] // sizes.maximum(own[axis], 1)
-        grad = p.reshape.emit(grad, shape=replaced(own, axis, count_of_rows, own[axis]))
-        if not sizes.at_least(own[axis], 1).decided():
+        count_of_rows = grad.shape[axis] // sizes.maximum(shape[axis], 1)
+        grad = p.reshape.emit(grad, shape=replaced(shape, axis, count_of_rows, shape[axis]))
+        if not sizes.at_least(shape[axis], 1).decided():
             raise NotDifferentiable("the tensors of a list may be empty")
     rows = move_axis(grad, axis, 0)
-    return p.broadcast.emit(rows, shape=(rows.shape[0], *own))
+    return p.broadcast.emit(rows, shape=(rows.shape[0], *shape))
 
 
 def total_of_rows(items: Value, terms: Sequence[Cotangent]) -> Cotangent:

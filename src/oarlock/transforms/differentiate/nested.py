@@ -32,7 +32,7 @@ def without_autograd(graph: Graph) -> Graph:
 
 
 def expand_gradients(graph: Graph, sources: Sequence[Value]) -> Graph:
-    """The graph lowered and simplified, in a form in which it can be swept back to the sources."""
+    """The graph lowered and simplified, ready for a reverse pass to the sources."""
     gradients = [node for node in graph.body.walk() if node.op is gradient]
     for node in gradients:
         _check_targets(graph, node)
@@ -42,7 +42,7 @@ def expand_gradients(graph: Graph, sources: Sequence[Value]) -> Graph:
 
 
 def _check_targets(graph: Graph, node: Node) -> None:
-    """A sweep enters neither the earlier trips of a loop around it, nor a block from the side."""
+    """Refuses targets in the earlier trips of an enclosing loop, or among one block's results."""
     outputs, _, targets, _ = gradient.operands(node)
     reached = ancestors(outputs) - set(targets)
     for other in filter(is_control, graph.body.walk()):
@@ -84,13 +84,13 @@ class _Expansion(Rewriter):
         if node.attrs["reports"]:
             absent = p.constant(False, DType.BOOL)
             totals = [sweep.total(x) or Cotangent(p.zeros(x.type), absent) for x in targets]
-            return [*(p.detach(own.or_zeros()) for own in totals), *(own.flag for own in totals)]
+            return [*(p.detach(g.or_zeros()) for g in totals), *(g.flag for g in totals)]
         if node.attrs["allow_unused"] and any(sweep.total(x) is None for x in targets):
             raise NotDifferentiable("only Paddle can say whether a `paddle.grad` is zeros or None")
-        found = [self._result(sweep.total(target), target) for target in targets]
-        return found if node.attrs["create_graph"] else [p.detach(grad) for grad in found]
+        grads = [self._result(sweep.total(target), target) for target in targets]
+        return grads if node.attrs["create_graph"] else [p.detach(grad) for grad in grads]
 
-    def _result(self, found: Cotangent | None, target: Value) -> Value:
-        if found is not None and found.reached is not None:
-            p.check(found.reached, "an input of `paddle.grad` is unused on this path")
-        return p.zeros(target.type) if found is None else found.value
+    def _result(self, grad: Cotangent | None, target: Value) -> Value:
+        if grad is not None and grad.reached is not None:
+            p.check(grad.reached, "an input of `paddle.grad` is unused on this path")
+        return p.zeros(target.type) if grad is None else grad.value

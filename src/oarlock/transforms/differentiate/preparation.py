@@ -18,13 +18,13 @@ from oarlock.transforms.queries import made_by, viewed
 
 
 def prepare(graph: Graph, sources: Collection[Value], targets: Collection[Value]) -> Graph:
-    """A later backward pass goes to the `sources`, and the graph's own ones to the `targets`."""
+    """The lowered graph. Later backward passes go to `sources`, and its own ones to `targets`."""
     active = spread(graph.body.nodes, {*sources, *targets})
     return ListCounting(_Preparation(graph, active, bool(sources)).run()).run()
 
 
 class _Preparation(Lowering):
-    """A landmark keeps the simplifier from losing what the tape would tell apart."""
+    """Lowers with optimization barriers, so the simplifier keeps what the tape would tell apart."""
 
     def __init__(self, source: Graph, active: set[Value], goes_backward_later: bool) -> None:
         super().__init__(source)
@@ -67,7 +67,7 @@ class _Preparation(Lowering):
         return [self.snapshots.get(x, self.values[x]) for x in values]
 
     def _with_present_parameters(self, node: Node) -> Sequence[Value]:
-        """For what runs during a backward pass, or names the parameters that one goes to."""
+        """Lowers without snapshots a node that runs in a backward pass, or names its parameters."""
         snapshots, self.snapshots = self.snapshots, {}
         outputs = super().rewrite(node)
         self.snapshots = snapshots
@@ -89,7 +89,7 @@ class _Preparation(Lowering):
         return tied
 
     def _integer_call(self, node: Node) -> Sequence[Value]:
-        """It is lowered only once its gradient has been taken, which follows eager's ops."""
+        """Copies a call unlowered. It is lowered after its gradient, which follows eager's ops."""
         inputs, types = self.mapped(node.inputs), [x.type for x in node.outputs]
         if any(x.dtype not in NUMBERS for x in node.outputs):
             # Equal calls must not be merged, since their gradients could not be added.
@@ -97,7 +97,7 @@ class _Preparation(Lowering):
         return self.builder.add(call, inputs, types, node.attrs, binds=node.binds).outputs
 
     def _arm(self, block: Block) -> Block:
-        """A `select` in the place of a branch would give the other side zeros, and not nothing."""
+        """Copies an arm with barriers: as a `select`, the other side would get zeros, not none."""
         with self.builder.inside(self.copy_block(block)) as arm:
             pairs = zip(block.results, arm.results, strict=True)
             arm.results = [

@@ -1,4 +1,4 @@
-"""Finds the results that are computed from other results in a way that no cut can show.
+"""Output dependencies: results computed from other results in a way that no stage shows.
 
 A result of a branch or a loop is the very tensor that some op made, within the block or before it.
 Whatever else was computed from that tensor does not go through the result in the graph.
@@ -15,7 +15,7 @@ from oarlock.transforms.queries import handed_on, is_control
 
 
 class _Kin(NamedTuple):
-    """The values that may be the same tensor as one value, and those computed from that tensor."""
+    """The aliases of one value (`twins`), and the values computed from them (`later`)."""
 
     twins: set[Value]
     later: set[Value]
@@ -55,15 +55,15 @@ def has_used_items(graph: Graph, items: Value) -> bool:
     nodes = list(graph.body.walk())
     lists = _passed_to(graph.body, [items])
     appends = {x for x in nodes if x.op is p.list_append and x.output in lists}
-    own = {node.inputs[1] for node in appends}
+    appended = {node.inputs[1] for node in appends}
     for node in nodes:
         if is_control(node):
             used = [*node.inputs, *(x for block in node.blocks for x in block.results)]
-            if not own.isdisjoint(used):
+            if not appended.isdisjoint(used):
                 return True
         elif node not in appends and differentiable_outputs(node):
             reads_item = node.op is p.list_item and node.inputs[0] in lists
-            if reads_item or not own.isdisjoint(carriers(node)):
+            if reads_item or not appended.isdisjoint(carriers(node)):
                 return True
     return False
 
@@ -89,10 +89,10 @@ def _passed_to(body: Block, ends: Iterable[Value]) -> set[Value]:
 
 
 class _Search:
-    """Follows the kin of each value that may become a result, over all paths."""
+    """A dataflow analysis of the aliases and dependents of each value that may become a result."""
 
     def __init__(self, body: Block, results: Iterable[Value]) -> None:
-        self.aside: dict[Value, set[Value]] = {}  # The kin that a block's output is born with.
+        self.aside: dict[Value, set[Value]] = {}  # Aliases and dependents of a new output.
         self.followed = _passed_to(body, results)
 
     def run(self, block: Block, state: _State) -> _State:
@@ -124,8 +124,8 @@ class _Search:
             start = widened
 
     def _left(self, node: Node, block: Block, state: _State, targets: list[Value]) -> _State:
-        own = {*block.params, *(x for inner in block.nodes for x in inner.outputs)}
-        return self._renamed(state, handed_on(node, block), targets, own)
+        local = {*block.params, *(x for inner in block.nodes for x in inner.outputs)}
+        return self._renamed(state, handed_on(node, block), targets, local)
 
     def _renamed(
         self, state: _State, sources: list[Value], targets: list[Value], gone: Collection[Value]
@@ -135,16 +135,16 @@ class _Search:
         def image(values: set[Value]) -> set[Value]:
             return values.difference(gone).union(new for old, new in pairs if old in values)
 
-        kin = {x: _Kin(image(twins), image(later)) for x, (twins, later) in state.items()}
-        heirs = {new: kin[old] for old, new in pairs if old in kin and new in self.followed}
-        return {x: own for x, own in kin.items() if x not in gone} | heirs
+        mapped = {x: _Kin(image(twins), image(later)) for x, (twins, later) in state.items()}
+        passed = {new: mapped[old] for old, new in pairs if old in mapped and new in self.followed}
+        return {x: related for x, related in mapped.items() if x not in gone} | passed
 
 
 def _joined(first: _State, second: _State) -> _State:
-    """It shares no set with either."""
+    """The join of two states. It shares no set with either."""
     joined: _State = {}
     for value, (twins, later) in (*first.items(), *second.items()):
-        own = joined.setdefault(value, _Kin(set(), set()))
-        own.twins.update(twins)
-        own.later.update(later)
+        related = joined.setdefault(value, _Kin(set(), set()))
+        related.twins.update(twins)
+        related.later.update(later)
     return joined

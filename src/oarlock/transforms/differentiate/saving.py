@@ -1,6 +1,6 @@
-"""Chooses what the forward pass stores for the backward one, and what that computes again.
+"""Min-cut partitioning: which residuals the forward pass saves, and what is rematerialized.
 
-The choice is a minimum cut, by bytes, between what cannot be computed again and what is needed.
+The choice is a minimum cut, by bytes, between what cannot be rematerialized and what is needed.
 """
 
 import math
@@ -49,7 +49,7 @@ def operands_in_memory(block: Block) -> set[Value]:
 
 
 def choose_saved(needed: Iterable[Value], in_memory: Collection[Value]) -> list[Value]:
-    """What is needed and `in_memory` anyway is stored as it is."""
+    """The residuals to save. What is needed and `in_memory` anyway is saved as it is."""
     wanted = dict.fromkeys(map(viewed, needed))
     settled = [x for x in wanted if x in in_memory and _has_operands(x)]
     network = _Network()
@@ -92,7 +92,7 @@ class _Network:
         self.room[end].setdefault(start, 0)
 
     def side_of_sink(self) -> Collection[_Vertex]:
-        """Of the minimum cuts, the one nearest the sink: it leaves the least to compute again."""
+        """The sink's side of the minimum cut nearest to it, which rematerializes the least."""
         for start in list(self.room[_SOURCE]):
             while self._augment(start):
                 pass

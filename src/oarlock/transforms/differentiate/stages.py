@@ -81,11 +81,11 @@ def cut_into_stages(graph: Graph) -> tuple[Graph, list[list[int]]]:
 
 
 def _kinds(graph: Graph, results: list[Value]) -> dict[Value, frozenset[Value]]:
-    """For each result, the other results that it depends on, and such inputs as mind zeros."""
+    """For each result, the results and the `minds_zeros` inputs that it depends on."""
     pairs = zip(graph.body.params, graph.inputs, strict=True)
-    minding = frozenset(param for param, passed in pairs if passed.minds_zeros)
-    minding |= {x for node in graph.body.nodes for x in carriers(node)}.intersection(results)
-    return {x: minding and minding & ancestors([x]) for x in results}
+    sensitive = frozenset(param for param, passed in pairs if passed.minds_zeros)
+    sensitive |= {x for node in graph.body.nodes for x in carriers(node)}.intersection(results)
+    return {x: sensitive and sensitive & ancestors([x]) for x in results}
 
 
 def _assign(

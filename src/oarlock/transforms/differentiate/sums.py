@@ -1,4 +1,4 @@
-"""Adds up the gradients that reach one value along several edges."""
+"""Cotangents, and their accumulation where several edges reach one value."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _SHALLOW = 64
 
 
 class Cotangent(NamedTuple):
-    """Where the flag `reached` is false there is no gradient, and `value` may hold anything.
+    """A gradient, and whether it exists: where `reached` is false, `value` may hold anything.
 
     That differs from a gradient of zero, which turns into NaN beside an infinity and gives a
     parameter a `grad`. A flag of None is always true.
@@ -34,7 +34,7 @@ class Cotangent(NamedTuple):
 
 
 def fitted(cotangent: Cotangent, type: TensorType) -> Cotangent:
-    """A gradient that has crossed the edge of a block, with the sizes as spelled on this side."""
+    """Casts the shape of a cotangent that has crossed a block's edge to this side's sizes."""
     value, reached = cotangent
     if value.type == type:
         return cotangent
@@ -43,7 +43,7 @@ def fitted(cotangent: Cotangent, type: TensorType) -> Cotangent:
 
 
 def where_reached(reached: Value | None, compute: Callable[[], list[Value]]) -> list[Value]:
-    """Zeros where the flag is false. There, the nodes that `compute` adds do not run."""
+    """Runs `compute` in a branch on the flag. Where that is false, the results are zeros."""
     if reached is None:
         return compute()
     builder, taken, skipped = current_builder(), Block(), Block()
@@ -85,7 +85,7 @@ def _masked(value: Value, flag: Value) -> Value:
 
 
 def _sum(values: list[Value]) -> Value:
-    """Work is proportional to what the terms hold, not to their number times the sum's size."""
+    """The sum, with work in proportion to what sparse terms hold rather than to their shape."""
     sparse = [node for node in map(_sparse, values) if node is not None]
     dense = _joined_products([value for value in values if _sparse(value) is None])
     if (tiled := _tiled(sparse)) is not None:
@@ -122,7 +122,7 @@ def _tiled(nodes: list[Node]) -> Value | None:
 
 
 def _joined_products(values: list[Value]) -> list[Value]:
-    """The gradients of a weight that every step of a recurrence uses are one product."""
+    """Merges shallow products into one, as the gradients of a recurrence's shared weight are."""
     shallow = [value for value in values if is_shallow_product(value)]
     if len(shallow) < 2:
         return values

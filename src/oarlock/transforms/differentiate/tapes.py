@@ -1,6 +1,6 @@
-"""Makes a branch or a loop leave behind what its gradient needs to compute its blocks again.
+"""Residuals of branches and loops: what they save so that their gradients can rerun their blocks.
 
-A tape is generous: it has all that could be needed, and removing dead code prunes it.
+All that could be needed is saved, and dead code elimination prunes it.
 """
 
 from __future__ import annotations
@@ -34,9 +34,9 @@ unavailable = Op("unavailable")
 """Stands for a value that can be neither read back nor computed again. It must end up dead."""
 
 known = Op("known")
-"""A value computed again, and the same one from a tape. Only the first has a history.
+"""A rematerialized value, and the same one as a residual. Only the first has a history.
 
-A sweep goes back over the first. Then `settle` leaves the second, and the first is dead.
+A reverse pass goes back over the first. Then `settle` leaves the second, and the first is dead.
 """
 
 _KEPT = (call, p.matmul, p.list_item, p.list_join)
@@ -44,7 +44,7 @@ _KEPT = (call, p.matmul, p.list_item, p.list_join)
 
 @dataclass
 class Tape:
-    """`stored` has, for values and symbols of a block, what holds them outside it.
+    """The residuals of a node. `stored` maps a block's values and symbols to holders outside it.
 
     After a branch that is the value itself. After a loop it has a row for each trip, or, if the
     size changes from trip to trip, all the elements in one vector, with the start of each trip's.
@@ -57,7 +57,7 @@ class Tape:
 
 
 class Tapes:
-    """Gives each node its tape at most once."""
+    """The residuals of each branch and loop, which are added at most once."""
 
     def __init__(self) -> None:
         self.made: dict[Node, Tape] = {}
@@ -65,10 +65,10 @@ class Tapes:
     def of_branch(self, node: Node) -> Tape:
         if node not in self.made:
             tape = self.made[node] = Tape()
-            for own in node.blocks:
-                for value, holder in self.worth_keeping(own).items():
+            for arm in node.blocks:
+                for value, holder in self.worth_keeping(arm).items():
                     for block in node.blocks:
-                        block.results.append(holder if block is own else _filler(value, block))
+                        block.results.append(holder if block is arm else _filler(value, block))
                     tape.stored[value] = Value(value.type, node)
                     node.outputs.append(tape.stored[value])
         return self.made[node]
@@ -127,7 +127,7 @@ class _LoopTaping:
                 tape.stored[value] = self._stack(flat(value), is_ragged=True)
 
     def _carry(self, param: Value, following: Value) -> Value:
-        """Carries one more value, which starts as nothing, and gives the loop's output for it."""
+        """Adds a loop-carried value, which starts as 0 or empty, and gives its final value."""
         node, count = self.node, len(self.body.params)
         with self.builder.inside(self.before):
             type = param.type
@@ -154,7 +154,7 @@ def settle(block: Block) -> None:
 
 
 class Recomputation(Rewriter):
-    """Copies blocks into the current one. `stored` has the values that a tape gives.
+    """Rematerializes blocks in the current one. `stored` has the values that residuals give.
 
     Checks and collectives have run already, unless the block `is_backward`.
     """
@@ -191,7 +191,7 @@ class Recomputation(Rewriter):
         return self.copy(node)
 
     def read_trip(self, body: Block, tape: Tape, trip: Value) -> None:
-        """Takes what the tape of a loop has on one trip."""
+        """Reads the residuals of one trip of a loop."""
         for key, stack in tape.stored.items():
             if isinstance(key, Symbol):
                 p.bind_size(p.gather(stack, [trip]), key)
