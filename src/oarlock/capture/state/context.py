@@ -129,7 +129,6 @@ class Context:
 
         # Gradients
         self.started_inputs: list[Storage] = []  # Those given `stop_gradient = False`.
-        self.maybe_taped: set[Value] = set()  # On the tape on some paths only.
         self.leaves: list[SymbolicTensor] = []  # Other tensors that were given it.
         self.leaf_sites: dict[Value, Site] = {}  # Where each of those became a leaf.
         self.gradients: dict[SymbolicTensor, list[Any]] = {}  # See `state.gradients`.
