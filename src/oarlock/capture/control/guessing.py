@@ -1,4 +1,4 @@
-"""What to make of a kernel that refuses, under a fork, sizes that were only guessed."""
+"""Handles a kernel that, under a fork, refuses sizes that were only hints."""
 
 from oarlock.capture.breaks import GuessRefused, Unsupported
 from oarlock.capture.control.tree import Path, Split, ancestors
@@ -9,7 +9,7 @@ _MOST_GUESSES = 4
 
 
 def _against_hints(path: Path) -> list[Condition]:
-    """What holds on this path, and not for the hints."""
+    """The conditions that hold on this path, but not for the hints."""
     splits = ancestors(path)
     children: list[Path | Split] = [path, *splits]
     return [

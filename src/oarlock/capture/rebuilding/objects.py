@@ -1,4 +1,4 @@
-"""Makes a real object of each value of a trace that outlives it."""
+"""Reconstructs a real object for each value of a trace that outlives it."""
 
 import collections
 import itertools
@@ -33,6 +33,8 @@ from oarlock.host import tensors as host
 
 
 class Rebuilder(Script):
+    """Generates the code that reconstructs a segment's objects."""
+
     def __init__(self, ctx: Context, roots: Iterable[Any], is_break: bool) -> None:
         super().__init__(ctx, roots, is_break)
         self.has_vigil = False  # The lines use `vigil`, under which the graph is to run.
@@ -117,7 +119,7 @@ class Rebuilder(Script):
         return set_order.history_of(self.ctx, value) if type(value) is set else None
 
     def _array(self, array: Any) -> str:
-        """Arrays that share memory are views of one copy of it."""
+        """Reconstructs an array. Arrays that share memory are views of one copy of it."""
         owner = memory_owner(array)
         arrays = (x for x in self.reached if type(x) is np.ndarray and x is not array)
         if array is owner or not any(memory_owner(other) is owner for other in arrays):
@@ -150,12 +152,12 @@ class Rebuilder(Script):
                 self.lines.append(
                     self.call(layout.set_field, name, self.constant(field), self.name(item))
                 )
-        if (own := layout.own_dict(value)) is not None and id(own) not in self.named:
+        if (attrs := layout.own_dict(value)) is not None and id(attrs) not in self.named:
             table = self.call(layout.dict_descriptor(type(value)).__get__, name)
-            self.named[id(own)] = table, own
-            self._fill(table, own)
-        elif own:
-            self.lines.append(f"{self.call(layout.own_dict, name)}.update({self._items(own)})")
+            self.named[id(attrs)] = table, attrs
+            self._fill(table, attrs)
+        elif attrs:
+            self.lines.append(f"{self.call(layout.own_dict, name)}.update({self._items(attrs)})")
 
     def _items(self, items: Any) -> str:
         if type(items) is not dict:

@@ -28,9 +28,9 @@ def _len(ctx: Context, value: Any, /) -> Any:
     if is_data(value):
         return fold(ctx, len, (value,), {})
     call = special(ctx, value, "__len__")
-    is_own = type(value) in (SymbolicTensor, builtins.Range)
+    is_stand_in = type(value) in (SymbolicTensor, builtins.Range)
     is_builtin = type(call.function) is types.WrapperDescriptorType
-    return call if is_own or is_builtin else tail(protocols.length, value)
+    return call if is_stand_in or is_builtin else tail(protocols.length, value)
 
 
 @rule(range)
@@ -65,17 +65,17 @@ def _iter(ctx: Context, value: Any, /, *sentinel: Any) -> Any:
         if cls is np.ndarray and not value.ndim:
             raise will_raise("a 0-d array is iterated")
         return ctx.heap.own(iterators.SequenceIterator(value, len, operator.getitem))
-    found = lookup(ctx, cls, "__iter__")
-    if found is ABSENT and type(value) is SymbolicTensor and value.operand.value.rank:
+    iter_method = lookup(ctx, cls, "__iter__")
+    if iter_method is ABSENT and type(value) is SymbolicTensor and value.operand.value.rank:
         return ctx.heap.own(iterators.SequenceIterator(value, len, tensor_polyfills.row))
-    if found is ABSENT and lookup(ctx, cls, "__getitem__") is not ABSENT:
+    if iter_method is ABSENT and lookup(ctx, cls, "__getitem__") is not ABSENT:
         return ctx.heap.own(iterators.SubscriptIterator(value))
-    if found is None or found is ABSENT:
+    if iter_method is None or iter_method is ABSENT:
         raise will_raise(f"a {cls.__name__} cannot be iterated")
-    if type(found) is not types.WrapperDescriptorType:
+    if type(iter_method) is not types.WrapperDescriptorType:
         return value if issubclass(cls, iterators.Iterator) else tail(protocols.iterator_of, value)
     is_iterator = lookup(ctx, cls, "__next__") is not ABSENT and kinds.is_immutable_class(cls)
-    return value if is_iterator else tail(found, value)
+    return value if is_iterator else tail(iter_method, value)
 
 
 @rule(next)
@@ -116,7 +116,7 @@ def _leave_to_cpython(ctx: Context) -> None:
 
 
 def _aggregate(ctx: Context, function: Any, polyfill: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Natively for scalars, which have no identity to lose; otherwise step by step."""
+    """`sum` and the like: folded for scalars, which have no identity to lose; else a polyfill."""
     if len(args) == 1 and type(args[0]) is set and "key" not in kwargs:
         present = readable_set(ctx, args[0])
         if all(type(member) is int for member in present):  # Their order cannot show.
