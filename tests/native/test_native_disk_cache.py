@@ -221,6 +221,9 @@ ARGUMENTS = {
     "array": (lambda x, array: x * array.tolist()[0], np.array([41.0, 11.0])),
     "dict": (lambda x, request: x * request["pin"], {"pin": 4111}),
     "object": (lambda x, request: x * request.pin, types.SimpleNamespace(pin=4111)),
+    "keys": (lambda x, counts: x * sum(counts), {4111: None}),
+    "closure": (lambda x, scale: scale(x), (lambda pin: lambda x: x * pin)(4111)),
+    "self": (lambda x, self: x * self, 41.11),
 }
 
 

@@ -24,7 +24,7 @@ _NOT_DATA = (
 def tests_values_of(guards: Guards, arguments: Iterable[str]) -> bool:
     """Whether a guard tests text, a number or an array that it reaches from these variables.
 
-    The lengths of containers and the keys of dicts count as structure.
+    The lengths of containers count as structure, as do the keys of dicts if they are identifiers.
     """
     tainted = set(arguments)
     for check in guards.lines:
@@ -32,19 +32,32 @@ def tests_values_of(guards: Guards, arguments: Iterable[str]) -> bool:
         if tainted.isdisjoint(VARIABLE.findall(str(code))):
             continue
         if check.name:
-            path = guards.paths[check.name]
-            if path != "self" and not path.startswith(("keys of ", "len(")):
+            if not guards.paths[check.name].startswith("len("):
                 tainted.add(check.name)
-        elif type(code) is forms.HasType and issubclass(guards.namespace[code.cls], _NOT_DATA):
+        elif type(code) is forms.HasType and _has_settings(guards, code):
             tainted.discard(code.subject)
         elif type(code) is forms.Is and code.other in guards.namespace:  # A class or a function.
             tainted.discard(str(code.subject))
         elif type(code) is forms.Alike and code.constant in guards.namespace:
-            if _holds_data(guards.namespace[code.constant]):
+            constant = guards.namespace[code.constant]
+            if guards.paths.get(str(code.subject), "").startswith("keys of "):
+                constant = tuple(k for k in constant if not (type(k) is str and k.isidentifier()))
+            if _holds_data(constant):
                 return True
         elif not isinstance(code, _OF_STRUCTURE + _OF_IDENTITY):
             return True
     return False
+
+
+def _has_settings(guards: Guards, test: forms.HasType) -> bool:
+    """Whether the object's attributes are part of the program. A function's closure may be data."""
+    cls = guards.namespace[test.cls]
+    if guards.paths.get(str(test.subject)) == "self" and cls.__module__ not in (
+        "builtins",
+        "numpy",
+    ):
+        return True
+    return issubclass(cls, _NOT_DATA) and cls is not types.FunctionType
 
 
 def _holds_data(constant: object) -> bool:
