@@ -7,13 +7,13 @@ import warnings
 PYTHONS = ((3, 11), (3, 12), (3, 13))
 PADDLE = (3, 3)
 ENVIRONMENT = dict(os.environ)
-"""As it was before importing Paddle wrote defaults into it."""
+"""The environment as it was before importing Paddle wrote defaults into it."""
 
 
 def check_python() -> None:
     if sys.implementation.name != "cpython" or sys.version_info[:2] not in PYTHONS:
-        found = f"{sys.implementation.name} {sys.version_info[0]}.{sys.version_info[1]}"
-        raise ImportError(f"oarlock needs CPython 3.11, 3.12 or 3.13, and this is {found}")
+        running = f"{sys.implementation.name} {sys.version_info[0]}.{sys.version_info[1]}"
+        raise ImportError(f"oarlock needs CPython 3.11, 3.12 or 3.13, and this is {running}")
 
 
 def check_paddle() -> None:

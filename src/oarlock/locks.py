@@ -59,12 +59,12 @@ def _after_fork_in_child() -> None:
     if not _had_other_threads:
         return
     for holder in _fork_safe_locks:
-        holder._lock = _free_or_ours(holder._lock)
+        holder._lock = _usable_in_child(holder._lock)
     for cached in _locked_properties():
-        cached.lock = _free_or_ours(cached.lock)
+        cached.lock = _usable_in_child(cached.lock)
 
 
-def _free_or_ours(lock: threading.RLock) -> threading.RLock:
+def _usable_in_child(lock: threading.RLock) -> threading.RLock:
     if not lock.acquire(blocking=False):
         return threading.RLock()
     lock.release()

@@ -16,8 +16,8 @@ _REDRAW_SECONDS = 0.2
 _STAGES = ("capture", "differentiate", "lower", "simplify", "fuse", "generate", "llvm", "link")
 
 
-class _Line(threading.Thread):
-    """A thread draws it, since the compiler may spend seconds in one call of LLVM."""
+class _ProgressLine(threading.Thread):
+    """The progress line. A thread draws it, since one call of LLVM may take seconds."""
 
     def __init__(self, subject: str, terminal: TextIO) -> None:
         super().__init__(name="oarlock progress", daemon=True)
@@ -50,7 +50,7 @@ class _Line(threading.Thread):
             self.terminal.flush()
 
 
-_line: ContextVar[_Line | None] = ContextVar("progress", default=None)
+_line: ContextVar[_ProgressLine | None] = ContextVar("progress", default=None)
 _spent = ContextVar("seconds spent compiling", default=0.0)
 
 
@@ -63,11 +63,11 @@ def _has_terminal() -> bool:
 
 @contextlib.contextmanager
 def compiling(subject: str) -> Iterator[None]:
-    """The line appears once the block has lasted `QUIET_SECONDS`, and is erased at its end."""
+    """Shows the progress line once the block has lasted `QUIET_SECONDS`, and until its end."""
     if _line.get():
         yield
         return
-    line = _Line(subject, sys.stderr)
+    line = _ProgressLine(subject, sys.stderr)
     if _has_terminal():
         with contextlib.suppress(RuntimeError):  # No thread can start, as at exit.
             line.start()
@@ -83,7 +83,7 @@ def compiling(subject: str) -> Iterator[None]:
 
 
 def seconds_spent() -> float:
-    """In all the compilations that this thread has finished."""
+    """The time of all the compilations that this thread has finished."""
     return _spent.get()
 
 

@@ -38,7 +38,7 @@ class Subject:
         return engine
 
     def engines_in_use(self) -> dict[str, Engine]:
-        """The function's own, and those of the compiled sublayers of its Layer."""
+        """The function's engine, and those of the compiled sublayers of its Layer."""
         engines = {self.name: self.compiled._engine}
         for layer in self.bound:
             for name, inner in layer.named_sublayers() if isinstance(layer, Layer) else ():

@@ -24,9 +24,9 @@ from oarlock.runtime.program import Backend, Program, compile_graph
 from oarlock.runtime.rehearsal import Rehearsal
 
 MOST_COMPILATIONS = 32
-"""Of one segment. Calls that would need more run eagerly."""
+"""The limit for one segment. Calls that would need more run eagerly."""
 MOST_PAUSED_FRAMES = 10_000
-"""At all the points of a function. Each path of calls to a break is a point, with its segments."""
+"""The limit over all resume points of a function. Each path of calls to a break is such a point."""
 
 
 class RecompileLimitWarning(UserWarning):
@@ -43,7 +43,7 @@ class Compilation:
 
 @dataclass(eq=False)
 class Station:
-    """The segments that start at one point."""
+    """The cache entry of one resume point: the segments that start there."""
 
     point: Point
     segments: list[Callable[..., Any]] = field(default_factory=list)
@@ -52,7 +52,7 @@ class Station:
     is_given_up: bool = False
     # Where a call goes if a graph has guessed a size wrong. There, traces see the real sizes.
     spare: Station | None = None
-    depth: int = 0  # In the chain of spares.
+    depth: int = 0  # In the chain of respecializations.
 
     @property
     def is_spare(self) -> bool:
@@ -66,7 +66,7 @@ class Station:
 
 
 class SegmentCache:
-    """`explain`, `verify` and distributed programs override its steps, to watch a call."""
+    """A function's compiled segments. `explain`, `verify` and `distributed` override its steps."""
 
     def __init__(
         self, spec: FunctionSpec, backend: Backend, full_graph: bool, freezes: bool = False
@@ -98,7 +98,7 @@ class SegmentCache:
         return self._thawed is not None
 
     def thaw(self) -> None:
-        """From now on every weight is read at every call."""
+        """Unfreezes the weights: from now on each is read at every call."""
         with self._lock:
             if self.has_frozen:
                 self.clear()
@@ -113,33 +113,33 @@ class SegmentCache:
             logs.note_break(self.name, cause)
 
     def _forget_shortage(self) -> None:
-        """A kernel that was tried while memory was short has left a break that need not be."""
+        """Drops needless breaks, left by kernels that were tried while memory was short."""
         with self._lock:
             if any(x.trace.stop and x.trace.stop.name == "raises" for x in self.compilations):
                 self.clear()
 
-    def _compile(self, station: Station, values: tuple[Any, ...], miss: Miss | None) -> None:
-        """Gives the station a segment for these values, or else gives the station up."""
-        change = "a size that depends on data" if station.is_spare else None
+    def _compile(self, entry: Station, values: tuple[Any, ...], miss: Miss | None) -> None:
+        """Adds a segment for these values to the cache entry, or else gives the entry up."""
+        change = "a size that depends on data" if entry.is_spare else None
         if miss:
-            change = what_changed(station.traces, values) or f"this guard failed: {miss.guard}"
-        if len(station.segments) >= MOST_COMPILATIONS:
-            self._give_up_recompiling(station, f"{miss and miss.guard} ({change})")
+            change = what_changed(entry.traces, values) or f"this guard failed: {miss.guard}"
+        if len(entry.segments) >= MOST_COMPILATIONS:
+            self._give_up_recompiling(entry, f"{miss and miss.guard} ({change})")
         elif sum(len(point.positions) for point in list(self._stations)) > MOST_PAUSED_FRAMES:
             reason = f"the paths of calls to its breaks have over {MOST_PAUSED_FRAMES:,} frames"
-            self._note(Break("too-large", reason, station.location))
-            self._give_up_for_size(station)
+            self._note(Break("too-large", reason, entry.location))
+            self._give_up_for_size(entry)
         else:
-            self._add_segment(station, values, change)
+            self._add_segment(entry, values, change)
 
-    def _add_segment(self, station: Station, values: tuple[Any, ...], change: str | None) -> None:
-        request = self._request(station, values)
+    def _add_segment(self, entry: Station, values: tuple[Any, ...], change: str | None) -> None:
+        request = self._request(entry, values)
         try:
             with progress.compiling(f"`{self.name}`"), collecting_rarely():
                 store_probes = recall_probes(self._qualified_name)
-                traced = self._checked_trace(station, values, request)
+                traced = self._checked_trace(entry, values, request)
                 # After a break any variable may be derived from an argument.
-                arguments = traced.parameters[station.point is ENTRY :]
+                arguments = traced.parameters[entry.point is ENTRY :]
                 with disk_cache.writing(not tests_values_of(traced.guards, arguments)):
                     store_probes()
                     program = self._program(traced)
@@ -147,22 +147,22 @@ class SegmentCache:
         except (ConversionError, RecursionError, MemoryError):
             raise
         except Exception as error:
-            self._give_up_for_fault(station, error)
+            self._give_up_for_fault(entry, error)
             return
-        station.traces.append(traced)
-        self.compilations.append(Compilation(traced, program, change, station.location))
-        if station.point is ENTRY:
+        entry.traces.append(traced)
+        self.compilations.append(Compilation(traced, program, change, entry.location))
+        if entry.point is ENTRY:
             self.calls.append(Call(values[1][self.spec.is_method :], values[2]))
-        station.segments = [segment, *station.segments]  # The newest is the most general.
+        entry.segments = [segment, *entry.segments]  # The newest is the most general.
         is_too_large = traced.stop and traced.stop.name == "too-large" and not traced.resumes_at
-        if is_too_large and station.point is not ENTRY:
-            self._give_up_for_size(station)
+        if is_too_large and entry.point is not ENTRY:
+            self._give_up_for_size(entry)
         logs.note_compilation(self.name, traced, change)
 
-    def _request(self, station: Station, values: tuple[Any, ...]) -> Request:
-        is_entry = station.point is ENTRY
+    def _request(self, entry: Station, values: tuple[Any, ...]) -> Request:
+        is_entry = entry.point is ENTRY
         return Request(
-            station.history,
+            entry.history,
             self.spec.free_axes(*values[1:3]) if is_entry else {},
             self.spec.positional_names if is_entry else (),
             self.name,
@@ -170,9 +170,9 @@ class SegmentCache:
             thawed=self._thawed,
         )
 
-    def _checked_trace(self, station: Station, values: tuple[Any, ...], request: Request) -> Trace:
-        traced = _trace(station, values, request)
-        is_strict = self.full_graph and not station.is_spare
+    def _checked_trace(self, entry: Station, values: tuple[Any, ...], request: Request) -> Trace:
+        traced = _trace(entry, values, request)
+        is_strict = self.full_graph and not entry.is_spare
         if traced.stop and is_strict and traced.stop.name not in HARMLESS:
             raise ConversionError(traced.stop)
         if is_checked():
@@ -187,34 +187,34 @@ class SegmentCache:
         exit = traced.resumes_at and Exit(traced.resumes_at)
         return traced.link(program.run, exit, is_native=self.backend == "native")
 
-    def _give_up_for_fault(self, station: Station, error: Exception) -> None:
+    def _give_up_for_fault(self, entry: Station, error: Exception) -> None:
         cause = Break("internal-error", f"compiling raised {error!r}", None)
         if is_checked() or self.full_graph:
             raise ConversionError(cause) from error
-        station.is_given_up = True
+        entry.is_given_up = True
         self._note(cause)
         warnings.warn(f"`{self.name}` runs eagerly: {cause}", RuntimeWarning, stacklevel=2)
 
-    def _give_up_for_size(self, station: Station) -> None:
-        """Later calls are CPython's from their start, since the interpreter is far slower."""
-        station.is_given_up = self._entry.is_given_up = True
+    def _give_up_for_size(self, entry: Station) -> None:
+        """Leaves later calls to CPython from their start, since the interpreter is far slower."""
+        entry.is_given_up = self._entry.is_given_up = True
         self._entry.segments = []
 
-    def _give_up_recompiling(self, station: Station, guard: str) -> None:
-        station.is_given_up = True
+    def _give_up_recompiling(self, entry: Station, guard: str) -> None:
+        entry.is_given_up = True
         reason = f"after {MOST_COMPILATIONS} compilations this guard still fails: {guard}"
         is_first = all(cause.name != "recompile-limit" for cause in self.fallbacks)
-        self._note(cause := Break("recompile-limit", reason, station.location))
+        self._note(cause := Break("recompile-limit", reason, entry.location))
         if is_first:
             warnings.warn(
                 f"`{self.name}` runs eagerly: {cause}", RecompileLimitWarning, stacklevel=2
             )
 
 
-def _trace(station: Station, values: tuple[Any, ...], request: Request) -> Trace:
-    traced = trace(station.point, values, request, Rehearsal if station.is_spare else None)
-    if station.is_spare or not traced.stop or traced.stop.name != "raises":
+def _trace(entry: Station, values: tuple[Any, ...], request: Request) -> Trace:
+    traced = trace(entry.point, values, request, Rehearsal if entry.is_spare else None)
+    if entry.is_spare or not traced.stop or traced.stop.name != "raises":
         return traced
     # A kernel may have refused no more than the sizes or elements that were made up for it.
-    rehearsed = trace(station.point, values, request, Rehearsal)
+    rehearsed = trace(entry.point, values, request, Rehearsal)
     return traced if rehearsed.stop == traced.stop else rehearsed

@@ -30,77 +30,77 @@ class Failed(NamedTuple):
 
 
 class Engine(SegmentCache):
+    """The dispatcher of a compiled function. It runs its segments, and the breaks between them."""
+
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.run_from(self._entry, (function, args, kwargs, None, None))
 
-    def run_from(self, station: Station, values: tuple[Any, ...]) -> Any:
+    def run_from(self, entry: Station, values: tuple[Any, ...]) -> Any:
         while True:
             if rules_out_graphs():
-                return self._run_uncompiled(station, values)
+                return self._run_uncompiled(entry, values)
             outcome: Any = None
             compiled = len(self.compilations)
             try:
-                for segment in station.segments:
+                for segment in entry.segments:
                     outcome = segment(*values)
                     if type(outcome) is not Miss:
                         break
                 else:
-                    outcome = self._compile_and_run(station, values, outcome)
+                    outcome = self._compile_and_run(entry, values, outcome)
                 if type(outcome) is not Pause:
                     return outcome
             except GraphFailure as failure:
                 # The graph has changed nothing, so eager can give its own result or its own error.
                 take_log()
-                if spare := self._spare(station, failure, compiled < len(self.compilations)):
-                    station = spare
+                if spare := self._spare(entry, failure, compiled < len(self.compilations)):
+                    entry = spare
                     continue
                 self._note(Break("graph-failed", str(failure), failure.location))
                 outcome = Failed(failure.receipts, failure.error is not None)
             if type(outcome) is Failed:
                 with redeeming(outcome.receipts):
-                    return self._run_again(station, values, outcome.is_fatal)
+                    return self._run_again(entry, values, outcome.is_fatal)
             if outcome.args is not None:
                 del values  # What the segment has let go of may now be freed.
-                station, values = self._step(outcome)
+                entry, values = self._step(outcome)
                 continue
-            if station.point is ENTRY:
+            if entry.point is ENTRY:
                 return values[0](*values[1], **values[2])
-            machine = self._run_eagerly(station.point, values, station.is_given_up)
+            machine = self._run_eagerly(entry.point, values, entry.is_given_up)
             if not machine.frames:
                 return machine.result
-            station = self._station(Point(tuple(frame.position for frame in machine.frames)))
+            entry = self._station(Point(tuple(frame.position for frame in machine.frames)))
             values = tuple(value for frame in machine.frames for value in frame.save())
 
-    def _run_again(self, station: Station, values: tuple[Any, ...], is_fatal: bool) -> Any:
+    def _run_again(self, entry: Station, values: tuple[Any, ...], is_fatal: bool) -> Any:
         if is_fatal:
-            return self._careful.run_from(self._careful._station(station.point), values)
-        return self._finish_eagerly(station, values)
+            return self._careful.run_from(self._careful._station(entry.point), values)
+        return self._finish_eagerly(entry, values)
 
-    def _run_uncompiled(self, station: Station, values: tuple[Any, ...]) -> Any:
-        """Under static mode, or `FLAGS_check_nan_inf`."""
-        if station.point is ENTRY and not any(map(is_static_value, argument_leaves(values[1:3]))):
+    def _run_uncompiled(self, entry: Station, values: tuple[Any, ...]) -> Any:
+        """Runs the call eagerly, as under static mode or `FLAGS_check_nan_inf`."""
+        if entry.point is ENTRY and not any(map(is_static_value, argument_leaves(values[1:3]))):
             refuse_static_mode(f"the compiled `{self.name}`")
         if checks_for_nan():
             self._note(Break("nan-check", "Paddle checks the result of every op", None))
-        return self._finish_eagerly(station, values)
+        return self._finish_eagerly(entry, values)
 
-    def _finish_eagerly(self, station: Station, values: tuple[Any, ...]) -> Any:
-        if station.point is ENTRY:
+    def _finish_eagerly(self, entry: Station, values: tuple[Any, ...]) -> Any:
+        if entry.point is ENTRY:
             return values[0](*values[1], **values[2])
-        return self._run_eagerly(station.point, values, only_callee=False).result
+        return self._run_eagerly(entry.point, values, only_callee=False).result
 
-    def _spare(self, station: Station, failure: GraphFailure, is_new: bool) -> Station | None:
+    def _spare(self, entry: Station, failure: GraphFailure, is_new: bool) -> Station | None:
         if failure.error or failure.receipts:
             return None
-        if station.is_spare and is_new:  # The real sizes did not help.
-            station.depth = MOST_SPARES
-        if station.spare is None and station.depth < MOST_SPARES:
-            nodes = (node for own in self.compilations for node in own.program.lowered.body.walk())
+        if entry.is_spare and is_new:  # The real sizes did not help.
+            entry.depth = MOST_SPARES
+        if entry.spare is None and entry.depth < MOST_SPARES:
+            nodes = (node for c in self.compilations for node in c.program.lowered.body.walk())
             if any(x.location == failure.location and (x.op is require or x.binds) for x in nodes):
-                station.spare = Station(
-                    station.point, history=station.history, depth=station.depth + 1
-                )
-        return station.spare
+                entry.spare = Station(entry.point, history=entry.history, depth=entry.depth + 1)
+        return entry.spare
 
     @functools.cached_property
     def _careful(self) -> Engine:
@@ -108,7 +108,7 @@ class Engine(SegmentCache):
 
     @classmethod
     def careful(cls, spec: FunctionSpec) -> Engine:
-        """For where eager would die of an index. It makes such ops one by one, checked."""
+        """An engine for where eager would die of an index. It runs such ops singly, checked."""
         engine = cls(spec, "paddle", full_graph=False)
         engine._checks_indices = True
         return engine
@@ -135,14 +135,14 @@ class Engine(SegmentCache):
             result = drop_own_frames(caught)
             if isinstance(caught, MemoryError):
                 self._forget_shortage()
-            station = self._station(Point(exit.positions, is_raising=True))
-            station.is_given_up |= not exit.has_handler
+            entry = self._station(Point(exit.positions, is_raising=True))
+            entry.is_given_up |= not exit.has_handler
         else:
-            station = self._after.get(exit) or self._after.setdefault(
+            entry = self._after.get(exit) or self._after.setdefault(
                 exit, self._station(Point(exit.positions))
             )
         try:
-            return station, (*values[:-2], result, *values[-2:])
+            return entry, (*values[:-2], result, *values[-2:])
         finally:
             del result
 
@@ -156,16 +156,16 @@ class Engine(SegmentCache):
         machine.run(callers[-1] if only_callee and len(callers) > 1 else 0)
         return machine
 
-    def _compile_and_run(self, station: Station, values: tuple[Any, ...], miss: Miss | None) -> Any:
+    def _compile_and_run(self, entry: Station, values: tuple[Any, ...], miss: Miss | None) -> Any:
         tried = 0
-        while not station.is_given_up:
+        while not entry.is_given_up:
             with self._lock:  # Another thread may have compiled what this call needs.
                 try:
-                    if tried == len(station.segments):
-                        self._compile(station, values, miss)
+                    if tried == len(entry.segments):
+                        self._compile(entry, values, miss)
                 except (RecursionError, MemoryError):  # There may be more room the next time.
                     break
-                fresh = station.segments[: len(station.segments) - tried]
+                fresh = entry.segments[: len(entry.segments) - tried]
             tried += len(fresh)
             for segment in fresh:
                 outcome = segment(*values)

@@ -21,7 +21,7 @@ class _Failure(NamedTuple):
 
 
 def what_changed(traces: Sequence[Trace], values: Sequence[Any]) -> str | None:
-    """Against the nearest trace: the one whose inputs differ least, or whose guards hold longest.
+    """Why a call misses the nearest trace: whose inputs differ least, or guards hold longest.
 
     The guards run once more here, one at a time, so that calls that hit keep no record for this.
     """
@@ -103,12 +103,12 @@ def _described(value: Any) -> str:
 
 def _input_changes(graph: Graph, inputs: Sequence[Any]) -> Iterator[str]:
     names: dict[Symbol, str] = {}
-    found: dict[Symbol, int] = {}
+    values: dict[Symbol, int] = {}
 
     def bind(size: Size, actual: int, name: str) -> None:
         if isinstance(size, Polynomial) and size.symbol:
             names.setdefault(size.symbol, name)
-            found.setdefault(size.symbol, actual)
+            values.setdefault(size.symbol, actual)
 
     for param, passed, given in zip(graph.body.params, graph.inputs, inputs, strict=False):
         if not passed.is_number:
@@ -125,17 +125,17 @@ def _input_changes(graph: Graph, inputs: Sequence[Any]) -> Iterator[str]:
             bind(passed.symbol.size, int(given), str(param.name))
     for condition in graph.conditions:
         symbols = sorted(sizes.symbols_in(condition), key=lambda symbol: symbol.serial)
-        if found.keys() >= set(symbols) and not condition.evaluate(found):
+        if values.keys() >= set(symbols) and not condition.evaluate(values):
             moves = [
-                f"`{names[x]}` changed from {x.hint} to {found[x]}"
+                f"`{names[x]}` changed from {x.hint} to {values[x]}"
                 for x in symbols
-                if x.hint != found[x]
+                if x.hint != values[x]
             ]
             yield f"{' and '.join(moves)}, and the graph needs {_spelled(condition, names)}"
 
 
 def _spelled(condition: Condition, names: dict[Symbol, str]) -> str:
-    """`n <= 6` for `-n + 6 >= 0`."""
+    """A condition in readable form: `n <= 6` for `-n + 6 >= 0`."""
     size, relation = condition.size, str(condition.relation)
     if sizes.format_size(size, names.__getitem__).startswith("-"):
         size, relation = -size, relation.replace(">", "<")

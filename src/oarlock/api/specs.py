@@ -43,9 +43,9 @@ def map_arguments(change: Callable[[Any], Any], nest: Any) -> Any:
 
 
 def argument_leaves(nest: Any) -> list[Any]:
-    found: list[Any] = []
-    map_arguments(found.append, nest)
-    return found
+    leaves: list[Any] = []
+    map_arguments(leaves.append, nest)
+    return leaves
 
 
 def specs_in(nest: Any) -> Iterator[Any]:
@@ -57,7 +57,7 @@ def specs_in(nest: Any) -> Iterator[Any]:
 
 
 def as_specs(nest: Any) -> Any:
-    """Tensors stand for specs of their own shapes."""
+    """The nest, with each tensor replaced by a spec of its shape."""
 
     def spec(leaf: Any) -> Any:
         if issubclass(type(leaf), paddle.Tensor) and eager.is_plain(leaf):
@@ -78,7 +78,7 @@ class FunctionSpec:
 
     @functools.cached_property
     def positional_names(self) -> tuple[str, ...]:
-        """Of all positional parameters, `self` included."""
+        """The names of all positional parameters, `self` included."""
         try:
             parameters = inspect.signature(self.dygraph_function).parameters.values()
         except (TypeError, ValueError):
@@ -141,8 +141,8 @@ def _match_tensor(spec: Any, value: Any, name: str, free: dict[int, frozenset[in
     ):
         raise ValueError(f"argument `{name}` has shape {shape}, but its InputSpec says {wanted}")
     if eager.dtype_of(spec.dtype) != eager.dtype_of(value.dtype):
-        found, declared = eager.dtype_of(value.dtype), eager.dtype_of(spec.dtype)
-        raise ValueError(f"argument `{name}` has dtype {found}, but its InputSpec says {declared}")
+        actual, declared = eager.dtype_of(value.dtype), eager.dtype_of(spec.dtype)
+        raise ValueError(f"argument `{name}` has dtype {actual}, but its InputSpec says {declared}")
     axes = frozenset(axis for axis, size in enumerate(wanted) if size is None)
     free[id(value)] = free.get(id(value), axes) & axes
 
@@ -152,13 +152,13 @@ class Call:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:
-            self._nest = map_arguments(_held_loosely, as_specs((args, kwargs)))
+            self._nest = map_arguments(_held_weakly, as_specs((args, kwargs)))
         except RecursionError:  # A container that holds itself.
-            self._nest = _Loose(args)
+            self._nest = _WeakArgument(args)
 
     @property
     def form(self) -> str:
-        """The same for calls whose tensors have the same shapes and dtypes."""
+        """A key that is the same for calls whose tensors have the same shapes and dtypes."""
 
         def brief(leaf: Any) -> Any:
             return (
@@ -168,10 +168,10 @@ class Call:
         return repr(map_arguments(brief, self._nest))
 
     def arguments(self) -> Any:
-        return map_arguments(lambda x: x.get() if type(x) is _Loose else x, self._nest)
+        return map_arguments(lambda x: x.get() if type(x) is _WeakArgument else x, self._nest)
 
 
-class _Loose:
+class _WeakArgument:
     def __init__(self, value: Any) -> None:
         self.kind = type(value).__name__
         self.reference = weakref.ref(value) if type(value).__weakrefoffset__ else lambda: None
@@ -184,5 +184,5 @@ class _Loose:
         return value
 
 
-def _held_loosely(leaf: Any) -> Any:
-    return leaf if type(leaf) is InputSpec or kinds.is_constant(leaf) else _Loose(leaf)
+def _held_weakly(leaf: Any) -> Any:
+    return leaf if type(leaf) is InputSpec or kinds.is_constant(leaf) else _WeakArgument(leaf)

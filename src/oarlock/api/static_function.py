@@ -100,7 +100,7 @@ class StaticFunction(Introspection):
 
     @functools.cached_property
     def _method_of_objects(self) -> StaticFunction:
-        """One for all instances of a class without weak references. Its guards tell them apart."""
+        """The method that all instances without weak references share. Guards tell them apart."""
         shared = StaticFunction(self._function, self._options)
         shared._engine.spec = dataclasses.replace(shared._engine.spec, is_method=True)
         return shared
@@ -147,19 +147,19 @@ class StaticFunction(Introspection):
             return original
         if type(self._function) is Unbound:
             original = self._function.function
-        own, cls = vars(instance), type(instance)
-        names = [name for name, value in own.items() if value is self]
+        attributes, cls = vars(instance), type(instance)
+        names = [name for name, value in attributes.items() if value is self]
         for base in cls.__mro__:
             for name, value in vars(base).items():
                 bound = type(value) is StaticFunction and value._per_instance.get(id(instance))
                 is_source = bound and bound._engine is self._engine
-                if is_source and name not in own:
+                if is_source and name not in attributes:
                     names.append(name)
         for name in names:
             if inspect.getattr_static(cls, name, None) is self._function:
-                own.pop(name, None)  # A bound method there would tie the Layer in a cycle.
+                attributes.pop(name, None)  # A bound method there would tie the Layer in a cycle.
             else:
-                own[name] = original
+                attributes[name] = original
         return original
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -174,11 +174,11 @@ class StaticFunction(Introspection):
 
     def __reduce__(self) -> Any:
         function = self._function
-        found = _by_name(function)
-        if found is self:
+        named = _by_name(function)
+        if named is self:
             return function.__qualname__
         return _unpickled, (
-            found if type(found) is StaticFunction else function,
+            named if type(named) is StaticFunction else function,
             self._options,
             self.class_instance,
         )
@@ -202,9 +202,9 @@ class Unbound:
         self.function = function
         self.__name__ = getattr(function, "__name__", type(function).__name__)
         with contextlib.suppress(TypeError, ValueError):
-            own = inspect.signature(function)
+            plain = inspect.signature(function)
             layer = inspect.Parameter("_layer", inspect.Parameter.POSITIONAL_ONLY)
-            self.__signature__ = own.replace(parameters=[layer, *own.parameters.values()])
+            self.__signature__ = plain.replace(parameters=[layer, *plain.parameters.values()])
 
     def __call__(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -212,10 +212,10 @@ class Unbound:
 
 def _by_name(function: Any) -> Any:
     """What stands under the function's name, which for a decorated one is not the function."""
-    found: Any = sys.modules.get(getattr(function, "__module__", ""))
+    named: Any = sys.modules.get(getattr(function, "__module__", ""))
     for part in getattr(function, "__qualname__", "<none>").split("."):
-        found = getattr(found, part, None)
-    return found if getattr(found, "_function", found) is function else None
+        named = getattr(named, part, None)
+    return named if getattr(named, "_function", named) is function else None
 
 
 def _unpickled(function: Any, options: Options, instance: Layer | None) -> StaticFunction:

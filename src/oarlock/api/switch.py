@@ -25,7 +25,7 @@ def install() -> None:
 
     Call it before importing code that decorates or that says `from paddle.jit import ...`.
     """
-    jit.replace_names({own.__name__: own for own in _REPLACEMENTS}, _call_decorated)
+    jit.replace_names({x.__name__: x for x in _REPLACEMENTS}, _call_decorated)
 
 
 def uninstall() -> None:
@@ -35,7 +35,7 @@ def uninstall() -> None:
 
 
 def _call_decorated(decorated: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Paddle's own way would look up the names that we have replaced."""
+    """Runs what Paddle has decorated. Its own way would look up the names that we replaced."""
     if (twin := _twins.get(decorated)) is None:
         twin = _twins.setdefault(decorated, adopted(decorated))
     return twin(*args, **kwargs)

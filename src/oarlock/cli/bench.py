@@ -31,17 +31,17 @@ def bench(model: str, seconds: float, shapes: Shapes, as_json: bool) -> str:
     difference = largest_difference(arrays(result), expected, "the compiled model")
     engines = [lambda: loaded(*tensors), lambda: predictor.run(tensors)]
     rounds = [[_fastest(run, seconds / _ROUNDS) for run in engines] for _ in range(_ROUNDS)]
-    ours, theirs = map(min, zip(*rounds, strict=True))
+    compiled, baseline = map(min, zip(*rounds, strict=True))
     inputs = {name: list(array.shape) for name, array in feed.items()}
     if as_json:
-        times = {"oarlock": ours, "paddle_inference": theirs, "first_call": first_call}
+        times = {"oarlock": compiled, "paddle_inference": baseline, "first_call": first_call}
         return json.dumps({"inputs": inputs, "seconds": times, "difference": difference}, indent=2)
     return "\n".join(
         [
             *(f"Input {name}: {shape}" for name, shape in inputs.items()),
-            f"oarlock           {ours * 1e3:10.3f} ms  (first call {first_call:.2f} s)",
-            f"Paddle Inference  {theirs * 1e3:10.3f} ms",
-            f"Speed-up          {theirs / ours:10.2f}x",
+            f"oarlock           {compiled * 1e3:10.3f} ms  (first call {first_call:.2f} s)",
+            f"Paddle Inference  {baseline * 1e3:10.3f} ms",
+            f"Speed-up          {baseline / compiled:10.2f}x",
         ]
     )
 
@@ -55,7 +55,7 @@ def _fastest(run: Callable[[], Any], seconds: float) -> float:
 
 
 def _predictor(loaded: TranslatedLayer) -> Any:
-    """It reads a copy, since it takes only some of the files that we do."""
+    """A Paddle Inference predictor. It reads a copy, since it takes only some of our files."""
     method = loaded._method("forward")
     with tempfile.TemporaryDirectory() as folder:
         program, stored = Path(folder, "model.json"), Path(folder, "model.pdiparams")

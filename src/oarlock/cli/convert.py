@@ -14,7 +14,7 @@ from oarlock.formats.files.locating import as_path
 
 
 def convert(model: str, out: str, opset: int, checks: bool, shapes: Shapes) -> str:
-    """A trial in a temporary folder is checked, so that a failure leaves OUT as it was."""
+    """Converts a model. A trial in a temporary folder is checked, so a failure leaves OUT alone."""
     target = as_path(out, "OUT")
     if target.suffix not in (".json", ".onnx"):
         raise ValueError(f"OUT must end in .json or .onnx, and {out} does not")
@@ -22,8 +22,8 @@ def convert(model: str, out: str, opset: int, checks: bool, shapes: Shapes) -> s
     if is_onnx and checks and importlib.util.find_spec("onnxruntime") is None:
         raise ImportError("the check needs ONNX Runtime: pip install 'oarlock[onnx]'")
     source = load(model)
-    own = {method.path.with_suffix(".json").resolve() for method in source._saved.values()}
-    if target.resolve() in own:
+    source_files = {method.path.with_suffix(".json").resolve() for method in source._saved.values()}
+    if target.resolve() in source_files:
         raise ValueError(f"{out} would replace the files of the source, so choose another name")
 
     def write(path: Path) -> None:

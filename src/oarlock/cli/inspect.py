@@ -10,19 +10,19 @@ from oarlock.formats.files.reading import Method, read_model
 
 
 def inspect(model: str, as_json: bool) -> str:
-    found = read_model(model)
-    weights = found.declared
-    first = next(iter(found.methods.values()))
+    saved = read_model(model)
+    weights = saved.declared
+    first = next(iter(saved.methods.values()))
     summary = {
         "format": "json" if first.path.suffix == ".json" else "pdmodel",
         "checksums": first.record is not None,
-        "methods": {name: _method(method) for name, method in found.methods.items()},
+        "methods": {name: _method(method) for name, method in saved.methods.items()},
         "weights": [
             {**_tensor(name, var), "trainable": not var.stop_gradient}
             for name, var in sorted(weights.items())
         ],
         "weight_bytes": sum(math.prod(x.shape) * x.dtype.itemsize for x in weights.values()),
-        "properties": found.properties,
+        "properties": saved.properties,
     }
     return json.dumps(summary, indent=2) if as_json else _text(summary)
 
@@ -38,7 +38,7 @@ def _method(method: Method) -> dict[str, Any]:
         "file": str(method.path),
         "inputs": [_tensor(*pair) for pair in program.inputs.items()],
         "outputs": [_tensor(*pair) for pair in program.outputs],
-        "ops": dict(Counter(own.name for own in walk(program.operations)).most_common()),
+        "ops": dict(Counter(op.name for op in walk(program.operations)).most_common()),
     }
 
 
@@ -50,7 +50,7 @@ def _text(summary: dict[str, Any]) -> str:
         lines.extend([title, *(f"  {name:{width}}  {text}" for name, text in rows)])
 
     def tensors(title: str, listed: list[dict[str, Any]]) -> None:
-        table(title, [(own["name"], f"{own['dtype']}{own['shape']}") for own in listed])
+        table(title, [(x["name"], f"{x['dtype']}{x['shape']}") for x in listed])
 
     for name, method in summary["methods"].items():
         lines.append(f"Method {name}, in {method['file']}")

@@ -39,10 +39,10 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(action: object, name: str, summary: str) -> argparse.ArgumentParser:
-        own = commands.add_parser(name, help=summary, description=summary)
-        own.add_argument("model", metavar="MODEL", help="a prefix, a .json, a .pdmodel or a folder")
-        own.set_defaults(action=action)
-        return own
+        sub = commands.add_parser(name, help=summary, description=summary)
+        sub.add_argument("model", metavar="MODEL", help="a prefix, a .json, a .pdmodel or a folder")
+        sub.set_defaults(action=action)
+        return sub
 
     inspecting = command(inspect, "inspect", "list a model's inputs, outputs, ops and weights")
     converting = command(convert, "convert", "write a model as .json or .onnx, and check it")
@@ -53,8 +53,8 @@ def _parser() -> argparse.ArgumentParser:
         "--no-check", dest="checks", action="store_false", help="do not run the two models"
     )
     timing.add_argument("--seconds", type=float, default=2.0, help="how long to time each engine")
-    for own in (converting, timing):
-        own.add_argument(
+    for sub in (converting, timing):
+        sub.add_argument(
             "--shape",
             dest="shapes",
             type=_shape,
@@ -63,8 +63,8 @@ def _parser() -> argparse.ArgumentParser:
             metavar="NAME=1,3,224,224",
             help="the shape of the sample for an input with free sizes; may be repeated",
         )
-    for own in (inspecting, timing):
-        own.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+    for sub in (inspecting, timing):
+        sub.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
     summary = "run a Python program, and its children, with oarlock behind paddle.jit"
     running = commands.add_parser("run", help=summary, description=summary, usage=_RUN_USAGE)
     running.add_argument("script", metavar="SCRIPT", help="as for python, as is all that follows")
@@ -73,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Paddle's C++ logs to the process's stderr, which is for our one line."""
+    """Silences the process's stderr, which is for our one line and not for Paddle's C++ logs."""
     sys.stderr.flush()
     saved = os.dup(2)
     try:

@@ -23,7 +23,7 @@ def arrays(result: Any) -> list[Any]:
 def sample(model: TranslatedLayer, method: str, shapes: Shapes) -> tuple[dict[str, Any], list[Any]]:
     """Inputs that the method accepts, and what Paddle's own kernels give for them."""
     inputs, given = model._method(method).program.inputs, dict(shapes)
-    known = {name for own in model._saved.values() for name in own.program.inputs}
+    known = {name for saved in model._saved.values() for name in saved.program.inputs}
     for name in given.keys() - known:
         raise ValueError(f"the model has no input {name!r}, only {', '.join(inputs)}")
     failures = []
@@ -50,7 +50,7 @@ def _made_up(random: Any, var: Var, shape: tuple[int, ...] | None, free: int) ->
 
 
 def largest_difference(got: Sequence[Any], expected: Sequence[Any], who: str) -> float:
-    """Raises ValueError for more than rounding."""
+    """The largest difference between the outputs. Raises ValueError for more than rounding."""
     largest = 0.0
     for position, (a, b) in enumerate(zip(got, expected, strict=True)):
         problem = f"output {position} of {who} differs from the source's on the sample input"

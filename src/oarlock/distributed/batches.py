@@ -56,7 +56,7 @@ class Splitter:
         return _for(mode, next(examples(self.declared or self.seen)))
 
     def _batch_of_loader(self) -> Any:
-        """Iterating the loader would move its sampler on, and on this rank alone."""
+        """An example batch. Iterating the loader would move its sampler, on this rank alone."""
         loader = self.loader
         if not isinstance(loader, paddle.io.DataLoader):
             raise ValueError("the graph needs a DataLoader, an input_spec, or a call first")

@@ -37,7 +37,7 @@ def to_static(
     input_spec: Any = None,
     metrics: Any = None,
 ) -> DistModel:
-    """Every rank makes this call. All then have the weights of rank 0. See docs/distributed.md."""
+    """Compiles a model, on every rank. All get the weights of rank 0. See docs/distributed.md."""
     metrics = [] if metrics is None else as_list(metrics)
     _expect("layer", layer, isinstance(layer, nn.Layer), "a Layer")
     _expect("loss", loss, loss is None or callable(loss), "a Layer or a function")
@@ -80,15 +80,15 @@ def _set_training(layer: nn.Layer, is_training: bool) -> None:
         layer.eval()
 
 
-class _AttendingEngine(Engine):
-    """The other ranks wait for as long as this one compiles."""
+class _HeartbeatEngine(Engine):
+    """An engine that keeps the other ranks waiting for as long as it compiles."""
 
     ranks: Ranks
 
-    def _compile(self, station: Station, *args: Any) -> None:
+    def _compile(self, entry: Station, *args: Any) -> None:
         is_awaited = self.ranks.count > 1 and self.ranks.stage == "absent"
         with self.ranks.keeping_others_waiting() if is_awaited else nullcontext():
-            super()._compile(station, *args)
+            super()._compile(entry, *args)
 
 
 class DistModel:
@@ -103,15 +103,15 @@ class DistModel:
         self._update = self._compiled(Steps.update, None)
         self._accumulated = 0
         if steps.optimizer is not None:
-            own = [i for i in steps.updated if steps.owners[i] == steps.ranks.own]
-            parallel.create_state(steps.optimizer, [steps.parameters[i] for i in own])
+            local = [i for i in steps.updated if steps.owners[i] == steps.ranks.own]
+            parallel.create_state(steps.optimizer, [steps.parameters[i] for i in local])
         has_loss = steps.loss is not None
         self._select("train" if has_loss and steps.optimizer else "eval" if has_loss else "predict")
 
     def _compiled(self, function: Any, specs: tuple[Any, ...] | None) -> StaticFunction:
         full_graph = self._steps.plan.full_graph
         compiled = StaticFunction(function, Options(specs, full_graph=full_graph), self._steps)
-        compiled._engine = engine = _AttendingEngine(compiled._engine.spec, "native", full_graph)
+        compiled._engine = engine = _HeartbeatEngine(compiled._engine.spec, "native", full_graph)
         engine.ranks = self._steps.ranks
         return compiled
 
@@ -156,9 +156,9 @@ class DistModel:
 
     @contextmanager
     def _in_step(self) -> Iterator[None]:
-        """A step that raises on one rank raises on all, and leaves no gradient behind."""
+        """Wraps a step, so an error on one rank raises on all and leaves no gradient behind."""
         steps = self._steps
-        self._expect_whole()
+        self._expect_consistent()
         steps.ranks.stage = "absent"
         try:
             yield
@@ -171,7 +171,7 @@ class DistModel:
         self._steps.forget_gradients()
         self._accumulated = 0
 
-    def _expect_whole(self) -> None:
+    def _expect_consistent(self) -> None:
         if self._steps.ranks.stage == "sharing":
             raise RuntimeError("a sharded update failed half way; restart from a checkpoint")
 
@@ -182,8 +182,8 @@ class DistModel:
                 metric.update(*arguments)
 
     def state_dict(self, mode: str = "all") -> dict[str, Any]:
-        """Under sharding this collects the optimizer's state, so every rank has to call it."""
-        self._expect_whole()
+        """The model's state. Under sharding it is gathered, so every rank has to call this."""
+        self._expect_consistent()
         return state.state_of(self._steps, mode, state.optimizer_state)
 
     def set_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""What the ranks of a job say to each other. All of it can be traced."""
+"""The communication between the ranks of a job. All of it can be traced."""
 
 import math
 import os
@@ -14,18 +14,18 @@ from paddle import Tensor
 BUCKET_BYTES = 25 * 2**20
 
 HEARTBEAT_SECONDS = 10.0
-"""Well within the 30 seconds after which gloo gives up on a rank, which Paddle cannot change."""
+"""The heartbeat's period. Gloo gives up on a rank after 30 s, which Paddle cannot change."""
 
 
 class RankFailed(RuntimeError):
-    """Its argument has a flag for each rank. A trace can raise it without reading them."""
+    """Another rank's failure. Its argument has a flag per rank, which a trace need not read."""
 
     def __str__(self) -> str:
         return f"rank {int(self.args[0].argmax())} raised an error in this step, which is given up"
 
 
 class Ranks:
-    """A step calls the roll, computes, and adds up a report. Only then do gradients travel.
+    """The process group. A step passes a barrier, computes, and sums a report before gradients.
 
     Its `stage` is "absent", "present" and "reported" in turn, and "sharing" while a sharded update
     has reached only some of the parameters.
@@ -47,14 +47,14 @@ class Ranks:
         return x
 
     def call_roll(self) -> None:
-        """Waits for as long as any rank is compiling."""
+        """A barrier, which waits for as long as any rank is compiling."""
         while self.count > 1 and self.total(paddle.zeros([1])):
             pass
         self.stage = "present"
 
     @contextmanager
     def keeping_others_waiting(self) -> Iterator[None]:
-        """Answers their roll calls with "not yet", so that they do not time out."""
+        """Sends heartbeats to the ranks at the barrier, so that they do not time out."""
         is_done = threading.Event()
 
         def beat() -> None:
@@ -120,7 +120,7 @@ def bytes_of(tensor: Tensor) -> int:
 
 
 def buckets_of(tensors: Sequence[Tensor]) -> list[list[int]]:
-    """Positions of tensors of one dtype. They depend on nothing but the shapes and dtypes."""
+    """The tensors' positions, in buckets of one dtype. Only shapes and dtypes decide them."""
     buckets: list[list[int]] = []
     newest: dict[Any, tuple[list[int], int]] = {}
     for position, tensor in enumerate(tensors):
@@ -139,7 +139,7 @@ def _joined(parts: list[Tensor]) -> Tensor:
 
 
 def _in_buckets(tensors: Sequence[Tensor], send: Callable[[list[Tensor]], Tensor]) -> list[Tensor]:
-    """`send` turns the tensors of a bucket into one vector, which is cut up again."""
+    """Communicates by buckets. `send` turns each into one vector, which is cut up again."""
     results = list(tensors)
     for bucket in buckets_of(tensors):
         flat, start = send([tensors[i] for i in bucket]), 0

@@ -23,28 +23,28 @@ def state_of(
 
 def _owner(steps: Steps, key: str) -> int | None:
     """The rank that keeps an entry. An optimizer names each after its parameter."""
-    found = [
+    matches = [
         (len(x.name), owner)
         for x, owner in zip(steps.parameters, steps.owners, strict=True)
         if f"{key}_".startswith(f"{x.name}_")
     ]
-    return max(found)[1] if found else None
+    return max(matches)[1] if matches else None
 
 
-def _own_part(steps: Steps, state: dict[str, Any]) -> dict[str, Any]:
+def _local_part(steps: Steps, state: dict[str, Any]) -> dict[str, Any]:
     return {
-        key: _own_part(steps, value) if key == _MASTERS else value
+        key: _local_part(steps, value) if key == _MASTERS else value
         for key, value in state.items()
         if _owner(steps, key) in (None, steps.ranks.own)
     }
 
 
-def _own_state(steps: Steps) -> dict[str, Any]:
-    return {} if steps.optimizer is None else _own_part(steps, steps.optimizer.state_dict())
+def _local_state(steps: Steps) -> dict[str, Any]:
+    return {} if steps.optimizer is None else _local_part(steps, steps.optimizer.state_dict())
 
 
 def own_tensors(steps: Steps) -> dict[str, Any]:
-    return {key: value for key, value in _own_state(steps).items() if key != _SCHEDULE}
+    return {key: value for key, value in _local_state(steps).items() if key != _SCHEDULE}
 
 
 def _merged(state: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def _merged(state: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
 
 
 def optimizer_state(steps: Steps) -> dict[str, Any]:
-    state = _own_state(steps)
+    state = _local_state(steps)
     if not steps.plan.shards:
         return state
     for rank, part in enumerate(steps.ranks.gather(map_nest(np.asarray, own_tensors(steps)))):
@@ -63,8 +63,8 @@ def optimizer_state(steps: Steps) -> dict[str, Any]:
 
 
 def restore(steps: Steps, state: dict[str, Any]) -> None:
-    """What `state` lacks stays as it is. If an entry does not fit, nothing changes."""
-    weights, present = steps.layer.state_dict(), _own_state(steps)
+    """Loads `state`, and keeps what it lacks. If an entry does not fit, nothing changes."""
+    weights, present = steps.layer.state_dict(), _local_state(steps)
     for key, value in state.items():
         known = weights.get(key, present.get(key))
         is_shared = steps.optimizer is not None and key in (_SCHEDULE, _MASTERS)
@@ -76,7 +76,7 @@ def restore(steps: Steps, state: dict[str, Any]) -> None:
         for key in weights.keys() & state.keys():
             weights[key].set_value(state[key])
     if rest := {key: value for key, value in state.items() if key not in weights}:
-        steps.optimizer.set_state_dict(_merged(present, _own_part(steps, rest)))
+        steps.optimizer.set_state_dict(_merged(present, _local_part(steps, rest)))
 
 
 def _check_fit(key: str, value: Any, known: Any) -> None:
@@ -84,5 +84,5 @@ def _check_fit(key: str, value: Any, known: Any) -> None:
         raise TypeError(f"{key!r} must be a tensor or an array, not {type(value).__name__}")
     given = value if isinstance(value, paddle.Tensor) else paddle.to_tensor(value)
     if (given.shape, given.dtype) != (known.shape, known.dtype):
-        wanted, found = (f"{x.dtype} {list(x.shape)}" for x in (known, given))
-        raise ValueError(f"{key!r} must be {wanted}, not {found}")
+        wanted, actual = (f"{x.dtype} {list(x.shape)}" for x in (known, given))
+        raise ValueError(f"{key!r} must be {wanted}, not {actual}")

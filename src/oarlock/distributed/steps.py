@@ -20,7 +20,7 @@ class Steps:
         self.parameters = [] if optimizer is None else parallel.parameters_of(optimizer)
         self.owners = [ranks.own] * len(self.parameters)
         if plan.shards:
-            self.owners = _share_out(self.parameters, ranks.count)
+            self.owners = _assign_shards(self.parameters, ranks.count)
         # As after `clear_grad()`, a parameter is updated from the first gradient that it gets.
         self.is_used = paddle.zeros([len(self.parameters)], "bool")
         self._expect([not x.stop_gradient for x in self.parameters])
@@ -84,7 +84,7 @@ class Steps:
             return loss, self._weight(inputs, labels), scores
 
     def _weight(self, inputs: list[Tensor], labels: list[Tensor]) -> Tensor:
-        """What the loss has divided its terms by."""
+        """The weight of this rank's loss: what the loss has divided its terms by."""
         loss = self.loss
         if self._is_sum() or not inputs[0].ndim:
             return paddle.ones([], "float64")
@@ -157,7 +157,7 @@ def as_list(items: Any) -> list[Any]:
     return list(items) if isinstance(items, list | tuple) else [items]
 
 
-def _share_out(parameters: list[Tensor], rank_count: int) -> list[int]:
+def _assign_shards(parameters: list[Tensor], rank_count: int) -> list[int]:
     """The owner of each: the largest go first, to the rank that has the least."""
     loads, owners = [0] * rank_count, [0] * len(parameters)
     for i, x in sorted(enumerate(parameters), key=lambda x: (x[1].stop_gradient, -bytes_of(x[1]))):

@@ -201,7 +201,7 @@ def _names(folder: Path) -> list[str]:
 
 @contextlib.contextmanager
 def _naming(path: Path) -> Iterator[None]:
-    """An error names the user's file, and not a hidden one."""
+    """Has an error name the user's file, and not a hidden one."""
     try:
         yield
     except OSError as error:
@@ -209,7 +209,7 @@ def _naming(path: Path) -> Iterator[None]:
 
 
 def _copy_access(source: Path, target: Path) -> None:
-    """The owner, group, mode and access list, as far as this user and file system can set them."""
+    """Copies the owner, group, mode and access list, as far as user and file system allow."""
     status = source.stat()
     if hasattr(os, "chown"):
         for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
@@ -221,7 +221,7 @@ def _copy_access(source: Path, target: Path) -> None:
 
 
 def _move(moves: Sequence[tuple[Path, Path]]) -> None:
-    """The first and the last keep their place in the order across a loss of power."""
+    """Renames files. The first and the last keep their place in the order across a power loss."""
     for group in (moves[:1], moves[1:-1], moves[1:][-1:]):
         for source, target in group:
             os.replace(source, target)

@@ -9,7 +9,7 @@ class ModelFileError(ValueError):
 
 
 class MissingFileError(ModelFileError, FileNotFoundError):
-    """It is a ValueError too, as in `paddle.jit.load`."""
+    """A file of the model is missing. It is a ValueError too, as in `paddle.jit.load`."""
 
 
 class Malformed(Exception):

@@ -64,6 +64,8 @@ def filled_by(method: str, args: Sequence[Any]) -> list[Any]:
 
 
 class Receipt(NamedTuple):
+    """The recorded outcome of one collective, for the eager run after a failed graph."""
+
     group: Any
     method: str
     tensors: list[Any]
@@ -104,7 +106,7 @@ def keeping_receipts(run: Callable[..., Any]) -> Callable[..., Any]:
     return run_and_keep
 
 
-def _strayed(receipt: Receipt) -> RuntimeError:
+def _diverged(receipt: Receipt) -> RuntimeError:
     return RuntimeError(
         f"a compiled graph failed after it had made `{receipt.method}`, and the eager run that"
         " took over did not make the same call, so the ranks are out of step"
@@ -117,12 +119,12 @@ def _stand_in(method: str) -> Callable[..., Any]:
             return METHODS[method](group, *args, **kwargs)
         receipt = _thread.owed.popleft()
         if receipt.group is not group or receipt.method != method:
-            raise _strayed(receipt)
+            raise _diverged(receipt)
         if receipt.error is not None:
             raise receipt.error
         targets = filled_by(method, args)
         if [x.shape for x in targets] != [x.shape for x in receipt.tensors]:
-            raise _strayed(receipt)
+            raise _diverged(receipt)
         for target, contents in zip(targets, receipt.tensors, strict=True):
             write_back(target, contents)
         return FinishedTask()
@@ -141,7 +143,7 @@ def _install_stand_ins() -> None:
 
 @contextmanager
 def redeeming(receipts: Sequence[Receipt]) -> Iterator[None]:
-    """The next collectives of this thread give what these gave, and do not communicate."""
+    """Replays the receipts: this thread's next collectives give these, and do not communicate."""
     if receipts:
         _install_stand_ins()
     owed = _thread.owed
@@ -150,7 +152,7 @@ def redeeming(receipts: Sequence[Receipt]) -> Iterator[None]:
     try:
         yield
         if len(owed) > later:
-            raise _strayed(owed[0])
+            raise _diverged(owed[0])
     finally:
         while len(owed) > later:
             owed.popleft()

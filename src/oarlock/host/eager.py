@@ -16,7 +16,7 @@ CPU_GENERATOR: Any = core.default_cpu_generator()
 is_grad_enabled, set_grad_enabled = core._has_grad, core._set_has_grad
 
 PADDLE_DTYPES: dict[DType, Any] = {dtype: getattr(paddle, dtype.value) for dtype in DType}
-_DTYPES = {theirs: ours for ours, theirs in PADDLE_DTYPES.items()}
+_DTYPES = {paddle_dtype: dtype for dtype, paddle_dtype in PADDLE_DTYPES.items()}
 _LEGACY_NAMES = {"FP16": "FLOAT16", "BF16": "BFLOAT16", "FP32": "FLOAT32", "FP64": "FLOAT64"}
 
 
@@ -30,7 +30,7 @@ def dtype_of(dtype: Any) -> DType | None:
 
 
 def device_of(tensor: Any) -> str:
-    """`"cpu"`, `"gpu:0"` and so on."""
+    """A tensor's device: `"cpu"`, `"gpu:0"` and so on."""
     return tensor._place_str[len("Place(") : -1]
 
 
@@ -98,7 +98,7 @@ def generator_restorer() -> Callable[[], None]:
 
 @contextmanager
 def generators_restored() -> Iterator[None]:
-    """Random numbers drawn inside are drawn again afterwards."""
+    """Restores the random generators afterwards, so the numbers drawn inside come again."""
     restore = generator_restorer()
     try:
         yield

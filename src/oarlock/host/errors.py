@@ -28,7 +28,7 @@ def uninterrupted_entry(function: _Function) -> _Function:
 
 
 def restore_in_caller(error: BaseException) -> None:
-    """Call it from the callback that Paddle has called, and that is about to raise the error.
+    """Has Paddle's caller see this error. Call it from the callback that is about to raise it.
 
     What a trace function raises replaces the exception in flight, and ends the tracing. A debugger
     that is tracing already is left alone.

@@ -33,7 +33,7 @@ ALLOCATION_DEVICE, CPU = 5 * WORD + 1, 1
 
 
 class Exchange(NamedTuple):
-    """Addresses within this process."""
+    """The addresses in this process that native code needs to read and make tensors."""
 
     tensor_type: int
     dense_vtable: int
@@ -41,12 +41,12 @@ class Exchange(NamedTuple):
 
 
 def dtype_code(dtype: DType) -> int:
-    """As a tensor has it at `DTYPE`, in 32 bits."""
+    """The 32-bit code of a dtype, as a tensor has it at `DTYPE`."""
     return int(getattr(paddle.base.core.DataType, dtype.name))
 
 
 def _is_laid_out_as_expected(probe: Any) -> bool:
-    """The probe is the second and third column of a float32[5, 3]."""
+    """Whether the offsets fit `probe`, the second and third column of a float32[5, 3]."""
     dense = word_at(id(probe) + IMPLEMENTATION).value
     words = {SHAPE: 5, SHAPE + WORD: 2, STRIDES: 3, STRIDES + WORD: 1, OFFSET: 4}
     words |= {SHAPE + RANK: 2, STRIDES + RANK: 2, DTYPE: dtype_code(DType.FLOAT32)}
@@ -64,7 +64,7 @@ def _is_laid_out_as_expected(probe: Any) -> bool:
 
 @cache
 def exchange() -> Exchange:
-    """Raises RuntimeError if this build of Paddle lays its tensors out in another way."""
+    """The addresses. Raises RuntimeError if this build of Paddle lays tensors out otherwise."""
     core = paddle.base.core
     whole = core.eager.Tensor(np.zeros((5, 3), "float32"), core.CPUPlace())
     probe = core.eager.ops.as_strided(whole, [5, 2], [3, 1], 4)

@@ -12,7 +12,7 @@ from oarlock.host.eager import CPU_GENERATOR
 from oarlock.host.memory import WORD, word_at
 
 ENGINE_WORDS = 312
-"""Of a `std::mt19937_64`. In GNU's library the position of the next one follows them."""
+"""The state words of a `std::mt19937_64`. In GNU's library the next one's position follows."""
 
 # In words: a `phi::Generator` has a vector of states, and each state points to its engine.
 CURRENT_INDEX, STATES, STATE_WORDS, ENGINE = 0, 1, 5, 3
@@ -20,7 +20,7 @@ _SEED, _WRAPPED = 1, 2  # The second is where pybind11's object points to the C+
 
 
 def rewinding_on_failure(run: Callable[..., Any]) -> Callable[..., Any]:
-    """A graph that fails takes back its draws, since the eager run that follows makes them."""
+    """Wraps a graph so that a failure undoes its draws, which the eager run then makes."""
 
     def run_or_rewind(*inputs: Any) -> Any:
         restore = eager.generator_restorer()
@@ -34,7 +34,7 @@ def rewinding_on_failure(run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def cpu_generator_address() -> int | None:
-    """Of the `phi::Generator`, or None if it is not laid out as the offsets above say."""
+    """The `phi::Generator`'s address, or None if it is not laid out as the offsets above say."""
     address = word_at(id(CPU_GENERATOR) + _WRAPPED * WORD).value
     index = word_at(address + CURRENT_INDEX * WORD).value
     first, end = (word_at(address + (STATES + i) * WORD).value for i in range(2))

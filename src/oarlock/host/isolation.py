@@ -43,7 +43,7 @@ class NoAnswer(Exception):
 
 
 def call_isolated(function: Callable[[], _T], device: str = "cpu") -> _T:
-    """The function and its result must be picklable. What it raises becomes a RuntimeError."""
+    """Calls a picklable function in another process. What it raises becomes a RuntimeError."""
     is_on_cpu = device == paddle.get_device() == "cpu"
     result, fault = (_call_in_child if is_on_cpu and _may_fork() else _call_in_worker)(function)
     if fault:
@@ -62,7 +62,7 @@ def _reply(function: Callable[[], Any]) -> bytes:
 
 
 def _die_in(seconds: float) -> None:
-    """Zero is never."""
+    """Sets an alarm that kills this process. Zero cancels it."""
     if sys.platform != "win32":
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
@@ -113,7 +113,7 @@ def _answer(stream: IO[bytes], kill: Callable[[], None]) -> Any:
 
 
 def _die_quietly() -> None:
-    """Paddle's handler of fatal signals can hang on a damaged heap."""
+    """Silences this process, and removes Paddle's signal handler, which hangs on a damaged heap."""
     paddle.disable_signal_handler()
     faulthandler.disable()
     if sys.platform != "win32":
@@ -130,7 +130,7 @@ def _die_quietly() -> None:
 
 
 def _may_fork() -> bool:
-    """Other threads may hold Paddle's locks, and GNU's OpenMP hangs in a child if it has any."""
+    """Whether a fork is safe. Other threads may hold Paddle's locks, or hang GNU's OpenMP."""
     is_alone = len(sys._current_frames()) - progress.has_thread() == 1
     is_serial = os.environ.get("OMP_NUM_THREADS") == "1"
     return sys.platform == "linux" and hasattr(os, "fork") and is_alone and is_serial
@@ -189,7 +189,7 @@ def _call_in_worker(function: Callable[[], Any]) -> Any:
 
 
 def _flags() -> dict[str, Any]:
-    """They decide such things as whether a kernel gives a view."""
+    """Paddle's flags, which decide such things as whether a kernel gives a view."""
     return {name: tensors.flags[name] for name in tensors.flags.keys()}  # noqa: SIM118
 
 

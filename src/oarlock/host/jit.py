@@ -50,11 +50,11 @@ def bind_undecorated(decorated: Any, instance: Any, owner: Any = None) -> Any:
 
 
 def is_forced_dynamic(function: Any, cls: Any) -> bool:
-    """`cls` is that of the first argument, since a Layer's class is marked as a whole."""
+    """Whether Paddle's `force_dynamic` marks the function, or `cls`, its first argument's class."""
     marks = sys.modules.get(_BREAKS)
     return marks is not None and (
         function in marks.break_graph_functions
-        or any(cls is own and function is own.forward for own in marks.break_graph_layer_classes)
+        or any(cls is c and function is c.forward for c in marks.break_graph_layer_classes)
     )
 
 
@@ -65,7 +65,7 @@ def is_not_to_static(function: Any) -> bool:
 
 
 def is_enabled() -> bool:
-    """Either our `enable_to_static` or Paddle's `ProgramTranslator` turns compiling off."""
+    """Whether compiling is on. `enable_to_static` or Paddle's `ProgramTranslator` turns it off."""
     translator = _Translator._instance
     return _is_enabled and (translator is None or getattr(translator, "enable_to_static", True))
 
@@ -89,7 +89,7 @@ def are_names_replaced() -> bool:
 
 
 def replace_names(replacements: Mapping[str, Any], call_decorated: Any) -> None:
-    """In every module of `paddle.jit`. `call_decorated` runs what Paddle has already decorated."""
+    """Patches every module of `paddle.jit`. `call_decorated` runs what Paddle has decorated."""
     if _replaced:
         return
     set_enabled(is_enabled())
@@ -103,7 +103,7 @@ def replace_names(replacements: Mapping[str, Any], call_decorated: Any) -> None:
 
 
 def _refuse_earlier_import(*arguments: Any) -> None:
-    """Paddle's own `save` calls this first. It would fail later, on the names that we replaced."""
+    """A hook that stops Paddle's own `save`, which would fail on the names that we replaced."""
     raise RuntimeError(
         "this `save` was taken from paddle.jit before oarlock.install(): install first"
     )
@@ -125,7 +125,7 @@ def restore_names() -> None:
 
 @contextmanager
 def dynamic_mode() -> Iterator[None]:
-    """`paddle.Model.save` leaves dynamic mode before it calls `paddle.jit.save`."""
+    """Enters dynamic mode, which `paddle.Model.save` leaves before it calls `paddle.jit.save`."""
     if paddle.in_dynamic_mode():
         yield
     else:

@@ -14,7 +14,7 @@ from oarlock.host.eager import grad_mode
 
 @dataclass(frozen=True)
 class Kernel:
-    """`is_ordered` kernels draw random numbers or have effects, so they run in program order."""
+    """An eager Paddle op. One that `is_ordered` is random or has effects, and keeps its order."""
 
     name: str
     function: Callable[..., Any]
@@ -65,7 +65,7 @@ _RANDOM = re.compile(
 
 
 def _contiguous(x: Any) -> Any:
-    """Paddle's own method moves its receiver to new memory, and a kernel must not."""
+    """`x.contiguous()` as a pure function. Paddle's method moves its receiver to new memory."""
     return x if x.is_contiguous() else x.clone()
 
 

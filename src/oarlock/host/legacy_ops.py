@@ -119,14 +119,14 @@ def _flatten(op: _LegacyOp) -> None:
 
 
 def _reduction(op: _LegacyOp) -> None:
-    """`reduce_all` outranks the axes."""
+    """Lists every axis under `reduce_all`, which overrides the axes."""
     if op.attr("reduce_all"):
         name = "axis" if op.desc.type() == "logsumexp" else "dim"
         op.desc._set_int32s_attr(name, list(range(len(op.operand().shape()))))
 
 
 def _fill(op: _LegacyOp) -> None:
-    """`value` is a float32, and `str_value` has all the digits."""
+    """Keeps all the digits of a constant. `str_value` has them, and `value` is a float32."""
     text, out = op.attr("str_value"), op.result()
     if not text or op.has("ValueTensor") or out.dtype() not in _WIDER_THAN_FLOAT32:
         return
@@ -153,7 +153,7 @@ def _fill(op: _LegacyOp) -> None:
 
 
 def _broadcast(op: _LegacyOp) -> None:
-    """`axis` is where the operand of lower rank begins. It gets the axes that follow."""
+    """Unsqueezes the operand of lower rank, which begins at `axis`, for the axes that follow."""
     axis = op.attr("axis", -1)
     if axis == -1:
         return
@@ -171,14 +171,14 @@ def _broadcast(op: _LegacyOp) -> None:
 
 
 def _strided_slice(op: _LegacyOp) -> None:
-    """`decrease_axis` lists the axes that had an index, and not a slice."""
+    """Squeezes `decrease_axis`, the axes that had an index and not a slice."""
     if dropped := op.attr("decrease_axis"):
         whole, out = op.redirected([-1] * len(op.operand("Input").shape()))
         op.emit("squeeze2", out, {"axes": dropped}, X=whole)
 
 
 def _has_options(op: _LegacyOp, **usual: float) -> bool:
-    """Paddle 2.5 made constants of these attributes."""
+    """Whether the op sets attributes that Paddle 2.5 made constants of."""
     return op.release < (2, 5) and any(op.attr(name, x) != x for name, x in usual.items())
 
 
@@ -240,7 +240,7 @@ def _renaming(**names: str) -> Callable[[_LegacyOp], None]:
 
 
 def _requiring(*absent: str, **usual: Any) -> Callable[[_LegacyOp], None]:
-    """For operands and attributes that the translator drops, and that have no rule."""
+    """A rule that refuses operands and attributes which the translator would drop."""
 
     def rule(op: _LegacyOp) -> None:
         for slot in filter(op.has, absent):

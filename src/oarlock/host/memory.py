@@ -5,4 +5,4 @@ import ctypes
 WORD = 8
 
 word_at = ctypes.c_uint64.from_address
-"""Its `value` reads and writes the word."""
+"""The word at an address. Its `value` reads and writes it."""

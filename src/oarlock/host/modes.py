@@ -24,7 +24,7 @@ class _NanCheckByName:
 
 
 def _nan_check_variable() -> Any:
-    """Every call reads it, so it is the C++ variable itself where the library exports that."""
+    """The NaN check's flag. Every call reads it, so it is the C++ variable if that is exported."""
     try:
         library = ctypes.CDLL(core.libpaddle.__file__)
         return ctypes.c_bool.in_dll(library, "_ZN12paddle_flags19FLAGS_check_nan_infE")
@@ -41,7 +41,7 @@ def rules_out_graphs() -> bool:
 
 
 def refuse_static_mode(subject: str) -> None:
-    """An op on an eager tensor kills the process there."""
+    """Raises in static mode, where an op on an eager tensor kills the process."""
     if _thread._dygraph_tracer_ is None:
         raise RuntimeError(f"{subject} needs dynamic mode: call paddle.disable_static() first")
 
@@ -63,7 +63,7 @@ def check_for_nan(tensors: Iterable[Any]) -> None:
 
 @contextlib.contextmanager
 def nan_check_off() -> Iterator[None]:
-    """The flag is the whole process's, so keep the block short."""
+    """Turns the NaN check off. The flag is the whole process's, so keep the block short."""
     was_on = _nan_check.value
     try:
         if was_on:

@@ -46,7 +46,7 @@ def is_step(module: str, function: str) -> bool:
 
 
 def load_lazy_parts() -> None:
-    """What the first step of a process makes of Paddle itself, so that a trace need not."""
+    """Loads what Paddle would at the first step of a process, so that a trace need not."""
     distributed.get_world_size()
     with locks.delaying_fork:  # A module has a lock while it is imported.
         for name in _LAZY_MODULES:
@@ -56,8 +56,8 @@ def load_lazy_parts() -> None:
 
 def state_tables(optimizer: Any) -> list[Any]:
     """The containers that grow when an optimizer makes its tensors."""
-    own = vars(optimizer)
-    return [*(own[name] for name in _TABLES if name in own), *optimizer._accumulators.values()]
+    state = vars(optimizer)
+    return [*(state[name] for name in _TABLES if name in state), *optimizer._accumulators.values()]
 
 
 def make_state(optimizer: Any, parameters: Any) -> bool:
@@ -81,13 +81,13 @@ def make_state(optimizer: Any, parameters: Any) -> bool:
 def schedulers_within(scheduler: Any) -> list[Any]:
     """The scheduler, and those that its step goes on to."""
     inner = [x for x in vars(scheduler).values() if issubclass(type(x), lr.LRScheduler)]
-    return [scheduler, *(x for own in inner for x in schedulers_within(own))]
+    return [scheduler, *(x for child in inner for x in schedulers_within(child))]
 
 
 def _calls_back(scheduler: Any) -> bool:
     """Whether a step calls a function of the user's that can reach more than its argument."""
-    own = vars(scheduler)
-    function = own.get("lr_lambda") or own.get("scale_fn")
+    state = vars(scheduler)
+    function = state.get("lr_lambda") or state.get("scale_fn")
     if type(function) is types.FunctionType:
         return bool(function.__code__.co_names or function.__closure__ or function.__defaults__)
     return function is not None and getattr(function, "__self__", None) is not scheduler

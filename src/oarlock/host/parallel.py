@@ -48,9 +48,9 @@ def clipped_beforehand(optimizer: Any, grads: dict[int, Any]) -> Iterator[dict[i
         places = [(group, "grad_clip", group["params"]) for group in optimizer._param_groups]
     clips, clipped, start = [holder[key] for holder, key, _ in places], dict(grads), 0
     for clip, (_, _, members) in zip(clips, places, strict=True):
-        own = {i: (x, grads[i]) for i, x in enumerate(members, start) if i in grads}
-        if clip is not None and own:
-            clipped.update(zip(own, [grad for _, grad in clip(list(own.values()))], strict=True))
+        part = {i: (x, grads[i]) for i, x in enumerate(members, start) if i in grads}
+        if clip is not None and part:
+            clipped.update(zip(part, [grad for _, grad in clip(list(part.values()))], strict=True))
         start += len(members)
     for holder, key, _ in places:
         holder[key] = None
@@ -93,7 +93,7 @@ def strategy_options(strategy: Any) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for name, value in fields.items():
         if isinstance(value, dict) or type(value).__module__.startswith("paddle.distributed"):
-            options |= {f"{name}.{key}": own for key, own in strategy_options(value).items()}
+            options |= {f"{name}.{key}": inner for key, inner in strategy_options(value).items()}
         else:
             options[name] = value
     return options

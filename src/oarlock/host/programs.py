@@ -26,5 +26,5 @@ def paddle_program(path: str) -> Any:
 
 
 def try_paddle_program(path: str) -> None:
-    """Paddle may abort the process when it reads a bad program, prints it or lets go of it."""
+    """Reads a program, prints it and frees it. Paddle may abort in each step on a bad one."""
     str(paddle_program(path))

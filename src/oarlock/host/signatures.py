@@ -64,8 +64,8 @@ def _header(*parts: str) -> str:
 @cache
 def _functions() -> dict[str, tuple[str, str]]:
     text = "".join(_header("phi", "api", "include", name) for name in ("api.h", "fused_api.h"))
-    found = re.findall(r"^PADDLE_API (.*?) (\w+)\((.*)\);$", text, re.MULTILINE)
-    return {name: (results, parameters) for results, name, parameters in found}
+    matches = re.findall(r"^PADDLE_API (.*?) (\w+)\((.*)\);$", text, re.MULTILINE)
+    return {name: (results, parameters) for results, name, parameters in matches}
 
 
 @cache
@@ -100,19 +100,19 @@ def _default(text: str, kind: str) -> Any:
 def _declared(text: str) -> dict[str, tuple[str, Any]]:
     """The kind and default of each parameter in a C++ parameter list."""
     text = re.sub(r", paddle::optional<(std::tuple<)?paddle::Tensor\*.*", "", text)
-    found = {}
+    parameters = {}
     for part in filter(None, re.split(r", (?![^{]*})", text)):
         declaration, _, default = part.partition("=")
         spelled, _, name = declaration.strip().rpartition(" ")
         kind = _kind(spelled)
         absent = None if "optional" in spelled else REQUIRED
-        found[name] = kind, _default(default.strip(), kind) if default else absent
-    return found
+        parameters[name] = kind, _default(default.strip(), kind) if default else absent
+    return parameters
 
 
 @cache
 def signature_of(name: str) -> Signature | None:
-    """None for a name that is not both an op of programs and an eager function, alike."""
+    """An op's signature, or None unless programs and eager mode both have the op, alike."""
     if name not in _functions() or name not in _classes():
         return None
     returned, listed = _functions()[name]
@@ -121,11 +121,11 @@ def signature_of(name: str) -> Signature | None:
     built = re.search(r"void Build\(.*?&argument,? ?(.*)\);", body)
     stored = _declared(built[1]) if built else {}
     declared = _declared(listed)
-    if {own.removesuffix("_") for own in stored} - {"is_sorted"} != declared.keys():
+    if {key.removesuffix("_") for key in stored} - {"is_sorted"} != declared.keys():
         return None
     parameters = tuple(
-        Parameter(own, kind, stored.get(own, [kind])[0] if kind == "scalar" else kind, default)
-        for own, (kind, default) in declared.items()
+        Parameter(key, kind, stored.get(key, [kind])[0] if kind == "scalar" else kind, default)
+        for key, (kind, default) in declared.items()
     )
     results = tuple("vector" in part for part in returned.split(","))
     return Signature(name, parameters, operands, results, body.count("{ return result("))

@@ -31,10 +31,10 @@ PURE_FUNCTIONS = (
     *(core.is_bfloat16_supported, core.is_float16_supported),
 )
 QUERIES = (core._get_amp_attrs, core._get_amp_op_list, core.get_all_custom_device_type)
-"""They report global state and change none."""
+"""The functions that report global state and change none."""
 _IS_CPU_BUILD = not (core.is_compiled_with_cuda() or core.is_compiled_with_xpu())
 SETTINGS_TYPES = (Tracer, core.AmpAttrs) if _IS_CPU_BUILD else ()
-"""Their properties are read back as written, and change no kernel: AMP does nothing on a CPU."""
+"""Classes whose properties read back as written and change no kernel: AMP does nothing on a CPU."""
 AMP_LISTS = [vars(core.Tracer)[f"_{verb}_amp_op_list"].__func__ for verb in ("get", "set")]
 """The methods that read and write which ops AMP applies to."""
 
@@ -48,7 +48,7 @@ DENSE = core.VarDesc.VarType.DENSE_TENSOR
 
 
 def graph_dtype(tensor: Any) -> DType | None:
-    """None for a tensor that a graph cannot hold: sparse, distributed, or without memory."""
+    """A tensor's dtype, or None if no graph can hold it: sparse, distributed or without memory."""
     return eager.dtype_of(tensor.dtype) if eager.is_plain(tensor) else None
 
 
@@ -57,7 +57,7 @@ def is_parameter(tensor: Any) -> bool:
 
 
 def buffers_of(value: Any) -> Iterable[Any]:
-    """Those of a Layer itself, found without running any of the user's code."""
+    """The buffers of a Layer itself, read without running any of the user's code."""
     if not issubclass(type(value), paddle.nn.Layer):
         return ()
     return object.__getattribute__(value, "__dict__").get("_buffers", {}).values()

@@ -19,7 +19,7 @@ _CONTEXT_LINES = 3
 
 
 class Page:
-    """The graphs are one list of rows, and a row names the earlier rows that it reads."""
+    """A report's page. Its graphs are one list of rows, each naming the rows that it reads."""
 
     def __init__(self, host_calls: Iterable[HostCall]) -> None:
         self._host_calls = set(host_calls)
@@ -30,7 +30,7 @@ class Page:
         self._renderer = Renderer(())
 
     def add_note(self, kind: str, text: str, location: Location | None, share: str = "") -> None:
-        """An entry of the list at the top, and a mark on its line."""
+        """Adds an entry to the list at the top, and a mark to its line."""
         place = str(location or "")
         self._notes.append(
             {"kind": kind, "text": text, "place": place, "share": share}
@@ -116,7 +116,7 @@ class Page:
         self._rows[head]["last"] = end - 1
 
     def _sources(self) -> list[dict[str, Any]]:
-        """Only the functions that the report mentions, since a page gets passed around."""
+        """The source of only the functions that the report mentions, since pages get shared."""
         by_file: dict[str, dict[int, int]] = collections.defaultdict(dict)
         for (file, number), line in self._lines.items():
             by_file[file][number] = line

@@ -70,7 +70,7 @@ class GraphReport:
     @cached_property
     def backward(self) -> list["GraphReport"]:
         """The graphs of its backward pass, one for each node of the tape. Asking compiles them."""
-        return [_program_report(own.lowered, own, [], {}) for own in self._backward()]
+        return [_program_report(program.lowered, program, [], {}) for program in self._backward()]
 
     def __str__(self) -> str:
         return self.text
@@ -121,8 +121,8 @@ class Report:
         page, reports = Page(self.host_calls), enumerate(self.graphs, 1)
         for cost in self.costs:
             page.add_note(cost.kind, str(cost), cost.location, _percent(cost.share))
-        for own in self.recompilations:
-            page.add_note("recompiled", f"{own.name}: {own.reason}", own.location)
+        for again in self.recompilations:
+            page.add_note("recompiled", f"{again.name}: {again.reason}", again.location)
         for compilation in self._compilations:
             traced = compilation.trace
             if traced.graph.body.nodes:
@@ -181,7 +181,7 @@ class Report:
                 lines.append(f"    Backward: {_count(backward.op_count, 'primitive')}, {calls}")
         lines += [self._time(), *self._by_line()]
         lines += ["Recompilations:"] * bool(self.recompilations)
-        lines += [f"  {own}" for own in self.recompilations]
+        lines += [f"  {again}" for again in self.recompilations]
         return "\n".join(lines)
 
 
@@ -244,7 +244,7 @@ def report_of(engine: Engine, result: Any = None, earlier: Iterable[Recompilatio
         graphs,
         list(dict.fromkeys(breaks)),
         result,
-        known + [own for own in _recompilations(engine.name, engine) if own not in known],
+        known + [again for again in _recompilations(engine.name, engine) if again not in known],
         compilations,
         engine.clock if isinstance(engine, TimedEngine) else Clock(),
     )
@@ -258,7 +258,7 @@ def explain(callable: Any, /, *args: Any, **kwargs: Any) -> Report:
     """
     subject = Subject(callable)
     in_use = subject.engines_in_use().items()
-    earlier = [own for name, engine in in_use for own in _recompilations(name, engine)]
+    earlier = [again for name, engine in in_use for again in _recompilations(name, engine)]
     engine = subject.engine(TimedEngine)
     result = engine.run(subject.function, (*subject.bound, *args), kwargs)
     return report_of(engine, result, earlier)

@@ -37,7 +37,7 @@ def host_call_of(node: Node) -> HostCall:
 
 
 class Clock:
-    """Every moment goes to one account: a break, a host call, GRAPHS or GUARDS."""
+    """A timer that charges each moment to one account: a break, a host call, GRAPHS or GUARDS."""
 
     def __init__(self) -> None:
         self.seconds: dict[Hashable, float] = collections.defaultdict(float)
@@ -54,7 +54,7 @@ class Clock:
 
     def charging(self, account: Hashable, function: Callable[..., Any]) -> Callable[..., Any]:
         def charged(*args: Any) -> Any:
-            if (outer := self.account) is None:  # A rehearsal.
+            if (outer := self.account) is None:  # A warm-up run.
                 return function(*args)
             self.switch(account)
             try:
@@ -66,7 +66,7 @@ class Clock:
 
 
 def _now() -> float:
-    """A break may compile too, as `backward()` does."""
+    """The time, less that spent compiling. A break may compile too, as `backward()` does."""
     return time.perf_counter() - progress.seconds_spent()
 
 
@@ -117,7 +117,7 @@ class TimedEngine(Engine):
 
         def timed(*values: Any) -> Any:
             nonlocal is_cold
-            if is_cold:  # A first run mostly loads code and memory, so it is a rehearsal.
+            if is_cold:  # A first run mostly loads code and memory, so it is a warm-up.
                 is_cold = False
                 clock.switch(None)
                 segment(*values)

@@ -70,13 +70,13 @@ class MainProgram:
             return {}
         if scope is None:
             return dict(self._weights)
-        found = {name: scope.find_var(name) for name in self._weights}
-        missing = [name for name, variable in found.items() if variable is None]
+        variables = {name: scope.find_var(name) for name in self._weights}
+        missing = [name for name, variable in variables.items() if variable is None]
         if missing and scope is not paddle.static.global_scope():  # Which stands for the live ones.
             raise ValueError(f"the scope has no variable {missing[0]!r}")
         return {
-            name: self._weights[name] if own is None else own.get_tensor()
-            for name, own in found.items()
+            name: self._weights[name] if variable is None else variable.get_tensor()
+            for name, variable in variables.items()
         }
 
     def clone(self, for_test: bool = False) -> "MainProgram":
@@ -101,7 +101,7 @@ class MainProgram:
         )
         graph = remove_dead_code(dataclasses.replace(self._graph, body=body))
         twins = dict(zip(body.params, graph.body.params, strict=True))
-        inputs = [Variable(own.name, twins[own._value]) for own in self.inputs]
+        inputs = [Variable(x.name, twins[x._value]) for x in self.inputs]
         return MainProgram(graph, self._weights, [x for x in inputs if is_used(x._value, graph)])
 
     def __repr__(self) -> str:

@@ -24,7 +24,7 @@ class _Code(str):
 
 
 def render(graph: Graph, name: str, parameters: Sequence[str]) -> str:
-    """`parameters` are the names in the signature. Other inputs are read from where they are."""
+    """The graph as a function of `parameters`. Other inputs are read from where they are."""
     return Renderer(parameters).function(graph, name if name.isidentifier() else "function")
 
 
@@ -49,8 +49,8 @@ class Renderer:
 
     def name(self, value: Value | Symbol) -> str:
         if value not in self.names:
-            own = "size" if isinstance(value, Symbol) else value.name or "t"
-            stem = re.sub(r"\W+", "_", own.removeprefix("self."), flags=re.ASCII).strip("_") or "t"
+            raw = "size" if isinstance(value, Symbol) else value.name or "t"
+            stem = re.sub(r"\W+", "_", raw.removeprefix("self."), flags=re.ASCII).strip("_") or "t"
             name = stem = f"_{stem}" if stem[0].isdigit() or keyword.iskeyword(stem) else stem
             while name in self.taken:
                 self.counts[stem] += 1

@@ -44,7 +44,7 @@ class Step:
 
 
 class Pool:
-    """Steps, to be found by their elements."""
+    """An index of logged values by their elements."""
 
     def __init__(self, steps: Iterable[Step]) -> None:
         self._by_type: dict[str, list[Step]] = collections.defaultdict(list)
@@ -72,7 +72,7 @@ class GraphLog(Observer):
 
 
 class EagerLog(EagerMachine):
-    """Interprets the call on real tensors, for CPython shows no tracer what an operator gives."""
+    """A log of an eager call, interpreted since CPython shows no tracer an operator's result."""
 
     def __init__(self, older: Iterable[Any]) -> None:
         super().__init__([])
@@ -134,7 +134,7 @@ def _tensors_in(values: Iterable[Any]) -> list[Any]:
 
 
 def _frame_for(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Frame | None:
-    """None for what is better called for real."""
+    """An interpreter frame for the call, or None if it is better made for real."""
     if type(function) is types.MethodType:
         return _frame_for(function.__func__, (function.__self__, *args), kwargs)
     if type(function) is not types.FunctionType:
@@ -156,7 +156,7 @@ def _frame_for(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def wrong_value(log: EagerLog, graphs: GraphLog, ends: Iterable[Any]) -> Culprit | None:
-    """`ends` are eager's tensors that the compiled call got wrong."""
+    """The first op with a wrong result. `ends` are eager's tensors that came out different."""
     computed, seen = Pool([*graphs.made, *graphs.read]), Pool(log.steps)
     last = log.makers(ends)
     lost = _ancestry(last, computed.lacks)
@@ -171,14 +171,14 @@ def wrong_value(log: EagerLog, graphs: GraphLog, ends: Iterable[Any]) -> Culprit
 
 
 def _ancestry(last: list[Step], is_followed: Callable[[Step], bool]) -> set[Step]:
-    """Only what the ends come from counts, since a graph leaves unused ops out."""
-    found, pending = set(last), list(last)
+    """The values that `last` come from. Only they count, since a graph leaves unused ops out."""
+    ancestors, pending = set(last), list(last)
     while pending:
         for operand in pending.pop().operands:
-            if operand.op and operand not in found and is_followed(operand):
-                found.add(operand)
+            if operand.op and operand not in ancestors and is_followed(operand):
+                ancestors.add(operand)
                 pending.append(operand)
-    return found
+    return ancestors
 
 
 def _missing(step: Step) -> Culprit:

@@ -73,7 +73,7 @@ class OpByOp(Observer):
 
 
 class ByHalves(Observer):
-    """For a fault that needs several ops, as in fusion: the shortest start that shows it."""
+    """Bisects a graph for the shortest prefix with a fault that needs several ops, as in fusion."""
 
     def __init__(self) -> None:
         self.culprit: Culprit | None = None
@@ -85,15 +85,15 @@ class ByHalves(Observer):
         if graph not in self._checks:
             self._checks[graph] = _check_of(graph)
         nodes = graph.body.nodes
-        found = {len(nodes): self._checks[graph](inputs)}
+        faults = {len(nodes): self._checks[graph](inputs)}
 
         def is_wrong(count: int) -> bool:
-            found[count] = _check_of(_start_of(graph, count))(inputs)
-            return bool(found[count])
+            faults[count] = _check_of(_start_of(graph, count))(inputs)
+            return bool(faults[count])
 
-        if found[len(nodes)]:
+        if faults[len(nodes)]:
             count = bisect.bisect_left(range(len(nodes)), True, lo=1, key=is_wrong)
-            evidence = f"Each op is right on its own. In the graph up to this one, {found[count]}"
+            evidence = f"Each op is right on its own. In the graph up to this one, {faults[count]}"
             self.culprit = Culprit(op_name(nodes[count - 1]), nodes[count - 1].location, evidence)
 
 
@@ -123,10 +123,10 @@ def _check_of(graph: Graph) -> Check:
         def run_jittered(draws: Any) -> dict[str, Elements | str]:
             return _behaviour(graph, replayed, inputs, lambda x: jittered(x, draws))
 
-        wanted, found = (_behaviour(graph, run, inputs) for run in (replayed, native))
-        if not mismatches(wanted, found, {}):
+        wanted, actual = (_behaviour(graph, run, inputs) for run in (replayed, native))
+        if not mismatches(wanted, actual, {}):
             return None
-        wrong = mismatches(wanted, found, sensitivity(wanted, run_jittered))
+        wrong = mismatches(wanted, actual, sensitivity(wanted, run_jittered))
         return next((f"{name} differs: {how}" for name, how in wrong.items()), None)
 
     return check
@@ -138,26 +138,26 @@ def _behaviour(
     inputs: Sequence[Any],
     copy: Callable[[Any], Any] = lambda x: x.detach().clone(),
 ) -> dict[str, Elements | str]:
-    own = [
+    copies = [
         x if passed.is_number else _as_passed(copy(x), x, passed)
         for x, passed in zip(inputs, graph.inputs, strict=True)
     ]
-    found: dict[str, Elements | str] = {"what is raised": "nothing"}
+    observed: dict[str, Elements | str] = {"what is raised": "nothing"}
     try:
         with eager.generators_restored(), eager.grad_mode(True):
-            results = {f"result {i}": x for i, x in enumerate(run(*own) or ())}
-            found |= {name: Elements.of(x) for name, x in results.items()}
+            results = {f"result {i}": x for i, x in enumerate(run(*copies) or ())}
+            observed |= {name: Elements.of(x) for name, x in results.items()}
             if (loss := probe_loss(results)) is not None:
                 loss.backward()
     except Exception:
         return {"what is raised": "an error"}
     finally:
         take_log()
-    for i, (x, passed) in enumerate(zip(own, graph.inputs, strict=True)):
+    for i, (x, passed) in enumerate(zip(copies, graph.inputs, strict=True)):
         if passed.requires_grad:
             name = graph.body.params[i].name or f"operand {i}"
-            found[f"the gradient of {name}"] = gradient_elements(x, x.grad)
-    return found
+            observed[f"the gradient of {name}"] = gradient_elements(x, x.grad)
+    return observed
 
 
 def _as_passed(copy: Any, given: Any, passed: Input) -> Any:

@@ -39,16 +39,16 @@ class Elements(NamedTuple):
         return f"{self.dtype}{list(self.array.shape)}"
 
     def matches(self, other: "Elements") -> bool:
-        """Quick where the answer is no."""
+        """Whether the two are equal up to rounding. A sample makes it quick where they are not."""
         if self.dtype != other.dtype or self.array.shape != other.array.shape:
             return False
         step = self.array.size // _SAMPLE + 1
-        ours, theirs = (Elements(x.array.flat[::step], x.dtype) for x in (self, other))
-        return not (_wrong(ours, theirs, 0).any() or _wrong(self, other, 0).any())
+        sample, other_sample = (Elements(x.array.flat[::step], x.dtype) for x in (self, other))
+        return not (_wrong(sample, other_sample, 0).any() or _wrong(self, other, 0).any())
 
 
 def _distances(want: Any, got: Any) -> Any:
-    """Zero for equal infinities and for two NaNs, and infinite for one NaN."""
+    """Elementwise distances: zero for equal infinities or two NaNs, and infinite for one NaN."""
     with np.errstate(all="ignore"):
         gaps = np.abs(want * 1.0 - got * 1.0)
     is_same = (want == got) | ((want != want) & (got != got))
@@ -84,14 +84,14 @@ def sensitivity(
 
 
 def _distance(want: Any, got: Any) -> float:
-    """The largest finite one between elements. Zero for what has none."""
+    """The largest finite distance between elements. Zero for values that have none."""
     if type(want) is type(got) is Elements and want.type == got.type:
         return float(np.nan_to_num(_distances(want.array, got.array), posinf=0).max(initial=0))
     return 0.0
 
 
 def mismatch(want: Any, got: Any, slack: float = 0.0) -> str | None:
-    """`want` is eager's. Either is Elements, or a text that stands for any other value."""
+    """How `got` differs from eager's `want`. Each is Elements, or a text for any other value."""
     if not (type(want) is type(got) is Elements and want.type == got.type):
         eager_text, text = (f"a {x.type}" if type(x) is Elements else x for x in (want, got))
         return None if eager_text == text else f"eager gives {eager_text}, and compiled {text}"
@@ -106,11 +106,11 @@ def mismatch(want: Any, got: Any, slack: float = 0.0) -> str | None:
 
 
 def mismatches(
-    wanted: Mapping[str, Any], found: Mapping[str, Any], slack: Mapping[str, float]
+    wanted: Mapping[str, Any], actual: Mapping[str, Any], slack: Mapping[str, float]
 ) -> dict[str, str]:
     pairs = (
-        (name, mismatch(wanted.get(name, "none"), found.get(name, "none"), slack.get(name, 0)))
-        for name in {**wanted, **found}
+        (name, mismatch(wanted.get(name, "none"), actual.get(name, "none"), slack.get(name, 0)))
+        for name in {**wanted, **actual}
     )
     return {name: how for name, how in pairs if how}
 
@@ -132,7 +132,7 @@ def probe_loss(outputs: Mapping[str, Any]) -> Any:
 
 
 def gradient_elements(tensor: Any, grad: Any) -> Elements | str:
-    """No gradient counts as zeros."""
+    """The elements of a gradient. No gradient counts as zeros."""
     if grad is None:
         return Elements.of(paddle.zeros_like(tensor))
     return Elements.of(grad) if eager.is_plain(grad) else "a sparse gradient"

@@ -13,7 +13,7 @@ from oarlock.runtime.program import Program
 
 
 class Observer:
-    """Is shown each host call and each graph, once it has run."""
+    """A listener that is shown each host call and each graph, once it has run."""
 
     def see_call(self, node: Node, inputs: list[Any], symbols: Any, outputs: list[Any]) -> None:
         pass

@@ -16,7 +16,7 @@ from oarlock.capture.state import kinds, layout
 from oarlock.host import eager
 
 _OPAQUE_PACKAGES = frozenset({*sys.stdlib_module_names, "numpy", "oarlock"})
-"""Their objects are files, locks, loggers and the like, whose state is not the model's."""
+"""Packages whose objects are files, locks, loggers and the like, whose state is not the model's."""
 
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -50,10 +50,10 @@ def reach(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     pending, seen = collections.deque(roots.items()), set[Any]()
     while pending:
         path, value = pending.popleft()
-        own = value.table if type(value) is _Attributes else value
-        key = (id(value.namespace), value.name) if type(value) is Binding else id(own)
+        target = value.table if type(value) is _Attributes else value
+        key = (id(value.namespace), value.name) if type(value) is Binding else id(target)
         if key not in seen:
-            yield path, own
+            yield path, target
             if parts := list(_parts(path, value)):
                 seen.add(key)
                 pending += parts
@@ -114,8 +114,8 @@ def _object_parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, layout.get_field(value, field)
     is_layer = issubclass(cls, Layer)
     if is_layer or cls is types.SimpleNamespace or _module_of(cls) not in _OPAQUE_PACKAGES:
-        if (own := layout.own_dict(value)) is not None:
-            yield path, _Attributes(own, _LAYER_TABLES * is_layer)
+        if (attributes := layout.own_dict(value)) is not None:
+            yield path, _Attributes(attributes, _LAYER_TABLES * is_layer)
         yield cls.__name__, cls
 
 
@@ -134,7 +134,7 @@ def _function_parts(path: str, function: Any) -> Iterator[tuple[str, Any]]:
         if type(module) is types.ModuleType:
             package = _package(vars(module).get("__name__"))
             if package not in _OPAQUE_PACKAGES and package != "paddle":
-                yield from ((f"{name}.{own}", Binding(vars(module), own)) for own in names)
+                yield from ((f"{name}.{attr}", Binding(vars(module), attr)) for attr in names)
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:

@@ -55,7 +55,7 @@ class Snapshot:
 
 
 def unused(name: str, taken: Mapping[str, Any]) -> str:
-    """Two functions may each have a variable of one name."""
+    """The name, primed until it is free: two functions may each have a variable of one name."""
     while name in taken:
         name += "'"
     return name
@@ -116,7 +116,7 @@ def _refill_class(cls: type, saved: dict[str, Any]) -> None:
 
 
 def _refill(container: Any, saved: Any) -> None:
-    """What has not changed is not touched, since another thread may be reading it."""
+    """Restores a container's items if they have changed. Another thread may be reading it."""
     now = layout.items_of(container)
     if type(saved) is dict:
         before, after = [*saved, *saved.values()], [*now, *now.values()]
@@ -127,7 +127,7 @@ def _refill(container: Any, saved: Any) -> None:
 
 
 def _write(tensor: Any, contents: Any) -> None:
-    """Where it can, this keeps the version, which the tape and frozen graphs look at."""
+    """Overwrites a tensor, if it can without a new version, which tape and frozen graphs check."""
     if tensor.is_contiguous() and not tensor.offset:
         tensor.detach().copy_(contents, True)
     else:
@@ -152,7 +152,7 @@ class _TensorState:
         tensor, alias = self.tensor, self.alias
         if self.was_leaf and not tensor.is_leaf:
             tensor.detach_()
-        if any(own(tensor) != own(alias) for own in _PLACEMENT):
+        if any(read(tensor) != read(alias) for read in _PLACEMENT):
             tensor.data = _alias(alias)
         if tensor.numpy().tobytes() != self.elements.numpy().tobytes():
             _write(tensor, self.elements)

@@ -74,9 +74,9 @@ class Trials:
         self._has_tape = True  # Unless the call has a backward pass of its own, which frees it.
 
     def _arguments(self, use: Callable[[Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        own = {key: use(cut) for key, cut in self._cuts.items()}
-        args = tuple(own.get(id(x), x) for x in self._args)
-        return args, {name: own.get(id(x), x) for name, x in self._kwargs.items()}
+        leaves = {key: use(cut) for key, cut in self._cuts.items()}
+        args = tuple(leaves.get(id(x), x) for x in self._args)
+        return args, {name: leaves.get(id(x), x) for name, x in self._kwargs.items()}
 
     def _roots(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         names = ["self"] * len(self.subject.bound) + self.subject.compiled._engine.spec.args_name
@@ -98,7 +98,7 @@ class Trials:
 
     @contextlib.contextmanager
     def _watching_gradients(self) -> Iterator[None]:
-        """A second `backward()` through a PyLayer would kill the process."""
+        """Notes whether the call goes backward. A second pass through a PyLayer is fatal."""
 
         def hook(grad: Any) -> None:
             self._has_tape = False
@@ -146,8 +146,8 @@ class Trials:
                 grads = paddle.grad(loss, sources, retain_graph=True, allow_unused=True)
         except Exception:
             return {_BACKWARD: "an error"}
-        found = zip(self._sources, map(gradient_elements, sources, grads), strict=True)
-        return {_BACKWARD: "no error"} | {f"{GRADIENT}`{path}`": x for path, x in found}
+        by_path = zip(self._sources, map(gradient_elements, sources, grads), strict=True)
+        return {_BACKWARD: "no error"} | {f"{GRADIENT}`{path}`": x for path, x in by_path}
 
 
 def _is_taped(value: Any) -> bool:

@@ -23,7 +23,7 @@ Stage = Literal["capture", "code generation", "eager"]
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """True if the compiled call did all that the eager call did."""
+    """The result of `verify`. True if the compiled call did all that the eager call did."""
 
     differences: dict[str, str]  # How each thing differs, by what it is.
     stage: Stage | None  # Which is at fault. "eager" means that two eager runs differ already.
@@ -57,12 +57,12 @@ def verify(callable: Any, /, *args: Any, **kwargs: Any) -> Verdict:
     was_enabled = jit.is_enabled()
     jit.set_enabled(False)  # Compiled functions within the call are eager in the eager runs.
     try:
-        return _Inquiry(trials).verdict()
+        return _Verification(trials).verdict()
     finally:
         jit.set_enabled(was_enabled)
 
 
-class _Inquiry:
+class _Verification:
     def __init__(self, trials: Trials) -> None:
         self.trials, self.name = trials, trials.subject.name
         self.eager = trials.first()
@@ -76,12 +76,12 @@ class _Inquiry:
             unsteady = self._differences(self.trials.run(run_eagerly))
             steady = {what: x for what, x in self.eager.values.items() if what not in unsteady}
             self.slack |= sensitivity(steady, lambda x: self.trials.run(run_eagerly, x).values)
-        found = self._differences(compiled)
+        gaps = self._differences(compiled)
         if any(what.startswith(("`result", RAISED)) for what in unsteady):
             summary = f"{self.name}: two eager runs differ already, so nothing can be told"
-            return Verdict(found, "eager", None, None, "", summary)
+            return Verdict(gaps, "eager", None, None, "", summary)
         # State such as a time stamp differs in every run, and says nothing.
-        if not (differences := {what: how for what, how in found.items() if what not in unsteady}):
+        if not (differences := {what: how for what, how in gaps.items() if what not in unsteady}):
             if self.eager.error:
                 raise self.eager.error
             summary = self._agreement(report_of(engine))
@@ -98,11 +98,11 @@ class _Inquiry:
         return Verdict(differences, stage, op, location, evidence, summary)
 
     def _engine(self, backend: Backend | None = None) -> ComparableEngine:
-        """What varied while the function was in use varies here too, as in the graphs that run."""
+        """A fresh engine, in which what varied while the function was in use varies too."""
         engine = self.trials.subject.engine(ComparableEngine, backend)
         history = self.trials.subject.compiled._engine._entry.history
-        for key, found in list(history.items()):
-            engine._entry.history[key] = copy.copy(found) if type(found) is list else found
+        for key, seen in list(history.items()):
+            engine._entry.history[key] = copy.copy(seen) if type(seen) is list else seen
         return engine
 
     def _replay(self, observer: Observer) -> Outcome:
@@ -111,8 +111,8 @@ class _Inquiry:
         return self.trials.run(engine.run)
 
     def _differences(self, other: Outcome) -> dict[str, str]:
-        found = mismatches(self.eager.values, other.values, self.slack)
-        return {what: how for what, how in found.items() if MADE_UP not in how}
+        differences = mismatches(self.eager.values, other.values, self.slack)
+        return {what: how for what, how in differences.items() if MADE_UP not in how}
 
     def _in_capture(self, graphs: GraphLog, differences: set[str]) -> Culprit | None:
         log = EagerLog(self.trials.snapshot.tensors.values())

@@ -12,7 +12,7 @@ import warnings
 
 
 class _SwitchAfterImport:
-    """Turns the switch at the end of the import of Paddle, or of oarlock if that began first."""
+    """An import hook that calls `install` after Paddle's import, or ours if that began first."""
 
     def __init__(self) -> None:
         self._is_finding = False
@@ -52,12 +52,12 @@ def _make_way() -> None:
     """Leaves `sys.path` as it would have been, and runs the `sitecustomize` that this one hides."""
     folder = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != folder]
-    own = sys.modules.pop(__name__)
+    this_module = sys.modules.pop(__name__)
     try:
         if importlib.util.find_spec(__name__) is not None:
             importlib.import_module(__name__)
     finally:
-        sys.modules.setdefault(__name__, own)
+        sys.modules.setdefault(__name__, this_module)
 
 
 if __name__ == "sitecustomize":

@@ -27,7 +27,7 @@ _LEGACY = {
 
 @dataclass(frozen=True)
 class Bound:
-    """`arguments` holds constants, sizes, Values and Scalars. `results` is as in a call node."""
+    """A call's arguments by name: constants, sizes, Values and Scalars. `results` is the node's."""
 
     signature: Signature
     arguments: dict[str, Any]
@@ -35,7 +35,7 @@ class Bound:
 
 
 def bound(node: Node) -> Bound | None:
-    """None unless the node is a call that one pure op of a program can stand for."""
+    """The node's arguments by name, or None unless one pure op of a program can stand for it."""
     if node.op is not call:
         return None
     name = node.attrs["kernel"].name
@@ -97,9 +97,9 @@ def _plain(parameter: Parameter, value: Any) -> Any:
 
 
 def _legacy_arguments(signature: Signature, args: Any) -> tuple[Any, dict[str, Any]]:
-    """Tensors come first, then counts of results, then the attributes' names and values."""
+    """Parses a legacy call: tensors, then counts of results, then attribute names and values."""
     start = next((i for i, item in enumerate(args) if isinstance(item, str)), len(args))
-    names = {own.name.replace("_", ""): own.name for own in signature.parameters}
+    names = {p.name.replace("_", ""): p.name for p in signature.parameters}
     pairs = zip(args[start::2], args[start + 1 :: 2], strict=True)
     kwargs = {names.get(key.replace("_", "").lower(), key): value for key, value in pairs}
     return [item for item in args[:start] if not isinstance(item, int)], kwargs

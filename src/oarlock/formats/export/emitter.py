@@ -37,7 +37,7 @@ _OFTEN_UNUSED = (p.broadcast, p.reshape, p.undefined)
 
 
 class Emitter(Generic[Handle]):
-    """A subclass says how its format writes each step, or raises Declined if it cannot.
+    """The base of the writers. A subclass writes each step, or raises Declined if it cannot.
 
     A handle is a value in that format.
     """
@@ -88,7 +88,7 @@ class Emitter(Generic[Handle]):
 
     @contextmanager
     def scope(self, within: tuple[Any, Any] | None = None) -> Iterator[None]:
-        """Sizes that are computed inside a block are not known after it."""
+        """Opens a block's scope. Sizes that are computed inside it are not known after it."""
         outer = self.known_sizes
         self._sizes, self._axes = (known.new_child() for known in within or outer)
         try:
@@ -175,7 +175,7 @@ class Emitter(Generic[Handle]):
         return "{}.shape[{}]".format(*self.size_names[symbol]) if symbol in self.size_names else "n"
 
     def size(self, size: Size) -> Handle:
-        """As a 0-d int64."""
+        """A size as a 0-d int64."""
         if size not in self._sizes:
             self._sizes[size] = self._computed(size)
         return self._sizes[size]
@@ -217,7 +217,7 @@ def unbroadcast(operands: Sequence[Value]) -> list[Value]:
     sources = [_source(x) for x in operands]
     padded = [(1,) * (len(shape) - x.rank) + x.shape for x in sources]
     is_covered = max(x.rank for x in sources) == len(shape) and all(
-        size == 1 or any(own[axis] != 1 for own in padded) for axis, size in enumerate(shape)
+        size == 1 or any(dims[axis] != 1 for dims in padded) for axis, size in enumerate(shape)
     )
     return sources if is_covered else [operands[0], *sources[1:]]
 

@@ -30,18 +30,18 @@ class Traced:
 
     def size_names(self) -> dict[sizes.Symbol, tuple[str, int]]:
         """The input and axis that each free size comes from."""
-        found: dict[sizes.Symbol, tuple[str, int]] = {}
+        sources: dict[sizes.Symbol, tuple[str, int]] = {}
         for name, position in self.inputs.items():
             for axis, size in enumerate(self.graph.body.params[position].shape):
                 if isinstance(size, sizes.Polynomial) and size.symbol:
-                    found.setdefault(size.symbol, (name, axis))
-        return found
+                    sources.setdefault(size.symbol, (name, axis))
+        return sources
 
 
 def prepared(
     traced: Traced, has_form: Callable[[Node], bool], is_imperative: bool = False
 ) -> Graph:
-    """Calls for which `has_form` is false give way to their formulas, where they have any.
+    """The graph for a format: calls without `has_form` become their formulas, if they have any.
 
     A format that `is_imperative` can write to an input, and settles ranks as it runs.
     """
@@ -58,7 +58,7 @@ def prepared(
     required += [(n.attrs["condition"], n.location) for n in graph.body.nodes if n.op is p.require]
     names = traced.size_names()
     for condition, location in required:
-        if (symbol := _frozen_by(condition)) in names:
+        if (symbol := _symbol_fixed_by(condition)) in names:
             name, axis = names[symbol]
             raise not_exportable(f"axis {axis} of `{name}` is free, but an op fixes it", location)
     _drop_idle_conditions(graph)
@@ -66,7 +66,7 @@ def prepared(
 
 
 def _without_writes(traced: Traced) -> Graph:
-    """The caller must be able to get from an output what it would have found in its argument."""
+    """The graph without writes to inputs. Each must be an output too, for the caller to get."""
     body, count = traced.graph.body, len(traced.outputs) + len(traced.states)
     for name, contents in zip(traced.written, body.results[count:], strict=True):
         if contents not in body.results[: len(traced.outputs)]:
@@ -78,12 +78,12 @@ def _without_writes(traced: Traced) -> Graph:
 
 
 def _is_native_only(node: Node) -> bool:
-    """These formulas lay images out for native code, in primitives that no format has."""
+    """Whether the op's formula lays images out in primitives that only native code has."""
     return any(word in node.attrs["kernel"].name for word in ("conv", "pool"))
 
 
 def _drop_idle_conditions(graph: Graph) -> None:
-    """An op that needs two sizes to be equal checks that itself, or else broadcasts as in eager.
+    """Drops equalities of two sizes, which an op checks itself or broadcasts as in eager.
 
     Only a graph that goes on to compute with one of the sizes needs to assert it.
     """
@@ -92,8 +92,8 @@ def _drop_idle_conditions(graph: Graph) -> None:
     conditions = _conditions(graph)
     idle = {condition for condition in conditions if _equates_two_sizes(condition)}
     others = [node.attrs for node in graph.body.walk() if node.op is not p.require]
-    used = sizes.symbols_in([others, [own for own in conditions if own not in idle]])
-    while needed := {own for own in idle if sizes.symbols_in(own) & used}:
+    used = sizes.symbols_in([others, [c for c in conditions if c not in idle]])
+    while needed := {c for c in idle if sizes.symbols_in(c) & used}:
         idle -= needed
         used |= sizes.symbols_in(list(needed))
     _drop(graph, idle)
@@ -113,8 +113,8 @@ def _against_empty_inputs(graph: Graph) -> set[Condition]:
 
 
 def _drop(graph: Graph, conditions: set[Condition]) -> None:
-    graph.conditions[:] = [own for own in graph.conditions if own not in conditions]
-    for block in [graph.body, *(own for node in graph.body.walk() for own in node.blocks)]:
+    graph.conditions[:] = [c for c in graph.conditions if c not in conditions]
+    for block in [graph.body, *(inner for node in graph.body.walk() for inner in node.blocks)]:
         block.nodes[:] = [
             x
             for x in block.nodes
@@ -129,7 +129,7 @@ def _equates_two_sizes(condition: Condition) -> bool:
     return condition.size in (symbols[0] - symbols[1], symbols[1] - symbols[0])
 
 
-def _frozen_by(condition: Condition) -> Any:
+def _symbol_fixed_by(condition: Condition) -> Any:
     if condition.relation == "==" and isinstance(condition.size, sizes.Polynomial):
         match [monomial for monomial, _ in condition.size.terms if monomial]:
             case [(sizes.Symbol() as symbol,)]:
@@ -139,10 +139,10 @@ def _frozen_by(condition: Condition) -> Any:
 
 def is_used(value: Value, graph: Graph) -> bool:
     """Whether a parameter's elements or sizes matter to the graph."""
-    own = sizes.symbols_in(value.shape)
+    symbols = sizes.symbols_in(value.shape)
     return value in graph.body.results or any(
         value in node.inputs
-        or own & node.used_symbols()
+        or symbols & node.used_symbols()
         or any(value in block.results for block in node.blocks)
         for node in graph.body.walk()
     )

@@ -1,4 +1,4 @@
-"""Rewrites the calls that only eager mode has as calls of ops that programs have.
+"""Legalization: rewrites the calls that only eager mode has as calls of ops that programs have.
 
 What is left, and what a format lacks, goes by its formula. These are the cases in which a formula
 would hide a pattern that engines fuse, or does not exist.
@@ -69,7 +69,7 @@ class Spelling(Rewriter):
 
 
 def _binary(name: str, node: Node, x: Any, y: Any, *_: Any) -> Value:
-    """A program's ops promote no dtypes."""
+    """A binary op with its operands cast, since a program's ops promote no dtypes."""
     dtype = node.output.dtype
     if dtype is DType.BOOL and name not in ("add", "multiply"):
         if isinstance(y, Value):
@@ -135,7 +135,7 @@ def _filled(node: Node, value: Any) -> Value:
 
 
 def _reshape(node: Node, x: Value, shape: Any = None, *_: Any) -> Value:
-    """A request with 0 for "as before" stays, since it spares computing several free sizes."""
+    """A reshape to the traced shape. A request with 0 stays, as it spares computing free sizes."""
     only_if(not node.binds and not open_tests(node))
     if node.attrs["kernel"].name == "reshape" and isinstance(shape, list | tuple):
         free = sum(not isinstance(size, int) for size in node.output.shape)
@@ -149,10 +149,10 @@ def _expand_as(node: Node, x: Value, *_: Any) -> Value:
 
 
 def _interpolation(node: Node, x: Value, *options: Any) -> Value:
-    """Sizes that vary must be operands. Narrow pixels are widened, for the formula to pick them."""
+    """Makes operands of sizes that vary, and widens narrow pixels for the formula to pick them."""
     size, sizes, scale, layout, *wanted = options[:7]
-    if size is None and not sizes and any(isinstance(own, Polynomial | Scalar) for own in wanted):
-        sizes = [p.reshape(as_dtype(DType.INT32, own), [1]) for own in wanted[5 - x.rank :]]
+    if size is None and not sizes and any(isinstance(n, Polynomial | Scalar) for n in wanted):
+        sizes = [p.reshape(as_dtype(DType.INT32, n), [1]) for n in wanted[5 - x.rank :]]
         options = (None, sizes, scale, layout, -1, -1, -1, *options[7:])
     name = node.attrs["kernel"].name
     dtype = x.dtype.widened if name == "nearest_interp" else x.dtype
@@ -161,7 +161,7 @@ def _interpolation(node: Node, x: Value, *options: Any) -> Value:
 
 
 def _widens_integers(node: Node) -> bool:
-    """Eager casts an integer argument of `sqrt` and its like first. A program does not."""
+    """Whether eager casts an integer argument first, as for `sqrt`. A program does not."""
     is_unary = node.attrs["args"] == (Slot(0),) and len(node.outputs) == 1
     return is_unary and node.output.dtype.is_float and node.inputs[0].dtype.is_integer
 
@@ -186,7 +186,7 @@ def _assign_value(node: Node, _: Any, shape: Any, dtype: Any, values: Any, *__: 
 
 
 def _exponential(node: Node, x: Value, rate: Any) -> Value:
-    """A program has this op only in place."""
+    """An exponential draw made from a uniform one. A program has the op only in place."""
     only_if(x.dtype in COMPUTABLE and isinstance(rate, int | float))
     drawn = call_like(node, "uniform", list(x.shape), x.dtype, 0.0, 1.0, 0, None)
     return p.log(1 - drawn) / -rate
@@ -194,8 +194,8 @@ def _exponential(node: Node, x: Value, rate: Any) -> Value:
 
 _RULES: dict[str, Callable[..., Value]] = {
     **{name: partial(_binary, name) for name in _PROMOTING},
-    **{f"Tensor.__{own}__": partial(_operator, name, False) for own, name in _OPERATORS.items()},
-    **{f"Tensor.__r{own}__": partial(_operator, name, True) for own, name in _OPERATORS.items()},
+    **{f"Tensor.__{op}__": partial(_operator, name, False) for op, name in _OPERATORS.items()},
+    **{f"Tensor.__r{op}__": partial(_operator, name, True) for op, name in _OPERATORS.items()},
     "Tensor.__matmul__": lambda node, x, y: call_like(
         node, "matmul", x, as_dtype(x.dtype, y), False, False
     ),

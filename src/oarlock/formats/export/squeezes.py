@@ -8,7 +8,7 @@ _FOR_ANY_RANK = ("matmul", "add", "subtract", "multiply", "divide", "scale", "ca
 
 
 def open_tests(node: Node) -> set[Condition]:
-    """That a size is not 1, for each that the trace saw a `squeeze` keep."""
+    """The conditions that a size is not 1, for each that the trace saw a `squeeze` keep."""
     if node.op is not call or node.attrs["kernel"].name != "squeeze":
         return set()
     shape = node.inputs[0].shape
@@ -19,7 +19,7 @@ def open_tests(node: Node) -> set[Condition]:
 
 
 def tests_left_to_engine(graph: Graph, assumed: set[Condition], can_vary: bool) -> set[Condition]:
-    """Those that the file need not assert. It refuses a squeeze that would fail a batch of 1.
+    """The conditions that a file need not assert. Refuses a squeeze that would fail a batch of 1.
 
     The format `can_vary` if its engines settle ranks as they run.
     """

@@ -84,9 +84,7 @@ def read(node: Node, x: Value, subscript: Any) -> Value:
         x = add_call("slice", type_, x, axes, starts, ends, flags, dropped, binds=node.binds)
     only_if(not node.binds or x.type == node.output.type)
     nodes = current_builder().block.nodes  # The op itself fails on an index out of range.
-    nodes[:] = [
-        own for own in nodes if own.op is not p.require or own.attrs["condition"] not in in_range
-    ]
+    nodes[:] = [n for n in nodes if n.op is not p.require or n.attrs["condition"] not in in_range]
     return x if x.type == node.output.type else p.reshape.emit(x, shape=node.output.shape)
 
 
@@ -98,7 +96,7 @@ def _bound(given: Any) -> Any:
 
 
 def write(node: Node, x: Value, subscript: Any, value: Any) -> Value:
-    """Only a write of many values through a mask has no formula."""
+    """A write of many values through a mask, which is the only one that has no formula."""
     masked = _lone_mask(x, subscript)
     if masked is None or not isinstance(value, Value):
         raise Declined
@@ -110,7 +108,7 @@ def write(node: Node, x: Value, subscript: Any, value: Any) -> Value:
 
 
 def subscript_of_another_dtype(node: Node, x: Value, subscript: Any, *written: Any) -> Value:
-    """It only moves elements, and may as well do that in a dtype that has a formula."""
+    """A subscript in a dtype that has a formula. It only moves elements, so any will do."""
     name, dtype, shape = node.attrs["kernel"].name, x.dtype, node.output.shape
     if not written and (sliced := unless_declined(read, node, x, subscript)) is not None:
         return sliced
@@ -127,10 +125,10 @@ def subscript_of_another_dtype(node: Node, x: Value, subscript: Any, *written: A
         return made if spelled is None else spelled
 
     if not dtype.is_complex:
-        return as_dtype(dtype, moved([as_dtype(dtype.widened, own) for own in operands]))
+        return as_dtype(dtype, moved([as_dtype(dtype.widened, v) for v in operands]))
     real = DType.FLOAT32 if dtype is DType.COMPLEX64 else DType.FLOAT64
     halves = [
-        moved([add_call(half, TensorType(real, own.shape), own) for own in operands])
+        moved([add_call(half, TensorType(real, v.shape), v) for v in operands])
         for half in ("real", "imag")
     ]
     return call_like(node, "complex", *halves)

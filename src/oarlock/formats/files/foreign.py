@@ -34,7 +34,7 @@ _BY_SUFFIX = {
 }
 _LONGEST_SIGNATURE = 512
 SUFFIXES = (".onnx", ".pdparams", ".safetensors", ".pt", ".pth", ".gguf", ".h5", ".tflite")
-"""Of the files that may be what someone meant by a prefix or a folder."""
+"""The suffixes of the files that may be what someone meant by a prefix or a folder."""
 
 
 def refuse_other_formats(path: Path) -> None:

@@ -120,7 +120,7 @@ def _in_folder(folder: Path, weights: Path | None) -> Location:
 
 
 def _is_program(name: str, files: dict[str, Path]) -> bool:
-    """Folders of models hold other JSON too, such as vocabularies."""
+    """Whether a file is a program. Folders of models hold other JSON too, such as vocabularies."""
     stem, suffix = os.path.splitext(name)
     if suffix != ".json":
         return False

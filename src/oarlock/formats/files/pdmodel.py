@@ -44,7 +44,7 @@ def decode(serialized: bytes) -> tuple[Program, dict[str, Any], list[str]]:
 
 
 def _release(program: protobuf.Message) -> Release:
-    """A development build writes 0. Only Paddle 2 and later list the versions of their ops."""
+    """The release that wrote it. Development builds write 0; only Paddle 2 on lists op versions."""
     numbers = [x for part in program[_VERSION] for x in protobuf.fields(part)[_NUMBER]]
     number = max(protobuf.integers(numbers), default=0)
     if number < 10**6:
@@ -53,13 +53,13 @@ def _release(program: protobuf.Message) -> Release:
 
 
 def _check_tree(blocks: list[protobuf.Message]) -> None:
-    """Paddle's translator would follow a cycle of blocks for ever."""
+    """Refuses a cycle of blocks, which Paddle's translator would follow for ever."""
     unowned = set(range(len(blocks)))
     for position, block in enumerate(blocks):
         unowned.discard(position)
         if any(parent >= position for parent in protobuf.integers(block[_PARENT])):
             raise Malformed(f"it is damaged: block {position} comes before its parent")
-        attributes = (own for op in block[_OPS] for own in protobuf.fields(op)[_ATTRIBUTES])
+        attributes = (raw for op in block[_OPS] for raw in protobuf.fields(op)[_ATTRIBUTES])
         for attribute in map(protobuf.fields, attributes):
             for child in protobuf.integers(attribute[_SUB_BLOCK]):
                 if child not in unowned:
@@ -68,10 +68,10 @@ def _check_tree(blocks: list[protobuf.Message]) -> None:
 
 
 def _stored_variables(blocks: list[protobuf.Message]) -> dict[str, bool]:
-    """Whether each is trainable."""
+    """The stored variables by name, and whether each is trainable."""
     stored = {}
-    for variable in (protobuf.fields(own) for block in blocks for own in block[_VARIABLES]):
-        kinds = [protobuf.fields(own)[_KIND] for own in variable[_TYPE]]
+    for variable in (protobuf.fields(raw) for block in blocks for raw in block[_VARIABLES]):
+        kinds = [protobuf.fields(raw)[_KIND] for raw in variable[_TYPE]]
         if variable[_IS_STORED] == [1] and kinds == [[_DENSE_TENSOR]]:
             is_trainable = variable[_IS_PARAMETER] != [0] and variable[_STOPS_GRADIENT] != [1]
             stored[protobuf.text(variable[_NAME])] = is_trainable

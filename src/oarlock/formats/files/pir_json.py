@@ -62,7 +62,7 @@ def parse(text: bytes) -> dict[str, Any]:
 
 
 def decode(document: Any) -> Program:
-    """Raises Malformed for whatever is not a well-formed program."""
+    """The program in a document. Raises Malformed if it is not well-formed."""
     try:
         header = document["base_code"]
         if header["magic"] != "pir":
@@ -183,7 +183,7 @@ class _Encoder:
 
 
 def _checked(value: Any, kind: type) -> Any:
-    """An editor may write 1.0 as 1, or the other way round."""
+    """The value as a `kind`. An editor may write 1.0 as 1, or the other way round."""
     if type(value) is int and kind is int and abs(value) > 2**64:
         raise ValueError("an integer has more than 64 bits")
     if type(value) is kind:
@@ -216,7 +216,7 @@ def _decoded_attribute(encoded: Any) -> Any:
         return _checked(encoded["D"], _NUMBERS.get(kind, str))
     if kind == "array":
         items = [_decoded_attribute(item) for item in encoded["D"]]
-        is_flat = any(all(isinstance(x, own) for x in items) for own in (Number, str))
+        is_flat = any(all(isinstance(x, cls) for x in items) for cls in (Number, str))
         return items if is_flat else None  # No op that we run reads any other list.
     if kind == "intarray":
         return [_checked(item, int) for item in encoded["D"]]
@@ -241,12 +241,12 @@ def _decoded_attributes(listed: Any) -> dict[str, Any]:
 class _Decoder:
     def __init__(self) -> None:
         self.vars: ChainMap[int, Var] = ChainMap()
-        self.found = Program()
+        self.decoded = Program()
 
     def program(self, encoded: Any) -> Program:
         (region,) = encoded["regions"]
         (block,) = region["blocks"]
-        program = self.found
+        program = self.decoded
         inputs: list[tuple[int, str, Var]] = []
         outputs: list[tuple[int, str, Var]] = []
         for operation in self.operations(block):
@@ -275,7 +275,7 @@ class _Decoder:
         return var
 
     def operations(self, block: Any) -> list[Operation]:
-        return [found for op in block["ops"] if (found := self.operation(op)) is not None]
+        return [decoded for op in block["ops"] if (decoded := self.operation(op)) is not None]
 
     def weight(self, encoded: Any) -> Operation | None:
         name = _checked(encoded["A"][3], str)
@@ -284,7 +284,7 @@ class _Decoder:
         is_stored, var.stop_gradient = map(bool, encoded.get("OA", [1, 1])[:2])
         if not is_stored:  # Scratch memory, such as the state of an RNN's dropout.
             return Operation("builtin.scratch", [], [var])
-        self.vars[encoded["O"]["%"]] = self.found.weights.setdefault(name, var)
+        self.vars[encoded["O"]["%"]] = self.decoded.weights.setdefault(name, var)
         return None
 
     def operation(self, encoded: Any) -> Operation | None:

@@ -14,13 +14,13 @@ MOST_NESTED_BLOCKS = 64
 MOST_NESTED_LOOPS = 16
 
 Release: TypeAlias = tuple[int, ...]
-"""Of Paddle, as in (2, 6, 2)."""
+"""A version of Paddle, as in (2, 6, 2)."""
 CURRENT: Release = (3, 3)
 
 
 @dataclass(eq=False)
 class Var:
-    """A `vector` is a fixed tuple of `items`. An `array` is a list that ops change in place."""
+    """A value. A `vector` is a fixed tuple of `items`, and an `array` a list changed in place."""
 
     dtype: DType = DType.FLOAT32
     shape: tuple[int, ...] = ()
@@ -31,7 +31,7 @@ class Var:
 
 @dataclass(eq=False)
 class Operation:
-    """Ops of Paddle's own dialect go by their bare names, and others as `builtin.combine`."""
+    """An op. Those of Paddle's dialect have bare names, and others ones like `builtin.combine`."""
 
     name: str
     inputs: list[Var | None]

@@ -31,7 +31,7 @@ def _read_varint(data: bytes, at: int) -> tuple[int, int]:
 def fields(data: Any) -> Message:
     if not isinstance(data, bytes):
         raise Malformed("it is damaged: a number stands in the place of a message")
-    found: Message = defaultdict(list)
+    message: Message = defaultdict(list)
     at = 0
     while at < len(data):
         key, at = _read_varint(data, at)
@@ -45,21 +45,21 @@ def fields(data: Any) -> Message:
             if not 0 <= width <= len(data) - at:
                 raise Malformed("it is cut short or damaged: a field does not end")
             value, at = data[at : at + width], at + width
-        found[key >> 3].append(value)
-    return found
+        message[key >> 3].append(value)
+    return message
 
 
 def integers(values: list[Any]) -> list[int]:
     """The items of a repeated field, whether or not it is packed."""
-    found = []
+    numbers = []
     for value in values:
         at = 0
         if isinstance(value, int):
-            found.append(value)
+            numbers.append(value)
         while isinstance(value, bytes) and at < len(value):
             number, at = _read_varint(value, at)
-            found.append(number)
-    return found
+            numbers.append(number)
+    return numbers
 
 
 def text(values: list[Any]) -> str:

@@ -61,13 +61,13 @@ def blaming(path: Path) -> Iterator[None]:
 
 
 def _brief(text: str) -> str:
-    """It may quote the file, whose names and values have any length."""
+    """The text, shortened. It may quote the file, whose names and values have any length."""
     half = _LONGEST_PROBLEM // 2
     return text if len(text) <= _LONGEST_PROBLEM else f"{text[:half]} ... {text[-half:]}"
 
 
 def read_model(path: Any, model_filename: Any = None, params_filename: Any = None) -> Model:
-    """It takes no lock, and reads again if a save has moved the files meanwhile."""
+    """Reads a model without a lock, and again if a save has moved the files meanwhile."""
     given = as_path(path)
     if model_filename is not None and given.is_dir():
         given /= as_path(model_filename, "model_filename")
@@ -137,26 +137,26 @@ def _method(where: Location, path: Path) -> Method:
 def _methods(where: Location) -> dict[str, Method]:
     others = where.methods() if where.suffix else {}
     if where.main is None:
-        found = _without_forward(where, others)
+        methods = _without_forward(where, others)
     else:
-        found = {"forward": _method(where, where.main)}
-    first = next(iter(found.values()))
+        methods = {"forward": _method(where, where.main)}
+    first = next(iter(methods.values()))
     if first.record is None:
         for name, path in others.items():
             if _is_foreign_method(path, where):
-                found[name] = _method(where, path)
-        return found
+                methods[name] = _method(where, path)
+        return methods
     if where.main and "forward" not in first.record.methods[:1]:
         # The file of one method, given by its own name.
-        return found
+        return methods
     for name in first.record.methods:
-        if name not in found:
+        if name not in methods:
             suffix = where.suffix if name == "forward" else f".{name}{where.suffix}"
-            found[name] = _method(where, where.named(where.prefix + suffix))
-        record = found[name].record
+            methods[name] = _method(where, where.named(where.prefix + suffix))
+        record = methods[name].record
         if record is None or record.model != first.record.model:
-            raise ModelFileError(f"{found[name].path} was not saved together with {first.path}")
-    return found
+            raise ModelFileError(f"{methods[name].path} was not saved together with {first.path}")
+    return methods
 
 
 def _without_forward(where: Location, others: dict[str, Path]) -> dict[str, Method]:
@@ -176,7 +176,7 @@ def _has_record(path: Path) -> bool:
 
 
 def _is_foreign_method(path: Path, where: Location) -> bool:
-    """Paddle marks a method by its file's name alone, which other JSON may have too."""
+    """Whether Paddle saved this as a method. Only its name marks it, which other JSON may have."""
     if path.suffix != ".json":
         return True
     try:
@@ -195,12 +195,12 @@ def _read_weights(
     for position, (path, held) in enumerate(files):
         with blaming(path), where.source(path).open("rb") as file:
             refuse_other_formats(where.source(path))
-            found = WeightsFile(file)
-            if record is None and len(found.entries) == len(declared) > len(held):
+            saved = WeightsFile(file)
+            if record is None and len(saved.entries) == len(declared) > len(held):
                 held = sorted(declared)  # Paddle's `combine_params`.
-            _check_types(found, held, declared, method.path)
-            tensors, digest = found.read()
-            if record and record.weights[position] != {"bytes": found.length, "sha256": digest}:
+            _check_types(saved, held, declared, method.path)
+            tensors, digest = saved.read()
+            if record and record.weights[position] != {"bytes": saved.length, "sha256": digest}:
                 raise Malformed(f"it is damaged, or was not saved together with {method.path.name}")
         for each, tensor in zip(held, tensors, strict=True):
             weights.setdefault(each, tensor)
@@ -211,11 +211,11 @@ def _weights_files(
 ) -> list[tuple[Path, list[str]]]:
     """The files still to be read for a method, each with the names of its tensors."""
     record, names = method.record, method.stored
-    own = method.path.stem + WEIGHTS_SUFFIX
+    filename = method.path.stem + WEIGHTS_SUFFIX
     named = where.weights if name == "forward" else None
     if record is not None:
         layout = record.layout
-    elif where.prefix == SEPARATE and named is None and own not in where.files:
+    elif where.prefix == SEPARATE and named is None and filename not in where.files:
         layout = Layout.SEPARATE
     else:
         layout = Layout.PER_METHOD
@@ -225,25 +225,25 @@ def _weights_files(
         return [(where.named(each), [each]) for each in names]
     if layout is Layout.COMBINED:
         return [(where.weights or where.named(where.prefix + WEIGHTS_SUFFIX), names)]
-    if record is None and own not in where.files and known >= set(names):
+    if record is None and filename not in where.files and known >= set(names):
         return []
     is_old = method.path.suffix == ".pdmodel"
     if named is None and is_old and is_taken_from_pdmodel(where, method.path.stem):
         if (kept := method.path.stem + KEPT_SUFFIX) not in where.files:
             raise ModelFileError(
-                f"cannot load {method.path}: {own} was saved with {where.prefix}.json, and not"
+                f"cannot load {method.path}: {filename} was saved with {where.prefix}.json, and not"
                 " with it. Name its weights file with `params_filename`"
             )
-        own = kept
-    return [(named or where.named(own), names)]
+        filename = kept
+    return [(named or where.named(filename), names)]
 
 
 def _check_types(
-    found: WeightsFile, names: Sequence[str], declared: dict[str, Var], program: Path
+    saved: WeightsFile, names: Sequence[str], declared: dict[str, Var], program: Path
 ) -> None:
-    if len(found.entries) != len(names):
-        raise Malformed(f"it has {len(found.entries)} tensors, and {program.name} {len(names)}")
-    for name, entry in zip(names, found.entries, strict=True):
+    if len(saved.entries) != len(names):
+        raise Malformed(f"it has {len(saved.entries)} tensors, and {program.name} {len(names)}")
+    for name, entry in zip(names, saved.entries, strict=True):
         var = declared.get(name)
         if var is not None and _type(var) != (entry.dtype, entry.shape):
             raise Malformed(
@@ -253,19 +253,21 @@ def _check_types(
 
 
 def _properties(where: Location) -> dict[str, Any]:
-    """From Paddle's `.meta` file. The numbers are those of its `property.proto`."""
+    """The properties in Paddle's `.meta` file. The numbers are those of its `property.proto`."""
     path = where.folder / (where.prefix + ".meta")
     if path.name not in where.files:
         return {}
-    found = {}
+    properties = {}
     with blaming(path):
         for entry in map(protobuf.fields, protobuf.fields(where.source(path).read_bytes())[1]):
             try:
                 floats = [x for (x,) in struct.iter_unpack("<f", b"".join(entry[3] + entry[7]))]
             except (TypeError, struct.error):
                 raise Malformed("it is damaged: a float is cut short") from None
-            texts = [protobuf.text([own]) for own in entry[5] + entry[9]]
+            texts = [protobuf.text([raw]) for raw in entry[5] + entry[9]]
             values = [*floats, *protobuf.integers(entry[4] + entry[8]), *texts]
             is_single = len(values) == 1 and (entry[3] or entry[4] or entry[5])
-            found[protobuf.text(entry[1]).rpartition(".")[2]] = values[0] if is_single else values
-    return found
+            properties[protobuf.text(entry[1]).rpartition(".")[2]] = (
+                values[0] if is_single else values
+            )
+    return properties

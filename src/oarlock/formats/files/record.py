@@ -18,7 +18,7 @@ KEY = "oarlock"
 
 
 class Layout(enum.StrEnum):
-    """Of the weights among files."""
+    """How the weights are spread over files."""
 
     PER_METHOD = "per-method"
     COMBINED = "combined"
@@ -35,7 +35,7 @@ class Record:
 
 
 def digest_of(document: Any) -> str:
-    """Of the meaning of JSON, so that it survives any editor's way of writing it."""
+    """A checksum of the meaning of JSON, so that it survives any editor's way of writing it."""
 
     def number(text: str) -> float:
         value = float(text)
@@ -47,26 +47,26 @@ def digest_of(document: Any) -> str:
 
 
 def sealed(document: dict[str, Any], record: Record) -> dict[str, Any]:
-    own = {"format": FORMAT_VERSION, **asdict(record)}
-    return {KEY: {**own, "sha256": digest_of({KEY: own, **document})}, **document}
+    entry = {"format": FORMAT_VERSION, **asdict(record)}
+    return {KEY: {**entry, "sha256": digest_of({KEY: entry, **document})}, **document}
 
 
 def record_of(document: dict[str, Any]) -> Record | None:
-    """None for a file that another tool wrote. Raises Malformed if this one has been changed."""
+    """A file's record, or None if another tool wrote it. Raises Malformed if it was changed."""
     if KEY not in document:
         return None
-    own = dict(document[KEY]) if isinstance(document[KEY], dict) else {}
-    version, digest = own.get("format"), own.pop("sha256", None)
+    entry = dict(document[KEY]) if isinstance(document[KEY], dict) else {}
+    version, digest = entry.get("format"), entry.pop("sha256", None)
     if isinstance(version, int | float) and version > FORMAT_VERSION:
         raise Malformed(
             f"it has oarlock format {version}, and this release reads up to format"
             f" {FORMAT_VERSION}. Upgrade oarlock"
         )
-    if digest != digest_of({**document, KEY: own}):
+    if digest != digest_of({**document, KEY: entry}):
         raise Malformed(
             f'it does not match its checksum. If it was edited on purpose, remove its "{KEY}" entry'
         )
-    match own:
+    match entry:
         case {
             "model": str(model),
             "methods": list(methods),

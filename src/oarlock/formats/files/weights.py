@@ -53,7 +53,7 @@ class Entry:
 
 
 class WeightsFile:
-    """Opening one checks that its tensors fill it exactly, and allocates none of them."""
+    """An open weights file. Opening checks that its tensors fill it exactly, and allocates none."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file

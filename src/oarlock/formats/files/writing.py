@@ -26,14 +26,12 @@ def write_model(
     owner: str,
     layout: Layout,
 ) -> None:
-    """`owner` is the name of the class that the properties belong to."""
+    """Writes the files. `owner` is the name of the class that the properties belong to."""
     stem = SEPARATE if layout is Layout.SEPARATE else prefix.name
     stems = {name: stem if name == "forward" else f"{stem}.{name}" for name in programs}
     declared = declared_weights(programs.values())
     if layout is Layout.COMBINED:  # Paddle's readers take a file's names from the program.
-        programs = {
-            name: replace(own, weights=declared | own.weights) for name, own in programs.items()
-        }
+        programs = {name: replace(p, weights=declared | p.weights) for name, p in programs.items()}
     documents = {name: pir_json.encode(program) for name, program in programs.items()}
     with Replacement(prefix.parent, stem + ".json") as files:
         where = Location(prefix.parent, stem, ".json", committed_files(prefix.parent), None)
@@ -70,7 +68,7 @@ def write_model(
 
 
 def _keep_pdmodel_weights(files: Replacement, where: Location, name: str) -> None:
-    """A `.pdmodel` and a `.json` of one prefix have the same name for their weights."""
+    """Copies a `.pdmodel`'s weights aside, since a `.json` of its prefix takes their file name."""
     stem = name.removesuffix(WEIGHTS_SUFFIX)
     if {name, stem + ".pdmodel"} <= where.files.keys() and not is_taken_from_pdmodel(where, stem):
         with where.files[name].open("rb") as old:
@@ -83,5 +81,5 @@ def _keep_pdmodel_weights(files: Replacement, where: Location, name: str) -> Non
 
 
 def file_safe(name: str) -> str:
-    """A weight's name may become that of a file."""
+    """A weight's name, made safe as the name of a file."""
     return re.sub(r"[^\w.@-]|^\.|^(?=__model__)|^$", "_", name)

@@ -31,7 +31,7 @@ def _swapped(pairs: Term) -> Term:
 
 
 def _extents(boxes: Term, pixel: int) -> Term:
-    """`pixel` is 1 where both edges belong to a box."""
+    """The width and height of boxes. `pixel` is 1 where both edges belong to a box."""
     return boxes.part(2, 4) - boxes.part(0, 2) + pixel
 
 
@@ -66,8 +66,8 @@ def yolo_box(w: NodeWriter, node: Node, x: Value, sizes: Value, *options: Any) -
     boxes = low.op("Max", 0).join(high.op("Min", image - 1)) if clips else low.join(high)
     scores = fields.part(5, 5 + classes).op("Sigmoid") * confidence
     return [
-        own.where(confidence >= least, 0).reshape(images, count * height * width, columns).name
-        for own, columns in ((boxes, 4), (scores, classes))
+        table.where(confidence >= least, 0).reshape(images, count * height * width, columns).name
+        for table, columns in ((boxes, 4), (scores, classes))
     ]
 
 
@@ -81,10 +81,10 @@ def prior_box(w: NodeWriter, node: Node, x: Value, image: Value, *options: Any) 
             ratios += [ratio, 1 / ratio] if flips else [ratio]
     shapes = []
     for position, side in enumerate(smallest):
-        own = [(side * ratio**0.5, side / ratio**0.5) for ratio in ratios]
+        sides = [(side * ratio**0.5, side / ratio**0.5) for ratio in ratios]
         if largest:
-            own.insert(1 if is_ordered else len(own), ((side * largest[position]) ** 0.5,) * 2)
-        shapes += own
+            sides.insert(1 if is_ordered else len(sides), ((side * largest[position]) ** 0.5,) * 2)
+        shapes += sides
     like, (height, width) = Term.of(w, x), x.shape[2:]
     extent = _pair(like, image.shape[3], image.shape[2])
     steps = [step_x, step_y] if step_x and step_y else extent / _pair(like, width, height)
@@ -137,25 +137,25 @@ def matrix_nms(w: NodeWriter, node: Node, boxes: Value, scores: Value, *options:
     decayed = (best * decays.where(is_above, 1).reduce("Min", 3)).where(is_eligible, -np.inf)
     total = classes * count
     kept = total if most_after < 0 else minimum(total, most_after)
-    found, order = decayed.reshape(images, total).highest(kept)
-    is_found = found > least_after
+    top, order = decayed.reshape(images, total).highest(kept)
+    is_kept = top > least_after
 
     def chosen(table: Term) -> Term:
-        return table.op("Compress", is_found.reshape(-1)).unsqueeze(1)
+        return table.op("Compress", is_kept.reshape(-1)).unsqueeze(1)
 
     index = chosen(picks.reshape(images, total).op("GatherElements", order, axis=1))
     table = (
         chosen(order / maximum(count, 1))
         .cast(scores.dtype)
-        .join(chosen(found), rows.op("GatherND", index))
+        .join(chosen(top), rows.op("GatherND", index))
     )
-    counts = is_found.cast(DType.INT32).reduce("Sum", 1)
+    counts = is_kept.cast(DType.INT32).reduce("Sum", 1)
     return [table.name, index.cast(DType.INT32).name, counts.name]
 
 
 @rule("generate_proposals")
 def proposals(w: NodeWriter, node: Node, scores: Value, deltas: Value, *options: Any) -> list[str]:
-    """For a fixed number of images, as detectors call it."""
+    """Proposals for a fixed number of images, as detectors call it."""
     shapes, anchors, variances, most_before, most_after, overlap, least, eta, pixel = options
     images: Any = scores.shape[0]
     fixed(images, options[3:])
@@ -164,10 +164,10 @@ def proposals(w: NodeWriter, node: Node, scores: Value, deltas: Value, *options:
     count = places if most_before <= 0 else minimum(places, most_before)
     rois, chances, counts = [], [], []
     for image in range(images):
-        own, moves, size = (
+        ratings, moves, size = (
             Term.of(w, x).part(image, image + 1, 0) for x in (scores, deltas, shapes)
         )
-        best, picks = own.transpose(0, 2, 3, 1).reshape(-1).highest(count)
+        best, picks = ratings.transpose(0, 2, 3, 1).reshape(-1).highest(count)
         tables = Term.of(w, anchors), moves.transpose(0, 2, 3, 1), Term.of(w, variances)
         starts, moves, spreads = (x.reshape(-1, 4).op("Gather", picks) for x in tables)
         moves, ends = moves * spreads, _swapped(size) - int(pixel)

@@ -15,7 +15,7 @@ from oarlock.ops.formulas.sliding import Sliding, spatial_shape
 
 
 def in_layout(w: NodeWriter, x: Value, layout: str, compute: Callable[[str], str]) -> str:
-    """ONNX has channels first."""
+    """Applies `compute` to `x` with its channels first, as ONNX has them."""
     if not layout.endswith("C"):
         return compute(w.name_of(x))
     y = compute(w.transpose(x, [0, x.rank - 1, *range(1, x.rank - 1)]))
@@ -23,7 +23,7 @@ def in_layout(w: NodeWriter, x: Value, layout: str, compute: Callable[[str], str
 
 
 def sliding_over(sizes: Shape, taps: Any, strides: Any, *options: Any) -> Sliding:
-    """The options are the dilations, the paddings and their algorithm."""
+    """A sliding window. The options are the dilations, the paddings and their algorithm."""
     fixed(strides, options)
     sliding = Sliding.over(sizes, tuple(taps), strides, *options)
     if options[-1] == "SAME" and set(taps) == {1}:
@@ -32,7 +32,7 @@ def sliding_over(sizes: Shape, taps: Any, strides: Any, *options: Any) -> Slidin
 
 
 def padding_attributes(sliding: Sliding) -> dict[str, Any] | None:
-    """None if they cannot say it. `SAME_UPPER` pads by less than zero where windows skip pixels."""
+    """The attributes for a padding, or None. `SAME_UPPER` crops where windows skip pixels."""
     pads = [*sliding.before, *sliding.after]
     if all(isinstance(size, int) for size in pads):
         return {"pads": pads}
@@ -72,7 +72,7 @@ def transposed_convolution(
     if wanted != []:
         sides = zip(old, sliding.padded(new), strides, sliding.spans, strict=True)
         extra = [whole - (size - 1) * step - span for size, whole, step, span in sides]
-    is_cropped = not all(isinstance(own, int) for own in extra)
+    is_cropped = not all(isinstance(n, int) for n in extra)
     attributes |= {"strides": strides, "group": groups, "dilations": dilations}
     attributes["output_padding"] = [step - 1 for step in strides] if is_cropped else extra or None
 
@@ -114,7 +114,7 @@ def pad(w: NodeWriter, node: Node, x: Value, paddings: Any, *options: Any) -> st
     mode, value, layout = options
     only_if(isinstance(paddings, list) and mode != "circular")
     sides = [paddings[4 + side :: -2] for side in (0, 1)]
-    pads = [n for own in sides for n in ([0, *own, 0] if layout.endswith("C") else [0, 0, *own])]
+    pads = [n for side in sides for n in ([0, *side, 0] if layout.endswith("C") else [0, 0, *side])]
     mode = "edge" if mode == "replicate" else mode
     return w.op("Pad", x, w.integers(pads), w.number(value, x.dtype), mode=mode)
 
@@ -182,8 +182,8 @@ def suppression(w: NodeWriter, node: Node, boxes: Value, scores: Value, *options
         mask = w.reshape(_highest(w, rows, most_after, classes * places, zero), scores.shape)
         picks = w.op("Compress", picks, w.op("GatherND", mask, picks), axis=0)
     image, label, place = (w.slice(picks, [1], [i], [i + 1]) for i in range(3))
-    found = w.op("GatherND", boxes, w.op("Concat", image, place, axis=1))
-    columns = w.cast(label, scores.dtype), w.unsqueeze(w.op("GatherND", scores, picks), 1), found
+    corners = w.op("GatherND", boxes, w.op("Concat", image, place, axis=1))
+    columns = w.cast(label, scores.dtype), w.unsqueeze(w.op("GatherND", scores, picks), 1), corners
     index = w.op("Add", w.op("Mul", image, w.size(places)), place)
     is_in = w.op("Equal", image, w.range(images))
     totals = w.reduce("ReduceSum", w.cast(is_in, DType.INT32), [0], False)

@@ -32,7 +32,7 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
 
 def fixed(*arguments: Any) -> None:
-    """ONNX takes these as attributes, which cannot vary."""
+    """Declines unless these are constants, since ONNX takes them as attributes."""
     only_if(all(isinstance(leaf, int | float | str) for leaf in leaves(arguments)))
 
 
@@ -147,10 +147,10 @@ def softmax(w: NodeWriter, node: Node, x: Value, axis: Any) -> str:
 @rule("matmul")
 def matmul(w: NodeWriter, node: Node, x: Value, y: Value, *transposes: bool) -> str:
     operands = [
-        w.transpose(own, [*range(own.rank - 2), own.rank - 1, own.rank - 2])
-        if is_transposed and own.rank > 1
-        else own
-        for own, is_transposed in zip((x, y), transposes, strict=True)
+        w.transpose(v, [*range(v.rank - 2), v.rank - 1, v.rank - 2])
+        if is_transposed and v.rank > 1
+        else v
+        for v, is_transposed in zip((x, y), transposes, strict=True)
     ]
     return w.op("MatMul", *operands)
 
@@ -199,7 +199,7 @@ def layer_norm(w: NodeWriter, node: Node, x: Value, *arguments: Any) -> str:
     operands = [w.op("Expand", w.number(1, x.dtype), shape) if scale is None else scale]
     operands += [] if bias is None else [bias]
     if axis < x.rank - 1:
-        operands = [w.op("Reshape", own, shape) for own in operands]
+        operands = [w.op("Reshape", operand, shape) for operand in operands]
     return w.op("LayerNormalization", x, *operands, axis=axis, epsilon=float(epsilon))
 
 
@@ -295,14 +295,14 @@ def unique(w: NodeWriter, node: Node, x: Value, *options: Any) -> list[str]:
         table = w.nonempty(table, tuple(others))
         w.require(sizes.at_least(sizes.product(others), 1))
     values, *rest = w.several("Unique", 4, table, axis=axis[0] if axis else None)
-    return [w.cast(values, x.dtype), *(w.cast(own, dtype) for own in rest)]
+    return [w.cast(values, x.dtype), *(w.cast(indices, dtype) for indices in rest)]
 
 
 @rule("arange")
 def arange(w: NodeWriter, node: Node, *arguments: Any) -> str:
     dtype = node.output.dtype
     only_if(dtype in (DType.FLOAT32, DType.FLOAT64, DType.INT32, DType.INT64))
-    start, end, step = (w.number(own, dtype) for own in arguments[:3])
+    start, end, step = (w.number(limit, dtype) for limit in arguments[:3])
     if dtype.is_integer:
         return w.op("Range", start, end, step)
     # Eager counts in the numbers' own precision, and adds the step again and again.
@@ -318,7 +318,7 @@ def atan2(w: NodeWriter, node: Node, y: Value, x: Value) -> str:
     zero, half_turn = w.number(0, x.dtype), w.number(np.pi, x.dtype)
 
     def is_negative(v: Value) -> str:
-        """-0.0 is too."""
+        """Whether `v` is negative, as -0.0 is."""
         return w.op("Less", w.op("Add", v, w.op("Reciprocal", v)), zero)
 
     is_diagonal = w.op("Equal", w.op("Abs", x), w.op("Abs", y))  # Or both are zero, or infinite.

@@ -23,7 +23,7 @@ _ALIGNMENT = 4096
 
 
 def write_onnx(traced: Traced, path: Path, opset: int) -> None:
-    """Weights that the file cannot hold go beside it, with `.data` added to its name."""
+    """Writes the model. Weights that it cannot hold go beside it, with `.data` after its name."""
     newest = onnx.defs.onnx_opset_version()
     if type(opset) is not int or not OLDEST_OPSET <= opset <= newest:
         raise ValueError(f"opset_version must be from {OLDEST_OPSET} to {newest}, not {opset!r}")
@@ -71,7 +71,7 @@ def _model(traced: Traced, opset: int) -> tuple[Any, list[tuple[Any, Any]]]:
     for name, result in zip(traced.outputs, writer.body(graph), strict=True):
         writer.nodes.append(helper.make_node("Identity", [result], [name]))
     needed = {*traced.outputs, *writer.checks}
-    _sweep(writer.nodes, needed)
+    _remove_dead_nodes(writer.nodes, needed)
     axes = {symbol: f"{name}_{axis}" for symbol, (name, axis) in writer.size_names.items()}
 
     def described(name: str, type: Type) -> Any:
@@ -107,13 +107,13 @@ def _model(traced: Traced, opset: int) -> tuple[Any, list[tuple[Any, Any]]]:
     weights = []
     for name, (position, tensor) in used.items():
         kind = ELEMENT_TYPES[params[position].dtype]
-        own = model.graph.initializer.add(name=name, data_type=kind, dims=list(tensor.shape))
-        weights.append((own, tensor))
+        proto = model.graph.initializer.add(name=name, data_type=kind, dims=list(tensor.shape))
+        weights.append((proto, tensor))
     return model, weights
 
 
 def _refuse_if_invalid(model: Any, weights: list[Any], writer: Writer) -> None:
-    """Which dtypes and arguments an op takes differs by opset, and ONNX's own inference knows."""
+    """Runs ONNX's own inference, which knows the dtypes and arguments that each opset takes."""
     count = len(model.graph.input)
     model.graph.input.extend(weights)  # They have no contents yet.
     try:
@@ -126,15 +126,15 @@ def _refuse_if_invalid(model: Any, weights: list[Any], writer: Writer) -> None:
     del model.graph.input[count:]
 
 
-def _sweep(nodes: Any, needed: set[str]) -> None:
+def _remove_dead_nodes(nodes: Any, needed: set[str]) -> None:
     """Removes the nodes that nothing needs, and adds to `needed` what the others read."""
     for position in reversed(range(len(nodes))):
         node = nodes[position]
-        blocks = [own.g for own in node.attribute if own.HasField("g")]
+        blocks = [attr.g for attr in node.attribute if attr.HasField("g")]
         if blocks or needed.intersection(node.output):
             needed.update(node.input)
             for block in blocks:
                 needed.update(output.name for output in block.output)
-                _sweep(block.node, needed)
+                _remove_dead_nodes(block.node, needed)
         else:
             del nodes[position]

@@ -57,7 +57,7 @@ class NodeWriter(Emitter[str]):
         self.names = (name for n in itertools.count() if (name := f"t{n}") not in reserved)
 
     def name_of(self, operand: Any) -> str:
-        """Of a value, or of a constant array. None is an optional input that is left out."""
+        """The name of a value or a constant array. None is an optional input that is left out."""
         if isinstance(operand, np.ndarray | np.generic):
             return self.constant(np.asarray(operand))
         return self.handles[operand] if isinstance(operand, Value) else operand or ""
@@ -118,7 +118,7 @@ class NodeWriter(Emitter[str]):
         return self.op("Slice", x, *map(self.vector, limits))
 
     def reshape(self, x: Any, shape: Shape, before: Shape = ()) -> str:
-        """To `Reshape`, 0 means "as before", and -1 means nothing beside an empty axis.
+        """A `Reshape`, to which 0 means "as before", and -1 nothing beside an empty axis.
 
         Both save computing sizes, so they are used where the shape `before` makes them safe.
         """
@@ -150,7 +150,7 @@ class NodeWriter(Emitter[str]):
         return self.slice(x, axes, [0] * len(axes), [shape[axis] for axis in axes]) if axes else x
 
     def scatter(self, x: Value, indices: Sequence[Value], updates: Any) -> str:
-        """The last write to a place wins. `ScatterND` has no order, so all get the last's value."""
+        """A scatter whose last write wins. `ScatterND` has no order, so all get its value."""
         places, count = self.coordinates(indices), product(indices[0].shape)
         if count not in (0, 1):
             lead, rest = x.shape[: len(indices)], x.shape[len(indices) :]
@@ -218,7 +218,7 @@ class NodeWriter(Emitter[str]):
         return self.op("Where", differ, self.op("Add", rest, b), rest)
 
     def check(self, flag: str, message: str) -> None:
-        """ONNX has no assertion, but an index out of range fails, under its node's name."""
+        """Writes an assertion as an index out of range, which fails under its node's name."""
         index = self.cast(self.op("Not", flag), DType.INT64)
         self.checks.add(self.op("Gather", np.zeros(1, "int64"), index))
         self.nodes[-1].name = f"{message} (check {len(self.checks)})"

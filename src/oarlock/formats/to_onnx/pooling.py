@@ -86,7 +86,7 @@ def _after_padding(
 
 
 def _bins(x: Term, kind: str, sizes: Shape, counts: list[int]) -> str:
-    """Windows of unequal lengths. A shorter one repeats its last element, which a sum skips."""
+    """Pools windows of unequal lengths. A shorter repeats its last element, which a sum skips."""
     w = x.w
     for axis, (size, count) in enumerate(zip(sizes, counts, strict=True), 2):
         bins = Term.range(w, count).unsqueeze(1)

@@ -66,7 +66,7 @@ def _scatter(w: NodeWriter, node: Node, x: str, updates: str, *indices: str) -> 
 
 
 def _exact_sum(w: NodeWriter, x: str, rank: int, axes: Sequence[int]) -> str:
-    """ONNX Runtime's `ReduceSum` rounds integers to float64, and its `CumSum` does not."""
+    """A sum by `CumSum`, since ONNX Runtime's `ReduceSum` rounds integers to float64."""
     x = w.op("Pad", x, w.integers([0] * rank + [int(axis in axes) for axis in range(rank)]))
     for axis in axes:
         x = w.slice(w.op("CumSum", x, w.size(axis)), [axis], [-1], [ENDLESS])

@@ -33,7 +33,7 @@ def rnn(w: NodeWriter, node: Node, x: Value, states: Any, weights: Any, *options
     }
 
     def stacked(first: int) -> str:
-        """A layer has two matrices for each direction. All the biases come last, likewise."""
+        """The weights of all directions. Each has two matrices a layer; biases come last, alike."""
         parts = (w.op("Gather", weights[first + 2 * way], rows) for way in range(ways))
         return w.op("Concat", *(w.unsqueeze(part, 0) for part in parts), axis=0)
 
@@ -53,7 +53,7 @@ def rnn(w: NodeWriter, node: Node, x: Value, states: Any, weights: Any, *options
         y = w.op("Reshape", w.transpose(y, [0, 2, 1, 3]), w.integers([0, 0, ways * hidden]))
         finals.append(final)
     lasts = [
-        w.cropped(w.op("Concat", *own, axis=0), (1, batch)) for own in zip(*finals, strict=True)
+        w.cropped(w.op("Concat", *row, axis=0), (1, batch)) for row in zip(*finals, strict=True)
     ]
     if counts:  # An empty sequence keeps its state, where ONNX Runtime gives zeros.
         has_steps = w.cast(w.unsqueeze(counts, 1), DType.BOOL)

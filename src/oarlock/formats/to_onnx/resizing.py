@@ -46,7 +46,7 @@ class _Sides:
             self.new = Term(w, w.integers(self.after), DType.INT64)
 
     def are_kept(self) -> Term:
-        """Eager copies an image that keeps its size, whatever the scale."""
+        """Whether the image keeps its size. Eager then copies it, whatever the scale."""
         return (self.new - self.old).op("Abs").reduce("Sum", 0).equals(0)
 
     def scale_exactly(self) -> bool:
@@ -76,13 +76,13 @@ class _Sides:
         return scales.like([1, 1]).join(scales).cast(DType.FLOAT32).name
 
     def may_be_kept(self) -> bool:
-        """A larger scale keeps only a side of one pixel, which it copies anyway."""
+        """Whether the size may stay. A larger scale keeps only a side of 1, copied anyway."""
         verdicts = (equal(*pair).decided() for pair in zip(self.before, self.after, strict=True))
         return False not in verdicts and all(1 <= scale < 1.5 for scale in self.constants)
 
 
 def _nearest(x: Term, axes: range, sides: _Sides, aligns: bool) -> str:
-    """`Resize` divides where eager multiplies, and may round to the neighbouring pixel."""
+    """Nearest pixels by gathers. `Resize` divides where eager multiplies, and may pick another."""
     w = x.w
     old, new = sides.old.cast(DType.FLOAT32), sides.new.cast(DType.FLOAT32)
     if aligns:

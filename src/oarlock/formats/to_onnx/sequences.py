@@ -18,7 +18,7 @@ def _scan(w: NodeWriter, node: Node, whole: Sequence[Size], operands: Sequence[s
     state, *elements = params = [next(w.names) for _ in range(1 + len(operands))]
     for step, element in zip(op.steps, elements, strict=True):
         state = w.elementwise(step, TensorType(dtype, ()), state, element)
-    shape = [size for own, size in enumerate(whole) if own != axis]
+    shape = [size for at, size in enumerate(whole) if at != axis]
     unknown = [None] * len(shape)  # ONNX Runtime needs the rank, and cannot always infer it.
     ends = [
         [helper.make_tensor_value_info(name, ELEMENT_TYPES[dtype], unknown) for name in names]
@@ -32,7 +32,7 @@ def _scan(w: NodeWriter, node: Node, whole: Sequence[Size], operands: Sequence[s
 
 
 def _padded_scan(w: NodeWriter, node: Node, *operands: str) -> str:
-    """ONNX Runtime fails or dies in an empty scan. So an axis that may be empty is padded."""
+    """A scan, padded where an axis may be empty. ONNX Runtime fails or dies in an empty one."""
     shape = node.output.shape
     spare = [int(not isinstance(size, int) or size == 0) for size in shape]
     axes = [axis for axis, count in enumerate(spare) if count]

@@ -72,7 +72,7 @@ class Term:
         return Term(self.w, chosen, self.dtype)
 
     def highest(self, count: Size) -> tuple[Term, Term]:
-        """Along the last axis, with their positions."""
+        """The highest elements along the last axis, with their positions."""
         values, places = self.w.several("TopK", 2, self.name, self.w.integers([count]))
         return Term(self.w, values, self.dtype), Term(self.w, places, DType.INT64)
 

@@ -52,12 +52,12 @@ class Writer(NodeWriter):
         super()._emit(node)
 
     def call(self, node: Node) -> list[str]:
-        found = bound(node)
-        if found is None or found.signature.name not in RULES:
+        binding = bound(node)
+        if binding is None or binding.signature.name not in RULES:
             raise Declined
-        made = RULES[found.signature.name](self, node, *found.arguments.values())
+        made = RULES[binding.signature.name](self, node, *binding.arguments.values())
         results = dict(enumerate([made] if isinstance(made, str) else made))
-        names = [results.get(position) for position in found.results]
+        names = [results.get(position) for position in binding.results]
         if any(
             name is None and x in self.read for name, x in zip(names, node.outputs, strict=True)
         ):
@@ -72,7 +72,7 @@ class Writer(NodeWriter):
         self.nodes = outer
 
     def subgraph(self, block: Block, params: list[Any], types: list[Type]) -> Any:
-        """Its results must be its own values, and a block that only checks must have one too."""
+        """A block as a graph. Its results must be its own values, and it needs at least one."""
         results = [self.op("Identity", name) for name in self.block(block) or [self.size(0)]]
         outputs = [_inner(*pair) for pair in zip(results, types or [INT], strict=True)]
         return helper.make_graph(self._with_local_vectors(), next(self.names), params, outputs)

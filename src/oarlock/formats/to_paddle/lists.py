@@ -11,13 +11,13 @@ def shared_lists(block: Block, later: frozenset[Value] = frozenset()) -> set[Nod
     shared: set[Node] = set()
     live = later | _lists(block.results)
     for node in reversed(block.nodes):
-        inner = [x for own in node.blocks for x in _lists_read(own)]
+        inner = [x for nested in node.blocks for x in _lists_read(nested)]
         # A loop reads what comes from outside it again on the next trip.
         again = _lists(inner) - _lists_made(node) if node.op is p.loop else frozenset()
         if (live | again).intersection(node.inputs):
             shared.add(node)
-        for own in node.blocks:
-            shared |= shared_lists(own, live | again)
+        for nested in node.blocks:
+            shared |= shared_lists(nested, live | again)
         live |= _lists([*node.inputs, *inner])
     return shared
 
@@ -27,7 +27,7 @@ def _lists(values: Sequence[Value]) -> frozenset[Value]:
 
 
 def _lists_read(block: Block) -> list[Value]:
-    inner = (x for node in block.walk() for own in node.blocks for x in own.results)
+    inner = (x for node in block.walk() for nested in node.blocks for x in nested.results)
     return [*block.results, *inner, *(x for node in block.walk() for x in node.inputs)]
 
 

@@ -38,7 +38,7 @@ def to_paddle(traced: Traced, label: str, prunes: bool = True) -> tuple[Program,
         writer.add("assign_out_", [results.pop(), state], [Var(state.dtype, state.shape)])
     program.outputs = list(zip(traced.outputs, results, strict=True))
     needed = {*results, *(var for var, _ in weights.values() if not prunes)}
-    program.operations = _swept(writer.operations, needed)
+    program.operations = _without_dead_ops(writer.operations, needed)
     if problem := nesting_problem(program.operations):
         raise not_exportable(problem, None)
     kept = {name: pair for name, pair in (weights | writer.constants).items() if pair[0] in needed}
@@ -46,7 +46,7 @@ def to_paddle(traced: Traced, label: str, prunes: bool = True) -> tuple[Program,
     return program, {name: tensor for name, (_, tensor) in kept.items()}
 
 
-def _swept(operations: list[Operation], needed: set[Var]) -> list[Operation]:
+def _without_dead_ops(operations: list[Operation], needed: set[Var]) -> list[Operation]:
     kept = []
     for operation in reversed(operations):
         if needed.intersection(operation.outputs) or any(
@@ -54,7 +54,7 @@ def _swept(operations: list[Operation], needed: set[Var]) -> list[Operation]:
         ):
             for region in operation.regions:
                 needed.update(region.results)
-                region.operations = _swept(region.operations, needed)
+                region.operations = _without_dead_ops(region.operations, needed)
             needed.update(filter(None, operation.inputs))
             kept.append(operation)
     return kept[::-1]

@@ -52,7 +52,7 @@ _ON_BOOLS = {
 
 @dataclass(eq=False)
 class Detached(Var):
-    """Needs an op of its own only beside an operand that has a gradient."""
+    """A detached value. It needs an op of its own only beside an operand that has a gradient."""
 
     source: Var | None = None
 
@@ -120,7 +120,7 @@ class OpWriter(Emitter[Var]):
         return var if var.dtype is dtype else self.op("cast", Var(dtype, var.shape), var, dtype)
 
     def padded(self, var: Var, axes: list[int]) -> Var:
-        """With one more element on each of these axes, and perhaps in a wider dtype.
+        """The value with one more element on each of these axes, and perhaps in a wider dtype.
 
         It joins zeros on, since oneDNN's `pad` corrupts the heap if it is to pad the first axis.
         """
@@ -171,7 +171,7 @@ class OpWriter(Emitter[Var]):
     def _add_widened(
         self, name: str, inputs: list[Var | None], outputs: list[Var], attributes: dict[str, Any]
     ) -> Operation:
-        """If the op has no kernel for its first operand that is no flag, casts surround it."""
+        """Adds the op, between casts if it has no kernel for its first operand that is no flag."""
         narrow = next((x.dtype for x in inputs if x and x.dtype is not DType.BOOL), DType.BOOL)
         wide, stand_ins = dtype_for(name, narrow), {}
 

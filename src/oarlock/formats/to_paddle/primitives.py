@@ -53,7 +53,7 @@ def _slice(w: OpWriter, node: Node, x: Var) -> Var:
 
 
 def _update_slice(w: OpWriter, node: Node, x: Var, part: Var) -> Var:
-    """The op takes an empty window, but only with a value that has elements to spread over it."""
+    """`set_value`, which takes an empty window only with a value that has elements."""
     axes, starts, ends, steps = window(node)
     source = node.inputs[1]
     while axes and source.node and source.node.op is p.broadcast:

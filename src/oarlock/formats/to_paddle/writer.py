@@ -17,11 +17,11 @@ from oarlock.ops.operands import Scalar
 
 def has_form(node: Node) -> bool:
     """Whether one op stands for the call. Its attributes must be constants, and real."""
-    if (found := bound(node)) is None:
+    if (binding := bound(node)) is None:
         return False
-    signature = found.signature
+    signature = binding.signature
     for parameter in signature.parameters:
-        given = leaves(found.arguments[parameter.name])
+        given = leaves(binding.arguments[parameter.name])
         if parameter.kind == "unknown[]" or any(isinstance(x, complex) for x in given):
             return False
         varies = any(isinstance(x, Value | Scalar | Polynomial) for x in given)
@@ -43,14 +43,14 @@ class Writer(OpWriter):
         return f"`{node.op}` has no form in Paddle's files"
 
     def call(self, node: Node) -> list[Var]:
-        found = bound(node)
-        if found is None or not has_form(node):
+        binding = bound(node)
+        if binding is None or not has_form(node):
             raise Declined
-        known = dict(zip(found.results, (var_of(x.type) for x in node.outputs), strict=True))
-        outputs, arguments = _outputs(found, known, node), found.arguments
-        if found.signature.name == "rnn":
+        known = dict(zip(binding.results, (var_of(x.type) for x in node.outputs), strict=True))
+        outputs, arguments = _outputs(binding, known, node), binding.arguments
+        if binding.signature.name == "rnn":
             arguments = {**arguments, "dropout_state_in": self.full(Var(DType.UINT8), 0)}
-        operation = self.apply(found.signature, arguments, outputs)
+        operation = self.apply(binding.signature, arguments, outputs)
         if operation.name == "batch_norm":  # As Paddle writes it, and as its passes look for it.
             operation.name = "batch_norm_"
         if operation.name == "unique":
@@ -68,18 +68,18 @@ class Writer(OpWriter):
     def owned(self, results: Sequence[Var], params: Sequence[Var | None] = ()) -> list[Var]:
         """Each result as a value of this block alone, since Paddle hands over its memory."""
         made = {var for operation in self.operations for var in operation.outputs}
-        found: list[Var] = []
+        outputs: list[Var] = []
         latest: dict[Var, Var] = {}  # Paddle Inference would merge two copies of one value.
         for position, var in enumerate(results):
             is_unchanged = position < len(params) and params[position] is var
-            is_own = var in made or (is_unchanged and var not in found)
-            latest[var] = var if is_own else self.copy(latest.get(var, var))
-            found.append(latest[var])
+            is_local = var in made or (is_unchanged and var not in outputs)
+            latest[var] = var if is_local else self.copy(latest.get(var, var))
+            outputs.append(latest[var])
             made.discard(var)
-        return found
+        return outputs
 
     def axes_to_pad(self, type: Type, is_in_loop: bool) -> list[int]:
-        """Paddle Inference keeps a block's old result if the new one is empty, so it is padded.
+        """The axes that may be empty. Paddle Inference keeps a block's old result for an empty one.
 
         A loop pads no axis that only an empty input leaves empty: that would copy on every trip.
         """
@@ -103,7 +103,7 @@ class Writer(OpWriter):
         return list(map(self.cropped, outputs, axes, (var_of(x.type) for x in node.outputs)))
 
     def loop(self, node: Node) -> list[Var]:
-        """Paddle's loop tests first, and carries all its results."""
+        """Writes a `while` op, which tests first and carries all its results."""
         (block,) = node.blocks
         starts = [self.handles[value] for value in node.inputs]
         starts = [
@@ -158,7 +158,7 @@ class Writer(OpWriter):
     def rotated(
         self, block: Block, starts: list[Var], head: list[Node], branch: Node, tail: list[Node]
     ) -> list[Var]:
-        """The test becomes the loop's own, since a branch on every trip costs Paddle much."""
+        """Loop rotation: the test becomes the loop's, since a branch per trip costs Paddle much."""
         around, count = self.known_sizes, len(starts)
         pure = [node for node in head if not node.op.is_ordered(node)]
 
@@ -192,9 +192,9 @@ def _tested_first(body: Block) -> tuple[list[Node], Node, list[Node]] | None:
     return None
 
 
-def _outputs(found: Bound, known: dict[int, Var], node: Node) -> list[Var]:
+def _outputs(binding: Bound, known: dict[int, Var], node: Node) -> list[Var]:
     """All the op's results. The types of those that nothing reads need only be plausible."""
-    signature, arguments = found.signature, found.arguments
+    signature, arguments = binding.signature, binding.arguments
     lists = sum(signature.results)
     singles = len(signature.results) - lists
     length = -(-(max(known, default=0) + 1 - singles) // lists) if lists else 0
@@ -209,6 +209,6 @@ def _outputs(found: Bound, known: dict[int, Var], node: Node) -> list[Var]:
 
     is_list = [*signature.results, *[False] * (signature.output_count - len(signature.results))]
     return [
-        Var(kind="vector", items=tuple(tensor() for _ in range(length))) if own else tensor()
-        for own in is_list
+        Var(kind="vector", items=tuple(tensor() for _ in range(length))) if is_vector else tensor()
+        for is_vector in is_list
     ]

@@ -35,7 +35,7 @@ def check_attribute(op: str, parameter: Parameter, value: Any) -> None:
 
 
 def check_sizes(operation: Operation, name: str, items: list[Any]) -> None:
-    """Negative sizes can have a product that passes for a count of elements."""
+    """Refuses negative sizes, whose product could pass for a count of elements."""
     is_window = name == "kernel_size" and not operation.attrs.get("global_pooling")
     least = 0 if is_window else -1  # A shape may leave a size to the op.
     if (is_window or name == "shape") and any(isinstance(x, int) and x < least for x in items):
@@ -102,8 +102,8 @@ def _rnn(x: Any, state: Any, weights: Any, lengths: Any, _: Any, *options: Any) 
         return False
     half = len(weights) // 2  # The matrices come first, and then the biases.
     return all(
-        own.ndim == (2 if position < half else 1) and own.shape[0] == rows
-        for position, own in enumerate(weights)
+        weight.ndim == (2 if position < half else 1) and weight.shape[0] == rows
+        for position, weight in enumerate(weights)
     )
 
 

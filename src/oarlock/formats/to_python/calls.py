@@ -40,7 +40,7 @@ class CallWriter:
             raise Malformed(f"it has the op {operation.name!r}, which oarlock cannot run")
         if len(operation.inputs) > len(signature.operands):
             raise ValueError(f"it has {len(operation.inputs)} operands")
-        arguments = [self.argument(operation, signature, own) for own in signature.parameters]
+        arguments = [self.argument(operation, signature, p) for p in signature.parameters]
         call = self.source.call(guarded(name, function), *arguments)
         if len(signature.results) == 1:
             return [call]

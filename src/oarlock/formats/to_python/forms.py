@@ -63,7 +63,7 @@ def _subscript(w: CallWriter, axes: list[int], dropped: list[int], *bounds: Var)
             end = _old_end(w, end, step[0])
         is_endless = isinstance(end, int) and end >= ENDLESS
         parts = [w.numbers.text(start), "" if is_endless else w.numbers.text(end)]
-        parts += [w.numbers.text(own) for own in step if own != 1]
+        parts += [w.numbers.text(stride) for stride in step if stride != 1]
         items[axis] = parts[0] if axis in dropped else ":".join(parts)
     return ", ".join(items)
 
@@ -155,7 +155,7 @@ def _same(w: CallWriter, operation: Operation, x: Var, *_: Var) -> str:
 
 
 def _retired(function: Callable[..., Any], *attributes: str) -> Callable[..., str]:
-    """For an op of Paddle 2 that has no eager function any more."""
+    """The form of an op of Paddle 2 that has no eager function any more."""
 
     def expression(w: CallWriter, operation: Operation, *operands: Var) -> str:
         values = (w.source.literal(operation.attrs[name]) for name in attributes)

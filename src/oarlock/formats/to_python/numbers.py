@@ -48,7 +48,7 @@ _INDEX_DTYPES = (DType.INT32, DType.INT64)
 
 
 class Numbers:
-    """`known` has the elements of the small tensors that need no kernel."""
+    """Constant propagation. `known` has the elements of the small tensors that need no kernel."""
 
     def __init__(
         self, source: Source, name_of: Callable[[Var], str], changing: set[Any], release: Release
@@ -70,8 +70,8 @@ class Numbers:
         if var in self.known:
             return self.known[var]
         if var in self.parts:
-            found = [self.items(part) for part in self.parts[var]]
-            return None if None in found else [item for own in found for item in own or ()]
+            nested = [self.items(part) for part in self.parts[var]]
+            return None if None in nested else [item for inner in nested for item in inner or ()]
         count = math.prod(var.shape)
         if var.kind != "tensor" or len(var.shape) > 1 or not 0 <= count <= MOST_ITEMS:
             return None
@@ -80,8 +80,8 @@ class Numbers:
         return [self.source.let(f"int({pick}.item())") for pick in picks]
 
     def constants(self, var: Var | None) -> list[Any] | None:
-        found = self.known.get(var) if var else None
-        return None if found is None or any(isinstance(x, str) for x in found) else found
+        items = self.known.get(var) if var else None
+        return None if items is None or any(isinstance(x, str) for x in items) else items
 
     def follow(self, operation: Operation) -> None:
         name, inputs = operation.name, [var for var in operation.inputs if var]
@@ -97,9 +97,9 @@ class Numbers:
             if all(part in self.known for part in parts):
                 self.known[result] = [item for part in parts for item in self.known[part]]
         elif result.kind == "tensor" and len(result.shape) <= 1:
-            found = self._computed(operation, inputs, result)
-            if found is not None and len(found) <= MOST_ITEMS:
-                self.known[result] = found
+            items = self._computed(operation, inputs, result)
+            if items is not None and len(items) <= MOST_ITEMS:
+                self.known[result] = items
 
     def _computed(self, operation: Operation, inputs: list[Var], result: Var) -> list[Item] | None:
         name, attrs = operation.name, operation.attrs

@@ -49,7 +49,7 @@ def _truncated_remainder(x: Any, y: Any) -> Any:
 
 
 def _round_away(x: Any, decimals: int = 0) -> Any:
-    """Ties go away from zero."""
+    """`round`, with ties going away from zero."""
     if x.is_integer():
         return x
     if decimals:
@@ -60,12 +60,12 @@ def _round_away(x: Any, decimals: int = 0) -> Any:
 
 
 def _hardshrink(x: Any, threshold: float) -> Any:
-    """The threshold itself gives zero."""
+    """`hardshrink`, in which the threshold itself gives zero."""
     return x * (paddle.abs(x) > threshold).astype(x.dtype)
 
 
 def _sample_grid(x: Any, grid: Any, mode: str, padding: str, align_corners: bool) -> Any:
-    """The nearest pixel of a tie is the one away from zero, so each point is first moved to it."""
+    """`grid_sample`, in which a tie goes to the pixel away from zero. Points move there first."""
     if mode == "nearest":
         sizes = x.shape[2:][::-1]
         columns = [_snapped(grid[..., i], n, padding, align_corners) for i, n in enumerate(sizes)]
@@ -87,12 +87,12 @@ def _snapped(places: Any, size: int, padding: str, align_corners: bool) -> Any:
 
 
 def reversed_end(end: int, step: int) -> int:
-    """With a negative step, an end of -1 lies before the first element."""
+    """An old slice's end in Python's terms. Backwards, -1 lies before the first element."""
     return -ENDLESS if step < 0 and end == -1 else end
 
 
 def _slice_of_paddle_1(x: Any, axes: list[int], starts: Any, ends: Any, steps: Any) -> Any:
-    """From -1 up to 0 is the last element, which is how the index -1 is written."""
+    """`strided_slice`, where -1 up to 0 is the last element. That is how index -1 is written."""
     ends = [
         ENDLESS if step > 0 and start == -1 and end == 0 else reversed_end(end, step)
         for start, end, step in zip(starts, ends, steps, strict=True)
@@ -101,7 +101,7 @@ def _slice_of_paddle_1(x: Any, axes: list[int], starts: Any, ends: Any, steps: A
 
 
 def _slice_of_paddle_2(x: Any, axes: list[int], starts: Any, ends: Any, steps: Any) -> Any:
-    """Backwards, a bound that lies before the first element is taken for 0."""
+    """`strided_slice`, where going backwards a bound before the first element is taken for 0."""
     starts, ends = list(starts), list(ends)
     for i, axis in enumerate(axes):
         if steps[i] < 0:
@@ -125,7 +125,7 @@ def _interpolation(name: str) -> Callable[..., Any]:
 
 
 def _scale_for(size: int, scale: float) -> float:
-    """The product was a float32, which may round up to a whole number, as 10 * 0.7 does."""
+    """A scale that gives the old size: a float32 product, which may round up, as 10 * 0.7 does."""
     if float(scale * 64).is_integer() or int(np.float32(size * scale)) == int(size * scale):
         return scale
     return (int(size * scale) + 1) / size * (1 + 2**-50)
@@ -153,10 +153,10 @@ _HISTORY: dict[str, list[tuple[Release, Callable[..., Any]]]] = {
 
 
 def old_kernel(name: str, release: Release) -> Callable[..., Any] | None:
-    """None if the release computed what today's kernel does."""
+    """The op as that release computed it, or None if today's kernel does the same."""
     return next((kernel for until, kernel in _HISTORY.get(name, ()) if release < until), None)
 
 
 def with_rank(x: Any, rank: int) -> Any:
-    """Before tensors without axes, a reduction left an axis of size 1."""
+    """`x` with the axis of size 1 that a reduction left before there were 0-d tensors."""
     return x.unsqueeze(-1) if x is not None and x.ndim == rank - 1 else x

@@ -21,7 +21,7 @@ class _Statement(NamedTuple):
 
 
 class Source:
-    """Variables are numbered. Apart from plain numbers, every constant is a numbered global."""
+    """A function's source. Variables are numbered, as are the globals that hold its constants."""
 
     def __init__(self) -> None:
         self._statements: list[_Statement] = []
@@ -46,7 +46,7 @@ class Source:
         return f"{self.literal(function)}({', '.join(arguments)})"
 
     def assign(self, targets: list[str], values: list[str]) -> None:
-        """All at once, as a loop needs for what it carries."""
+        """Assigns all at once, as a loop needs for what it carries."""
         if targets:
             text = f"{', '.join(targets)} = {', '.join(values)}"
             self._statements.append(_Statement(self._depth, tuple(targets), text))
@@ -68,8 +68,8 @@ class Source:
         self._depth -= 1
 
     def function(self, parameters: list[str]) -> Callable[..., Any]:
-        """Leaves out the assignments that nothing reads."""
-        lines = ["    " * own.depth + own.text for own in self._needed()]
+        """Compiles the source, without the assignments that nothing reads."""
+        lines = ["    " * statement.depth + statement.text for statement in self._needed()]
         text = "\n".join([f"def program({', '.join(parameters)}):", *lines])
         namespace = {name: value for (_, value), name in self._globals.items()}
         exec(compile(text, FILE_NAME, "exec"), namespace)
