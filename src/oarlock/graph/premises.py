@@ -1,4 +1,4 @@
-"""What is known of sizes inside an arm, and hints that take that arm.
+"""Path conditions: what is known of sizes inside a branch arm, and hints that take that arm.
 
 Under `if n > 100`, ops are typed at n = 104, while the code around it is typed at n = 4.
 """
@@ -97,7 +97,7 @@ def _tied_to(symbols: Collection[Symbol], conditions: Sequence[Condition]) -> se
 
 
 def _values_to_try(wanted: Condition, group: set[Symbol]) -> Iterator[int]:
-    """One a little past the bound comes first, since a rest of 0 or 1 would be a special case."""
+    """Candidate hints. One a little past the bound is first: a rest of 0 or 1 is a special case."""
     start = max(symbol.hint for symbol in group)
 
     def sign(value: int) -> int:

@@ -199,7 +199,7 @@ def substitute(size: Size, sizes: Mapping[Symbol, Size]) -> Size:
 
 def symbols_in(item: object) -> set[Symbol]:
     """The symbols of every size in a nest of tuples, lists, dicts, slices and conditions."""
-    found: set[Symbol] = set()
+    symbols: set[Symbol] = set()
     pending = [item]
     for part in pending:
         if type(part) is int:
@@ -207,7 +207,7 @@ def symbols_in(item: object) -> set[Symbol]:
         if isinstance(part, (tuple, list)):
             pending += part
         elif type(part) is Symbol:
-            found.add(part)
+            symbols.add(part)
         elif type(part) is Polynomial:
             for monomial, _ in part.terms:
                 pending += monomial
@@ -219,7 +219,7 @@ def symbols_in(item: object) -> set[Symbol]:
             pending += part.start, part.stop, part.step
         elif isinstance(part, dict):
             pending += part.values()
-    return found
+    return symbols
 
 
 def bounds(size: Size) -> tuple[float, float]:

@@ -11,7 +11,7 @@ from oarlock.transforms.dead_code import remove_dead_code
 
 
 class ValueNumbering:
-    """The numbers hold across the calls of `number`."""
+    """A table of value numbers, which hold across the calls of `number`."""
 
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
@@ -28,7 +28,7 @@ class ValueNumbering:
         names: Mapping[Value, Hashable],
         is_unique: Callable[[Node], bool] = lambda node: False,
     ) -> list[int]:
-        """`names` tell which parameters are alike. A node that `is_unique` is like no other."""
+        """Numbers the results. `names` identify parameters; an `is_unique` node matches none."""
         # A loop is numbered by all that it carries, so it must carry nothing idle.
         body = remove_dead_code(replace(graph, body=replace(graph.body, results=results))).body
         self._of, self._is_unique = {}, is_unique
