@@ -328,3 +328,89 @@ def test_hooks_from_within_the_call_run_before_those_of_the_caller(backend):
     same(story(compiled), story(f))
     if backend == "native":
         check_native(compiled)
+
+
+@pytest.mark.parametrize("backend", ["native", "paddle"])
+@pytest.mark.parametrize("where", ["caller", "result", "intermediate"])
+def test_a_second_derivative_passes_through_the_hook_of_a_saved_result(backend, where):
+    def f(x):
+        hidden = x.tanh()
+        if where != "caller":
+            hidden.register_hook(lambda grad: grad * 0.5)
+            hidden.register_hook(lambda grad: grad + 1)
+        return None if where == "intermediate" else hidden, hidden * hidden
+
+    def story(run):
+        hidden, y = run(x := leaf(3))
+        if where == "caller":
+            hidden.register_hook(lambda grad: grad * 0.5)
+        (slope,) = paddle.grad(y.sum(), x, create_graph=True)
+        slope.square().sum().backward()
+        return slope, x.grad
+
+    compiled = oarlock.to_static(f, backend=backend, full_graph=True)
+    same(story(compiled), story(f))
+    if backend == "native":
+        check_native(compiled)
+
+
+@pytest.mark.parametrize("backend", ["native", "paddle"])
+def test_a_second_derivative_within_the_call_passes_through_a_hook(backend):
+    def f(x):
+        hidden = x.tanh()
+        hidden.register_hook(lambda grad: grad * 0.5)
+        (slope,) = paddle.grad(hidden * hidden, x, create_graph=True)
+        return paddle.grad(slope.square(), x)
+
+    same(oarlock.to_static(f, backend=backend, full_graph=True)(leaf(3)), f(leaf(3)))
+
+
+def test_a_second_derivative_refuses_to_miss_the_hook_of_a_dropped_result():
+    y = oarlock.to_static(lambda x: x.tanh(), full_graph=True)(x := leaf(3))
+    y.register_hook(lambda grad: grad * 0.5)
+    y = y.sum()
+    (slope,) = paddle.grad(y, x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no variable holds"):
+        slope.sum().backward()
+
+
+def hooked_in_a_branch(x, count):
+    if count > 1:
+        hidden = x * 4
+        hidden.register_hook(lambda grad: grad.clip(-1, 1))
+        hidden.register_hook(lambda grad: grad * 3)
+    else:
+        hidden = x * 2
+    return hidden, (hidden * hidden).sum()
+
+
+def hooked_in_a_loop(x, count):
+    hidden, total = x * 2, x.sum()
+    for _ in range(count):
+        hidden = paddle.sin(hidden) * x
+        hidden.register_hook(lambda grad: grad.clip(-0.1, 0.1))
+        total = total + hidden.sum()
+    return hidden, total
+
+
+def hooked_and_differentiated(x, count):
+    hidden = x * count.astype("float32")
+    hidden.register_hook(lambda grad: grad.clip(-1, 1))
+    loss = (hidden * hidden).sum()
+    return hidden, loss + paddle.grad(loss, x, retain_graph=True)[0].sum()
+
+
+@pytest.mark.parametrize("backend", ["native", "paddle"])
+@pytest.mark.parametrize("f", [hooked_in_a_branch, hooked_in_a_loop, hooked_and_differentiated])
+def test_a_tensor_whose_hook_stays_in_the_graph_trains_but_cannot_be_watched(backend, f):
+    def story(run, is_watched=False):
+        hidden, loss = run(x := leaf(3), paddle.to_tensor(2))
+        if is_watched:
+            hidden.retain_grads()
+        (loss + hidden.sum()).backward()
+        return x.grad
+
+    compiled = oarlock.to_static(f, backend=backend, full_graph=True)
+    same(story(compiled), story(f))
+    with pytest.raises(RuntimeError, match=r"its compiled hook from .*test_watched_results.py:"):
+        story(compiled, is_watched=True)

@@ -7,6 +7,7 @@ a backward pass replaces the gradient rather than adding to it. So both are read
 import ctypes
 from functools import cache, partial
 from typing import Any, Final
+from weakref import WeakValueDictionary
 
 from paddle.base import core
 
@@ -38,6 +39,7 @@ _WATCHED_ITEM = (
 _words: Any = (ctypes.c_uint64 * 2**54).from_address(0)
 _bytes: Any = (ctypes.c_uint8 * 2**57).from_address(0)
 _ops = core.eager.ops
+_refusals: WeakValueDictionary[int, Any] = WeakValueDictionary()  # The hooks, by their nodes.
 
 
 def node_of(x: Any) -> int:
@@ -71,25 +73,36 @@ def recipient(x: Any) -> int:
     return node if tape.is_bare(x) else id(x)
 
 
-def is_watched(node: int, own_hooks: int = 0) -> bool:
+def is_watched(node: int) -> bool:
     """Whether a hook, or the `paddle.grad` that is running, asks what reaches a node."""
-    return _words[node + _HOOK_COUNT] > own_hooks or node in map(
-        node_of, tape.named_by_paddle_grad()
-    )
+    refusal = _refusals.get(node)
+    has_hooks = _words[node + _HOOK_COUNT] > (refusal.hook_count if refusal else 0)
+    return has_hooks or node in map(node_of, tape.named_by_paddle_grad())
 
 
 def refusing_hooks(rows: list[Any]) -> list[Any]:
     """The results of one `unbind`, whose gradients are incomplete and so must not be seen."""
-    if not rows[0].stop_gradient and is_supported():
-        rows[0]._register_grad_hook(partial(_refuse_hooks, node_of(rows[0])))
+    refuse_hooks(rows[0], _WATCHED_ITEM)
     return rows
 
 
+def refuse_hooks(x: Any, message: str) -> None:
+    """Makes a backward pass raise if it finds the tensor watched."""
+    if (
+        not (x.stop_gradient or x.is_leaf)
+        and is_supported()
+        and (node := node_of(x)) not in _refusals
+    ):
+        _refusals[node] = hook = partial(_refuse_hooks, node, message)
+        x._register_grad_hook(hook)
+        _refusals[node].hook_count = _words[node + _HOOK_COUNT]  # These are the graph's own.
+
+
 @uninterrupted_entry
-def _refuse_hooks(node: int, _: Any) -> None:
+def _refuse_hooks(node: int, message: str, _: Any) -> None:
     try:
-        if is_watched(node, own_hooks=1):
-            raise RuntimeError(_WATCHED_ITEM)
+        if is_watched(node):
+            raise RuntimeError(message)
     except BaseException as error:
         restore_in_caller(error)
         raise

@@ -238,6 +238,22 @@ def attach_bare(inputs: Sequence[Any], outputs: Sequence[Any], pull_back: PullBa
     return Compiled.apply(entry, [_blank(), entry.witness, *inputs, entry.anchor])
 
 
+def add_hook(x: Any, hook: Callable[[Any], Any]) -> None:
+    """The hook heeds the `precondition`, and raises, as a node of this module does."""
+    x._register_grad_hook(partial(_run_hook, precondition.get(), hook))
+
+
+@uninterrupted_entry
+def _run_hook(check: Callable[[], None] | None, hook: Callable[[Any], Any], grad: Any) -> Any:
+    try:
+        if check:
+            check()
+        return hook(grad)
+    except BaseException as error:
+        restore_in_caller(error)
+        raise
+
+
 def on_memory_of(view: Any, x: Any) -> Any:
     """`view`, with the place on the tape of `x`, which has the same elements."""
     if 0 in x.shape:

@@ -94,6 +94,9 @@ class CustomGradient(Op):
         """Whether it is the result of a PyLayer, where Paddle drops what a hook returns."""
         return value.node is not None and value.node.op is self and value.node.attrs["is_pylayer"]
 
+    def is_hook(self, node: Node) -> bool:
+        return node.op is self and not node.attrs["is_pylayer"] and len(set(node.inputs)) == 1
+
     def backward(self, node: Node, present: Presence) -> Backward | None:
         for (given, yields), block in zip(node.attrs["cases"], node.blocks, strict=True):
             if node.attrs["fills_zeros"] or given == present:

@@ -1,6 +1,7 @@
 """How the "paddle" back end runs the ops of `ops.autograd`: on Paddle's tape."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ import paddle
 from oarlock.graph import Block, GraphFailure, Node, Value
 from oarlock.host import eager, tape
 from oarlock.ops.autograd import custom_gradient, gradient
-from oarlock.transforms.queries import free_values
+from oarlock.ops.calls import call
+from oarlock.transforms.queries import free_values, made_by, reads
 
 Runner = Callable[[list[Any], dict[Value, Any], Any], Sequence[Any]]
 
@@ -32,6 +34,7 @@ def custom_gradient_step(
 ) -> Runner:
     runners = {block: runner(block) for block in node.blocks}
     closure, count = [x for block in node.blocks for x in free_values(block)], len(node.outputs)
+    is_registered = _can_register(node)
 
     def step(held: list[Any], values: dict[Value, Any], symbols: Any) -> Sequence[Any]:
         tensors = list(map(as_tensor, held))
@@ -40,9 +43,36 @@ def custom_gradient_step(
         def run(block: Block, arguments: list[Any]) -> list[Any]:
             return list(map(as_tensor, runners[block](arguments, dict(kept), dict(sizes))))
 
+        if is_registered and not tensors[0].is_leaf and eager.is_grad_enabled():
+            # The nodes of one tensor share a real hook, in which the last node comes first.
+            maker = made_by(node.inputs[0], custom_gradient)
+            hooks = values[maker.blocks[0].params[0]] if maker else []
+            if not hooks:
+                tape.add_hook(tensors[0], partial(_run_hooks, hooks, tensors[0].detach()))
+            hooks.insert(0, partial(run, node.blocks[0]))
+            values[node.blocks[0].params[0]] = hooks
+            return tensors[:1]
         return _Application(node, tensors[:count], tensors[count:], run).outputs()
 
     return step
+
+
+def _can_register(node: Node) -> bool:
+    """Whether it can be a real hook, which also sees what a higher derivative sends to the result
+    that an op has saved. One that reads its own tensor would keep that alive for ever.
+    """
+    maker = node.inputs[0].node if custom_gradient.is_hook(node) else None
+    if not (maker and (maker.op is call or _can_register(maker))):
+        return False
+    (block,) = node.blocks
+    used = [*block.results, *(x for inner in block.nodes for x in reads(inner))]
+    return block.params[0] not in used
+
+
+def _run_hooks(hooks: list[Any], result: Any, grad: Any) -> Any:
+    for hook in hooks if grad is not None else ():
+        (grad,) = hook([result, grad])
+    return grad
 
 
 class _Application:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -27,6 +28,10 @@ MOST_PULLBACKS = 256
 """Of one graph. Each set of results that get a gradient has its own."""
 
 _MODIFIED = "a tensor used in gradient computation has been modified by an inplace operation"
+_DROPPED = (
+    "a hook watches a result of `{}` that no variable holds any more, and would miss what "
+    "`create_graph` sends to it. Keep that tensor until the gradient has been taken"
+)
 _NO_HIGHER_ORDER = (
     '`{}` has no gradient of its own, because {}. Pass backend="paddle" to `to_static`'
 )
@@ -101,6 +106,9 @@ class Training:
             taped = tape.attach_bare(inputs, outputs, pull_back)
             for place, output in zip(ends, taped, strict=True):
                 values[place] = output if place in stage.bare else tape.hookable(output)
+        for i in stage.own_outputs:
+            if (place := stage.saved[i]) not in stage.bare:
+                saved.handed_out[i] = weakref.ref(values[place]), gradients.node_of(values[place])
 
     def pullback(self, stage: Stage, seeds: tuple[int, ...], taped: _Taped = ()) -> _Backward:
         key = stage, seeds, taped
@@ -176,19 +184,30 @@ def _with_zeros(tied: list[Any], grads: Sequence[Any]) -> list[Any]:
 class _Pass:
     """What one run of one stage keeps for its backward."""
 
-    __slots__ = ("saved", "sizes", "stage", "training", "versions")
+    __slots__ = ("handed_out", "missed", "saved", "sizes", "stage", "training", "versions")
 
     def __init__(self, training: Training, stage: Stage, values: list[Any], sizes: Any) -> None:
         self.training, self.stage, self.sizes = training, stage, sizes
+        # The saved values that the user gets as results, and their nodes.
+        self.handed_out: dict[int, tuple[Callable[[], Any], int]] = {}
+        self.missed: tuple[int, ...] = ()  # The places of those that are hooked, and gone.
         self.saved = saved = [values[i] for i in stage.saved]
         for i in stage.own_outputs:  # The output will hold the node, which holds this.
             saved[i] = saved[i].detach()
         self.versions = [saved[i].inplace_version for i in stage.exposed]
 
     def pull_back(
-        self, places: list[int], inputs: list[Any], outputs: Sequence[int], grads: Sequence[Any]
+        self,
+        places: list[int],
+        inputs: list[Any],
+        outputs: Sequence[int],
+        grads: Sequence[Any],
+        of_saved: bool = False,
     ) -> list[Any]:
-        """The gradients of a node's `inputs`, which are at `places`."""
+        """The gradients of a node's `inputs`, which are at `places`.
+
+        The `outputs` are those of the stage, or if `of_saved` values that it has saved.
+        """
         saved = self.saved
         if self.versions != [saved[i].inplace_version for i in self.stage.exposed]:
             raise tape.StaleTensor(_MODIFIED)
@@ -198,9 +217,13 @@ class _Pass:
         ]
         if not given:
             return [None] * len(inputs)
+        if of_saved and any(place in seeds for place in self.missed):
+            raise RuntimeError(_DROPPED.format(self.training.derivative.forward.name))
         taped: _Taped = ()
         if eager.is_grad_enabled():  # As under `create_graph`.
-            saved = self._saved_on_tape(places, inputs)
+            saved = self._saved_on_tape(
+                places, inputs, self._saved_results(() if of_saved else seeds)
+            )
             arguments = (*self.sizes, *saved, *given)
             taped = tuple(
                 (False, False) if getattr(x, "stop_gradient", True) else (True, tape.minds_zeros(x))
@@ -224,9 +247,29 @@ class _Pass:
             _tie(found, dict(zip(places, inputs, strict=True)), ties)
         return [found.get(place) for place in places]
 
-    def _saved_on_tape(self, places: list[int], inputs: list[Any]) -> list[Any]:
-        """The saved values, as outputs of further nodes that lead to the same inputs."""
-        stage, saved = self.stage, list(self.saved)
+    def _saved_results(self, seeds: Sequence[int]) -> dict[int, Any]:
+        """The user's own tensors, since whoever watches one sees what higher derivatives send.
+
+        A gradient has just come through the nodes of the `seeds`, so those still exist.
+        """
+        results = {}
+        for index, (reference, node) in self.handed_out.items():
+            result, place = reference(), self.stage.saved[index]
+            if (
+                result is not None
+                and not result.stop_gradient
+                and gradients.node_of(result) == node
+            ):
+                results[index] = result
+            elif place in seeds and place not in self.missed and gradients.is_watched(node):
+                self.missed += (place,)
+        return results
+
+    def _saved_on_tape(
+        self, places: list[int], inputs: list[Any], results: dict[int, Any]
+    ) -> list[Any]:
+        """The saved values but for `results`, as outputs of more nodes with the same inputs."""
+        stage, saved = self.stage, [results.get(i, x) for i, x in enumerate(self.saved)]
         minding = {i for i, x in zip(places, inputs, strict=True) if gradients.recipient(x)}
         unused = {index: set(minding) for index in stage.derived}
         for place in minding:
@@ -234,12 +277,13 @@ class _Pass:
                 unused[index].remove(place)
         groups: dict[frozenset[int], list[int]] = {}
         for index, skipped in unused.items():
-            groups.setdefault(frozenset(skipped), []).append(index)
+            if index not in results:
+                groups.setdefault(frozenset(skipped), []).append(index)
         for left_out, indices in groups.items():
             kept = {i: x for i, x in zip(places, inputs, strict=True) if i not in left_out}
             if kept:
                 sources, ends = list(kept.values()), [stage.saved[i] for i in indices]
-                pull_back = partial(self.pull_back, list(kept), sources, ends)
+                pull_back = partial(self.pull_back, list(kept), sources, ends, of_saved=True)
                 taped = tape.attach_bare(sources, [saved[i].detach() for i in indices], pull_back)
                 for i, value in zip(indices, taped, strict=True):
                     saved[i] = value

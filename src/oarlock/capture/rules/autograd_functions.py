@@ -13,7 +13,7 @@ import paddle
 
 from oarlock.capture.breaks import Unsupported, will_raise
 from oarlock.capture.polyfills import autograd as polyfills
-from oarlock.capture.rebuilding.hooks import TracedHook
+from oarlock.capture.rebuilding.hooks import TracedHook, hooked_values
 from oarlock.capture.rules.autograd import filled_like, fitted_gradient
 from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, rule
@@ -23,13 +23,13 @@ from oarlock.capture.state import aliasing, taping, tensors
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.values import Storage, SymbolicTensor
 from oarlock.capture.state.watching import Watch
-from oarlock.graph import Block, Value
+from oarlock.graph import Block, Node, Value
 from oarlock.host import tape
 from oarlock.host import tensors as host
 from oarlock.ops.autograd import Backward, Presence, custom_gradient, leaf
 from oarlock.ops.calls import call
 from oarlock.ops.collectives import is_collective
-from oarlock.transforms.queries import reads
+from oarlock.transforms.queries import is_control, reads
 
 _MOST_OPTIONAL_GRADIENTS = 3
 """Without zeros for absent gradients, the backward is traced for each set that may be present."""
@@ -51,6 +51,9 @@ def _register_hook(ctx: Context, tensor: Any, hook: Any) -> Any:
     is_late = not stores.isdisjoint(hook.__code__.co_freevars)
     if operand.stop_gradient or keeps_handle or is_late or not is_fresh:
         return FOLLOW
+    maker = operand.value.node
+    if maker and is_control(maker) and operand.value in hooked_values(ctx.builder.block):
+        return FOLLOW  # The node would run before the earlier hook.
     # A node would take the leaf's place, and `grad` would miss what the hook returns.
     if (is_leaf := taping.is_leaf(tensor)) or (is_leaf is None and ctx.leaf_sites):
         return FOLLOW
@@ -215,7 +218,24 @@ def _close_application(ctx: Context, handle: int, is_pylayer: bool) -> tuple[Any
     sources = [source.value for source in own.sources]
     values = custom_gradient(own.results, sources, own.backwards, own.fills_zeros, is_pylayer)
     for tensor, value in zip(own.taped, values, strict=True):
-        taping.move(ctx, tensor, value)
         if type(own.function) is types.FunctionType and not is_pylayer:
             ctx.handles.append(TracedHook(tensor, own.function, value))
+            value = _before_earlier_hooks(ctx.builder.block, value)
+        taping.move(ctx, tensor, value)
     return tuple(own.outputs)
+
+
+def _before_earlier_hooks(block: Block, value: Value) -> Value:
+    """Moves a new hook's node, since the first hook runs first. Gives the tensor's value."""
+    new = value.node
+    earlier: list[Node] = []
+    assert new is not None
+    source = new.inputs[0]
+    while (node := source.node) and custom_gradient.is_hook(node) and node in block.nodes:
+        earlier.insert(0, node)
+        source = node.inputs[0]
+    if not earlier:
+        return value
+    new.inputs, earlier[0].inputs = [source, source], [value, value]
+    block.nodes[:] = [*(x for x in block.nodes if x not in earlier), *earlier]
+    return earlier[-1].output

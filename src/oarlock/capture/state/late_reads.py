@@ -74,6 +74,9 @@ def before_write(ctx: Context, owner: Any, key: Any, value: Any = MEMBERS) -> No
 class Vigil:
     """One call's guards that those reads are unchanged when its backward pass runs."""
 
+    def __init__(self) -> None:
+        self.seen: list[tuple[Any, Any, str, Any]] = []  # The call itself may go backward.
+
     def run(self, run: Callable[..., Any], *inputs: Any) -> Any:
         token = tape.precondition.set(self._check)
         try:

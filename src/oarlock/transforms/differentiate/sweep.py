@@ -54,6 +54,7 @@ class Sweep:
     def __init__(self, active: set[Value], tapes: Tapes, stops: Collection[Value] = ()) -> None:
         self.active, self.tapes, self.stops = active, tapes, stops
         self.terms: dict[Value, list[Cotangent]] = {}
+        self.hooked: dict[Value, Value] = {}  # For a value, the result of its last hook.
         self.builder = current_builder()
         self.is_nested = False
         self.last_to_communicate: Node | None = None
@@ -115,10 +116,14 @@ class Sweep:
             if node.op in (landmark, snapshot, known):
                 grad = given.value
             elif isinstance(node.op, p.Primitive):
-                grad = node.op.pull_back(_as_read_later(node), given.value, position)
+                grad = node.op.pull_back(self._as_saved(node), given.value, position)
             else:
                 grad = lists.pull_back(node, given.value, position)
             self.give(operand, Cotangent(grad, given.reached))
+
+    def _as_saved(self, node: Node) -> Node:
+        """What a higher derivative sends to a saved result passes through the result's hooks."""
+        return replace(_as_read_later(node), outputs=[self.hooked.get(x, x) for x in node.outputs])
 
     def _merged(self, given: Given) -> tuple[Given, Value | None]:
         """The gradients of several results under one flag."""
@@ -134,7 +139,7 @@ class Sweep:
         integers = edges.inputs if (edges := integer_edges(node)) else ()
         wanted = [i for i, x in enumerate(node.inputs) if is_inexact(x) or i in integers]
         wanted = [i for i in wanted if node.inputs[i] in self.active]
-        results = host_calls.pull_back(_as_read_later(node), grads, wanted)
+        results = host_calls.pull_back(self._as_saved(node), grads, wanted)
         for i, grad in zip(wanted, results, strict=True):
             self.give(node.inputs[i], Cotangent(grad, reached))
 
@@ -149,6 +154,8 @@ class Sweep:
         copy = Recomputation(is_backward=True)
         copy.values.update(zip(backward.block.params, [*node.outputs, *grads], strict=True))
         sources = custom_gradient.sources(node)
+        if custom_gradient.is_hook(node):
+            self.hooked[sources[0]] = self.hooked.get(node.output, node.output)
         if communicates(backward.block.nodes):
             self._expect_eager_order(node)
             found = where_reached(reached, lambda: copy.inline(backward.block))
