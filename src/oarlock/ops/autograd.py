@@ -1,4 +1,4 @@
-"""Ops by which a program speaks of its own gradients. `transforms.differentiate` removes them."""
+"""The ops of autograd within a program, such as `paddle.grad`. Differentiation removes them."""
 
 import itertools
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ _serials = itertools.count()
 
 
 class Identity(Op):
-    """The same elements as a tensor of its own, which no pass merges with another."""
+    """An identity op whose result is a distinct tensor, which no pass merges with another."""
 
     def __call__(self, x: Value) -> Value:
         return current_builder().add(self, [x], [x.type], {"serial": next(_serials)}).output
@@ -57,7 +57,7 @@ class Gradient(Op):
 
 
 class Backward(NamedTuple):
-    """The block takes the results, and then the gradients of those that are `given` one.
+    """A traced backward. Its block takes the results, then the gradients of those `given` one.
 
     It yields a gradient for each of the sources at the positions `yields`.
     """
@@ -68,7 +68,7 @@ class Backward(NamedTuple):
 
 
 class CustomGradient(Op):
-    """Gives its `results` back unchanged. Their gradients reach the `sources` through a block.
+    """A custom VJP: returns its `results`, whose gradients reach the `sources` through a block.
 
     With `fills_zeros` there is one block, and it takes zeros for a gradient that is absent.
     Otherwise there is a block for each set of gradients that may be present.
@@ -111,7 +111,7 @@ leaf = Identity("leaf")
 """What `stop_gradient = False` makes of a tensor: gradients reach it, and go no further."""
 
 landmark = Identity("landmark")
-"""A value that must stay recognisable while the graph around it is simplified."""
+"""An optimization barrier: a value that stays distinct while the graph around it is simplified."""
 
 snapshot = Identity("snapshot")
 """A parameter as the forward pass saw it. The backward pass recomputes from this."""

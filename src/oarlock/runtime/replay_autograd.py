@@ -19,14 +19,14 @@ Runner = Callable[[list[Any], dict[Value, Any], Any], Sequence[Any]]
 def take_gradient(node: Node, tensors: Sequence[Any]) -> list[Any]:
     held = dict(zip(node.inputs, tensors, strict=True))
     outputs, seeds, targets, stops = ([held[x] for x in part] for part in gradient.operands(node))
-    found = tape.gradients(outputs, seeds, targets, node.attrs["create_graph"], stops)
+    totals = tape.gradients(outputs, seeds, targets, node.attrs["create_graph"], stops)
     if node.attrs["reports"]:
-        pairs = zip(found, targets, strict=True)
+        pairs = zip(totals, targets, strict=True)
         grads = [paddle.zeros_like(x) if grad is None else grad for grad, x in pairs]
-        return [*grads, *(np.array(grad is not None) for grad in found)]
-    if any(grad is None for grad in found):
+        return [*grads, *(np.array(grad is not None) for grad in totals)]
+    if any(grad is None for grad in totals):
         raise GraphFailure("an input of `paddle.grad` is unused", node.location)
-    return found
+    return totals
 
 
 def custom_gradient_step(
@@ -96,6 +96,6 @@ class _Application:
             for result, grad, takes in zip(self.results, grads, backward.given, strict=True)
             if takes
         ]
-        found = self.run(backward.block, [*self.outputs(), *given])
-        by_source = dict(zip(backward.yields, found, strict=True))
+        source_grads = self.run(backward.block, [*self.outputs(), *given])
+        by_source = dict(zip(backward.yields, source_grads, strict=True))
         return [by_source.get(i) for i in self.taped]

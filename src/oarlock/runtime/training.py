@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from oarlock.runtime.program import Program
 
 _Taped: TypeAlias = tuple[tuple[bool, bool], ...]
-"""For each input of a backward graph, whether it needs a gradient in turn, and minds zeros."""
+"""For each input of a backward graph, whether it needs a gradient in turn, and `minds_zeros`."""
 
 MOST_PULLBACKS = 256
 """Of one graph. Each set of results that get a gradient has its own."""
@@ -38,7 +38,7 @@ _NO_HIGHER_ORDER = (
 
 
 def differentiated(graph: Graph) -> tuple[Derivative, str]:
-    """With a name of its own, since backward graphs fit only the very forward graph that it has."""
+    """The derivative and a unique name for it: backward graphs fit only its very forward graph."""
     return remembered("derivative", graph, lambda: (Derivative(graph), os.urandom(16).hex()))
 
 
@@ -49,7 +49,7 @@ class _Backward(NamedTuple):
 
 
 class Training:
-    """A backward graph is compiled when it is first run, for most calls never go backward."""
+    """A forward program and its backward ones. Those compile lazily, as most calls need none."""
 
     def __init__(
         self, graph: Graph, derivative: Derivative, name: str, compile: Callable[[Graph], Program]
@@ -77,15 +77,15 @@ class Training:
                 values[place] = gradients.as_computed(values[place])
             for stage in derivative.stages:
                 self._attach(stage, values, numbers)
-            own = values[len(inputs) : len(inputs) + derivative.result_count]
+            outputs = values[len(inputs) : len(inputs) + derivative.result_count]
             if self._relations:
-                self._relations.show(inputs, own)
+                self._relations.show(inputs, outputs)
             for position in derivative.of_inner_leaves:
-                if own[position].stop_gradient:
-                    own[position] = gradients.as_computed(own[position])
+                if outputs[position].stop_gradient:
+                    outputs[position] = gradients.as_computed(outputs[position])
         finally:
             eager.set_grad_enabled(was_enabled)
-        return tuple(own)
+        return tuple(outputs)
 
     def _attach(self, stage: Stage, values: list[Any], numbers: list[int]) -> None:
         places, ends, count = stage.inputs, stage.outputs, self.derivative.size_count
@@ -112,7 +112,7 @@ class Training:
 
     def pullback(self, stage: Stage, seeds: tuple[int, ...], taped: _Taped = ()) -> _Backward:
         key = stage, seeds, taped
-        if (found := self._pullbacks.get(key)) is None:
+        if (backward := self._pullbacks.get(key)) is None:
             with (
                 self._lock,
                 progress.compiling("a backward pass"),
@@ -129,12 +129,12 @@ class Training:
                         graph.inputs[i], requires_grad=needs, minds_zeros=minds
                     )
                 try:
-                    found = self._pullbacks[key] = _Backward(self.compile(graph), yields, ties)
+                    backward = self._pullbacks[key] = _Backward(self.compile(graph), yields, ties)
                 except NotDifferentiable as reason:
                     raise RuntimeError(_NO_HIGHER_ORDER.format(graph.name, reason)) from None
                 if len(self._pullbacks) > MOST_PULLBACKS:
                     del self._pullbacks[next(iter(self._pullbacks))]
-        return found
+        return backward
 
     def backward_programs(self) -> list[Program]:
         return [self.pullback(stage, tuple(stage.outputs))[0] for stage in self.derivative.stages]
@@ -182,7 +182,7 @@ def _with_zeros(tied: list[Any], grads: Sequence[Any]) -> list[Any]:
 
 
 class _Pass:
-    """What one run of one stage keeps for its backward."""
+    """The residuals that one run of one stage saves for its backward."""
 
     __slots__ = ("handed_out", "missed", "saved", "sizes", "stage", "training", "versions")
 
@@ -236,16 +236,16 @@ class _Pass:
             raise failure.error or failure.__cause__ or RuntimeError(str(failure)) from None
         if results is None:
             raise tape.StaleTensor(_MODIFIED)
-        found = dict(zip(yields, results, strict=False))
+        totals = dict(zip(yields, results, strict=False))
         if len(results) > len(yields):
             flags = results[-1].tolist()
-            found = {i: found[i] for i, is_reached in zip(yields, flags, strict=True) if is_reached}
-        modes.check_for_nan(found.values())
-        for grad in found.values():
+            totals = {i: totals[i] for i, flag in zip(yields, flags, strict=True) if flag}
+        modes.check_for_nan(totals.values())
+        for grad in totals.values():
             grad.stop_gradient = False  # As that of an op's gradient is.
         if ties:
-            _tie(found, dict(zip(places, inputs, strict=True)), ties)
-        return [found.get(place) for place in places]
+            _tie(totals, dict(zip(places, inputs, strict=True)), ties)
+        return [totals.get(place) for place in places]
 
     def _saved_results(self, seeds: Sequence[int]) -> dict[int, Any]:
         """The user's own tensors, since whoever watches one sees what higher derivatives send.
@@ -270,9 +270,9 @@ class _Pass:
     ) -> list[Any]:
         """The saved values but for `results`, as outputs of more nodes with the same inputs."""
         stage, saved = self.stage, [results.get(i, x) for i, x in enumerate(self.saved)]
-        minding = {i for i, x in zip(places, inputs, strict=True) if gradients.recipient(x)}
-        unused = {index: set(minding) for index in stage.derived}
-        for place in minding:
+        sensitive = {i for i, x in zip(places, inputs, strict=True) if gradients.recipient(x)}
+        unused = {index: set(sensitive) for index in stage.derived}
+        for place in sensitive:
             for index in self.training.derivative.saved_from(stage, place):
                 unused[index].remove(place)
         groups: dict[frozenset[int], list[int]] = {}

@@ -1,4 +1,4 @@
-"""Walks blocks backwards, and adds the nodes that compute their gradients to the current one."""
+"""The reverse pass: walks blocks backwards, and adds the nodes that compute their cotangents."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ Given: TypeAlias = dict[Value, Cotangent]
 
 
 def _expect(dtypes: Collection[DType], values: Iterable[Value]) -> None:
-    """Gradients of other dtypes only pass from one host call to the next."""
+    """Refuses gradients of other dtypes, which only pass from one host call to the next."""
     for value in values:
         if value.dtype not in dtypes:
             raise NotDifferentiable(f"gradients of {value.dtype} would have to be added")
@@ -46,9 +46,9 @@ def _as_read_later(node: Node) -> Node:
 
 
 class Sweep:
-    """Gradients flow through the `active` values, and end at the `stops`.
+    """One reverse pass. Gradients flow through the `active` values, and end at the `stops`.
 
-    Branches and loops are given their tapes in place. Sweeps over one graph share `tapes`.
+    Branches and loops are given their residuals in place. Passes over one graph share `tapes`.
     """
 
     def __init__(self, active: set[Value], tapes: Tapes, stops: Collection[Value] = ()) -> None:
@@ -91,7 +91,7 @@ class Sweep:
             if not outputs or self.active.isdisjoint(carriers(node)):
                 continue
             self.builder.location = node.location
-            given = {x: found for x in outputs if (found := self.total(x)) is not None}
+            given = {x: grad for x in outputs if (grad := self.total(x)) is not None}
             if node.blocks:
                 edges = self.active.intersection([*carriers(node), *node.outputs])
                 _expect(NUMBERS, filter(is_inexact, edges))
@@ -129,8 +129,8 @@ class Sweep:
         """The gradients of several results under one flag."""
         reached = either(list(given.values()))
         return {
-            x: own if own.reached is reached else Cotangent(own.or_zeros(), reached)
-            for x, own in given.items()
+            x: grad if grad.reached is reached else Cotangent(grad.or_zeros(), reached)
+            for x, grad in given.items()
         }, reached
 
     def _host_call(self, node: Node, given: Given) -> None:
@@ -144,7 +144,7 @@ class Sweep:
             self.give(node.inputs[i], Cotangent(grad, reached))
 
     def _custom(self, node: Node, given: Given) -> None:
-        is_settled = len({own.reached for own in given.values()}) == 1
+        is_settled = len({grad.reached for grad in given.values()}) == 1
         backward = custom_gradient.backward(node, tuple(x in given for x in node.outputs))
         if backward is None or not (is_settled or node.attrs["fills_zeros"]):
             raise NotDifferentiable("a PyLayer asks which of its results have a gradient")
@@ -158,14 +158,14 @@ class Sweep:
             self.hooked[sources[0]] = self.hooked.get(node.output, node.output)
         if communicates(backward.block.nodes):
             self._expect_eager_order(node)
-            found = where_reached(reached, lambda: copy.inline(backward.block))
+            source_grads = where_reached(reached, lambda: copy.inline(backward.block))
         else:
-            found = copy.inline(backward.block)
-        for position, grad in zip(backward.yields, found, strict=True):
+            source_grads = copy.inline(backward.block)
+        for position, grad in zip(backward.yields, source_grads, strict=True):
             self.give(sources[position], Cotangent(grad, reached))
 
     def _expect_eager_order(self, node: Node) -> None:
-        """Another rank may be on Paddle's tape, which has an order of its own for what is free."""
+        """Refuses unordered collectives: another rank may follow the order of Paddle's tape."""
         later, self.last_to_communicate = self.last_to_communicate, node
         if later is None or carriers(later) == carriers(node):
             return
