@@ -40,7 +40,7 @@ replace_by(paddle.static.nn.static_pylayer, polyfills.static_pylayer)
 
 @rule(host.Tensor.register_hook)
 def _register_hook(ctx: Context, tensor: Any, hook: Any) -> Any:
-    """A hook sees the gradient of all uses, so as a node it has to come before any."""
+    """Traces a hook as a node. It sees the gradient of all uses, so it must come before any."""
     if type(tensor) is not SymbolicTensor or tensor.origin or type(hook) is not types.FunctionType:
         return FOLLOW
     operand, nodes, frame = tensors.operand_of(tensor), ctx.builder.block.nodes, ctx.frames[-1]
@@ -83,10 +83,10 @@ class _Application:
 
 def _tensors_in(ctx: Context, items: Any) -> list[SymbolicTensor]:
     is_sequence = issubclass(type(items), list | tuple)
-    found = [ctx.resolve(item) for item in (is_sequence and members(ctx, items)) or ()]
-    if any(issubclass(type(item), host.Tensor) for item in found):
+    resolved = [ctx.resolve(item) for item in (is_sequence and members(ctx, items)) or ()]
+    if any(issubclass(type(item), host.Tensor) for item in resolved):
         raise Unsupported("autograd-state", "a PyLayer meets a tensor that is not dense")
-    return [item for item in found if type(item) is SymbolicTensor]
+    return [item for item in resolved if type(item) is SymbolicTensor]
 
 
 @rule(polyfills.open_application)
@@ -146,83 +146,95 @@ def _cases(count: int, fills_zeros: bool) -> list[Presence]:
 
 @rule(polyfills.open_backward)
 def _open_backward(ctx: Context, handle: int) -> Any:
-    own: _Application = ctx.handles[handle]
-    while own.cases and (own.function, own.cases[0]) in ctx.lessons.real_calls:
-        del own.cases[0]  # It raises.
-    if not own.cases:
+    custom: _Application = ctx.handles[handle]
+    while custom.cases and (custom.function, custom.cases[0]) in ctx.lessons.real_calls:
+        del custom.cases[0]  # It raises.
+    if not custom.cases:
         return None
-    present = own.cases[0]
-    ctx.partial_backward = None if all(present) else (own.function, present)
-    own.params = [Value(result.type) for result in own.results]
-    for tensor, param in zip(own.taped, own.params, strict=True):
+    present = custom.cases[0]
+    ctx.partial_backward = None if all(present) else (custom.function, present)
+    custom.params = [Value(result.type) for result in custom.results]
+    for tensor, param in zip(custom.taped, custom.params, strict=True):
         taping.move(ctx, tensor, param)
-    own.watch = Watch(ctx, own.outputs)
+    custom.watch = Watch(ctx, custom.outputs)
     ctx.open_backwards.append((len(ctx.frames), whole_calls(ctx)[0]))
     grads: list[Any] = []
-    for tensor in _tensors_in(ctx, tuple(own.outputs)):
+    for tensor in _tensors_in(ctx, tuple(custom.outputs)):
         operand = tensors.operand_of(tensor)
-        if tensor in own.taped and present[own.taped.index(tensor)]:
-            own.params.append(Value(operand.value.type))
-            grads.append(tensors.new_tensor(replace(operand, value=own.params[-1], strides=None)))
+        if tensor in custom.taped and present[custom.taped.index(tensor)]:
+            custom.params.append(Value(operand.value.type))
+            grads.append(
+                tensors.new_tensor(replace(operand, value=custom.params[-1], strides=None))
+            )
         else:
-            grads.append(filled_like(ctx, operand, 0) if own.fills_zeros else None)
+            grads.append(filled_like(ctx, operand, 0) if custom.fills_zeros else None)
     return tuple(grads)
 
 
 @rule(polyfills.close_backward)
 def _close_backward(ctx: Context, handle: int, grads: Any) -> None:
-    own: _Application = ctx.handles[handle]
-    watch, found = own.watch, _by_source(ctx, own, grads if type(grads) is tuple else (grads,))
-    for position, source in enumerate(own.sources):
+    custom: _Application = ctx.handles[handle]
+    watch, returned = (
+        custom.watch,
+        _by_source(ctx, custom, grads if type(grads) is tuple else (grads,)),
+    )
+    for position, source in enumerate(custom.sources):
         maker = source.value.node
-        if found[position] is None and not source.stop_gradient and maker and maker.op is not leaf:
-            found[position] = filled_like(ctx, source, 0)  # As eager hands the op that made it.
+        if (
+            returned[position] is None
+            and not source.stop_gradient
+            and maker
+            and maker.op is not leaf
+        ):
+            returned[position] = filled_like(ctx, source, 0)  # As eager hands the op that made it.
     calls = [x for x in Block(nodes=watch.nodes()).walk() if x.op is call]
     is_random = any(call.is_ordered(x) and not is_collective(x) for x in calls)
     if watch.block is not ctx.builder.block or is_random or watch.has_seen_effects(ctx):
         raise Unsupported("autograd-state", "a backward has effects, or draws random numbers")
     results = {
         position: fitted_gradient(ctx, tensors.operand_of(grad).value, source.value)
-        for position, (source, grad) in enumerate(zip(own.sources, found, strict=True))
+        for position, (source, grad) in enumerate(zip(custom.sources, returned, strict=True))
         if grad is not None and not source.stop_gradient
     }
-    block = Block(own.params, watch.nodes(), list(results.values()))
+    block = Block(custom.params, watch.nodes(), list(results.values()))
     del watch.block.nodes[watch.start :]
-    own.backwards.append(Backward(own.cases.pop(0), tuple(results), block))
+    custom.backwards.append(Backward(custom.cases.pop(0), tuple(results), block))
     ctx.partial_backward = None
     ctx.open_backwards.pop()
 
 
-def _by_source(ctx: Context, own: _Application, grads: tuple[Any, ...]) -> list[Any]:
-    found: list[Any] = []
-    is_right = len(grads) <= len(own.slots)
-    for position, slot in enumerate(own.slots):
+def _by_source(ctx: Context, custom: _Application, grads: tuple[Any, ...]) -> list[Any]:
+    returned: list[Any] = []
+    is_right = len(grads) <= len(custom.slots)
+    for position, slot in enumerate(custom.slots):
         sources = slot if type(slot) is list else [slot]
         grad = ctx.resolve(grads[position]) if position < len(grads) else None
         if sources[0].stop_gradient:
             is_right &= grad is None
-            found += [None] * len(sources)
+            returned += [None] * len(sources)
         else:
             is_right &= position < len(grads)
-            found += map(ctx.resolve, members(ctx, grad) or ()) if type(slot) is list else [grad]
-    are_tensors = all(x is None or type(x) is SymbolicTensor for x in found)
-    if not (is_right and are_tensors and len(found) == len(own.sources)):
+            returned += map(ctx.resolve, members(ctx, grad) or ()) if type(slot) is list else [grad]
+    are_tensors = all(x is None or type(x) is SymbolicTensor for x in returned)
+    if not (is_right and are_tensors and len(returned) == len(custom.sources)):
         raise will_raise("a backward does not return one gradient for each tensor that needs one")
-    return found
+    return returned
 
 
 @rule(polyfills.close_application)
 def _close_application(ctx: Context, handle: int, is_pylayer: bool) -> tuple[Any, ...]:
-    own: _Application = ctx.handles[handle]
+    custom: _Application = ctx.handles[handle]
     ctx.builder.location = ctx.user_location()
-    sources = [source.value for source in own.sources]
-    values = custom_gradient(own.results, sources, own.backwards, own.fills_zeros, is_pylayer)
-    for tensor, value in zip(own.taped, values, strict=True):
-        if type(own.function) is types.FunctionType and not is_pylayer:
-            ctx.handles.append(TracedHook(tensor, own.function, value))
+    sources = [source.value for source in custom.sources]
+    values = custom_gradient(
+        custom.results, sources, custom.backwards, custom.fills_zeros, is_pylayer
+    )
+    for tensor, value in zip(custom.taped, values, strict=True):
+        if type(custom.function) is types.FunctionType and not is_pylayer:
+            ctx.handles.append(TracedHook(tensor, custom.function, value))
             value = _before_earlier_hooks(ctx.builder.block, value)
         taping.move(ctx, tensor, value)
-    return tuple(own.outputs)
+    return tuple(custom.outputs)
 
 
 def _before_earlier_hooks(block: Block, value: Value) -> Value:
