@@ -31,6 +31,8 @@ _WORK_A_PART = 16
 # Known differences that the writer cannot avoid.
 _KNOWN_REFUSALS = (
     "computed another result, and `create_graph` is set",  # It hangs on where a break falls.
+    "input_shape.Size() > 0 || input_shape[",  # ONNX Runtime's pooling, of an empty image.
+    "Computed output dimension is <= 0",  # Its transposed convolution, to an empty one.
 )
 
 
@@ -164,9 +166,10 @@ def _by_eager(program):
     return expected if is_finite or program.is_wild else None
 
 
-def _catches(program):
-    """Whether a handler runs in some call."""
-    return "try:" in program.source() and _by_eager(program.without_handlers()) is None
+def _catches(program, calls):
+    """Whether a handler runs in one of the calls."""
+    bare = dataclasses.replace(program.without_handlers(), calls=calls)
+    return "try:" in program.source() and _by_eager(bare) is None
 
 
 def _has_guessed(program, engine, failure):
@@ -184,7 +187,12 @@ def _fault_of(program, judge, counts):
         count = 1 if name in ("paddle", "onnx") else (2, 3, 7)[(program.seed + call) % 3]
         before = subject.layer.count
         oarlock.set_num_threads(count)
-        seen = subject.observe(function, call)
+        try:
+            seen = subject.observe(function, call)
+        except Exception:
+            if name in EXPORTS and _catches(program, (call,)):  # A file has no handlers.
+                continue
+            raise
         oarlock.set_num_threads(1)
         if fault := judge.fault(position, seen):
             return f"differs: in call {call}, {fault}"
@@ -199,7 +207,7 @@ def _fault_of(program, judge, counts):
     if name in ("native", "frozen", "paddle"):
         engine = function._engine
         failed = [cause for cause in engine.fallbacks if cause.name == "graph-failed"]
-        if _catches(program):
+        if _catches(program, program.calls):
             counts.append("caught")
             return None
         if failed and not _has_guessed(program, engine, failed[0]):
@@ -228,8 +236,6 @@ def examine(program, note=lambda: None):
         if isinstance(error, IndexError) and "out of range for an axis" in str(error):
             return Outcome(counts=("invalid",))  # Eager does not check all indices.
         fault = f"{type(error).__name__}: {str(error).strip()[:600]}"
-        if program.engine in EXPORTS and _catches(program):  # A file has no handlers.
-            return refused
         if any(words in fault for words in _KNOWN_REFUSALS):
             return refused
         if program.engine in EXPORTS:  # They have many words for an index that is out of range.

@@ -172,11 +172,12 @@ def ordering(w, x):
     axis = w.axis(x)
     k = w.between(1, min(x.dims[axis]))
     forms = [f"{x}.sort({axis}, {w.flag()})", f"{x}.topk({k}, {axis}, {w.flag()})[0]"]
-    if w.engine != "onnx":  # An ONNX engine has its own order among equals.
-        # Eager dies of a gradient that reaches indices, or makes zeros of it.
-        forms += [f"{x}.detach().argsort({axis}, {w.flag()}, stable={w.flag()})"]
+    # Eager dies of a gradient that reaches indices, or makes zeros of it.
+    forms += [f"{x}.detach().argsort({axis}, {w.flag()}, stable=True)"]
+    forms += [f"{x}.kthvalue({k}, {axis})[0]"]
+    if w.engine != "onnx":  # Paddle leaves the order among equals open.
+        forms += [f"{x}.detach().argsort({axis}, {w.flag()})"]
         forms += [f"{x}.detach().topk({k}, {axis}, {w.flag()})[1]"]
-        forms += [f"{x}.kthvalue({k}, {axis})[0]"]
     return w.pick(*forms)
 
 
@@ -225,12 +226,14 @@ def attention(w, x):
     keys, values = (w.operand([*batch, columns, n], x.dtype) for n in (depth, w.dim()))
     scores = f"paddle.matmul({x}, {keys}, transpose_y=True) * 0.25"
     shape = [w.pick(n, w.fixed(1)) for n in [*x.dims[:-1], columns]][-w.between(1, x.rank) :]
+    # Eager gives equal weights to a row that is -inf throughout, and ONNX's softmax NaN.
+    lowest = -8.0 if w.engine == "onnx" else "-np.inf"
     scores = w.pick(
         scores,
         f"{scores} + {w.new(shape, x.dtype)}.detach()",
         f"{scores} + {w.new(shape, x.dtype)}",
-        f"({scores}).masked_fill({w.new(shape, 'bool')}, {w.pick(-8, -1e9, '-np.inf')})",
-        f"{scores} + paddle.where({w.new(shape, 'bool')}, 0.0, -np.inf).astype({x}.dtype)",
+        f"({scores}).masked_fill({w.new(shape, 'bool')}, {w.pick(-8, -1e9, lowest)})",
+        f"{scores} + paddle.where({w.new(shape, 'bool')}, 0.0, {lowest}).astype({x}.dtype)",
         f"({scores}).tril()",
     )
     weights = w.pick(*[f"F.softmax({scores})"] * 3, f"F.sigmoid({scores})")
@@ -402,7 +405,7 @@ def logic(w, x):
         f"{x} {w.pick('&', '|', '^')} {y}",
         f"~{x}",
         f"{x} {w.pick('<<', '>>')} {w.between(0, 3)}",
-        f"{x}.detach() {w.pick('%', '//')} {divisor}",
+        f"{x} {w.pick('%', '//')} {divisor}",
         f"{x}.{w.pick('isnan', 'isinf', 'isfinite', 'trunc')}()",
         f"paddle.{w.pick('fmax', 'fmin')}({x}, {y})",
         f"{x}.astype('int32').astype('{w.pick('uint8', 'int8', 'int16')}')",
@@ -478,7 +481,7 @@ def through_python(w, x):
 
 @maker(3, ROUGH, needs_float=True)
 def derivative(w, x):
-    if w.mode != "backward" or w.has_empty_tensors:
+    if w.mode != "backward":
         return f"{x} * {x}"
     source = w.pick(*w.variables)
     return f"paddle.grad(total([{x}]), {source}, retain_graph=True, create_graph={w.flag()})[0]"

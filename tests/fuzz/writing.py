@@ -312,14 +312,14 @@ class Writer:
     def slope(self, own, x):
         """Lines that take a derivative during inference, as a model of forces does."""
         start = self.leaf(own, x)
-        if self.is_wild or self.has_empty_tensors or not self.attempt(start, own.name):
+        if self.is_wild or not self.attempt(start, own.name):
             return [self.assignment(own.name, x)]
         ways = [[f"{own} = paddle.grad(total([energy]), {own})[0]  # rough"]]
         ways += [["total([energy]).backward()", f"{own} = {own}.grad  # rough"]]
         way = ways[0] if self.is_exported else self.pick(*ways)
         energy = self.assignment("energy", own)
         # A gradient shows ONNX's order among equals, and eager's float32 scale in a wide pool.
-        shows_order = self.engine == "onnx" and re.search("sort|topk", energy)
+        shows_order = self.engine == "onnx" and re.search("sort|topk|kth", energy)
         if shows_order or (x.dtype == "float64" and "avg_pool" in energy):
             return [self.assignment(own.name, x)]
         lines = [*start, energy, *way]
@@ -347,7 +347,7 @@ class Writer:
     def statement(self, name, x):
         """Lines, and the name of what they define or change."""
         own, share = x._replace(name=name), self.random.random()
-        may_write = self.mode == "infer" and self.engine != "onnx"
+        may_write = self.mode == "infer" and self.engine != "onnx"  # Its inputs are copies.
         if self.is_of_images:
             return [self.assignment(name, x)], name
         if x.rank and self.chance(0.04):
