@@ -69,7 +69,7 @@ class Writer:
         self.is_exported, is_ours = self.engine in EXPORTS, self.engine != "onnx"
         self.real = "float64" if is_ours and self.chance(0.3) else "float32"
         self.freedom = self.pick(0, 0, 0.3, 0.6)
-        self.may_draw = is_ours  # An ONNX engine has its own random numbers.
+        self.may_draw = not self.is_exported  # A file has no unused draws, and ONNX its own.
         # A program of images has only ops whose errors are relative to their own terms.
         self.is_of_images = self.mode != "step" and self.chance(0.08)
         wild_share = 0.25 if self.is_of_images else 0.08 * (self.mode == "infer")
