@@ -129,6 +129,15 @@ def test_a_last_squeeze_and_the_smaller_of_two_sizes(tmp_path):
     survives(summary, [InputSpec([None, 100])], calls, tmp_path, PADDLE_READERS)
 
 
+def test_the_size_of_a_pooling_that_pads_and_rounds_up(tmp_path):
+    def model(x):
+        pooled = F.max_pool2d(x, 1, 5, "SAME", ceil_mode=True)
+        return paddle.arange(pooled.shape[2] * 10 + pooled.shape[3])
+
+    calls = [(data(1, 1, side, side + 1),) for side in (1, 4, 6, 10)]
+    survives(model, [InputSpec([1, 1, None, None])], calls, tmp_path, [with_paddle_jit])
+
+
 def write_to_a_view_or_a_copy(x):
     x = x * 2
     flat = x.T.reshape([-1])

@@ -57,7 +57,11 @@ def window_counts(
 ) -> list[Size]:
     """The windows along each axis, for shape rules. Unlike `Sliding.counts`, it adds no guard."""
     if algorithm == "SAME":
-        return [(size + step - 1) // step for size, step in zip(spatial, strides, strict=True)]
+        # Rounding up counts a last window beyond the input, if the stride leaves gaps.
+        return [
+            (size - 1 + (sizes.maximum(step - span, 0) if ceil_mode else 0)) // step + 1
+            for size, span, step in zip(spatial, spans, strides, strict=True)
+        ]
     totals = total_paddings(paddings, len(spatial), algorithm)
     return [
         (size + padding - span + (step - 1) * ceil_mode) // step + 1
