@@ -141,6 +141,16 @@ def test_a_cache_takes_what_weights_computed(load, tmp_path):
     assert_same(arrays([got, cache]), arrays([step(x, expected), expected]))
 
 
+def test_a_written_argument_is_not_also_another(tmp_path):
+    oarlock.save(remember, tmp_path / "model", [*SPEC, {"keys": SPEC[0]}])
+    loaded, x = oarlock.load(tmp_path / "model"), paddle.ones([2, 3])
+    report = oarlock.explain(loaded.forward, x, x.clone())
+    assert (len(report.graphs), len(report.breaks)) == (1, 0)
+    with pytest.raises(ValueError, match="no other input may be that tensor"):
+        loaded(x, x)
+    assert x.sum() == 6
+
+
 def test_onnx_takes_a_write_to_an_argument_only_if_it_is_returned(tmp_path):
     with pytest.raises(oarlock.ConversionError, match=r"in remember: the argument .* is written"):
         oarlock.export_onnx(remember, tmp_path / "model", [*SPEC, {"keys": InputSpec([None, 3])}])

@@ -62,6 +62,10 @@ class _Translator(CallWriter):
             )
         parameters = self.declare(list(program.inputs.values()))
         written = {var: self.names[var] for var in program.inputs.values() if var in self.changing}
+        for (label, var), name in zip(program.inputs.items(), parameters, strict=True):
+            if var in written and len(parameters) > 1:
+                others = f"[{', '.join(x for x in parameters if x != name)}]"
+                source.do(source.call(loaded_ops.check_apart, source.literal(label), name, others))
         for var, name in written.items():
             self.names[var] = source.let(f"{name}.clone()")
         self.operations(program.operations)

@@ -84,3 +84,10 @@ ADAPTERS: dict[str, Callable[..., Any]] = {
     "sum": _sum,
     "rnn": _rnn,
 }
+
+
+def check_apart(name: str, written: Any, others: list[Any]) -> None:
+    """A program's other inputs would not see the write."""
+    for other in others:
+        if other is written:
+            raise ValueError(f"the model writes to `{name}`, so no other input may be that tensor")
