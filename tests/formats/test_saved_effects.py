@@ -113,6 +113,61 @@ def test_state_that_no_file_can_keep_is_refused(step, tmp_path):
         oarlock.save(Stateful(step), tmp_path / "model", SPEC)
 
 
+class TwoMethods(Stateful):
+    def __init__(self, step, other_step):
+        super().__init__(step)
+        self.other_step = other_step
+
+    @oarlock.to_static(input_spec=[InputSpec([None, 3])])
+    def other(self, x):
+        return self.other_step(self, x)
+
+
+def lowers_a_flag(self, x):
+    self.is_new = False
+    return x + 1
+
+
+def reads_the_flag(self, x):
+    return x * 2 if self.is_new else x
+
+
+def reads_the_counter(self, x):
+    return x * 2 if self.calls > 10 else x
+
+
+def reads_the_pair(self, x):
+    return x.sum() + self.pair[0]
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        (lowers_a_flag, reads_the_flag),
+        (reads_the_flag, lowers_a_flag),
+        (counts_for_nothing, reads_the_counter),
+    ],
+)
+def test_state_that_one_method_leaves_for_another_is_refused(steps, tmp_path):
+    with pytest.raises(oarlock.ConversionError, match="a call changes"):
+        oarlock.save(TwoMethods(*steps), tmp_path / "model", SPEC)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        (builds_a_table_once, builds_a_table_once),
+        (counts_for_nothing, reads_the_flag),
+        (replaces_a_pair, reads_the_pair),
+    ],
+)
+def test_methods_that_take_turns_agree(steps, tmp_path):
+    oarlock.save(layer := TwoMethods(*steps), tmp_path / "model", SPEC)
+    loaded, x = paddle.jit.load(str(tmp_path / "model")), paddle.ones([2, 3])
+    for _ in range(2):
+        assert_same(arrays([loaded(x), loaded.other(x)]), arrays([layer(x), steps[1](layer, x)]))
+
+
 def remember(x, cache):
     cache["keys"][1:].add_(x[:1])
     return x * 2

@@ -20,7 +20,7 @@ from oarlock.api.specs import (
 )
 from oarlock.capture.breaks import ConversionError
 from oarlock.capture.state.context import Request
-from oarlock.capture.whole import WholeTrace, trace_whole
+from oarlock.capture.whole import WholeCall, WholeTrace, trace_whole
 from oarlock.graph import Graph, Symbol, TensorType, Value
 from oarlock.host import eager
 
@@ -52,6 +52,7 @@ class SpecTrace:
     structure: Any  # Of the result. See `capture.whole`.
     changed: list[Any]  # The tensors whose new contents are the last results of the graph.
     writes: dict[Value, Value]  # The new contents of the inputs that are written to.
+    whole: WholeTrace
 
     @property
     def outputs(self) -> dict[str, Value]:
@@ -93,7 +94,7 @@ def trace_from_specs(
         names = spec.positional_names
         request = Request({}, free_axes, names, name, sizes_are_free=True, least_size=least)
         try:
-            traced = trace_whole(function, (*bound, *args), kwargs, request)
+            traced = trace_whole(WholeCall(function, (*bound, *args), kwargs, request))
         except ConversionError as error:
             # Zeros may lead to an index that kills eager, as after a mask that picks nothing.
             run = functools.partial(Engine.run_on_made_up, spec, function, (*bound, *args), kwargs)
@@ -177,7 +178,7 @@ def _described(traced: WholeTrace, given: list[Any], declared: list[InputSpec]) 
         plain = value.name if value.name and value.name.isidentifier() else f"input_{position}"
         inputs.append(NamedInput(own.name or plain, value))
     weights = [Weight(x, values[id(x)]) for x in traced.tensors if id(x) in values]
-    return SpecTrace(graph, inputs, weights, traced.structure, traced.changed, writes)
+    return SpecTrace(graph, inputs, weights, traced.structure, traced.changed, writes, traced)
 
 
 def _type_of(spec: InputSpec) -> TensorType:

@@ -64,11 +64,23 @@ class KeptState:
                 changes[key] = real, tensors.operand_of(new).value
         return changes
 
-    def check(self, results: list[Value], trace_again: Callable[[], list[Value]]) -> None:
-        """Raises ConversionError if a later call might not compute what the first did."""
-        paths = sorted({write.path for write in self._writes() if not _is_same(write)})
-        if not paths and not any(entry.mirror for entry in self._entries()):
+    def is_changed(self) -> bool:
+        """Whether the call has done more than write to tensors."""
+        return bool(self._paths()) or any(entry.mirror for entry in self._entries())
+
+    def check(
+        self,
+        results: list[Value],
+        trace_again: Callable[[], list[Value]],
+        trace_between: Callable[[], object] | None = None,
+    ) -> None:
+        """Raises ConversionError if a later call might not compute what the first did.
+
+        `trace_between` traces another method, which may be called between the two.
+        """
+        if not self.is_changed() and not trace_between:
             return
+        paths = self._paths()
         ctx, numbering, changes = self.ctx, ValueNumbering(), self.changes()
         params = {key: tensor.first_value for key, (_, tensor) in ctx.input_tensors.items()}
         # New contents matter if they go to the caller, or if something that matters reads them.
@@ -86,10 +98,15 @@ class KeptState:
             kept = read
         # A counter may take many calls to pass a threshold, so the third call has any count.
         counters: list[_Write] = []
-        for _ in range(2):
+        # The other method starts one call later.
+        for turn in range(-1 if trace_between else 0, 2):
             before, earlier = self._numbers(), list(ctx.graph.body.walk())
             self._renew(params, counters)
             try:
+                if trace_between:
+                    trace_between()
+                    paths = self._paths()
+                    self._renew(params, [])
                 values, later = trace_again(), self.changes()
             except ConversionError as error:
                 raise _refusal(paths, error.cause.location) from error
@@ -101,8 +118,11 @@ class KeptState:
                 raise _refusal(paths, location or ctx.builder.location)
             now = self._numbers().items()
             counters = [write for at, (write, n) in now if at in before and before[at][1] != n]
-            if not counters:
+            if not counters and turn >= 0:
                 return
+
+    def _paths(self) -> list[str]:
+        return sorted({write.path for write in self._writes() if not _is_same(write)})
 
     def _entries(self) -> list[Outside]:
         return [x for key, x in self.ctx.heap.journalled.items() if key not in self._containers]

@@ -1,8 +1,10 @@
 """Traces a call as one graph from its tensors to its result, for saving and for inspection."""
 
 import contextlib
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from paddle.distributed.fleet.meta_parallel import RNGStatesTracker
 
@@ -28,23 +30,44 @@ class Output:
     index: int
 
 
+class WholeCall(NamedTuple):
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: Any
+    request: Request
+
+
 @dataclass(frozen=True)
 class WholeTrace:
     graph: Graph
     tensors: list[Any]  # The real one behind each input of the graph.
     structure: Any  # Lists, tuples and dicts of `Output`s and constants.
     changed: list[Any]  # Inputs that the call gives new contents: the last results of the graph.
+    call: WholeCall
+    changes_state: bool  # Other than by writing to tensors.
 
 
-def trace_whole(function: Any, args: tuple[Any, ...], kwargs: Any, request: Request) -> WholeTrace:
+def check_methods(methods: Sequence[WholeTrace]) -> None:
+    """Raises ConversionError if one leaves state for another that a saved model cannot keep."""
+    for writer, reader in itertools.permutations(methods, 2):
+        if writer.changes_state:
+            request = reader.call.request
+            free_axes = {**request.free_axes, **writer.call.request.free_axes}
+            request = replace(request, history={}, free_axes=free_axes)
+            trace_whole(reader.call._replace(request=request), between=writer.call)
+
+
+def trace_whole(call: WholeCall, between: WholeCall | None = None) -> WholeTrace:
     """Raises ConversionError at a break. Effects on all but its tensors are left out.
 
-    A model that is being saved is refused if those would change what a later call computes.
+    A model that is being saved is refused if those would change what a later call computes,
+    also after another call `between` the two.
     """
+    request = call.request
     raising_kernels: set[str] = set()
 
-    def traced_call(ctx: Context, results: list[Value]) -> Any:
-        ending = Segment(ctx, ENTRY, (function, args, kwargs, None, None)).explore()
+    def traced_call(ctx: Context, results: list[Value], call: WholeCall = call) -> Any:
+        ending = Segment(ctx, ENTRY, (call.function, call.args, call.kwargs, None, None)).explore()
         if ending.stop:
             raising_kernels.update(ctx.lessons.raising_kernels)
             raise ConversionError(ending.stop)
@@ -60,7 +83,8 @@ def trace_whole(function: Any, args: tuple[Any, ...], kwargs: Any, request: Requ
         if len(ctx.input_tensors) != len(ctx.graph.inputs):
             reason = "the graph depends on a number that Python computes anew for each call"
             raise ConversionError(Break("varying-value", reason, None))
-        state = KeptState(ctx, (args, kwargs))
+        state = KeptState(ctx, [(x.args, x.kwargs) for x in (call, between) if x])
+        changes_state = is_saved and state.is_changed()
         changes = list(state.changes().values())
         ctx.graph.body.results = results + [value for _, value in changes]
         reals = [real for real, _ in ctx.input_tensors.values()]
@@ -73,10 +97,18 @@ def trace_whole(function: Any, args: tuple[Any, ...], kwargs: Any, request: Requ
             traced_call(ctx, later)
             return later
 
+        def other() -> None:
+            assert between is not None
+            # Its arguments may have the same names, and must not seem to vary.
+            first, ctx.request = ctx.request, replace(ctx.request, history={})
+            traced_call(ctx, [], between)
+            ctx.request = first
+
         if is_saved:
-            state.check(results, again)
+            state.check(results, again, other if between else None)
             ctx.builder.assume(premises)
-        return WholeTrace(graph, reals, structure, [real for real, _ in changes])
+        changed = [real for real, _ in changes]
+        return WholeTrace(graph, reals, structure, changed, call, changes_state)
 
     def traced(witness: Witness | None = None) -> WholeTrace:
         try:

@@ -17,7 +17,7 @@ from oarlock.api.saving.translated_layer import TranslatedLayer
 from oarlock.api.spec_tracing import NamedInput, SpecTrace
 from oarlock.api.specs import argument_leaves, as_specs, map_arguments, specs_in
 from oarlock.api.static_function import Options, StaticFunction, Unbound
-from oarlock.capture.whole import Output
+from oarlock.capture.whole import Output, WholeTrace
 from oarlock.formats.errors import not_exportable
 from oarlock.formats.export.preparing import Traced, is_used
 from oarlock.formats.files.writing import file_safe
@@ -97,9 +97,9 @@ def trace_method(
     with_hook: bool = False,
     output_spec: Any = None,
     kept_inputs: Sequence[str] | None = None,
-    is_alone: bool = True,
+    methods: list[WholeTrace] | None = None,
 ) -> Traced:
-    """Unless the method `is_alone` in its model, another may read the weights that it changes."""
+    """A model's `methods`, if it has several, gain this one. They may read what it changes."""
     layer: Any = function.class_instance
     loaded = None
     if isinstance(layer, TranslatedLayer) and function._engine.name in layer._saved:
@@ -108,6 +108,8 @@ def trace_method(
     input_spec, pruned_to = _spec_to_trace(input_spec, function._engine.spec.input_spec)
     input_spec, keywords = _latest_call(function) if input_spec is None else (input_spec, {})
     program = function._trace(as_specs(input_spec), keywords, with_hook, for_saving=True)
+    if methods is not None:
+        methods.append(program.whole)
     outputs = _chosen_outputs(program, output_spec)
     params = program.graph.body.params
     kept = pruned_to if kept_inputs is None else kept_inputs
@@ -120,7 +122,7 @@ def trace_method(
         for name, position in inputs.items()
         if params[position] in program.writes and (kept is None or name in kept)
     }
-    graph, states = _with_results(program, outputs, list(written.values()), is_alone)
+    graph, states = _with_results(program, outputs, list(written.values()), methods is None)
     if kept is not None:
         inputs = _pruned(inputs, kept, graph)
     labels = [f"fetch_name_{position}" for position in range(len(outputs))]

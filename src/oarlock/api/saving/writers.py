@@ -18,6 +18,7 @@ from oarlock.api.saving.methods import (
     unwrapped,
 )
 from oarlock.api.saving.translated_layer import TranslatedLayer
+from oarlock.capture.whole import WholeTrace, check_methods
 from oarlock.formats.export.preparing import Traced
 from oarlock.formats.files.locating import as_path, prefix_to_save
 from oarlock.formats.files.record import Layout
@@ -101,6 +102,7 @@ def _traced_methods(
     names, traced, properties = WeightNames(), {}, {}
     others = compiled_methods(target) if isinstance(target, Layer) else {}
     others.pop("forward", None)
+    methods: list[WholeTrace] = []
     if _has_forward(target) and not configs.skip_forward:
         traced["forward"] = trace_method(
             main_function(target),
@@ -109,13 +111,14 @@ def _traced_methods(
             configs.with_hook or has_hooks(target),
             configs.output_spec,
             configs.input_names_after_prune,
-            is_alone=not others,
+            methods if others else None,
         )
     for name, method in others.items():
         if method.is_property:
             properties[name] = _property_value(name, method.dygraph_function())
         else:
-            traced[name] = trace_method(method, None, names, is_alone=False)
+            traced[name] = trace_method(method, None, names, methods=methods)
+    check_methods(methods)
     if isinstance(target, TranslatedLayer):
         properties.update((name, vars(target)[name]) for name in target._properties)
     if not traced:
