@@ -78,7 +78,7 @@ def trace_from_specs(
     keywords: dict[str, Any] | None = None,
     for_saving: bool = False,
 ) -> SpecTrace:
-    """Every size that the specs leave open is free."""
+    """Traces the function as one graph, in which every size that the specs leave open is free."""
     bound = () if instance is None else (instance,)
     nest = tuple(input_spec), keywords or {}
     _refuse_hidden_inputs(nest, for_saving)
@@ -87,8 +87,8 @@ def trace_from_specs(
     for args, kwargs in examples(nest, for_saving):
         given = [x for x in argument_leaves((args, kwargs)) if isinstance(x, paddle.Tensor)]
         free_axes = {
-            id(tensor): frozenset(axis for axis, size in enumerate(own.shape) if is_free(size))
-            for tensor, own in zip(given, declared, strict=True)
+            id(tensor): frozenset(axis for axis, size in enumerate(wanted.shape) if is_free(size))
+            for tensor, wanted in zip(given, declared, strict=True)
         }
         least = 0 if for_saving else 1
         names = spec.positional_names
@@ -105,7 +105,7 @@ def trace_from_specs(
 
 
 def _refuse_hidden_inputs(nest: Any, for_saving: bool) -> None:
-    """No example can be put into such a container, and its tensors would be saved as weights."""
+    """Refuses a container that no example can be put in. Its tensors would be saved as weights."""
     for leaf in argument_leaves(nest):
         if isinstance(leaf, list | tuple | dict):
             items = list(leaf.values() if isinstance(leaf, dict) else leaf)
@@ -141,16 +141,16 @@ def examples(nest: Any, for_saving: bool = False) -> Iterator[Any]:
     # A spec asks for gradients unless told otherwise, which few models mean.
     # A saved model may be given an input that has them, and must then know where they stop.
     for as_declared in (for_saving, not for_saving):
-        for sizes in (own for own, count in counts.items() if count <= most):
+        for sizes in (option for option, count in counts.items() if count <= most):
             yield map_arguments(
                 functools.partial(example, sizes=sizes, as_declared=as_declared), nest
             )
 
 
 def _most_telling(failures: list[_Failure]) -> Exception:
-    """Eager's own error, if the trace foresaw one."""
-    best = min(failures, key=lambda own: (_VAGUENESS.get(own.error.cause.name, 0), -own.size))
-    largest = max(failures, key=lambda own: own.size).error.cause
+    """The most informative error among the failures: eager's own, if the trace foresaw one."""
+    best = min(failures, key=lambda f: (_VAGUENESS.get(f.error.cause.name, 0), -f.size))
+    largest = max(failures, key=lambda f: f.size).error.cause
     if best.error.cause.name == "raises":
         try:
             best.run()
@@ -171,12 +171,12 @@ def _described(traced: WholeTrace, given: list[Any], declared: list[InputSpec]) 
     contents = dict(zip(map(id, traced.changed), results, strict=True))
     writes = {values[id(x)]: contents[id(x)] for x in given if id(x) in contents}
     inputs = []
-    for position, (tensor, own) in enumerate(zip(given, declared, strict=True)):
+    for position, (tensor, spec) in enumerate(zip(given, declared, strict=True)):
         if id(tensor) not in values:  # Inside a list or a dict, and never read.
-            values[id(tensor)] = graph.add_input(_type_of(own))
+            values[id(tensor)] = graph.add_input(_type_of(spec))
         value = values.pop(id(tensor))
         plain = value.name if value.name and value.name.isidentifier() else f"input_{position}"
-        inputs.append(NamedInput(own.name or plain, value))
+        inputs.append(NamedInput(spec.name or plain, value))
     weights = [Weight(x, values[id(x)]) for x in traced.tensors if id(x) in values]
     return SpecTrace(graph, inputs, weights, traced.structure, traced.changed, writes, traced)
 

@@ -165,7 +165,7 @@ def leave(leaf: Any, old: str, new: Any, mark: str) -> None:
 
 
 def as_gradient(x: Any) -> Any:
-    """Paddle's gradients are leaves that do not stop gradients."""
+    """`x` as Paddle's gradients are: a leaf that does not stop gradients."""
     x.stop_gradient = False
     return x
 

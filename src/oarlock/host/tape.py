@@ -64,7 +64,7 @@ class _FreedGraph(StaleTensor, SystemError):
 
 
 class _Entry:
-    """Not a list or a tuple, in which Paddle would take the tensors for inputs."""
+    """A node's state. Not a list or a tuple, in which Paddle would take the tensors for inputs."""
 
     __slots__ = ("anchor", "inputs", "outputs", "precondition", "pull_back", "witness")
 
@@ -125,7 +125,7 @@ _OWN_NODE = f"GradNodePyLayer_{Compiled.__name__}"
 
 
 def grad_fn(x: Any) -> Any:
-    """Paddle's property leaks a reference, which would keep the tape behind `x` for ever."""
+    """`x.grad_fn`, without the leaked reference that would keep the tape behind `x` for ever."""
     node = x.grad_fn
     if node is not None and _grad_fn_leaks():
         _release(node)
@@ -162,7 +162,7 @@ def _own_node_behind(x: Any) -> int:
 
 
 def minds_zeros(x: Any) -> bool:
-    """Whether an op would take them for a gradient."""
+    """Whether an op would take zeros sent to `x` for a real gradient."""
     return not (x.is_leaf or _own_node_behind(x))
 
 

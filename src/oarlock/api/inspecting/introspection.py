@@ -55,7 +55,7 @@ class Introspection:
         return concrete_program(self._trace(input_spec, keywords, with_hook), self._function)
 
     def _counted_program(self, input_spec: Any, keywords: Any, with_hook: bool) -> ConcreteProgram:
-        """As in Paddle, a program from specs counts as a compilation, once for each kind."""
+        """A program from specs. As in Paddle it counts as a compilation, once for each kind."""
         program = self._program(input_spec, keywords, with_hook)
         call = Call(tuple(input_spec), keywords or {})
         self._engine.inspected.setdefault(call.form, call)

@@ -33,14 +33,14 @@ def unwrapped(target: Any) -> Any:
 
 
 def compiled_methods(layer: Layer) -> dict[str, StaticFunction]:
-    """They are looked up without running any property of the Layer."""
+    """A Layer's compiled methods by name, looked up without running any of its properties."""
     names = {*vars(layer), *(name for base in type(layer).__mro__ for name in vars(base))}
-    found = {
+    methods = {
         name: adopted(getattr(layer, name))
         for name in sorted(names)
         if isinstance(inspect.getattr_static(layer, name), StaticFunction | jit.Decorated)
     }
-    return {name: method for name, method in found.items() if method.class_instance is layer}
+    return {name: method for name, method in methods.items() if method.class_instance is layer}
 
 
 def main_function(target: Any) -> StaticFunction:
@@ -55,7 +55,7 @@ def main_function(target: Any) -> StaticFunction:
 
 @contextmanager
 def as_deployed(target: Any) -> Iterator[None]:
-    """Eval mode, but with gradients, so that the saved model can be fine-tuned."""
+    """Sets eval mode, but with gradients, so that the saved model can be fine-tuned."""
     target = adopted(target)
     owner = getattr(target, "class_instance", None) or getattr(target, "__self__", target)
     layers = owner.sublayers(include_self=True) if isinstance(owner, Layer) else []
@@ -71,7 +71,7 @@ def as_deployed(target: Any) -> Iterator[None]:
 
 
 class WeightNames:
-    """A tensor has one name in all of a model's programs, and no other tensor has it."""
+    """The names of weights: each is unique, and the same in all of a model's programs."""
 
     def __init__(self) -> None:
         self._names: dict[int, tuple[str, Any]] = {}
@@ -99,7 +99,7 @@ def trace_method(
     kept_inputs: Sequence[str] | None = None,
     methods: list[WholeTrace] | None = None,
 ) -> Traced:
-    """A model's `methods`, if it has several, gain this one. They may read what it changes."""
+    """Traces a method to save. Unless it `is_alone`, another may read the weights it changes."""
     layer: Any = function.class_instance
     loaded = None
     if isinstance(layer, TranslatedLayer) and function._engine.name in layer._saved:
@@ -181,7 +181,7 @@ def _latest_call(function: StaticFunction) -> tuple[Any, dict[str, Any]]:
 
 
 def _spec_to_trace(given: Any, declared: Any) -> tuple[Any, list[str] | None]:
-    """Also the inputs to keep, where `given` names only some of those that were declared."""
+    """The spec to trace, and the inputs to keep if `given` names only some declared ones."""
     if given is None:
         return declared, None
     if not isinstance(given, list | tuple):
@@ -199,7 +199,7 @@ def _spec_to_trace(given: Any, declared: Any) -> tuple[Any, list[str] | None]:
 
 
 def _sorted_leaves(nest: Any) -> list[Any]:
-    """Paddle flattens a dict in the order of its keys."""
+    """The leaves of a nest, with a dict's in the order of its keys, as Paddle flattens it."""
     if isinstance(nest, dict):
         nest = [nest[key] for key in sorted(nest, key=lambda key: (type(key).__name__, key))]
     if isinstance(nest, list | tuple):
@@ -216,7 +216,7 @@ def _in_paddles_order(inputs: list[NamedInput], input_spec: Any) -> list[NamedIn
 
 
 def _chosen_outputs(program: SpecTrace, output_spec: Any) -> list[int]:
-    """Positions among the results of the graph."""
+    """The positions of the outputs to save, among the results of the graph."""
     every = [leaf.index for leaf in _sorted_leaves(program.structure) if isinstance(leaf, Output)]
     if not every:
         raise ValueError(f"`{program.graph.name}` returns no tensor to save")

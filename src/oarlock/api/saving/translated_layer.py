@@ -60,7 +60,7 @@ class TranslatedLayer(Layer):
         for name, method in model.methods.items():
             with blaming(method.path):
                 self._check_free(name)
-                function = _method(name, method, [keys[own] for own in method.program.weights])
+                function = _method(name, method, [keys[w] for w in method.program.weights])
             self.__dict__[name] = _LoadedFunction(function, self)
         for name, value in model.properties.items():
             with blaming(next(iter(model.methods.values())).path):
@@ -71,7 +71,7 @@ class TranslatedLayer(Layer):
 
     @property
     def _parameters(self) -> Any:
-        """Whatever reaches the weights by a method of a Layer, this one or another, passes here."""
+        """The weights, now marked as exposed. Every method of any Layer reaches them here."""
         self.__dict__["_is_exposed"] = True
         return self.__dict__["_parameters"]
 
@@ -80,7 +80,7 @@ class TranslatedLayer(Layer):
         self.__dict__.update(_parameters=parameters, _is_exposed=True)
 
     def __getattr__(self, name: str) -> Any:
-        """Paddle's would ask for `_parameters` on its way to failing, as under `hasattr`."""
+        """Looks up a member. Paddle's would read `_parameters` even to fail, as in `hasattr`."""
         for table in ("_parameters", "_sub_layers", "_buffers"):
             if name in self.__dict__.get(table, ()):
                 return super().__getattr__(name)
@@ -92,14 +92,14 @@ class TranslatedLayer(Layer):
             self.__dict__["_is_exposed"] = True
 
     def __copy__(self) -> "TranslatedLayer":
-        """The two share their weights."""
+        """A shallow copy, which shares the weights."""
         twin = object.__new__(type(self))
         self.__dict__["_is_exposed"] = True
         twin.__dict__.update(self.__dict__)
         return twin
 
     def _note_listed(self, tensors: list[Any]) -> None:
-        """The concrete program of any function that calls the model hands its weights out."""
+        """Unfreezes the weights if a concrete program lists one, which hands it out."""
         weights = self.__dict__.get("_parameters", {}).values()  # A copy may be under way.
         if not set(map(id, weights)).isdisjoint(map(id, tensors)):
             self.__dict__["_is_exposed"] = True
@@ -125,7 +125,7 @@ class TranslatedLayer(Layer):
         return self._saved[name]
 
     def _weight(self, name: str) -> Any:
-        """By the name that it has in the files, and only to be read."""
+        """A weight by the name that it has in the files. It must only be read."""
         return self.__dict__["_parameters"][self._keys[name]]
 
     def _input_spec(self, method_name: str = "forward") -> list[Any]:
@@ -138,7 +138,7 @@ class TranslatedLayer(Layer):
 
 
 class _LoadedFunction(StaticFunction):
-    """Like an ordinary method it keeps its Layer alive, and like Paddle's it takes arrays."""
+    """A loaded method. Like any it keeps its Layer alive, and like Paddle's it takes arrays."""
 
     def __init__(self, function: Any, layer: Layer) -> None:
         super().__init__(function, Options(freeze=True), layer)
@@ -179,8 +179,8 @@ add_rule(_thaw_if_stale, lambda ctx, function: None)
 def _method(name: str, saved: Method, keys: list[str]) -> Callable[..., Any]:
     run, weight_keys = to_python(saved.program), tuple(keys)
     expected = tuple(
-        (own, var.shape, eager.PADDLE_DTYPES[var.dtype])
-        for own, var in saved.program.inputs.items()
+        (label, var.shape, eager.PADDLE_DTYPES[var.dtype])
+        for label, var in saved.program.inputs.items()
     )
 
     def method(self: Any, *inputs: Any) -> Any:
@@ -199,7 +199,7 @@ def _method(name: str, saved: Method, keys: list[str]) -> Callable[..., Any]:
 
 
 def _check_inputs(inputs: tuple[Any, ...], expected: tuple[Any, ...]) -> None:
-    """A program may have a fixed size built in, and would be wrong for another."""
+    """Refuses inputs of other types, since a program may have a fixed size built in."""
     if len(inputs) != len(expected):
         names = ", ".join(name for name, _, _ in expected)
         raise TypeError(f"the model takes {len(expected)} inputs ({names}), not {len(inputs)}")

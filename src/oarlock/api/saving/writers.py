@@ -64,8 +64,8 @@ def save(layer: Any, path: Any, input_spec: Any = None, **configs: Any) -> None:
         traced, properties = _traced_methods(target, input_spec, chosen)
     programs, tensors = {}, {}
     for name, method in traced.items():
-        programs[name], own = to_paddle(method, name, prunes=not chosen.skip_prune_program)
-        tensors.update(own)
+        programs[name], weights = to_paddle(method, name, prunes=not chosen.skip_prune_program)
+        tensors.update(weights)
     layout = Layout.COMBINED if chosen.combine_params else Layout.PER_METHOD
     layout = Layout.SEPARATE if chosen.separate_parameters else layout
     write_model(prefix, programs, tensors, properties, type(target).__name__, layout)

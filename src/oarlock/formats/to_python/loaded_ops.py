@@ -70,7 +70,7 @@ def _sum(x: Any, axis: Any, dtype: Any, keepdim: bool) -> Any:
 
 
 def _rnn(x: Any, state: Any, weights: Any, lengths: Any, _: Any, *options: Any) -> Any:
-    """The kernel keeps what its gradient needs only outside test mode."""
+    """`rnn`, in test mode only if no gradient is needed: the kernel then keeps no residuals."""
     rate, *sizes, is_test = options
     is_taped = paddle.is_grad_enabled()
     scratch = paddle.zeros([0], "uint8")
