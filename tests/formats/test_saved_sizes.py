@@ -114,6 +114,23 @@ def test_a_loop_that_must_run_to_give_a_tensor_asserts_that(tmp_path):
         oarlock.load(path)(paddle.zeros([0, 4]))
 
 
+class GrowsItsTable(nn.Layer):
+    length = 0
+
+    def forward(self, x):
+        if x.shape[0] > self.length:
+            self.length = max(2 * x.shape[0], 16)
+            self.table = paddle.arange(self.length).astype("float32")
+        return x * self.table[: x.shape[0], None]
+
+
+def test_a_table_that_any_row_fills(tmp_path):
+    oarlock.save(layer := GrowsItsTable(), tmp_path / "model", ROWS)
+    run = with_paddle_jit(tmp_path / "model")
+    for x in (data(rows, 4) for rows in (3, 40, 1)):
+        np.testing.assert_allclose(run(x)[0], layer(paddle.to_tensor(x)).numpy())
+
+
 def test_a_cell_over_a_free_length_is_one_loop(tmp_path):
     oarlock.save(nn.RNN(nn.SimpleRNNCell(3, 4)), tmp_path / "model", [InputSpec([None, None, 3])])
     assert op_counts(tmp_path / "model")["while"] == 1

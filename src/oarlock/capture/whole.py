@@ -117,7 +117,19 @@ def trace_whole(call: WholeCall, between: WholeCall | None = None) -> WholeTrace
             if error.cause.name != "paths-disagree" or request.least_size:
                 raise
         # With no trip of a loop, its result may still be None. No file can return that.
-        return attempts(replace(request, enters_loops=True), lambda ctx: attempt(ctx, witness))
+        entering = replace(request, enters_loops=True)
+        try:
+            return attempts(entering, lambda ctx: attempt(ctx, witness))
+        except ConversionError as error:
+            if error.cause.name != "paths-disagree":
+                raise
+            # After `if length > self.cached_length`, only an empty input finds no table.
+            with contextlib.suppress(ConversionError):
+                filling = replace(entering, fills_caches=True)
+                trace = attempts(filling, lambda ctx: attempt(ctx, witness))
+                if trace.changes_state:
+                    return trace
+            raise
 
     try:
         return traced()

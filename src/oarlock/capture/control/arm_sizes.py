@@ -84,10 +84,11 @@ def forget_waived(path: Path) -> None:
         del path.facts[test]
 
 
-def skips_loop_if_empty(split: Split) -> bool:
-    """Whether this is the test for a first trip, which only an empty input fails."""
-    test = split.condition
-    return split.is_of_iterator and test is not None and holds_unless_empty(test)
+def is_required(ctx: Context, split: Split) -> bool:
+    """Whether the graph asserts this test, which only an empty input fails."""
+    test, request = split.condition, ctx.request
+    may_assert = request.enters_loops if split.is_of_iterator else request.fills_caches
+    return may_assert and test is not None and holds_unless_empty(test)
 
 
 def try_others(ctx: Context, path: Path) -> bool:

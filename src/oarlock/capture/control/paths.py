@@ -272,7 +272,7 @@ class Exploration:
         self.tree.fork(path, split, fork, call)
         if ctx.request.sizes_are_free:
             arm_sizes.choose(ctx, split)
-        if ctx.request.enters_loops and arm_sizes.skips_loop_if_empty(split):
+        if arm_sizes.is_required(ctx, split):
             self._end(split.children[1], "the model needs an input that is not empty")
 
     def _refuse_excess(self, path: Path, split: Split) -> None:

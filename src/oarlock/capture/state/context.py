@@ -62,6 +62,7 @@ class Request:
     sizes_are_free: bool = False  # No guard may fix a symbolic size: the graph has to serve all.
     least_size: int = 1  # Of a free axis. A compiled call with an empty one gets another graph.
     enters_loops: bool = False  # The graph may fail where an empty input would skip a loop.
+    fills_caches: bool = False  # The same for an `if`, such as one that builds a table.
     thawed: set[int] | None = None  # If given, weights are frozen unless their `id` is in it.
 
 
