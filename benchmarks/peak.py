@@ -11,11 +11,11 @@ import paddle
 from measuring import least_seconds, print_header, print_row
 
 import oarlock
+from oarlock.artifact import jit
+from oarlock.codegen.llvm.builder import Module
+from oarlock.codegen.llvm.vectors import Pointer, Span
 from oarlock.graph import DType
-from oarlock.native import jit
-from oarlock.native.assembly import Module
-from oarlock.native.target import chosen_target
-from oarlock.native.vectors import Pointer, Span
+from oarlock.schedule.target import chosen_target
 
 CHAINS, TRIPS = 12, 10**6
 
@@ -43,9 +43,11 @@ def spinner():
     function, width = module.function("spin", ["ptr"]), target.width(DType.FLOAT32)
     memory, span = Pointer(function, DType.FLOAT32, function.parameters[0]), Span(width, width)
     factor, *sums = [(memory + i * width).load(span) for i in range(CHAINS + 1)]
-    sums = function.fold(0, TRIPS, 1, sums, lambda _, own: [factor.fma(factor, x) for x in own])
+    sums = function.for_carried(
+        0, TRIPS, 1, sums, lambda _, own: [factor.fma(factor, x) for x in own]
+    )
     memory.store(sum(sums[1:], sums[0]), span)
-    function.give()
+    function.ret()
     library = jit.link([jit.object_code(str(module), target, optimise=True)], {}, ["spin"])
     spin = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["spin"])
     zeros = (ctypes.c_float * (width * (CHAINS + 1)))()

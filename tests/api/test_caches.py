@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 
 import oarlock
-from oarlock.ops import probing
+from oarlock.ops.inference import probing
 from oarlock.runtime import training
 
 

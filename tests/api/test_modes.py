@@ -8,7 +8,7 @@ from paddle.static import InputSpec
 
 import oarlock
 from oarlock.host import modes
-from oarlock.ops import probing
+from oarlock.ops.inference import probing
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import pytest
 from paddle import nn
 
 import oarlock
-from oarlock.capture.rebuilding import effects
+from oarlock.capture.reconstruct import effects
 from oarlock.capture.rules import table
 from oarlock.capture.state.tensors import call_kernel
 from oarlock.ops import primitives as p

@@ -12,9 +12,8 @@ from paddle import nn
 from twins import described, ramp
 
 import oarlock
-from oarlock.capture import checking
-from oarlock.capture.state import forms
-from oarlock.capture.state.guards import Check, Guards
+from oarlock.capture.guards import compiler, expr
+from oarlock.capture.guards.guard_set import Guard, Guards
 
 
 class Options:
@@ -116,11 +115,11 @@ def test_unrelated_changes_and_other_instances_compile_nothing():
     assert compiled.get_traced_count() == 1
 
 
-@pytest.fixture(params=[checking.natively, checking.in_python])
+@pytest.fixture(params=[compiler.compile_for_vm, compiler.compile_to_python])
 def make(request):
     def make(lines, wanted=(), **names):
         guards = Guards()
-        guards.lines += [Check(name, code, str(code)) for name, code in lines]
+        guards.lines += [Guard(name, code, str(code)) for name, code in lines]
         guards.namespace |= names
         for literal in ("k", *range(300)):
             guards.constant(literal)
@@ -131,8 +130,8 @@ def make(request):
 
 
 def test_checks_name_what_failed_and_keep_nothing(make):
-    lines = [("v0", forms.Item("a0", "'k'")), ("", forms.HasType("v0", "c0"))]
-    lines += [("v1", forms.Item(forms.Attribute("v0", "sizes"), "1")), ("", "v1 > 1")]
+    lines = [("v0", expr.Item("a0", "'k'")), ("", expr.HasType("v0", "c0"))]
+    lines += [("v1", expr.Item(expr.Attribute("v0", "sizes"), "1")), ("", "v1 > 1")]
     check, options = make(lines, ["v0", "v1"], c0=Options), Options()
     count = sys.getrefcount(options)
     assert check({"k": options}) == (options, 2)
@@ -146,8 +145,8 @@ def test_checks_name_what_failed_and_keep_nothing(make):
 
 
 def test_checks_tell_many_objects_apart(make):
-    reads = [(f"v{i}", forms.Item("a0", str(i))) for i in range(300)]
-    test = forms.Distinct(tuple(name for name, _ in reads))
+    reads = [(f"v{i}", expr.Item("a0", str(i))) for i in range(300)]
+    test = expr.Distinct(tuple(name for name, _ in reads))
     check, objects = make([*reads, ("", test)]), [object() for _ in reads]
     assert check(objects) == ()
     assert all(check([*objects[:-1], twin]) == str(test) for twin in objects[:-1])
@@ -163,7 +162,7 @@ def test_python_may_run_within_a_check(make):
                 raise self.error
             return check({"k": types.SimpleNamespace(value=1)})
 
-    lines = [("v0", forms.Item("a0", "'k'")), ("v1", forms.Attribute("v0", "value"))]
+    lines = [("v0", expr.Item("a0", "'k'")), ("v1", expr.Attribute("v0", "value"))]
     check = make(lines, ["v0", "v1"])
     Fickle.error, table = None, {"k": Fickle()}
     outer, (_, value) = check(table)

@@ -323,11 +323,11 @@ def test_a_rank_that_compiles_keeps_the_other_from_timing_out():
     ranks.HEARTBEAT_SECONDS, before = 0.001, ranks.HEARTBEAT_SECONDS
     try:
         if dist.get_rank():
-            with group.keeping_others_waiting():
+            with group.sending_heartbeats():
                 assert all(beats.acquire(timeout=60) for _ in range(3))
-            group.call_roll()
+            group.barrier()
         else:
-            group.call_roll()
+            group.barrier()
             assert all(beats.acquire(blocking=False) for _ in range(4))
         model = wrapped(*build(sgd))
         model.eval()

@@ -20,11 +20,11 @@ import oarlock
 from fuzz.expressions import TERMS
 from fuzz.program import EXPORTS, Subject
 from fuzz.rounding import Judge
-from oarlock.native import jit, target
-from oarlock.native.planning import blocking, launches, operations
-from oarlock.native.support import threads
+from oarlock.artifact import jit
 from oarlock.ops.formulas import convolution
+from oarlock.rt import threads
 from oarlock.runtime import program as runtime
+from oarlock.schedule import blocking, kernel, operations, target
 from oarlock.transforms import attention
 
 _WORK_A_PART = 16
@@ -78,7 +78,7 @@ def _settings(program):
             cache_bytes = 2 ** (14 + program.seed % 3)
             small = dataclasses.replace(target.chosen_target(), cache_bytes=cache_bytes)
             for module, name, value in [
-                (launches, "WORK_A_PART", _WORK_A_PART),
+                (kernel, "WORK_A_PART", _WORK_A_PART),
                 (operations, "_LARGE_SUM", 64),
                 (attention, "BLOCK", 2 ** (4 + program.seed % 5)),
                 (attention, "_FEWEST_ROWS", 5),

@@ -7,7 +7,7 @@ from fuzz.data import FINE, STRAY
 from fuzz.engines import prepare
 from fuzz.program import CALLS, Given, Program
 from fuzz.search import Child, try_program
-from oarlock.native.kernels import points
+from oarlock.codegen.cpu import body
 from oarlock.ops import primitives as p
 from oarlock.runtime import program as runtime
 from oarlock.transforms import dead_code, winograd
@@ -55,8 +55,8 @@ def changed(owner, name, change):
 
 
 def with_last_stretch(change):
-    original = points.Stretch.span
-    return mock.patch.object(points.Stretch, "span", lambda own, at: original(change(own), at))
+    original = body.LoopSegment.span
+    return mock.patch.object(body.LoopSegment, "span", lambda own, at: original(change(own), at))
 
 
 def without_first_node(graph):
@@ -72,7 +72,7 @@ FAULTS = {
     ),
     "overrun": (program(), with_last_stretch(lambda own: own._replace(filled=own.width))),
     "unwritten_memory": (program(), with_last_stretch(lambda own: own._replace(filled=1))),
-    "invalid_pass": (program(), changed(runtime, "carry_layouts", without_first_node)),
+    "invalid_pass": (program(), changed(runtime, "propagate_layouts", without_first_node)),
     "unchecked_winograd": (convolving("fill"), changed(winograd, "_is_even", lambda y: y | ~y)),
     "lost_error": (
         program(lines=TRIED_LINES, x1=INDICES),

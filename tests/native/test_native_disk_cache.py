@@ -11,12 +11,12 @@ import paddle
 import pytest
 
 import oarlock
+from oarlock.artifact import disk_cache
+from oarlock.artifact.disk_cache import cached
 from oarlock.host import isolation
-from oarlock.host.kernels import Kernel, kernel_named
-from oarlock.native import disk_cache
-from oarlock.native.disk_cache import cached
-from oarlock.ops import probing
-from oarlock.runtime import program, remembering, training
+from oarlock.host.kernels import PaddleOp, kernel_named
+from oarlock.ops.inference import probing
+from oarlock.runtime import graph_cache, program, training
 
 PROGRAM = """
 import paddle, oarlock
@@ -103,7 +103,7 @@ def stages(monkeypatch):
 
     watch(program, "lower")
     watch(training, "Derivative")
-    watch(oarlock.transforms.differentiate.Derivative, "pullback")
+    watch(oarlock.transforms.autodiff.Derivative, "pullback")
     return ran
 
 
@@ -154,7 +154,7 @@ def test_whatever_the_code_depends_on_is_in_the_key(stages, monkeypatch):
     assert compiles(x, 3.0, table)
     assert compiles(x, 2.0, np.where(np.arange(40) == 20, 1, table))
     assert compiles(paddle.ones([40, 2]).T, 2.0, table)
-    monkeypatch.setattr(remembering, "_VERSIONS", "another oarlock")
+    monkeypatch.setattr(graph_cache, "_VERSIONS", "another oarlock")
     assert compiles(x, 2.0, table)
 
 
@@ -270,15 +270,15 @@ def test_a_relative_cache_home_is_ignored(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     "value",
-    [lambda: 0, [].append, Kernel("renamed", kernel_named("abs").function), isolation._REDUCERS],
+    [lambda: 0, [].append, PaddleOp("renamed", kernel_named("abs").function), isolation._REDUCERS],
     ids=["function", "method", "kernel", "lambdas of the compiler"],
 )
 def test_what_has_no_name_is_not_stored(folder, value):
-    remembering.store("a", value)
+    graph_cache.store("a", value)
     assert not entries(folder)
 
 
 def test_a_fault_in_storing_shows(monkeypatch):
     monkeypatch.setattr(disk_cache, "write", len)
     with pytest.raises(TypeError, match="len"):
-        remembering.store("a", 1)
+        graph_cache.store("a", 1)

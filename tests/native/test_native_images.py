@@ -12,9 +12,9 @@ from paddle import nn
 from paddle.static import InputSpec
 
 import oarlock
-from oarlock.native.compiler import compile_native
-from oarlock.native.target import TARGETS
+from oarlock.codegen.compiler import compile_native
 from oarlock.ops import primitives as p
+from oarlock.schedule.target import TARGETS
 
 SEEDS = range(*map(int, os.environ.get("OARLOCK_RANDOM_IMAGES", "0:16").split(":")))
 
@@ -177,7 +177,7 @@ def test_winograd(shape, outputs, padding, dtype, spec):
         grad=True,
         input_spec=spec and [InputSpec(spec)],
     )
-    assert p.sandwich in ops_of(compiled)
+    assert p.winograd_transform in ops_of(compiled)
 
 
 @pytest.mark.parametrize("side", [7, 30])
@@ -185,7 +185,7 @@ def test_winograd_with_frozen_filters(side):
     net = nn.Conv2D(96, 100, 3, padding=1)
     with paddle.no_grad():
         compiled = agree(lambda x: net(x), [sample((1, 96, side, side))], freeze=True)
-    assert programs(compiled)[0].llvm_ir.count("call i64 @sandwich.") == 2
+    assert programs(compiled)[0].llvm_ir.count("call i64 @winograd_transform.") == 2
 
 
 @pytest.mark.parametrize("inputs", [130, 331, 768])

@@ -6,11 +6,11 @@ import pytest
 from graphs import compiled, loop, sample, trace
 
 import oarlock
+from oarlock.codegen import compiler
+from oarlock.codegen.host.workspace import Arena
 from oarlock.graph import DType
-from oarlock.native import compiler
-from oarlock.native.entry.workspace import Arena
-from oarlock.native.planning.lifetimes import plan
 from oarlock.ops import primitives as p
+from oarlock.schedule.plan import plan
 
 
 def through_a_branch(a, count):

@@ -8,8 +8,8 @@ from graphs import COMPUTABLE, FLOATS, agree, compare, native, sample, tensor, t
 
 from oarlock.graph import DType, Symbol
 from oarlock.graph.ir import OPS
-from oarlock.native.target import chosen_target
 from oarlock.ops import primitives as p
+from oarlock.schedule.target import chosen_target
 
 ELEMENTWISE = [op for op in OPS.values() if isinstance(op, p.Elementwise)]
 REDUCTIONS = [p.reduce_sum, p.reduce_prod, p.reduce_max, p.reduce_min]

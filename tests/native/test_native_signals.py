@@ -13,7 +13,7 @@ import pytest
 
 import oarlock
 from oarlock import locks
-from oarlock.ops.probing import Probe
+from oarlock.ops.inference.probing import Probe
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -52,8 +52,8 @@ def test_signals_wait_from_the_first_write_to_an_input():
 
     weights = [paddle.ones([300, 400 + i]) for i in range(3)]
     before, after = entry_code(update, *weights).split("call i64 @oarlock.poll(")
-    assert "call i64 @oarlock.share(" not in before
-    assert after.count("call i64 @oarlock.share(") == 3
+    assert "call i64 @oarlock.parallel_for(" not in before
+    assert after.count("call i64 @oarlock.parallel_for(") == 3
 
 
 def test_tiny_call_does_not_look_for_signals():

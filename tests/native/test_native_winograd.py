@@ -112,7 +112,7 @@ def test_errors_are_relative_to_each_results_own_terms(compiled, spoil):
         np.testing.assert_array_equal(got[~is_finite], wanted[~is_finite])
         assert (np.abs(got[is_finite] - wanted[is_finite]) <= 1e-5 * scale[is_finite]).all()
     (program,) = programs(compiled)
-    assert p.sandwich in ops_of(compiled) and not program.host_calls
+    assert p.winograd_transform in ops_of(compiled) and not program.host_calls
 
 
 def test_channels_that_never_meet_give_their_filter_no_gradient(compiled):

@@ -10,8 +10,8 @@ from oarlock.graph import Builder, DType, Graph, Input, Symbol, TensorType, chec
 from oarlock.host import eager
 from oarlock.host.kernels import kernel_of
 from oarlock.ops.calls import call, leaves, map_nest
+from oarlock.ops.inference.recording import record
 from oarlock.ops.operands import Operand, Result, Scalar
-from oarlock.ops.recording import record
 
 MODULES = [name for name in sys.modules if name.startswith("paddle") and "libpaddle" not in name]
 HOMES = [paddle.Tensor, *(sys.modules[name] for name in MODULES)]

@@ -15,7 +15,7 @@ from paddle.static import InputSpec
 import oarlock
 from oarlock.api.explaining.report import report_of
 from oarlock.host import isolation
-from oarlock.ops import probing
+from oarlock.ops.inference import probing
 
 
 @pytest.fixture(autouse=True)

@@ -21,7 +21,7 @@ from oarlock.graph import (
     format_graph,
     sizes,
 )
-from oarlock.host.kernels import Kernel
+from oarlock.host.kernels import PaddleOp
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import Slot, call
 from oarlock.runtime.replay import replay
@@ -125,7 +125,7 @@ def test_branch_keeps_its_effects_and_loses_unused_results(builder):
     flag, x, seen = flag_input(builder), given(builder, 2, 3), []
 
     def noisy():
-        kernel = Kernel("print", seen.append, is_ordered=True)
+        kernel = PaddleOp("print", seen.append, is_ordered=True)
         builder.add(call, [x], [], {"kernel": kernel, "args": (Slot(0),), "kwargs": {}})
         return [p.exp(x)]
 

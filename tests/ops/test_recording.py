@@ -11,8 +11,8 @@ from oarlock.host import eager
 from oarlock.host.kernels import kernel_named, kernel_of
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import leaves
-from oarlock.ops.operands import Operand, Unrecordable, View
-from oarlock.ops.recording import record
+from oarlock.ops.inference.recording import record
+from oarlock.ops.operands import Operand, Unrecordable, ViewCall
 from oarlock.ops.write_back import write_through
 from oarlock.runtime.replay import replay
 from oarlock.transforms.lower import lower
@@ -167,7 +167,7 @@ def test_probes_at_other_sizes_stay_near_the_size_of_the_call(graph, monkeypatch
         return filled(shape, *rest)
 
     monkeypatch.setattr(eager, "filled", counted)
-    monkeypatch.setattr("oarlock.ops.result_shapes._MOST_GROWTH", 10_000)
+    monkeypatch.setattr("oarlock.ops.inference.result_shapes._MOST_GROWTH", 10_000)
     shapes = [[Symbol(hint, low=1).size for hint in (36, 40, 44)] for _ in range(2)]
     found = run("nextafter", *(operand(graph, *shape) for shape in shapes)).result.operand
     assert found.value.rank == 3
@@ -245,7 +245,7 @@ def test_write_through_a_view(graph, name, extra, position):
     viewed = leaves(run(name, base, *extra).result)[position]
     assert viewed.view_of is base
     part = run("scale_", viewed.operand, 3.0, 1.0, True).result.operand
-    view = View(kernel, (base, *extra), {}, base, position)
+    view = ViewCall(kernel, (base, *extra), {}, base, position)
     graph.body.results = [write_through(view, base, part).value]
 
     x, expected = data(2, 3, 4), data(2, 3, 4)

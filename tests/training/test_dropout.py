@@ -11,7 +11,7 @@ from paddle.static import InputSpec
 
 import oarlock
 from oarlock.host import generator
-from oarlock.native import dropout_masks
+from oarlock.runtime import dropout_masks
 
 DRAWS = ["dropout_masks"]
 

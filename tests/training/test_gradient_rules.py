@@ -24,7 +24,7 @@ FOLDS = (p.reduce_sum, p.reduce_prod, p.reduce_max, p.reduce_min, p.first_maximu
 WITHOUT_GRADIENT = {
     *(p.constant, p.iota, p.size_value, p.detach, p.unpack_bits, p.floor_divide),
     *(p.equal, p.less, p.less_equal, p.bit_and, p.bit_or, p.bit_xor, p.bit_not),
-    *(p.ranking, p.compact, p.sandwich),
+    *(p.argsort, p.nonzero, p.winograd_transform),
 }
 
 

@@ -87,7 +87,7 @@ def test_unwatched_results_go_backward_natively(monkeypatch):
         (slope.square().sum() + state.sum()).backward()
         return x.grad, w.grad
 
-    monkeypatch.delattr(oarlock.runtime.relating, "replay")
+    monkeypatch.delattr(oarlock.runtime.output_dependencies, "replay")
     held_to_eager(either_way, story, 1, 3)
 
 

@@ -11,17 +11,17 @@ from oarlock import locks, progress
 from oarlock.api import logs
 from oarlock.api.exits import Exit
 from oarlock.api.recompiling import what_changed
-from oarlock.api.specs import Call, FunctionSpec
+from oarlock.api.specs import CallStructure, FunctionSpec
+from oarlock.artifact import disk_cache
 from oarlock.capture.breaks import HARMLESS, Break, ConversionError
 from oarlock.capture.privacy import tests_values_of
-from oarlock.capture.segments import ENTRY, Miss, Point, Trace, trace
+from oarlock.capture.segments import ENTRY, Miss, ResumePoint, Trace, trace
 from oarlock.capture.state.context import Request
 from oarlock.graph import Location, check_graph, is_checked
-from oarlock.native import disk_cache
 from oarlock.runtime.collector import collecting_rarely
-from oarlock.runtime.probes import recall_probes
+from oarlock.runtime.probe_cache import load_probes
 from oarlock.runtime.program import Backend, Program, compile_graph
-from oarlock.runtime.rehearsal import Rehearsal
+from oarlock.runtime.real_tensor_propagation import RealTensorPropagation
 
 MOST_COMPILATIONS = 32
 """The limit for one segment. Calls that would need more run eagerly."""
@@ -42,20 +42,20 @@ class Compilation:
 
 
 @dataclass(eq=False)
-class Station:
+class CacheEntry:
     """The cache entry of one resume point: the segments that start there."""
 
-    point: Point
+    point: ResumePoint
     segments: list[Callable[..., Any]] = field(default_factory=list)
     traces: list[Trace] = field(default_factory=list)  # Of the segments, the oldest first.
     history: dict[str, Any] = field(default_factory=dict)
     is_given_up: bool = False
     # Where a call goes if a graph has guessed a size wrong. There, traces see the real sizes.
-    spare: Station | None = None
+    respecialization: CacheEntry | None = None
     depth: int = 0  # In the chain of respecializations.
 
     @property
-    def is_spare(self) -> bool:
+    def is_respecialization(self) -> bool:
         return self.depth > 0
 
     @property
@@ -82,12 +82,12 @@ class SegmentCache:
 
     def clear(self) -> None:
         self.compilations: list[Compilation] = []
-        self.calls: list[Call] = []  # One for each compilation of the entry.
-        self.inspected: dict[str, Call] = {}  # What programs were asked for, by form.
+        self.calls: list[CallStructure] = []  # One for each compilation of the entry.
+        self.inspected: dict[str, CallStructure] = {}  # What programs were asked for, by form.
         self.fallbacks: list[Break] = []  # Why calls ran eagerly, apart from their breaks.
-        self._stations = {ENTRY: Station(ENTRY)}
-        self._entry = self._stations[ENTRY]
-        self._after: dict[Exit, Station] = {}
+        self._entries = {ENTRY: CacheEntry(ENTRY)}
+        self._entry = self._entries[ENTRY]
+        self._after: dict[Exit, CacheEntry] = {}
 
     @property
     def has_frozen(self) -> bool:
@@ -104,8 +104,8 @@ class SegmentCache:
                 self.clear()
             self._thawed = None
 
-    def _station(self, point: Point) -> Station:
-        return self._stations.get(point) or self._stations.setdefault(point, Station(point))
+    def _entry_at(self, point: ResumePoint) -> CacheEntry:
+        return self._entries.get(point) or self._entries.setdefault(point, CacheEntry(point))
 
     def _note(self, cause: Break) -> None:
         if cause not in self.fallbacks and len(self.fallbacks) < MOST_COMPILATIONS:
@@ -118,25 +118,25 @@ class SegmentCache:
             if any(x.trace.stop and x.trace.stop.name == "raises" for x in self.compilations):
                 self.clear()
 
-    def _compile(self, entry: Station, values: tuple[Any, ...], miss: Miss | None) -> None:
+    def _compile(self, entry: CacheEntry, values: tuple[Any, ...], miss: Miss | None) -> None:
         """Adds a segment for these values to the cache entry, or else gives the entry up."""
-        change = "a size that depends on data" if entry.is_spare else None
+        change = "a size that depends on data" if entry.is_respecialization else None
         if miss:
             change = what_changed(entry.traces, values) or f"this guard failed: {miss.guard}"
         if len(entry.segments) >= MOST_COMPILATIONS:
             self._give_up_recompiling(entry, f"{miss and miss.guard} ({change})")
-        elif sum(len(point.positions) for point in list(self._stations)) > MOST_PAUSED_FRAMES:
+        elif sum(len(point.positions) for point in list(self._entries)) > MOST_PAUSED_FRAMES:
             reason = f"the paths of calls to its breaks have over {MOST_PAUSED_FRAMES:,} frames"
             self._note(Break("too-large", reason, entry.location))
             self._give_up_for_size(entry)
         else:
             self._add_segment(entry, values, change)
 
-    def _add_segment(self, entry: Station, values: tuple[Any, ...], change: str | None) -> None:
+    def _add_segment(self, entry: CacheEntry, values: tuple[Any, ...], change: str | None) -> None:
         request = self._request(entry, values)
         try:
             with progress.compiling(f"`{self.name}`"), collecting_rarely():
-                store_probes = recall_probes(self._qualified_name)
+                store_probes = load_probes(self._qualified_name)
                 traced = self._checked_trace(entry, values, request)
                 # After a break any variable may be derived from an argument.
                 arguments = traced.parameters[entry.point is ENTRY :]
@@ -152,14 +152,14 @@ class SegmentCache:
         entry.traces.append(traced)
         self.compilations.append(Compilation(traced, program, change, entry.location))
         if entry.point is ENTRY:
-            self.calls.append(Call(values[1][self.spec.is_method :], values[2]))
+            self.calls.append(CallStructure(values[1][self.spec.is_method :], values[2]))
         entry.segments = [segment, *entry.segments]  # The newest is the most general.
         is_too_large = traced.stop and traced.stop.name == "too-large" and not traced.resumes_at
         if is_too_large and entry.point is not ENTRY:
             self._give_up_for_size(entry)
         logs.note_compilation(self.name, traced, change)
 
-    def _request(self, entry: Station, values: tuple[Any, ...]) -> Request:
+    def _request(self, entry: CacheEntry, values: tuple[Any, ...]) -> Request:
         is_entry = entry.point is ENTRY
         return Request(
             entry.history,
@@ -170,9 +170,9 @@ class SegmentCache:
             thawed=self._thawed,
         )
 
-    def _checked_trace(self, entry: Station, values: tuple[Any, ...], request: Request) -> Trace:
+    def _checked_trace(self, entry: CacheEntry, values: tuple[Any, ...], request: Request) -> Trace:
         traced = _trace(entry, values, request)
-        is_strict = self.full_graph and not entry.is_spare
+        is_strict = self.full_graph and not entry.is_respecialization
         if traced.stop and is_strict and traced.stop.name not in HARMLESS:
             raise ConversionError(traced.stop)
         if is_checked():
@@ -187,7 +187,7 @@ class SegmentCache:
         exit = traced.resumes_at and Exit(traced.resumes_at)
         return traced.link(program.run, exit, is_native=self.backend == "native")
 
-    def _give_up_for_fault(self, entry: Station, error: Exception) -> None:
+    def _give_up_for_fault(self, entry: CacheEntry, error: Exception) -> None:
         cause = Break("internal-error", f"compiling raised {error!r}", None)
         if is_checked() or self.full_graph:
             raise ConversionError(cause) from error
@@ -195,12 +195,12 @@ class SegmentCache:
         self._note(cause)
         warnings.warn(f"`{self.name}` runs eagerly: {cause}", RuntimeWarning, stacklevel=2)
 
-    def _give_up_for_size(self, entry: Station) -> None:
+    def _give_up_for_size(self, entry: CacheEntry) -> None:
         """Leaves later calls to CPython from their start, since the interpreter is far slower."""
         entry.is_given_up = self._entry.is_given_up = True
         self._entry.segments = []
 
-    def _give_up_recompiling(self, entry: Station, guard: str) -> None:
+    def _give_up_recompiling(self, entry: CacheEntry, guard: str) -> None:
         entry.is_given_up = True
         reason = f"after {MOST_COMPILATIONS} compilations this guard still fails: {guard}"
         is_first = all(cause.name != "recompile-limit" for cause in self.fallbacks)
@@ -211,10 +211,12 @@ class SegmentCache:
             )
 
 
-def _trace(entry: Station, values: tuple[Any, ...], request: Request) -> Trace:
-    traced = trace(entry.point, values, request, Rehearsal if entry.is_spare else None)
-    if entry.is_spare or not traced.stop or traced.stop.name != "raises":
+def _trace(entry: CacheEntry, values: tuple[Any, ...], request: Request) -> Trace:
+    traced = trace(
+        entry.point, values, request, RealTensorPropagation if entry.is_respecialization else None
+    )
+    if entry.is_respecialization or not traced.stop or traced.stop.name != "raises":
         return traced
     # A kernel may have refused no more than the sizes or elements that were made up for it.
-    rehearsed = trace(entry.point, values, request, Rehearsal)
+    rehearsed = trace(entry.point, values, request, RealTensorPropagation)
     return traced if rehearsed.stop == traced.stop else rehearsed

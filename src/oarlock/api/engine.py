@@ -6,20 +6,20 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from oarlock.api.cache import SegmentCache, Station
+from oarlock.api.cache import CacheEntry, SegmentCache
 from oarlock.api.specs import FunctionSpec, argument_leaves
 from oarlock.capture.breaks import Break
 from oarlock.capture.interpreter.eager import EagerMachine
 from oarlock.capture.interpreter.tracebacks import call_while_handling, drop_own_frames
 from oarlock.capture.rules.output import take_log
-from oarlock.capture.segments import ENTRY, Miss, Pause, Point
+from oarlock.capture.segments import ENTRY, Miss, Pause, ResumePoint
 from oarlock.graph import GraphFailure
-from oarlock.host.collectives import Receipt, redeeming
+from oarlock.host.collectives import Receipt, replaying_receipts
 from oarlock.host.modes import checks_for_nan, is_static_value, refuse_static_mode, rules_out_graphs
+from oarlock.ops.inference.probing import stopping_before_unsafe_kernels
 from oarlock.ops.primitives import require
-from oarlock.ops.probing import stopping_before_unsafe_kernels
 
-MOST_SPARES = 3
+MOST_RESPECIALIZATIONS = 3
 
 
 class Failed(NamedTuple):
@@ -35,7 +35,7 @@ class Engine(SegmentCache):
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.run_from(self._entry, (function, args, kwargs, None, None))
 
-    def run_from(self, entry: Station, values: tuple[Any, ...]) -> Any:
+    def run_from(self, entry: CacheEntry, values: tuple[Any, ...]) -> Any:
         while True:
             if rules_out_graphs():
                 return self._run_uncompiled(entry, values)
@@ -53,13 +53,15 @@ class Engine(SegmentCache):
             except GraphFailure as failure:
                 # The graph has changed nothing, so eager can give its own result or its own error.
                 take_log()
-                if spare := self._spare(entry, failure, compiled < len(self.compilations)):
-                    entry = spare
+                if respecialization := self._respecialize(
+                    entry, failure, compiled < len(self.compilations)
+                ):
+                    entry = respecialization
                     continue
                 self._note(Break("graph-failed", str(failure), failure.location))
                 outcome = Failed(failure.receipts, failure.error is not None)
             if type(outcome) is Failed:
-                with redeeming(outcome.receipts):
+                with replaying_receipts(outcome.receipts):
                     return self._run_again(entry, values, outcome.is_fatal)
             if outcome.args is not None:
                 del values  # What the segment has let go of may now be freed.
@@ -70,15 +72,17 @@ class Engine(SegmentCache):
             machine = self._run_eagerly(entry.point, values, entry.is_given_up)
             if not machine.frames:
                 return machine.result
-            entry = self._station(Point(tuple(frame.position for frame in machine.frames)))
+            entry = self._entry_at(ResumePoint(tuple(frame.position for frame in machine.frames)))
             values = tuple(value for frame in machine.frames for value in frame.save())
 
-    def _run_again(self, entry: Station, values: tuple[Any, ...], is_fatal: bool) -> Any:
+    def _run_again(self, entry: CacheEntry, values: tuple[Any, ...], is_fatal: bool) -> Any:
         if is_fatal:
-            return self._careful.run_from(self._careful._station(entry.point), values)
+            return self._index_checking.run_from(
+                self._index_checking._entry_at(entry.point), values
+            )
         return self._finish_eagerly(entry, values)
 
-    def _run_uncompiled(self, entry: Station, values: tuple[Any, ...]) -> Any:
+    def _run_uncompiled(self, entry: CacheEntry, values: tuple[Any, ...]) -> Any:
         """Runs the call eagerly, as under static mode or `FLAGS_check_nan_inf`."""
         if entry.point is ENTRY and not any(map(is_static_value, argument_leaves(values[1:3]))):
             refuse_static_mode(f"the compiled `{self.name}`")
@@ -86,28 +90,32 @@ class Engine(SegmentCache):
             self._note(Break("nan-check", "Paddle checks the result of every op", None))
         return self._finish_eagerly(entry, values)
 
-    def _finish_eagerly(self, entry: Station, values: tuple[Any, ...]) -> Any:
+    def _finish_eagerly(self, entry: CacheEntry, values: tuple[Any, ...]) -> Any:
         if entry.point is ENTRY:
             return values[0](*values[1], **values[2])
         return self._run_eagerly(entry.point, values, only_callee=False).result
 
-    def _spare(self, entry: Station, failure: GraphFailure, is_new: bool) -> Station | None:
+    def _respecialize(
+        self, entry: CacheEntry, failure: GraphFailure, is_new: bool
+    ) -> CacheEntry | None:
         if failure.error or failure.receipts:
             return None
-        if entry.is_spare and is_new:  # The real sizes did not help.
-            entry.depth = MOST_SPARES
-        if entry.spare is None and entry.depth < MOST_SPARES:
+        if entry.is_respecialization and is_new:  # The real sizes did not help.
+            entry.depth = MOST_RESPECIALIZATIONS
+        if entry.respecialization is None and entry.depth < MOST_RESPECIALIZATIONS:
             nodes = (node for c in self.compilations for node in c.program.lowered.body.walk())
             if any(x.location == failure.location and (x.op is require or x.binds) for x in nodes):
-                entry.spare = Station(entry.point, history=entry.history, depth=entry.depth + 1)
-        return entry.spare
+                entry.respecialization = CacheEntry(
+                    entry.point, history=entry.history, depth=entry.depth + 1
+                )
+        return entry.respecialization
 
     @functools.cached_property
-    def _careful(self) -> Engine:
-        return Engine.careful(self.spec)
+    def _index_checking(self) -> Engine:
+        return Engine.index_checking(self.spec)
 
     @classmethod
-    def careful(cls, spec: FunctionSpec) -> Engine:
+    def index_checking(cls, spec: FunctionSpec) -> Engine:
         """An engine for where eager would die of an index. It runs such ops singly, checked."""
         engine = cls(spec, "paddle", full_graph=False)
         engine._checks_indices = True
@@ -119,9 +127,9 @@ class Engine(SegmentCache):
     ) -> None:
         """Raises eager's error, unless the call first comes to a kernel that may not survive."""
         with stopping_before_unsafe_kernels():
-            cls.careful(spec).run(function, args, kwargs)
+            cls.index_checking(spec).run(function, args, kwargs)
 
-    def _step(self, pause: Pause) -> tuple[Station, tuple[Any, ...]]:
+    def _step(self, pause: Pause) -> tuple[CacheEntry, tuple[Any, ...]]:
         """Makes the call at a break for real."""
         exit, values, function, args, kwargs = pause
         try:
@@ -135,11 +143,11 @@ class Engine(SegmentCache):
             result = drop_own_frames(caught)
             if isinstance(caught, MemoryError):
                 self._forget_shortage()
-            entry = self._station(Point(exit.positions, is_raising=True))
+            entry = self._entry_at(ResumePoint(exit.positions, is_raising=True))
             entry.is_given_up |= not exit.has_handler
         else:
             entry = self._after.get(exit) or self._after.setdefault(
-                exit, self._station(Point(exit.positions))
+                exit, self._entry_at(ResumePoint(exit.positions))
             )
         try:
             return entry, (*values[:-2], result, *values[-2:])
@@ -147,7 +155,7 @@ class Engine(SegmentCache):
             del result
 
     def _run_eagerly(
-        self, point: Point, values: tuple[Any, ...], only_callee: bool
+        self, point: ResumePoint, values: tuple[Any, ...], only_callee: bool
     ) -> EagerMachine:
         machine = EagerMachine(point.frames(values))
         callers = [i for i, frame in enumerate(machine.frames) if not frame.routine.is_library]
@@ -156,7 +164,9 @@ class Engine(SegmentCache):
         machine.run(callers[-1] if only_callee and len(callers) > 1 else 0)
         return machine
 
-    def _compile_and_run(self, entry: Station, values: tuple[Any, ...], miss: Miss | None) -> Any:
+    def _compile_and_run(
+        self, entry: CacheEntry, values: tuple[Any, ...], miss: Miss | None
+    ) -> Any:
         tried = 0
         while not entry.is_given_up:
             with self._lock:  # Another thread may have compiled what this call needs.

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from oarlock.capture.guards import expr
+from oarlock.capture.guards.guard_set import Guards, brief, spelling
 from oarlock.capture.segments import Trace
-from oarlock.capture.state import forms
-from oarlock.capture.state.guards import Guards, brief, spelling
 from oarlock.graph import Condition, Graph, Input, Polynomial, Size, Symbol, Value, sizes
 from oarlock.host import eager
 
 _MOST_CHANGES = 4
 
 
-class _Failure(NamedTuple):
+class _GuardFailure(NamedTuple):
     guards_held: int
     change: str
 
@@ -25,7 +25,7 @@ def what_changed(traces: Sequence[Trace], values: Sequence[Any]) -> str | None:
 
     The guards run once more here, one at a time, so that calls that hit keep no record for this.
     """
-    failures: list[_Failure] = []
+    failures: list[_GuardFailure] = []
     misfits: list[list[str]] = []
     for traced in reversed(traces):
         scope = traced.guards.namespace | dict(zip(traced.parameters, values, strict=True))
@@ -52,7 +52,7 @@ def _inputs(traced: Trace, values: Sequence[Any]) -> list[Any]:
     return inputs
 
 
-def _failed_guard(guards: Guards, scope: dict[str, Any]) -> _Failure | None:
+def _failed_guard(guards: Guards, scope: dict[str, Any]) -> _GuardFailure | None:
     for held, check in enumerate(guards.lines):
         try:
             value = eval(str(check.code), scope)
@@ -61,26 +61,26 @@ def _failed_guard(guards: Guards, scope: dict[str, Any]) -> _Failure | None:
             holds = False
         if not holds:
             change = _value_change(check.code, guards.paths, scope)
-            return _Failure(held, change or f"it no longer holds that {check.description}")
+            return _GuardFailure(held, change or f"it no longer holds that {check.description}")
         if check.name:
             scope[check.name] = value
     return None
 
 
-def _value_change(test: forms.Code, paths: dict[str, str], scope: dict[str, Any]) -> str | None:
+def _value_change(test: expr.Code, paths: dict[str, str], scope: dict[str, Any]) -> str | None:
     """What a test that failed has found, if it is a test of one variable."""
     match test:
-        case forms.Is(str(subject), other) if subject in paths and other in paths:
+        case expr.Is(str(subject), other) if subject in paths and other in paths:
             return f"`{paths[subject]}` is no longer the same object as `{paths[other]}`"
         case (
-            forms.Is(str(subject), constant)
-            | forms.Equals(subject, constant)
-            | forms.Alike(subject, constant)
+            expr.Is(str(subject), constant)
+            | expr.Equals(subject, constant)
+            | expr.Alike(subject, constant)
         ) if subject in paths:
             return _changed(paths[subject], _described(eval(constant, scope)), scope[subject])
-        case forms.HasType(subject, cls) if subject in paths:
+        case expr.HasType(subject, cls) if subject in paths:
             return _changed(paths[subject], f"a {brief(scope[cls])}", scope[subject])
-        case forms.HasLength(subject, length) if type(scope.get(subject)) is tuple:
+        case expr.HasLength(subject, length) if type(scope.get(subject)) is tuple:
             actual = len(scope[subject])
             return f"the length of `{paths[subject]}` changed from {length} to {actual}"
     return None

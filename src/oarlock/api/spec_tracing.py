@@ -60,7 +60,7 @@ class SpecTrace:
         return {output_name(position): value for position, value in enumerate(results)}
 
 
-class _Failure(NamedTuple):
+class _TraceFailure(NamedTuple):
     error: ConversionError
     size: int  # Of all the inputs together.
     run: Callable[[], Any]
@@ -98,7 +98,7 @@ def trace_from_specs(
         except ConversionError as error:
             # Zeros may lead to an index that kills eager, as after a mask that picks nothing.
             run = functools.partial(Engine.run_on_made_up, spec, function, (*bound, *args), kwargs)
-            failures.append(_Failure(error, sum(int(x.size) for x in given), run))
+            failures.append(_TraceFailure(error, sum(int(x.size) for x in given), run))
         else:
             return _described(traced, given, declared)
     raise _most_telling(failures)
@@ -147,7 +147,7 @@ def examples(nest: Any, for_saving: bool = False) -> Iterator[Any]:
             )
 
 
-def _most_telling(failures: list[_Failure]) -> Exception:
+def _most_telling(failures: list[_TraceFailure]) -> Exception:
     """The most informative error among the failures: eager's own, if the trace foresaw one."""
     best = min(failures, key=lambda f: (_VAGUENESS.get(f.error.cause.name, 0), -f.size))
     largest = max(failures, key=lambda f: f.size).error.cause

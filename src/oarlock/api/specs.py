@@ -147,7 +147,7 @@ def _match_tensor(spec: Any, value: Any, name: str, free: dict[int, frozenset[in
     free[id(value)] = free.get(id(value), axes) & axes
 
 
-class Call:
+class CallStructure:
     """The form of a call's arguments. It keeps none of the user's objects alive."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

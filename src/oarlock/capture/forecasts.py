@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from oarlock.capture.interpreter.flow import Loop
+from oarlock.capture.interpreter.flow import NaturalLoop
 from oarlock.capture.interpreter.frames import Frame
 
 _DEEPEST_TEST = 16  # In frames above the loop's own.
@@ -52,10 +52,10 @@ class _Countdown:
 
 
 @dataclass(slots=True)
-class Run:
+class LoopRun:
     """One run of a loop. Its first trip is left out, being often unlike the others."""
 
-    loop: Loop
+    loop: NaturalLoop
     exit_tests: list[range]
     start: Work  # What had been traced before.
     done: Work = _NO_WORK
@@ -95,23 +95,23 @@ class Run:
         return self._least if is_counted and len(self.exit_tests) == 1 and self.trips > 1 else None
 
 
-class Runs:
+class LoopRuns:
     """The loops that are under way."""
 
     def __init__(self) -> None:
-        self._by_depth: dict[int, tuple[int, list[Run]]] = {}  # With the frame's activation.
+        self._by_depth: dict[int, tuple[int, list[LoopRun]]] = {}  # With the frame's activation.
 
-    def _of(self, frame: Frame, depth: int) -> list[Run]:
+    def _of(self, frame: Frame, depth: int) -> list[LoopRun]:
         activation, runs = self._by_depth.get(depth, (None, []))
         return runs if activation == frame.activation else []
 
-    def end_trip(self, frames: list[Frame], loop: Loop, traced: Work) -> Run:
+    def end_trip(self, frames: list[Frame], loop: NaturalLoop, traced: Work) -> LoopRun:
         frame = frames[-1]
         # Any other loop than this one and those around it is over.
         runs = [run for run in self._of(frame, len(frames)) if loop.header in run.loop.body]
         run = next((run for run in runs if run.loop is loop), None)
         if run is None:
-            runs.append(run := Run(loop, frame.routine.flow.exit_tests[loop.header], traced))
+            runs.append(run := LoopRun(loop, frame.routine.flow.exit_tests[loop.header], traced))
         else:
             run.end_trip(traced)
         self._by_depth[len(frames)] = frame.activation, runs

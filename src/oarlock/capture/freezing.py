@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from oarlock.capture.state import forms
+from oarlock.capture.guards import expr
 from oarlock.capture.state.context import Context
 from oarlock.host import tensors as host
 from oarlock.ops.primitives.elementwise import FLOATS
@@ -41,7 +41,7 @@ def frozen_weights(ctx: Context) -> dict[int, weakref.ref[Any]]:
         reference, version = ctx.request.history.setdefault(f"{origin.path} as frozen", now)
         if reference() is not real or version != real.inplace_version:
             continue
-        test = forms.Unwritten(origin.code, guards.constant(reference), version)
+        test = expr.Unwritten(origin.code, guards.constant(reference), version)
         guards.require(test, f"the frozen {origin.path} is neither replaced nor written")
         frozen[position] = reference
     if frozen:

@@ -14,7 +14,7 @@ from oarlock.capture.breaks import Break, ConversionError
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.state import dicts, kinds, layout, numbers, tensors
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.heap import Outside
+from oarlock.capture.state.heap import OutsideObject
 from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import Origin, Storage, SymbolicTensor, Unread
 from oarlock.graph import Location, Node, TensorType, Value
@@ -29,7 +29,7 @@ class _Write(NamedTuple):
     table: Any
     key: Any
     old: Any
-    entry: Outside
+    entry: OutsideObject
 
     @property
     def path(self) -> str:
@@ -124,7 +124,7 @@ class KeptState:
     def _paths(self) -> list[str]:
         return sorted({write.path for write in self._writes() if not _is_same(write)})
 
-    def _entries(self) -> list[Outside]:
+    def _entries(self) -> list[OutsideObject]:
         return [x for key, x in self.ctx.heap.journalled.items() if key not in self._containers]
 
     def _writes(self) -> Iterator[_Write]:

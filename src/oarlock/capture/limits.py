@@ -4,11 +4,11 @@ import operator
 import sys
 from typing import Any
 
-from oarlock.capture.forecasts import Run, Runs, Work
+from oarlock.capture.forecasts import LoopRun, LoopRuns, Work
 from oarlock.capture.interpreter.frames import Frame
 from oarlock.capture.state import numbers
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.values import Varying
+from oarlock.capture.state.values import SymbolicScalar
 
 MOST_CALLS = 3_000_000
 MOST_OPS = 100_000
@@ -28,7 +28,7 @@ class TooLarge(Exception):
 class Limits:
     def __init__(self, ctx: Context) -> None:
         self.ctx, self.calls = ctx, 0
-        self._runs = Runs()
+        self._runs = LoopRuns()
 
     @property
     def _traced(self) -> Work:
@@ -43,7 +43,7 @@ class Limits:
         if id(function) in _TESTS and (gap := self._gap(*args[:2])) is not None:
             self._runs.note_gap(frames, gap)
 
-    def count_jump_back(self, frames: list[Frame], source: int) -> Run | None:
+    def count_jump_back(self, frames: list[Frame], source: int) -> LoopRun | None:
         """Counts a back edge of the top frame from instruction `source`, which may end a trip."""
         loop = frames[-1].routine.flow.loops.get(frames[-1].pc)
         if loop is None or source not in loop.body:
@@ -57,11 +57,11 @@ class Limits:
         return None if a is None or b is None else abs(a - b)
 
     def _number(self, value: Any) -> float | None:
-        if type(value) is Varying and numbers.is_early(self.ctx, value):
+        if type(value) is SymbolicScalar and numbers.is_early(self.ctx, value):
             value = value.hint
         return value if type(value) in (int, float) and abs(value) < 2**63 else None
 
-    def _check_loop(self, run: Run) -> None:
+    def _check_loop(self, run: LoopRun) -> None:
         if run.trips < MOST_BLIND_TRIPS and _share(run.done) < _EVIDENCE:
             return
         if (left := run.trips_left()) is None:

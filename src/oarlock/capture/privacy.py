@@ -9,11 +9,11 @@ from collections.abc import Iterable
 
 import paddle
 
-from oarlock.capture.state import forms
-from oarlock.capture.state.guards import VARIABLE, Guards
+from oarlock.capture.guards import expr
+from oarlock.capture.guards.guard_set import VARIABLE, Guards
 
-_OF_STRUCTURE = (forms.Is, forms.HasType, forms.HasLength, forms.HasKey, forms.IsFalse)
-_OF_IDENTITY = (forms.Distinct, forms.Unwritten)
+_OF_STRUCTURE = (expr.Is, expr.HasType, expr.HasLength, expr.HasKey, expr.IsFalse)
+_OF_IDENTITY = (expr.Distinct, expr.Unwritten)
 # Their attributes are code, settings and sizes.
 _NOT_DATA = (
     *(paddle.Tensor, paddle.nn.Layer, paddle.optimizer.Optimizer),
@@ -34,11 +34,11 @@ def tests_values_of(guards: Guards, arguments: Iterable[str]) -> bool:
         if check.name:
             if not guards.paths[check.name].startswith("len("):
                 tainted.add(check.name)
-        elif type(code) is forms.HasType and _has_settings(guards, code):
+        elif type(code) is expr.HasType and _has_settings(guards, code):
             tainted.discard(code.subject)
-        elif type(code) is forms.Is and code.other in guards.namespace:  # A class or a function.
+        elif type(code) is expr.Is and code.other in guards.namespace:  # A class or a function.
             tainted.discard(str(code.subject))
-        elif type(code) is forms.Alike and code.constant in guards.namespace:
+        elif type(code) is expr.Alike and code.constant in guards.namespace:
             constant = guards.namespace[code.constant]
             if guards.paths.get(str(code.subject), "").startswith("keys of "):
                 constant = tuple(k for k in constant if not (type(k) is str and k.isidentifier()))
@@ -49,7 +49,7 @@ def tests_values_of(guards: Guards, arguments: Iterable[str]) -> bool:
     return False
 
 
-def _has_settings(guards: Guards, test: forms.HasType) -> bool:
+def _has_settings(guards: Guards, test: expr.HasType) -> bool:
     """Whether the object's attributes are part of the program. A function's closure may be data."""
     cls = guards.namespace[test.cls]
     if guards.paths.get(str(test.subject)) == "self" and cls.__module__ not in (

@@ -11,31 +11,31 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from oarlock.capture import checking
 from oarlock.capture.breaks import Break, Unsupported
 from oarlock.capture.control.loops import trace_loop
 from oarlock.capture.control.merger import State
 from oarlock.capture.control.paths import Exploration, Stop, describe
 from oarlock.capture.control.tree import Path
 from oarlock.capture.freezing import frozen_weights
+from oarlock.capture.guards import compiler
+from oarlock.capture.guards.guard_set import VARIABLE, Guards
 from oarlock.capture.interpreter.eager import needs_closing
 from oarlock.capture.interpreter.frames import Frame, Position, Scope, routine_of
 from oarlock.capture.limits import TooLarge
 from oarlock.capture.polyfills.opcodes import enter
-from oarlock.capture.rebuilding.hooks import hand_over_hooks
-from oarlock.capture.rebuilding.objects import Rebuilder
+from oarlock.capture.reconstruct.hooks import hand_over_hooks
+from oarlock.capture.reconstruct.objects import Reconstructor
 from oarlock.capture.rules.caches import guard_misses
 from oarlock.capture.rules.kernels import checked_call
 from oarlock.capture.rules.stand_ins import public_type
 from oarlock.capture.rules.whole_calls import leave_whole_call
 from oarlock.capture.state import aliasing, lifetimes, sharing
-from oarlock.capture.state.context import Context, Lessons, Request, Restart, Tail
-from oarlock.capture.state.guards import VARIABLE, Guards
-from oarlock.capture.state.late_reads import Vigil
-from oarlock.capture.state.values import Unread, Varying
+from oarlock.capture.state.backward_guards import BackwardGuards
+from oarlock.capture.state.context import Context, Request, Restart, SpeculationLog, TailCall
+from oarlock.capture.state.values import SymbolicScalar, Unread
 from oarlock.capture.tracer import Tracer
 from oarlock.graph import Graph, Symbol, Value
-from oarlock.graph.builder import Witness
+from oarlock.graph.builder import HintOracle
 from oarlock.ops.autograd import gradient
 from oarlock.transforms.dead_code import remove_dead_code
 
@@ -44,7 +44,7 @@ _MOST_RESTARTS = 400
 _T = TypeVar("_T")
 
 
-class Point(NamedTuple):
+class ResumePoint(NamedTuple):
     """A segment's start. If `is_raising`, the top of the stack is an exception to raise."""
 
     positions: tuple[Position, ...]
@@ -98,7 +98,7 @@ class Trace:
         parameters, guards = self.parameters, self.guards
         used = set(VARIABLE.findall(" ".join(self.lines)))
         wanted = [check.name for check in guards.lines if check.name in used]
-        make_checker = checking.natively if is_native else checking.in_python
+        make_checker = compiler.compile_for_vm if is_native else compiler.compile_to_python
         check, why = make_checker(guards, parameters, wanted)
         body = [
             f"found = check({', '.join(parameters)})",
@@ -113,15 +113,15 @@ class Trace:
         return namespace.pop("segment")
 
 
-ENTRY = Point((Position(routine_of(enter.__code__), Scope.of(enter), 0, 0),))
+ENTRY = ResumePoint((Position(routine_of(enter.__code__), Scope.of(enter), 0, 0),))
 """The start of a call. Its values are a function, its args, its kwargs, and None twice."""
 
 
 def attempts(request: Request, attempt: Callable[[Context], _T]) -> _T:
     """Runs the attempt, and restarts it for as long as it adds to the speculation log."""
-    lessons = Lessons()
+    speculation_log = SpeculationLog()
     while True:
-        ctx = Context(request, lessons)
+        ctx = Context(request, speculation_log)
         try:
             with ctx.builder:
                 outcome = attempt(ctx)
@@ -131,20 +131,20 @@ def attempts(request: Request, attempt: Callable[[Context], _T]) -> _T:
             pass
         finally:
             ctx.release()
-        lessons.restarts += 1
+        speculation_log.restarts += 1
 
 
 def trace(
-    point: Point,
+    point: ResumePoint,
     values: Sequence[Any],
     request: Request,
-    witness: Callable[..., Witness] | None = None,
+    hint_oracle: Callable[..., HintOracle] | None = None,
 ) -> Trace:
-    """Traces a segment. `witness` is made of the graph, and a getter of its real inputs so far."""
+    """Traces a segment. `hint_oracle` is made of the graph and a getter of its real inputs."""
 
     def attempt(ctx: Context) -> Trace:
-        if witness:
-            ctx.builder.witness = witness(ctx.graph, lambda: _real_inputs(ctx))
+        if hint_oracle:
+            ctx.builder.hint_oracle = hint_oracle(ctx.graph, lambda: _real_inputs(ctx))
         return Segment(ctx, point, values).compile()
 
     started = time.perf_counter()
@@ -157,7 +157,7 @@ def _real_inputs(ctx: Context) -> dict[Value, Any]:
     inputs = {tensor.first_value: real for real, tensor in ctx.input_tensors.values()}
     for key, value in ctx.number_inputs.items():
         number = ctx.lifted.get(key) if isinstance(key, str) else key
-        if isinstance(number, Symbol | Varying):
+        if isinstance(number, Symbol | SymbolicScalar):
             inputs[value] = np.array(number.hint, value.dtype.value)
     return inputs
 
@@ -167,13 +167,13 @@ class Ending(NamedTuple):
 
     result: Any = None
     stop: Break | None = None
-    call: Tail | None = None
+    call: TailCall | None = None
 
 
 class Segment:
     """One attempt at tracing a segment."""
 
-    def __init__(self, ctx: Context, point: Point, values: Sequence[Any]) -> None:
+    def __init__(self, ctx: Context, point: ResumePoint, values: Sequence[Any]) -> None:
         self.ctx, self.point = ctx, point
         names = [name for position in point.positions for name in position.value_names()]
         self.parameters = [f"a{index}" for index in range(len(names))]
@@ -190,7 +190,7 @@ class Segment:
 
     def explore(self) -> Ending:
         ctx, tracer = self.ctx, self.tracer
-        if ctx.lessons.restarts > _MOST_RESTARTS:
+        if ctx.speculation_log.restarts > _MOST_RESTARTS:
             return Ending(stop=Break("too-large", "the code has too many forks to sort out", None))
         if self.point.is_raising:
             tracer.unwind(tracer.frames[-1].stack.pop())
@@ -221,7 +221,7 @@ class Segment:
         rebuilder = self._rebuilder([result], None)
         return self._finish(rebuilder, rebuilder.name(result), None, None)
 
-    def _paused(self, cause: Break, call: Tail) -> Trace:
+    def _paused(self, cause: Break, call: TailCall) -> Trace:
         ctx, frames = self.ctx, self.tracer.frames
         # A library's function that has done no tensor work is better called as a whole.
         whole = None
@@ -231,7 +231,7 @@ class Segment:
                 break
             whole = frame
         if whole and whole.entry and call.function is not checked_call:
-            ctx.lessons.real_calls[whole.routine, whole.entry[0]] = cause
+            ctx.speculation_log.real_calls[whole.routine, whole.entry[0]] = cause
             raise Restart
         lifetimes.keep_at_break(ctx, call)
         values = ctx.frame_roots()
@@ -241,11 +241,11 @@ class Segment:
         positions = tuple(frame.position for frame in frames)
         return self._finish(rebuilder, f"Pause(exit, {', '.join(parts)})", cause, positions)
 
-    def _rebuilder(self, roots: list[Any], handed_over: Sequence[Any] | None) -> Rebuilder:
-        """The `Rebuilder`. What is `handed_over` (by default all) holds no traced generator."""
+    def _rebuilder(self, roots: list[Any], handed_over: Sequence[Any] | None) -> Reconstructor:
+        """The `Reconstructor`. What is `handed_over` (by default all) holds no traced generator."""
         ctx = self.ctx
         hand_over_hooks(ctx, roots)
-        rebuilder = Rebuilder(ctx, roots, is_break=handed_over is not None)
+        rebuilder = Reconstructor(ctx, roots, is_break=handed_over is not None)
         reached = set(map(id, rebuilder.reached))
         for generator, call in self.tracer.generators:
             if id(generator) in (reached if handed_over is None else map(id, handed_over)):
@@ -255,8 +255,14 @@ class Segment:
             else:
                 continue
             made = public_type(generator)
-            key = call if made is types.GeneratorType or made in ctx.lessons.real_calls else made
-            ctx.lessons.real_calls[key] = Break("unsupported-code", reason, call[0].location(0))
+            key = (
+                call
+                if made is types.GeneratorType or made in ctx.speculation_log.real_calls
+                else made
+            )
+            ctx.speculation_log.real_calls[key] = Break(
+                "unsupported-code", reason, call[0].location(0)
+            )
             raise Restart
         return rebuilder
 
@@ -268,7 +274,7 @@ class Segment:
         return Trace(ctx.graph, ctx.guards, self.parameters, lines, cause, None)
 
     def _finish(
-        self, rebuilder: Rebuilder, result: str, cause: Break | None, positions: Any
+        self, rebuilder: Reconstructor, result: str, cause: Break | None, positions: Any
     ) -> Trace:
         ctx = self.ctx
         rebuilder.finish()
@@ -279,7 +285,9 @@ class Segment:
         self._settle_gradients(rebuilder.needs_gradient)
         frozen = frozen_weights(ctx)
         ctx.graph.body.results = rebuilder.results
-        lines = self._lines(rebuilder.lines, len(rebuilder.results), result, rebuilder.has_vigil)
+        lines = self._lines(
+            rebuilder.lines, len(rebuilder.results), result, rebuilder.has_backward_guards
+        )
         return Trace(
             remove_dead_code(ctx.graph, keeps_failures=True),
             ctx.guards,
@@ -302,14 +310,14 @@ class Segment:
         ]
 
     def _lines(
-        self, lines: list[str], count: int, result: str, has_vigil: bool = False
+        self, lines: list[str], count: int, result: str, has_backward_guards: bool = False
     ) -> list[str]:
         ctx, rest = self.ctx, []
         if ctx.graph.body.params or ctx.graph.body.nodes:
             run = "run("
-            if has_vigil:
-                rest.append(f"vigil = {ctx.guards.constant(Vigil)}()")
-                run = "vigil.run(run, "
+            if has_backward_guards:
+                rest.append(f"backward_guards = {ctx.guards.constant(BackwardGuards)}()")
+                run = "backward_guards.run(run, "
             rest.append(f"results = {run}{', '.join(ctx.input_codes)})")
             rest.append(f"if results is None: return Miss({_TENSOR_GUARD!r})")
         if count:

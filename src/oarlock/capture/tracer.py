@@ -12,7 +12,7 @@ from oarlock.capture.polyfills.generators import Generator
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules.calls import call
 from oarlock.capture.state import kinds, objects
-from oarlock.capture.state.context import NO_RESULT, Context, Fork, Tail
+from oarlock.capture.state.context import NO_RESULT, Context, Fork, TailCall
 from oarlock.capture.state.lifting import read
 from oarlock.capture.state.values import GLOBALS, Choice, SymbolicTensor, Unread, may_be_absent
 from oarlock.graph import Condition, sizes
@@ -45,18 +45,18 @@ class Tracer(Machine):
             try:
                 result = call(ctx, function, args, kwargs)
             except (Fork, Unsupported) as cause:
-                raise Stop(cause.with_traceback(None), Tail(function, args, kwargs)) from None
-            if type(result) is not Tail:
+                raise Stop(cause.with_traceback(None), TailCall(function, args, kwargs)) from None
+            if type(result) is not TailCall:
                 break
             function, args, kwargs = result.function, result.args, result.kwargs
         if ctx.request.sizes_are_free:
             local = [x.attrs["condition"] for x in block.nodes[seen[1] :] if x.op is p.require]
             assumed = ctx.graph.conditions[seen[0] :] + local
-            self._refuse_fixed_sizes(assumed, Tail(function, args, kwargs))
+            self._refuse_fixed_sizes(assumed, TailCall(function, args, kwargs))
         if result is not NO_RESULT:
             self.frames[-1].stack.append(ctx.narrowed(result) if type(result) is Choice else result)
 
-    def _refuse_fixed_sizes(self, assumed: list[Condition], made: Tail) -> None:
+    def _refuse_fixed_sizes(self, assumed: list[Condition], made: TailCall) -> None:
         for condition in assumed:
             symbols = sizes.symbols_in(condition)
             if not (symbols <= set(self.ctx.graph.body.binds) and condition.evaluate()):
@@ -67,7 +67,7 @@ class Tracer(Machine):
                     reason = "this line works for only one value of a size that was declared free"
                     raise Stop(Unsupported("varying-value", reason), made)
 
-    def make(self, pending: Tail) -> None:
+    def make(self, pending: TailCall) -> None:
         """Makes a call outside of any step."""
         try:
             self.invoke(pending.function, pending.args, pending.kwargs)
@@ -99,12 +99,12 @@ class Tracer(Machine):
 
     def new_generator(self, frame: Frame) -> Any:
         assert frame.entry is not None
-        generator = self.ctx.heap.own(Generator(frame.routine.code))
+        generator = self.ctx.heap.track(Generator(frame.routine.code))
         self.generators.append((generator, (frame.routine, frame.entry[0])))
         return generator
 
     def created(self, value: Any) -> Any:
-        return self.ctx.heap.own(value)
+        return self.ctx.heap.track(value)
 
     def namespace(self, frame: Frame) -> dict[str, Any]:
         self.ctx.heap.adopt(frame.scope.globals, path=GLOBALS)

@@ -15,9 +15,9 @@ from oarlock.capture.rules.table import FOLLOW, rule
 from oarlock.capture.segments import ENTRY, Segment, attempts
 from oarlock.capture.state import dicts, kinds, layout, lists, numbers, tensors
 from oarlock.capture.state.context import Context, Request, tail
-from oarlock.capture.state.values import Symbolic, SymbolicTensor, Varying
+from oarlock.capture.state.values import Symbolic, SymbolicScalar, SymbolicTensor
 from oarlock.graph import Graph, Node, Value
-from oarlock.graph.builder import Witness
+from oarlock.graph.builder import HintOracle
 from oarlock.transforms.dead_code import remove_dead_code
 
 _MULTIPLE = 840  # Of every number up to 8.
@@ -69,13 +69,13 @@ def trace_whole(call: WholeCall, between: WholeCall | None = None) -> WholeTrace
     def traced_call(ctx: Context, results: list[Value], call: WholeCall = call) -> Any:
         ending = Segment(ctx, ENTRY, (call.function, call.args, call.kwargs, None, None)).explore()
         if ending.stop:
-            raising_kernels.update(ctx.lessons.raising_kernels)
+            raising_kernels.update(ctx.speculation_log.raising_kernels)
             raise ConversionError(ending.stop)
         return _structure(ctx, ending.result, results)
 
-    def attempt(ctx: Context, witness: Witness | None = None) -> WholeTrace:
-        ctx.builder.witness, is_saved = witness, request.least_size == 0
-        for cause in ctx.lessons.loop_failures.values():
+    def attempt(ctx: Context, hint_oracle: HintOracle | None = None) -> WholeTrace:
+        ctx.builder.hint_oracle, is_saved = hint_oracle, request.least_size == 0
+        for cause in ctx.speculation_log.loop_failures.values():
             if is_saved and not ctx.request.enters_loops and cause.name == "paths-disagree":
                 raise ConversionError(cause)  # Rather than unroll the loop.
         results: list[Value] = []
@@ -110,23 +110,23 @@ def trace_whole(call: WholeCall, between: WholeCall | None = None) -> WholeTrace
         changed = [real for real, _ in changes]
         return WholeTrace(graph, reals, structure, changed, call, changes_state)
 
-    def traced(witness: Witness | None = None) -> WholeTrace:
+    def traced(hint_oracle: HintOracle | None = None) -> WholeTrace:
         try:
-            return attempts(request, lambda ctx: attempt(ctx, witness))
+            return attempts(request, lambda ctx: attempt(ctx, hint_oracle))
         except ConversionError as error:
             if error.cause.name != "paths-disagree" or request.least_size:
                 raise
         # With no trip of a loop, its result may still be None. No file can return that.
         entering = replace(request, enters_loops=True)
         try:
-            return attempts(entering, lambda ctx: attempt(ctx, witness))
+            return attempts(entering, lambda ctx: attempt(ctx, hint_oracle))
         except ConversionError as error:
             if error.cause.name != "paths-disagree":
                 raise
             # After `if length > self.cached_length`, only an empty input finds no table.
             with contextlib.suppress(ConversionError):
                 filling = replace(entering, fills_caches=True)
-                trace = attempts(filling, lambda ctx: attempt(ctx, witness))
+                trace = attempts(filling, lambda ctx: attempt(ctx, hint_oracle))
                 if trace.changes_state:
                     return trace
             raise
@@ -143,7 +143,7 @@ def trace_whole(call: WholeCall, between: WholeCall | None = None) -> WholeTrace
 class _Divisible:
     """With no real call to go by, sizes from data are taken to split into short rows."""
 
-    def settle(self, node: Node) -> None:
+    def resolve_hints(self, node: Node) -> None:
         for symbol in node.binds:
             if symbol.low <= _MULTIPLE <= symbol.high:
                 symbol.expect(_MULTIPLE)
@@ -160,7 +160,7 @@ def _named_generator(ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
 
 def _structure(ctx: Context, value: Any, results: list[Value], depth: int = 0) -> Any:
     cls = type(value)
-    if cls is SymbolicTensor or (cls is Varying and numbers.kind_of(value)):
+    if cls is SymbolicTensor or (cls is SymbolicScalar and numbers.kind_of(value)):
         is_tensor = cls is SymbolicTensor
         results.append(
             tensors.operand_of(value).value if is_tensor else numbers.as_value(ctx, value)
@@ -183,4 +183,4 @@ def _structure(ctx: Context, value: Any, results: list[Value], depth: int = 0) -
     if not ctx.heap.is_mutable(value):
         return None
     fields = {field.__name__: item for field, item in layout.snapshot(value).fields.items()}
-    return inner(fields | (layout.own_dict(value) or {}))
+    return inner(fields | (layout.attribute_dict(value) or {}))

@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from oarlock.api.cache import Station
+from oarlock.api.cache import CacheEntry
 from oarlock.api.engine import Engine
 from oarlock.api.static_function import Options, StaticFunction
 from oarlock.capture.breaks import ConversionError
@@ -19,13 +19,17 @@ from oarlock.capture.state.context import Request
 from oarlock.distributed import state
 from oarlock.distributed.batches import Splitter
 from oarlock.distributed.ranks import Ranks
-from oarlock.distributed.steps import Steps, as_list
+from oarlock.distributed.steps import ModelSteps, as_list
 from oarlock.distributed.strategy import plan_of
 from oarlock.graph import Graph, format_graph
 from oarlock.host import eager, parallel
 from oarlock.ops.calls import map_nest
 
-_STEPS: dict[str, Any] = {"train": Steps.train, "eval": Steps.evaluate, "predict": Steps.predict}
+_STEPS: dict[str, Any] = {
+    "train": ModelSteps.train,
+    "eval": ModelSteps.evaluate,
+    "predict": ModelSteps.predict,
+}
 
 
 def to_static(
@@ -53,7 +57,7 @@ def to_static(
     ranks = Ranks()
     if ranks.count > 1:
         ranks.share(list(filter(eager.is_plain, [*layer.parameters(), *layer.buffers()])), 0)
-    return DistModel(Steps(layer, loss, optimizer, metrics, plan, ranks), splitter)
+    return DistModel(ModelSteps(layer, loss, optimizer, metrics, plan, ranks), splitter)
 
 
 def _expect(name: str, value: Any, is_right: bool, kind: str) -> None:
@@ -85,25 +89,25 @@ class _HeartbeatEngine(Engine):
 
     ranks: Ranks
 
-    def _compile(self, entry: Station, *args: Any) -> None:
+    def _compile(self, entry: CacheEntry, *args: Any) -> None:
         is_awaited = self.ranks.count > 1 and self.ranks.stage == "absent"
-        with self.ranks.keeping_others_waiting() if is_awaited else nullcontext():
+        with self.ranks.sending_heartbeats() if is_awaited else nullcontext():
             super()._compile(entry, *args)
 
 
 class DistModel:
     """What `to_static` returns. A call runs one step of the selected program."""
 
-    def __init__(self, steps: Steps, splitter: Splitter) -> None:
+    def __init__(self, steps: ModelSteps, splitter: Splitter) -> None:
         self._steps, self._splitter = steps, splitter
         self._programs = {
             mode: self._compiled(function, splitter.specs(mode))
             for mode, function in _STEPS.items()
         }
-        self._update = self._compiled(Steps.update, None)
+        self._update = self._compiled(ModelSteps.update, None)
         self._accumulated = 0
         if steps.optimizer is not None:
-            local = [i for i in steps.updated if steps.owners[i] == steps.ranks.own]
+            local = [i for i in steps.updated if steps.owners[i] == steps.ranks.rank]
             parallel.create_state(steps.optimizer, [steps.parameters[i] for i in local])
         has_loss = steps.loss is not None
         self._select("train" if has_loss and steps.optimizer else "eval" if has_loss else "predict")
@@ -144,9 +148,9 @@ class DistModel:
                 return self._programs[mode](*self._splitter.split(mode, args))
             with self._in_step():
                 loss, scores = self._programs[mode](*self._splitter.split(mode, args))
-            if mode == "train" and steps.plan.calls_an_update > 1:
+            if mode == "train" and steps.plan.calls_per_update > 1:
                 self._accumulated += 1
-                if self._accumulated == steps.plan.calls_an_update:
+                if self._accumulated == steps.plan.calls_per_update:
                     self._accumulated = 0
                     with self._in_step():
                         self._update()
@@ -191,20 +195,22 @@ class DistModel:
         state.restore(self._steps, state_dict)
         self._start_afresh()
 
-    def main_program(self, mode: str | None = None) -> Program:
+    def main_program(self, mode: str | None = None) -> RankProgram:
         self._check(mode := mode or self._mode)
-        return Program(self._steps, mode, self._splitter)
+        return RankProgram(self._steps, mode, self._splitter)
 
 
-class Program:
+class RankProgram:
     """One of a model's programs, as this rank has it. Looking at it involves no other rank."""
 
-    def __init__(self, steps: Steps, mode: str, splitter: Splitter) -> None:
+    def __init__(self, steps: ModelSteps, mode: str, splitter: Splitter) -> None:
         self._steps, self._mode, self._splitter = steps, mode, splitter
 
     def state_dict(self, mode: str = "all") -> dict[str, Any]:
         is_training = self._mode == "train"
-        return state.state_of(self._steps, mode, state.own_tensors if is_training else lambda _: {})
+        return state.state_of(
+            self._steps, mode, state.local_tensors if is_training else lambda _: {}
+        )
 
     @cached_property
     def _graph(self) -> Graph:

@@ -36,7 +36,7 @@ class Ranks:
             if paddle.get_device() == "cpu":
                 os.environ.setdefault("PADDLE_DISTRI_BACKEND", "gloo")
             dist.init_parallel_env()
-        self.own: int = dist.get_rank()
+        self.rank: int = dist.get_rank()
         self.count: int = dist.get_world_size()
         self.stage: Literal["absent", "present", "reported", "sharing"] = "reported"
 
@@ -46,14 +46,14 @@ class Ranks:
             dist.all_reduce(x)
         return x
 
-    def call_roll(self) -> None:
+    def barrier(self) -> None:
         """A barrier, which waits for as long as any rank is compiling."""
         while self.count > 1 and self.total(paddle.zeros([1])):
             pass
         self.stage = "present"
 
     @contextmanager
-    def keeping_others_waiting(self) -> Iterator[None]:
+    def sending_heartbeats(self) -> Iterator[None]:
         """Sends heartbeats to the ranks at the barrier, so that they do not time out."""
         is_done = threading.Event()
 
@@ -70,9 +70,9 @@ class Ranks:
             is_done.set()
             thread.join()
 
-    def add_up(self, report: Tensor, has_failed: bool = False) -> Tensor:
+    def sum_reports(self, report: Tensor, has_failed: bool = False) -> Tensor:
         """The sum of the ranks' reports. It raises on the others if one of them has failed."""
-        failures = [float(has_failed and rank == self.own) for rank in range(self.count)]
+        failures = [float(has_failed and rank == self.rank) for rank in range(self.count)]
         totals = self.total(paddle.concat([paddle.to_tensor(failures, "float64"), report]))
         self.stage = "reported"
         if self.count > 1 and not has_failed and totals[: self.count].sum() > 0:
@@ -82,9 +82,9 @@ class Ranks:
     def announce_failure(self, blank_report: Tensor) -> None:
         with suppress(RuntimeError):  # This rank's own error says more.
             if self.stage == "absent":
-                self.call_roll()
+                self.barrier()
             if self.stage == "present":
-                self.add_up(blank_report, has_failed=True)
+                self.sum_reports(blank_report, has_failed=True)
 
     def totals(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if self.count == 1:
@@ -96,13 +96,13 @@ class Ranks:
 
         def broadcast(parts: list[Tensor]) -> Tensor:
             size = sum(math.prod(x.shape) for x in parts)
-            bucket = _joined(parts) if self.own == source else paddle.empty([size], parts[0].dtype)
+            bucket = _joined(parts) if self.rank == source else paddle.empty([size], parts[0].dtype)
             dist.broadcast(bucket, source)
             return bucket
 
         with paddle.no_grad():
             shared = _in_buckets(tensors, broadcast)
-            if self.own != source:
+            if self.rank != source:
                 for tensor, elements in zip(tensors, shared, strict=True):
                     tensor.copy_(elements, True)
 

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import paddle
 
-from oarlock.distributed.steps import Steps
+from oarlock.distributed.steps import ModelSteps
 from oarlock.ops.calls import map_nest
 
 _SCHEDULE, _MASTERS = "LR_Scheduler", "master_weights"
 
 
 def state_of(
-    steps: Steps, mode: str, of_optimizer: Callable[[Steps], dict[str, Any]]
+    steps: ModelSteps, mode: str, of_optimizer: Callable[[ModelSteps], dict[str, Any]]
 ) -> dict[str, Any]:
     if mode not in ("all", "param", "opt"):
         raise ValueError(f"mode must be 'all', 'param' or 'opt', not {mode!r}")
@@ -21,7 +21,7 @@ def state_of(
     return weights | ({} if mode == "param" else of_optimizer(steps))
 
 
-def _owner(steps: Steps, key: str) -> int | None:
+def _owner(steps: ModelSteps, key: str) -> int | None:
     """The rank that keeps an entry. An optimizer names each after its parameter."""
     matches = [
         (len(x.name), owner)
@@ -31,19 +31,19 @@ def _owner(steps: Steps, key: str) -> int | None:
     return max(matches)[1] if matches else None
 
 
-def _local_part(steps: Steps, state: dict[str, Any]) -> dict[str, Any]:
+def _local_part(steps: ModelSteps, state: dict[str, Any]) -> dict[str, Any]:
     return {
         key: _local_part(steps, value) if key == _MASTERS else value
         for key, value in state.items()
-        if _owner(steps, key) in (None, steps.ranks.own)
+        if _owner(steps, key) in (None, steps.ranks.rank)
     }
 
 
-def _local_state(steps: Steps) -> dict[str, Any]:
+def _local_state(steps: ModelSteps) -> dict[str, Any]:
     return {} if steps.optimizer is None else _local_part(steps, steps.optimizer.state_dict())
 
 
-def own_tensors(steps: Steps) -> dict[str, Any]:
+def local_tensors(steps: ModelSteps) -> dict[str, Any]:
     return {key: value for key, value in _local_state(steps).items() if key != _SCHEDULE}
 
 
@@ -52,17 +52,17 @@ def _merged(state: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
     return state | more | ({_MASTERS: masters} if masters else {})
 
 
-def optimizer_state(steps: Steps) -> dict[str, Any]:
+def optimizer_state(steps: ModelSteps) -> dict[str, Any]:
     state = _local_state(steps)
     if not steps.plan.shards:
         return state
-    for rank, part in enumerate(steps.ranks.gather(map_nest(np.asarray, own_tensors(steps)))):
-        if rank != steps.ranks.own:
+    for rank, part in enumerate(steps.ranks.gather(map_nest(np.asarray, local_tensors(steps)))):
+        if rank != steps.ranks.rank:
             state = _merged(state, map_nest(paddle.to_tensor, part))
     return state
 
 
-def restore(steps: Steps, state: dict[str, Any]) -> None:
+def restore(steps: ModelSteps, state: dict[str, Any]) -> None:
     """Loads `state`, and keeps what it lacks. If an entry does not fit, nothing changes."""
     weights, present = steps.layer.state_dict(), _local_state(steps)
     for key, value in state.items():

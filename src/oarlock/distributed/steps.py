@@ -7,24 +7,30 @@ from paddle import Tensor, nn
 
 from oarlock.api.static_function import is_traced
 from oarlock.distributed.ranks import Ranks, bytes_of
-from oarlock.distributed.strategy import Plan
+from oarlock.distributed.strategy import ParallelPlan
 from oarlock.host import parallel
 
 
-class Steps:
+class ModelSteps:
     def __init__(
-        self, layer: Any, loss: Any, optimizer: Any, metrics: list[Any], plan: Plan, ranks: Ranks
+        self,
+        layer: Any,
+        loss: Any,
+        optimizer: Any,
+        metrics: list[Any],
+        plan: ParallelPlan,
+        ranks: Ranks,
     ) -> None:
         self.layer, self.loss, self.optimizer, self.metrics = layer, loss, optimizer, metrics
         self.plan, self.ranks = plan, ranks
         self.parameters = [] if optimizer is None else parallel.parameters_of(optimizer)
-        self.owners = [ranks.own] * len(self.parameters)
+        self.owners = [ranks.rank] * len(self.parameters)
         if plan.shards:
             self.owners = _assign_shards(self.parameters, ranks.count)
         # As after `clear_grad()`, a parameter is updated from the first gradient that it gets.
         self.is_used = paddle.zeros([len(self.parameters)], "bool")
         self._expect([not x.stop_gradient for x in self.parameters])
-        summed = [(i, self.parameters[i]) for i in self.updated if plan.calls_an_update > 1]
+        summed = [(i, self.parameters[i]) for i in self.updated if plan.calls_per_update > 1]
         self.sums = {i: paddle.zeros(x.shape, x.dtype) for i, x in summed}
         self.forget_gradients()
 
@@ -42,12 +48,12 @@ class Steps:
         return self.layer(*inputs)
 
     def evaluate(self, inputs: list[Tensor], labels: list[Tensor]) -> tuple[Tensor, Any]:
-        self.ranks.call_roll()
+        self.ranks.barrier()
         loss, weight, scores = self._forward(inputs, labels)
         return self._report(loss, weight, self.blank_report()[2:])[0], scores
 
     def train(self, inputs: list[Tensor], labels: list[Tensor]) -> tuple[Tensor, Any]:
-        self.ranks.call_roll()
+        self.ranks.barrier()
         loss, weight, scores = self._forward(inputs, labels)
         if scores is not None:
             (loss * weight.astype(loss.dtype)).backward()
@@ -55,7 +61,7 @@ class Steps:
         grads = {i: x for i, (x, _) in enumerate(taken) if not self.parameters[i].stop_gradient}
         mean, divisor = self._report(loss, weight, paddle.stack([flag for _, flag in taken]))
         with paddle.no_grad():
-            if self.plan.calls_an_update == 1:
+            if self.plan.calls_per_update == 1:
                 self._update(grads, divisor)
             else:
                 self._accumulate(grads, divisor)
@@ -63,7 +69,7 @@ class Steps:
 
     def update(self) -> None:
         """Applies what several calls of `train` have accumulated."""
-        self.ranks.call_roll()
+        self.ranks.barrier()
         self.ranks.stage = "reported"
         with paddle.no_grad():
             self._update(self.sums, self.divisor)
@@ -111,7 +117,7 @@ class Steps:
     def _report(self, loss: Tensor, weight: Tensor, flags: Tensor) -> tuple[Tensor, Tensor]:
         """The loss of the joint batch, and what the sum of the gradients is to be divided by."""
         parts = [loss.detach().astype("float64") * weight, weight, flags.astype("float64")]
-        totals = self.ranks.add_up(paddle.concat([x.flatten() for x in parts]))
+        totals = self.ranks.sum_reports(paddle.concat([x.flatten() for x in parts]))
         self.is_used = self.is_used | (totals[2:] > 0)
         ones = paddle.ones([], "float64")
         divisor = ones if self._is_sum() else paddle.where(totals[1] > 0, totals[1], ones)
@@ -141,7 +147,7 @@ class Steps:
             return
         with parallel.clipped_beforehand(self.optimizer, grads) as grads:
             ranks.stage = "sharing"
-            self._step({i: grads[i] for i in updated if self.owners[i] == ranks.own})
+            self._step({i: grads[i] for i in updated if self.owners[i] == ranks.rank})
         for rank in range(ranks.count):
             ranks.share([parameters[i] for i in updated if self.owners[i] == rank], rank)
         ranks.stage = "reported"

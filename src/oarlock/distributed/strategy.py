@@ -14,14 +14,14 @@ _SUPPORTED = (
 
 
 @dataclass(frozen=True)
-class Plan:
-    calls_an_update: int = 1
+class ParallelPlan:
+    calls_per_update: int = 1
     averages_calls: bool = True
     shards: bool = False
     full_graph: bool = False
 
 
-def plan_of(strategy: Any, rank_count: int) -> Plan:
+def plan_of(strategy: Any, rank_count: int) -> ParallelPlan:
     defaults = strategy_options(paddle.distributed.Strategy())
     given = {} if strategy is None else _options_of(strategy)
     options = defaults | given
@@ -44,7 +44,7 @@ def plan_of(strategy: Any, rank_count: int) -> Plan:
             f"strategy.sharding.degree={degree} is not supported: all {rank_count} ranks take part"
         )
     averages, full_graph = bool(options["gradient_merge.avg"]), bool(options.get("full_graph"))
-    return Plan(calls, averages, shards and rank_count > 1, full_graph)
+    return ParallelPlan(calls, averages, shards and rank_count > 1, full_graph)
 
 
 def _options_of(strategy: Any) -> dict[str, Any]:

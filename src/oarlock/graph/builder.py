@@ -19,10 +19,10 @@ def current_builder() -> Builder:
     return _current.get()
 
 
-class Witness(Protocol):
+class HintOracle(Protocol):
     """The source of real values for hints: it runs the graph on the inputs of one real call."""
 
-    def settle(self, node: Node) -> None:
+    def resolve_hints(self, node: Node) -> None:
         """Gives the symbols that the node binds their real values as hints."""
 
     def tensor(self, value: Value) -> Any:
@@ -37,7 +37,7 @@ class Builder:
         self.block = graph.body
         self.location: Location | None = None
         self.is_strict = False  # In an arm, of a graph that no other will stand in for.
-        self.witness: Witness | None = None
+        self.hint_oracle: HintOracle | None = None
         self.premises = Premises()
         self.displaced: dict[Symbol, int] = {}  # The hints that those of the premises replace.
 
@@ -80,14 +80,14 @@ class Builder:
     def _append(self, node: Node) -> Node:
         """Appends the node and returns it. A subclass may return an equivalent one instead."""
         self.block.nodes.append(node)
-        if self.witness and node.binds and not node.blocks and self.block is self.graph.body:
-            self.witness.settle(node)
+        if self.hint_oracle and node.binds and not node.blocks and self.block is self.graph.body:
+            self.hint_oracle.resolve_hints(node)
         return node
 
     def real_tensor(self, value: Value) -> Any:
-        """The value's real tensor. None without a `witness`, or if the call may not get here."""
+        """The value's real tensor. None without a hint oracle, or if the call may not get here."""
         is_reached = self.block is self.graph.body
-        return self.witness.tensor(value) if self.witness and is_reached else None
+        return self.hint_oracle.tensor(value) if self.hint_oracle and is_reached else None
 
     def holds(self, condition: Condition) -> bool:
         """Whether the condition holds. If the ranges do not tell, guards the hints' answer."""

@@ -148,7 +148,7 @@ class Input:
     is_written: bool = False  # The caller writes to the tensor once the graph has run.
     # The result that is written to it. A back end may write it last, and then returns the input.
     new_contents: int | None = None
-    minds_zeros: bool = False  # Unlike a plain leaf, it gets zeros for no gradient.
+    needs_defined_grad: bool = False  # Unlike a plain leaf, it gets zeros for no gradient.
     is_parameter: bool = False  # An optimizer may overwrite it before the backward pass.
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from paddle.base import core
 
 from oarlock.graph import GraphFailure
-from oarlock.host.kernels import Kernel
+from oarlock.host.kernels import PaddleOp
 from oarlock.host.tensors import write_back
 
 GlooGroup: Any = getattr(core, "ProcessGroupGloo", None)
@@ -49,7 +49,7 @@ class FinishedTask:
 
 
 @dataclass(frozen=True, repr=False)
-class Collective(Kernel):
+class Collective(PaddleOp):
     method: str = ""
 
 
@@ -142,7 +142,7 @@ def _install_stand_ins() -> None:
 
 
 @contextmanager
-def redeeming(receipts: Sequence[Receipt]) -> Iterator[None]:
+def replaying_receipts(receipts: Sequence[Receipt]) -> Iterator[None]:
     """Replays the receipts: this thread's next collectives give these, and do not communicate."""
     if receipts:
         _install_stand_ins()

@@ -185,7 +185,7 @@ def _freed_zero(dtype: Any, device: str) -> Any:
     return zero
 
 
-def as_spent(x: Any) -> Any:
+def on_freed_tape(x: Any) -> Any:
     """The same elements, on a part of the tape that a backward pass has freed."""
     zero, was_enabled = _freed_zero(x.dtype, eager.device_of(x)), eager.is_grad_enabled()
     try:

@@ -26,7 +26,7 @@ import paddle
 
 from oarlock import locks, progress
 from oarlock.host import eager, tensors
-from oarlock.host.kernels import Kernel, kernel_named
+from oarlock.host.kernels import PaddleOp, kernel_named
 
 _T = TypeVar("_T")
 MOST_SECONDS = 60
@@ -91,7 +91,7 @@ def _placeholder(tensor: Any) -> Any:
 
 
 _REDUCERS: dict[type, Any] = {
-    Kernel: lambda kernel: (kernel_named, (kernel.name,)),
+    PaddleOp: lambda kernel: (kernel_named, (kernel.name,)),
     eager.Tensor: _placeholder,
     **dict.fromkeys([paddle.dtype, type(tensors.DENSE)], lambda x: (getattr, (type(x), x.name))),
     **dict.fromkeys(tensors.PLACE_TYPES, lambda x: (_place, (type(x), repr(x)))),

@@ -13,7 +13,7 @@ from oarlock.host.eager import grad_mode
 
 
 @dataclass(frozen=True)
-class Kernel:
+class PaddleOp:
     """An eager Paddle op. One that `is_ordered` is random or has effects, and keeps its order."""
 
     name: str
@@ -77,15 +77,15 @@ def _overwritten(old: Any, new: Any) -> Any:
     return result
 
 
-def _module_kernels(module: Any, prefix: str) -> Iterator[Kernel]:
+def _module_kernels(module: Any, prefix: str) -> Iterator[PaddleOp]:
     for name, function in vars(module).items():
         stem = name.removesuffix("_")
         if type(function) is type(len) and name[0] != "_" and not _NOT_KERNELS.fullmatch(stem):
-            yield Kernel(prefix + name, function, bool(_RANDOM.fullmatch(stem)))
+            yield PaddleOp(prefix + name, function, bool(_RANDOM.fullmatch(stem)))
 
 
 @cache
-def _tables() -> tuple[dict[str, Kernel], dict[int, Kernel]]:
+def _tables() -> tuple[dict[str, PaddleOp], dict[int, PaddleOp]]:
     by_function = {}
     for kernel in _module_kernels(core.eager.ops, ""):
         by_function[id(kernel.function)] = kernel
@@ -99,13 +99,13 @@ def _tables() -> tuple[dict[str, Kernel], dict[int, Kernel]]:
     for name, method in vars(paddle.Tensor).items():
         if _TENSOR_METHODS.fullmatch(name) and hasattr(method, "__objclass__"):
             function = _contiguous if name == "contiguous" else method
-            by_function[id(method)] = Kernel(f"Tensor.{name}", function)
+            by_function[id(method)] = PaddleOp(f"Tensor.{name}", function)
     by_name = {kernel.name: kernel for kernel in by_function.values()}
-    by_name["overwritten"] = Kernel("overwritten", _overwritten)
+    by_name["overwritten"] = PaddleOp("overwritten", _overwritten)
     return by_name, by_function
 
 
-def kernel_of(function: object) -> Kernel | None:
+def kernel_of(function: object) -> PaddleOp | None:
     """The kernel that a C function, or an unbound C method of Tensor, is."""
     return _tables()[1].get(id(function))
 
@@ -116,7 +116,7 @@ def is_op(function: Any) -> bool:
     return any(vars(module).get(function.__name__) is function for module in modules)
 
 
-def kernel_named(name: str) -> Kernel:
+def kernel_named(name: str) -> PaddleOp:
     """A kernel by its name: `"cast"`, `"Tensor.__gt__"`, `"legacy.roi_align"`."""
     return _tables()[0][name]
 

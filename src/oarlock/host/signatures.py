@@ -40,7 +40,7 @@ _WRITTEN_BY_HAND = {
 
 
 @dataclass(frozen=True)
-class Parameter:
+class OpParameter:
     name: str
     kind: str  # A value of `_KINDS`, or one with "[]" after it.
     stored_as: str  # Differs from `kind` for a scalar, which a file holds as one type of number.
@@ -48,9 +48,9 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Signature:
+class OpSignature:
     name: str
-    parameters: tuple[Parameter, ...]  # In the order of the eager function.
+    parameters: tuple[OpParameter, ...]  # In the order of the eager function.
     operands: tuple[str, ...]  # The parameters that are values in a program, and not attributes.
     results: tuple[bool, ...]  # Whether each result of the eager function is a list.
     output_count: int  # A program also has, after those, the results that only gradients read.
@@ -111,7 +111,7 @@ def _declared(text: str) -> dict[str, tuple[str, Any]]:
 
 
 @cache
-def signature_of(name: str) -> Signature | None:
+def signature_of(name: str) -> OpSignature | None:
     """An op's signature, or None unless programs and eager mode both have the op, alike."""
     if name not in _functions() or name not in _classes():
         return None
@@ -124,8 +124,8 @@ def signature_of(name: str) -> Signature | None:
     if {key.removesuffix("_") for key in stored} - {"is_sorted"} != declared.keys():
         return None
     parameters = tuple(
-        Parameter(key, kind, stored.get(key, [kind])[0] if kind == "scalar" else kind, default)
+        OpParameter(key, kind, stored.get(key, [kind])[0] if kind == "scalar" else kind, default)
         for key, (kind, default) in declared.items()
     )
     results = tuple("vector" in part for part in returned.split(","))
-    return Signature(name, parameters, operands, results, body.count("{ return result("))
+    return OpSignature(name, parameters, operands, results, body.count("{ return result("))

@@ -63,27 +63,27 @@ class _FreedGraph(StaleTensor, SystemError):
     """Eager raises a SystemError for it."""
 
 
-class _Entry:
+class _TapeEntry:
     """A node's state. Not a list or a tuple, in which Paddle would take the tensors for inputs."""
 
-    __slots__ = ("anchor", "inputs", "outputs", "precondition", "pull_back", "witness")
+    __slots__ = ("anchor", "canary", "inputs", "outputs", "precondition", "pull_back")
 
     anchor: Any
     inputs: Sequence[Any]
     outputs: Sequence[Any]
     precondition: Callable[[], None] | None
     pull_back: PullBack
-    witness: Any
+    canary: Any
 
     @uninterrupted_entry  # With no call in it, it cannot swallow a KeyboardInterrupt.
     def __del__(self, unused: Any = _unused) -> None:  # At exit, the module's names go first.
         if self.anchor is not None:  # Nothing went backward, so the next node may have these.
-            unused += [(self.anchor, self.witness)]
+            unused += [(self.anchor, self.canary)]
 
 
-class Compiled(paddle.autograd.PyLayer):
+class CompiledNode(paddle.autograd.PyLayer):
     @staticmethod
-    def forward(ctx: Any, entry: _Entry, *_: Any) -> Any:
+    def forward(ctx: Any, entry: _TapeEntry, *_: Any) -> Any:
         ctx.entry, ctx.materialize_grads = entry, False
         outputs, entry.outputs = entry.outputs, ()
         return tuple(outputs)
@@ -112,16 +112,16 @@ def _input_gradients(ctx: Any, grads: Sequence[Any]) -> list[Any]:
     try:
         results = entry.pull_back(grads)
     except StaleTensor:
-        if is_within_paddle_grad():  # It would not run the witness's op.
+        if is_within_paddle_grad():  # It would not run the canary's op.
             raise
-        entry.witness._bump_inplace_version()
+        entry.canary._bump_inplace_version()
         results = [x if x is None else _zeros_unless_leaf(x) for x in entry.inputs]
     return [None, _zero(), *map(_harmless, results, entry.inputs), None]
 
 
 # Paddle calls this method of the context. Its own would be a frame outside the `try`.
-Compiled._backward_function.backward = _backward
-_OWN_NODE = f"GradNodePyLayer_{Compiled.__name__}"
+CompiledNode._backward_function.backward = _backward
+_OWN_NODE = f"GradNodePyLayer_{CompiledNode.__name__}"
 
 
 def grad_fn(x: Any) -> Any:
@@ -161,7 +161,7 @@ def _own_node_behind(x: Any) -> int:
     return node.node_ptr() if node is not None and node.name() == _OWN_NODE else 0
 
 
-def minds_zeros(x: Any) -> bool:
+def needs_defined_grad(x: Any) -> bool:
     """Whether an op would take zeros sent to `x` for a real gradient."""
     return not (x.is_leaf or _own_node_behind(x))
 
@@ -226,16 +226,16 @@ def attach_bare(inputs: Sequence[Any], outputs: Sequence[Any], pull_back: PullBa
 
     `pull_back` must not hold the outputs themselves. It is dropped once it can run no more.
     """
-    entry = _Entry()
+    entry = _TapeEntry()
     entry.anchor = None  # In case of an interrupt.
     entry.inputs, entry.outputs, entry.pull_back = inputs, outputs, pull_back
     entry.precondition = precondition.get()
     try:
-        entry.anchor, entry.witness = _unused.pop()
+        entry.anchor, entry.canary = _unused.pop()
     except IndexError:
-        entry.anchor, entry.witness = as_leaf(_zero()), _ops.exp(as_leaf(_zero()))
+        entry.anchor, entry.canary = as_leaf(_zero()), _ops.exp(as_leaf(_zero()))
     # Of what becomes ready together, the engine runs the last leaf first, and the first op.
-    return Compiled.apply(entry, [_blank(), entry.witness, *inputs, entry.anchor])
+    return CompiledNode.apply(entry, [_blank(), entry.canary, *inputs, entry.anchor])
 
 
 def add_hook(x: Any, hook: Callable[[Any], Any]) -> None:

@@ -56,7 +56,7 @@ class Gradient(Op):
         return GradientOperands(*(list(itertools.islice(rest, n)) for n in node.attrs["counts"]))
 
 
-class Backward(NamedTuple):
+class TracedBackward(NamedTuple):
     """A traced backward. Its block takes the results, then the gradients of those `given` one.
 
     It yields a gradient for each of the sources at the positions `yields`.
@@ -78,7 +78,7 @@ class CustomGradient(Op):
         self,
         results: Sequence[Value],
         sources: Sequence[Value],
-        backwards: Sequence[Backward],
+        backwards: Sequence[TracedBackward],
         fills_zeros: bool = True,
         is_pylayer: bool = False,
     ) -> list[Value]:
@@ -97,10 +97,10 @@ class CustomGradient(Op):
     def is_hook(self, node: Node) -> bool:
         return node.op is self and not node.attrs["is_pylayer"] and len(set(node.inputs)) == 1
 
-    def backward(self, node: Node, present: Presence) -> Backward | None:
+    def backward(self, node: Node, present: Presence) -> TracedBackward | None:
         for (given, yields), block in zip(node.attrs["cases"], node.blocks, strict=True):
             if node.attrs["fills_zeros"] or given == present:
-                return Backward(given, yields, block)
+                return TracedBackward(given, yields, block)
         return None
 
     def is_ordered(self, node: Node) -> bool:
@@ -110,13 +110,13 @@ class CustomGradient(Op):
 leaf = Identity("leaf")
 """What `stop_gradient = False` makes of a tensor: gradients reach it, and go no further."""
 
-landmark = Identity("landmark")
+optimization_barrier = Identity("optimization_barrier")
 """An optimization barrier: a value that stays distinct while the graph around it is simplified."""
 
 snapshot = Identity("snapshot")
 """A parameter as the forward pass saw it. The backward pass recomputes from this."""
 
-presence = Identity("presence")
+grad_defined = Identity("grad_defined")
 """A flag by which a `select` puts zeros for an absent gradient. Nothing flows back from those."""
 
 gradient = Gradient("gradient")

@@ -41,7 +41,7 @@ def operands_in(nest: Any) -> list[Operand]:
     return list(dict.fromkeys(leaf for leaf in leaves(nest) if type(leaf) is Operand))
 
 
-class _Elements:
+class _ArrayKey:
     """The bytes of a large array as a key, which neither copies them nor hashes them all."""
 
     def __init__(self, array: Any) -> None:
@@ -51,22 +51,22 @@ class _Elements:
         return hash(self.array.flat[:: self.array.size // 64].tobytes())
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is _Elements and self.array.tobytes() == other.array.tobytes()
+        return type(other) is _ArrayKey and self.array.tobytes() == other.array.tobytes()
 
 
-def frozen(item: Any) -> Any:
+def attribute_key(item: Any) -> Any:
     """A key for attributes. 1, 1.0 and True give different keys, as do 0.0 and -0.0."""
     kind = type(item)
     if kind in (int, str, Polynomial, Slot):
         return item
     if kind is tuple or kind is list:
-        return kind, *map(frozen, item)
+        return kind, *map(attribute_key, item)
     if kind is dict:
-        return kind, *item, *map(frozen, item.values())
+        return kind, *item, *map(attribute_key, item.values())
     if kind is np.ndarray:
-        return item.dtype.str, item.shape, item.tobytes() if item.size < 256 else _Elements(item)
+        return item.dtype.str, item.shape, item.tobytes() if item.size < 256 else _ArrayKey(item)
     if kind is slice:
-        return kind, *map(frozen, (item.start, item.stop, item.step))
+        return kind, *map(attribute_key, (item.start, item.stop, item.step))
     return kind, repr(item)
 
 
@@ -81,7 +81,7 @@ def fill_slots(nest: Any, inputs: Sequence[Value]) -> Any:
     return map_nest(fill, nest)
 
 
-class Call(Op):
+class PaddleCall(Op):
     """A call of `kernel`, whose `args` and `kwargs` are nests of constants, slots and sizes.
 
     The node is pure. Its outputs are the leaves of the kernel's result at the positions `results`,
@@ -108,4 +108,4 @@ class _Text(str):
         return str(self)
 
 
-call = Call("call")
+call = PaddleCall("call")

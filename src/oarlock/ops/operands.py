@@ -43,7 +43,7 @@ class Recording:
 
 
 @dataclass(frozen=True)
-class View:
+class ViewCall:
     """The recorded call that gave a view of `base`, as its `position`-th tensor."""
 
     kernel: Any

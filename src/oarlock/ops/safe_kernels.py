@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from oarlock.graph import Shape
-from oarlock.host.kernels import Kernel
+from oarlock.host.kernels import PaddleOp
 
 
 def _names(text: str) -> frozenset[str]:
@@ -90,21 +90,21 @@ _UPDATES = _names("rmsprop adagrad adadelta adamax lamb nadam radam")
 """They go through a parameter and its state element by element."""
 
 
-def _is_among(kernel: Kernel, names: frozenset[str]) -> bool:
+def _is_among(kernel: PaddleOp, names: frozenset[str]) -> bool:
     return kernel.name in names or kernel.name.removesuffix("_") in names
 
 
-def is_safe_if_fitting(kernel: Kernel) -> bool:
+def is_safe_if_fitting(kernel: PaddleOp) -> bool:
     """Whether it is safe on operands that are not empty, and that its formula accepts."""
     return _is_among(kernel, _SAFE_IF_FITTING)
 
 
-def without_dropout(kernel: Kernel, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def without_dropout(kernel: PaddleOp, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """The formula of an RNN drops only by a mask that is drawn later. Sizes fit alike without."""
     return (*args[:5], 0.0, *args[6:]) if kernel.name == "rnn" else args
 
 
-def is_safe(kernel: Kernel, shapes: Sequence[Shape]) -> bool:
+def is_safe(kernel: PaddleOp, shapes: Sequence[Shape]) -> bool:
     """Whether it at worst raises, for operands of these shapes with any elements."""
     if _is_among(kernel, _UPDATES):
         first = shapes[0]
@@ -115,6 +115,6 @@ def is_safe(kernel: Kernel, shapes: Sequence[Shape]) -> bool:
     return _is_among(kernel, _SAFE)
 
 
-def never_raises(kernel: Kernel, sizes_vary: bool) -> bool:
+def never_raises(kernel: PaddleOp, sizes_vary: bool) -> bool:
     """Whether it accepts every call that has the types of one that it accepted."""
     return _is_among(kernel, _UNARY if sizes_vary else _TOTAL)

@@ -5,11 +5,11 @@ from typing import Any
 
 from oarlock.graph import DType, sizes
 from oarlock.host.eager import PADDLE_DTYPES, place_of
-from oarlock.host.kernels import Kernel, kernel_named
+from oarlock.host.kernels import PaddleOp, kernel_named
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import leaves, map_nest
-from oarlock.ops.operands import Operand, Recording, Result, Scalar, View
-from oarlock.ops.recording import record
+from oarlock.ops.inference.recording import record
+from oarlock.ops.operands import Operand, Recording, Result, Scalar, ViewCall
 from oarlock.ops.subscripts import slices_in
 from oarlock.ops.taping import cut, on_tape_of
 from oarlock.ops.traits import GETITEM, SETITEM, traits_of
@@ -17,7 +17,7 @@ from oarlock.ops.traits import GETITEM, SETITEM, traits_of
 _INVERSES = {"as_real": "as_complex", "as_complex": "as_real"}
 
 
-def write_through(view: View, base: Operand, part: Operand) -> Operand:
+def write_through(view: ViewCall, base: Operand, part: Operand) -> Operand:
     """The contents of `base` after `part` is written to a view of it.
 
     As in eager, the base keeps its place on the tape: such a write passes no gradient to `part`.
@@ -31,7 +31,7 @@ def write_through(view: View, base: Operand, part: Operand) -> Operand:
     return on_tape_of(base, replace(base, value=contents.value, stop_gradient=True))
 
 
-def _record_untaped(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
+def _record_untaped(kernel: PaddleOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
     def untaped(leaf: Any) -> Any:
         return cut(leaf) if type(leaf) is Operand and not leaf.stop_gradient else leaf
 
@@ -43,7 +43,7 @@ def _has_varying_bounds(subscript: Any) -> bool:
     return any(type(bound) in (Operand, Scalar) for bound in leaves(slices_in(subscript)))
 
 
-def _written_back(view: View, base: Operand, part: Operand) -> Operand:
+def _written_back(view: ViewCall, base: Operand, part: Operand) -> Operand:
     def run(name: str, *args: Any) -> Operand:
         recording = _record_untaped(kernel_named(name), args, {})
         return next(iter(recording.writes.values()), None) or recording.result.operand

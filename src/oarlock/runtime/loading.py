@@ -5,20 +5,20 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from oarlock.artifact import jit
+from oarlock.codegen.compiler import Artifact
+from oarlock.codegen.host.frame_state import FailureSite
+from oarlock.codegen.host.objects import HostCallSite
+from oarlock.codegen.host.program import ENTRY, STATE
 from oarlock.graph import GraphFailure
 from oarlock.host import eager
-from oarlock.native import jit
-from oarlock.native.compiler import Compiled
-from oarlock.native.entry.driver import ENTRY, STATE
-from oarlock.native.entry.machine import Failure
-from oarlock.native.entry.objects import HostCall
-from oarlock.native.support.buffers import IDLE_WORKSPACE, Status
-from oarlock.native.support.library import support_addresses
 from oarlock.ops.collectives import is_collective
 from oarlock.ops.execution import bind_call
+from oarlock.rt.buffers import IDLE_WORKSPACE, Status
+from oarlock.rt.library import support_addresses
 
 
-def load(compiled: Compiled) -> Callable[..., tuple[Any, ...] | None]:
+def load(compiled: Artifact) -> Callable[..., tuple[Any, ...] | None]:
     """Links the code as a function, which alone keeps its constants and workspace alive."""
     state = (ctypes.c_int64 * 3)(0, compiled.arena_bytes, compiled.cell_count)
     imports = {name: array.ctypes.data for name, array in compiled.constants.items()}
@@ -34,7 +34,7 @@ def _free_workspace(state: Any) -> None:
     signature(support_addresses()["oarlock.destroy_workspace"])(state, state[IDLE_WORKSPACE])
 
 
-def _raiser(failures: Sequence[Failure]) -> Callable[[int], NoReturn]:
+def _raiser(failures: Sequence[FailureSite]) -> Callable[[int], NoReturn]:
     def fail(status: int) -> NoReturn:
         if status == Status.NO_MEMORY:
             raise MemoryError("a compiled graph could not allocate a tensor")
@@ -44,7 +44,7 @@ def _raiser(failures: Sequence[Failure]) -> Callable[[int], NoReturn]:
     return fail
 
 
-def _host_function(host_call: HostCall) -> Callable[..., tuple[Any, ...]]:
+def _host_function(host_call: HostCallSite) -> Callable[..., tuple[Any, ...]]:
     node, symbols = host_call
     run = bind_call(node, may_write=is_collective(node))
     count, location = len(node.inputs), node.location

@@ -5,30 +5,30 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
+from oarlock.codegen.compiler import Artifact, compile_native, timed
 from oarlock.graph import Graph, Node, check_graph, is_checked
 from oarlock.host import gradients, tape
 from oarlock.host.collectives import keeping_receipts
 from oarlock.host.generator import rewinding_on_failure
-from oarlock.native.compiler import Compiled, compile_native, timed
-from oarlock.native.dropout_masks import DRAW_MASKS
-from oarlock.native.target import chosen_target
 from oarlock.ops.calls import call
 from oarlock.ops.collectives import communicates
+from oarlock.runtime.dropout_masks import DRAW_MASKS
 from oarlock.runtime.frozen import while_alive, worth_copying
+from oarlock.runtime.graph_cache import cached
 from oarlock.runtime.loading import load
-from oarlock.runtime.remembering import remembered
 from oarlock.runtime.replay import replay
 from oarlock.runtime.training import Training, differentiated
+from oarlock.schedule.target import chosen_target
 from oarlock.transforms.attention import in_blocks
-from oarlock.transforms.dead_code import keep_unread_failures
-from oarlock.transforms.differentiate import (
+from oarlock.transforms.autodiff import (
     NotDifferentiable,
     taped_results,
     without_autograd,
 )
+from oarlock.transforms.dead_code import keep_unread_failures
 from oarlock.transforms.dropout import with_drawn_masks
 from oarlock.transforms.freezing import fold_constants, with_constants
-from oarlock.transforms.layouts import carry_layouts
+from oarlock.transforms.layouts import propagate_layouts
 from oarlock.transforms.lower import lower
 from oarlock.transforms.simplify import simplify
 from oarlock.transforms.winograd import expand_convolutions
@@ -106,15 +106,15 @@ def _compile_forward(graph: Graph, folds: bool = False) -> Program:
     seconds: dict[str, float] = {}
     target, folding = chosen_target(), [fold_constants] if folds else []
 
-    def make() -> tuple[Graph, Compiled]:
+    def make() -> tuple[Graph, Artifact]:
         with timed(seconds, "lower"):
-            lowered = _after(graph, lower, expand_convolutions, carry_layouts)
+            lowered = _after(graph, lower, expand_convolutions, propagate_layouts)
         with timed(seconds, "simplify"):
             lowered = _after(lowered, simplify, *folding, in_blocks)
         return lowered, compile_native(lowered, target, seconds)
 
     # What is folded holds weights, which are not to be stored.
-    lowered, compiled = make() if folds else remembered(f"code for {target}", graph, make)
+    lowered, compiled = make() if folds else cached(f"code for {target}", graph, make)
     with timed(seconds, "link"):
         run = load(compiled)
     return Program(run, lowered, compiled.llvm_ir, seconds)

@@ -52,7 +52,7 @@ def custom_gradient_step(
             hooks.insert(0, partial(run, node.blocks[0]))
             values[node.blocks[0].params[0]] = hooks
             return tensors[:1]
-        return _Application(node, tensors[:count], tensors[count:], run).outputs()
+        return _ReplayedPyLayer(node, tensors[:count], tensors[count:], run).outputs()
 
     return step
 
@@ -75,7 +75,7 @@ def _run_hooks(hooks: list[Any], result: Any, grad: Any) -> Any:
     return grad
 
 
-class _Application:
+class _ReplayedPyLayer:
     def __init__(self, node: Node, results: list[Any], sources: list[Any], run: Any) -> None:
         self.node, self.results, self.run = node, [x.detach() for x in results], run
         self.taped = {i: x for i, x in enumerate(sources) if not x.stop_gradient}

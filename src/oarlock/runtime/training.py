@@ -10,19 +10,19 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from oarlock import locks, progress
+from oarlock.artifact import disk_cache
 from oarlock.graph import Graph, GraphFailure
 from oarlock.host import eager, gradients, modes, tape
-from oarlock.native import disk_cache
 from oarlock.runtime.collector import collecting_rarely
-from oarlock.runtime.relating import Relations
-from oarlock.runtime.remembering import remembered
-from oarlock.transforms.differentiate import Derivative, NotDifferentiable, Stage
+from oarlock.runtime.graph_cache import cached
+from oarlock.runtime.output_dependencies import OutputDependencies
+from oarlock.transforms.autodiff import Derivative, NotDifferentiable, Stage
 
 if TYPE_CHECKING:
     from oarlock.runtime.program import Program
 
 _Taped: TypeAlias = tuple[tuple[bool, bool], ...]
-"""For each input of a backward graph, whether it needs a gradient in turn, and `minds_zeros`."""
+"""For each input of a backward graph, whether it needs a gradient, and `needs_defined_grad`."""
 
 MOST_PULLBACKS = 256
 """Of one graph. Each set of results that get a gradient has its own."""
@@ -39,10 +39,10 @@ _NO_HIGHER_ORDER = (
 
 def differentiated(graph: Graph) -> tuple[Derivative, str]:
     """The derivative and a unique name for it: backward graphs fit only its very forward graph."""
-    return remembered("derivative", graph, lambda: (Derivative(graph), os.urandom(16).hex()))
+    return cached("derivative", graph, lambda: (Derivative(graph), os.urandom(16).hex()))
 
 
-class _Backward(NamedTuple):
+class _BackwardProgram(NamedTuple):
     program: Program
     yields: list[int]  # The places of the inputs whose gradients it gives.
     ties: dict[int, set[int]]  # See `Derivative.ties`.
@@ -56,8 +56,10 @@ class Training:
     ) -> None:
         self.derivative, self.name, self.compile = derivative, name, compile
         self.forward = compile(derivative.forward)
-        self._relations = Relations(graph, derivative.relations) if derivative.relations else None
-        self._pullbacks: dict[Any, _Backward] = {}
+        self._relations = (
+            OutputDependencies(graph, derivative.relations) if derivative.relations else None
+        )
+        self._pullbacks: dict[Any, _BackwardProgram] = {}
         self._is_stored = disk_cache.is_writing()  # As the forward graph was.
         self._lock = locks.ForkSafeLock()
 
@@ -96,7 +98,7 @@ class Training:
             ends = [i for i in ends if i not in flags or numbers[count + flags[i]]]
         if not (places and ends):
             return
-        saved = _Pass(self, stage, values, numbers[:count])
+        saved = _SavedForBackward(self, stage, values, numbers[:count])
         groups = [(places, ends)]
         if stage.unshared:
             groups = _by_recipients(stage, values, places, ends, numbers[count:])
@@ -106,11 +108,13 @@ class Training:
             taped = tape.attach_bare(inputs, outputs, pull_back)
             for place, output in zip(ends, taped, strict=True):
                 values[place] = output if place in stage.bare else tape.hookable(output)
-        for i in stage.own_outputs:
+        for i in stage.saved_outputs:
             if (place := stage.saved[i]) not in stage.bare:
                 saved.handed_out[i] = weakref.ref(values[place]), gradients.node_of(values[place])
 
-    def pullback(self, stage: Stage, seeds: tuple[int, ...], taped: _Taped = ()) -> _Backward:
+    def pullback(
+        self, stage: Stage, seeds: tuple[int, ...], taped: _Taped = ()
+    ) -> _BackwardProgram:
         key = stage, seeds, taped
         if (backward := self._pullbacks.get(key)) is None:
             with (
@@ -122,14 +126,16 @@ class Training:
                 progress.reach("differentiate")
                 which = f"pullback {self.name} {self.derivative.stages.index(stage)} {seeds}"
                 make = partial(self.derivative.pullback, stage, seeds)
-                graph, yields = made = remembered(which, None, make)
+                graph, yields = made = cached(which, None, make)
                 ties = self.derivative.ties(stage, seeds, made) if taped else {}
                 for i, (needs, minds) in enumerate(taped):
                     graph.inputs[i] = replace(
-                        graph.inputs[i], requires_grad=needs, minds_zeros=minds
+                        graph.inputs[i], requires_grad=needs, needs_defined_grad=minds
                     )
                 try:
-                    backward = self._pullbacks[key] = _Backward(self.compile(graph), yields, ties)
+                    backward = self._pullbacks[key] = _BackwardProgram(
+                        self.compile(graph), yields, ties
+                    )
                 except NotDifferentiable as reason:
                     raise RuntimeError(_NO_HIGHER_ORDER.format(graph.name, reason)) from None
                 if len(self._pullbacks) > MOST_PULLBACKS:
@@ -181,7 +187,7 @@ def _with_zeros(tied: list[Any], grads: Sequence[Any]) -> list[Any]:
     return [grad, *(None if grad is None else x.new_zeros(x.shape) for x in tied)]
 
 
-class _Pass:
+class _SavedForBackward:
     """The residuals that one run of one stage saves for its backward."""
 
     __slots__ = ("handed_out", "missed", "saved", "sizes", "stage", "training", "versions")
@@ -192,7 +198,7 @@ class _Pass:
         self.handed_out: dict[int, tuple[Callable[[], Any], int]] = {}
         self.missed: tuple[int, ...] = ()  # The places of those that are hooked, and gone.
         self.saved = saved = [values[i] for i in stage.saved]
-        for i in stage.own_outputs:  # The output will hold the node, which holds this.
+        for i in stage.saved_outputs:  # The output will hold the node, which holds this.
             saved[i] = saved[i].detach()
         self.versions = [saved[i].inplace_version for i in stage.exposed]
 
@@ -226,7 +232,9 @@ class _Pass:
             )
             arguments = (*self.sizes, *saved, *given)
             taped = tuple(
-                (False, False) if getattr(x, "stop_gradient", True) else (True, tape.minds_zeros(x))
+                (False, False)
+                if getattr(x, "stop_gradient", True)
+                else (True, tape.needs_defined_grad(x))
                 for x in arguments
             )
         program, yields, ties = self.training.pullback(self.stage, seeds, taped)

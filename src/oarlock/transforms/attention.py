@@ -38,7 +38,7 @@ def makes_scores(node: Node) -> bool:
 def in_blocks(graph: Graph) -> Graph:
     if not any(map(makes_scores, graph.body.walk())):
         return graph
-    blocking = _Blocking(graph)
+    blocking = _AttentionTiling(graph)
     blocked = blocking.run()
     return simplify(blocked) if blocking.has_changed else graph
 
@@ -64,7 +64,7 @@ def _keeps_rows(node: Node) -> bool:
     return isinstance(node.op, p.Lanewise) or node.op in (p.broadcast, p.detach)
 
 
-class _Region(NamedTuple):
+class _AttentionRegion(NamedTuple):
     """The nodes that one loop replaces."""
 
     shape: Shape  # Of the scores.
@@ -110,7 +110,7 @@ class _Finder:
                         sources += [x.node for x in source.inputs]
         return members
 
-    def region(self, seed: Node) -> _Region | None:
+    def region(self, seed: Node) -> _AttentionRegion | None:
         touching = self.touching(seed)
         if touching is None:
             return None
@@ -131,7 +131,7 @@ class _Finder:
             return None
         values = [node.output for node in nodes]
         exits = [x for x in values if x in self.results or not inside.issuperset(self.users[x])]
-        return _Region(seed.output.shape, nodes, exits, later)
+        return _AttentionRegion(seed.output.shape, nodes, exits, later)
 
     def fits(self, node: Node, inside: set[Node], touching: set[Node], shape: Shape) -> bool:
         """Whether the node can be computed a block of rows at a time."""
@@ -167,7 +167,7 @@ def _cut(size: Size, most: Size) -> _Cut:
     return _Cut(size, _named((size + count - 1) // count), _named(count))
 
 
-def _cuts(region: _Region) -> dict[int, _Cut]:
+def _cuts(region: _AttentionRegion) -> dict[int, _Cut]:
     """The tiling of each axis, keyed from the end, innermost first."""
     *batch, rows, columns = region.shape
     room = BLOCK // sizes.maximum(columns, 1)
@@ -183,7 +183,11 @@ class _Trip:
     """Builds the body of the loop."""
 
     def __init__(
-        self, region: _Region, cuts: dict[int, _Cut], number: Size, outer: dict[Value, Value]
+        self,
+        region: _AttentionRegion,
+        cuts: dict[int, _Cut],
+        number: Size,
+        outer: dict[Value, Value],
     ) -> None:
         self.region, self.cuts, self.outer = region, cuts, outer
         self.starts: dict[int, Size] = {}
@@ -260,12 +264,12 @@ class _Trip:
         return None if is_sum else axis, p.matmul.emit(*operands)
 
 
-class _Blocking(Rewriter):
+class _AttentionTiling(Rewriter):
     has_changed = False
 
     def visit(self, block: Block) -> None:
         finder, taken = _Finder(block), set[Node]()
-        regions: dict[Node, _Region] = {}  # By their last node.
+        regions: dict[Node, _AttentionRegion] = {}  # By their last node.
         for node in block.nodes:
             region = finder.region(node) if node not in taken and makes_scores(node) else None
             if region and taken.isdisjoint([*region.nodes, *region.later]):
@@ -277,14 +281,14 @@ class _Blocking(Rewriter):
             elif node not in taken:
                 super().visit(Block(nodes=[node]))
 
-    def replace(self, region: _Region) -> None:
+    def replace(self, region: _AttentionRegion) -> None:
         self.builder.location = next(iter(region.nodes)).location
         if cuts := _cuts(region):
             self.values.update(zip(region.exits, self.loop(region, cuts), strict=True))
             self.has_changed = True
         super().visit(Block(nodes=[*(() if cuts else region.nodes), *region.later]))
 
-    def loop(self, region: _Region, cuts: dict[int, _Cut]) -> Sequence[Value]:
+    def loop(self, region: _AttentionRegion, cuts: dict[int, _Cut]) -> Sequence[Value]:
         start = [p.constant(0, DType.INT64), *(p.zeros(x.type) for x in region.exits)]
         with self.builder.inside(Block([Value(x.type) for x in start])) as body:
             number, *wholes = body.params

@@ -25,7 +25,7 @@ def remove_dead_code(graph: Graph, keeps_failures: bool = False) -> Graph:
     if raising := set(filter(can_raise, unused)):
         graph = with_failures_ordered(graph, raising)
         live = _Liveness(graph).live
-    return _Sweep(graph, live).run()
+    return _Elimination(graph, live).run()
 
 
 def keep_unread_failures(graph: Graph) -> Graph:
@@ -119,7 +119,7 @@ class _Liveness:
             self._need(output, param)
 
 
-class _Sweep(Rewriter):
+class _Elimination(Rewriter):
     def __init__(self, source: Graph, live: set[_Item]) -> None:
         super().__init__(source)
         self.live = live

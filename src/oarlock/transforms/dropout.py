@@ -7,19 +7,19 @@ neighbouring draws become one call. Most graphs are left with a single one, at t
 from collections.abc import Sequence
 
 from oarlock.graph import Block, DType, Graph, Node, TensorType, Value, sizes
-from oarlock.host.kernels import Kernel
+from oarlock.host.kernels import PaddleOp
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import Slot, call
 from oarlock.ops.formulas import expand
 from oarlock.ops.primitives.elementwise import FLOATS
 from oarlock.ops.primitives.randomness import words_for
-from oarlock.transforms.rewriting import Rewriter, respelled
+from oarlock.transforms.rewriting import Rewriter, cast_shape
 
 _RATES = {"dropout": 2, "rnn": 5}
 """Where each kernel takes its rate. Its mask has the shape of its first result."""
 
 
-def with_drawn_masks(graph: Graph, draw: Kernel) -> Graph:
+def with_drawn_masks(graph: Graph, draw: PaddleOp) -> Graph:
     """Splits each dropout. `draw` takes pairs of a count and a rate, and gives their masks."""
     return _Splitting(graph, draw).run() if any(map(_drops, graph.body.walk())) else graph
 
@@ -39,7 +39,7 @@ def _stops_draws(node: Node) -> bool:
 
 
 class _Splitting(Rewriter):
-    def __init__(self, source: Graph, draw: Kernel) -> None:
+    def __init__(self, source: Graph, draw: PaddleOp) -> None:
         super().__init__(source)
         self.draw = draw
         self.barriers: dict[Block, Node] = {}  # The latest node that a draw cannot move past.
@@ -70,7 +70,7 @@ class _Splitting(Rewriter):
             draw.outputs.append(words)
             words.node = draw
         self.builder.block.nodes += nodes
-        return respelled(outputs, node)
+        return cast_shape(outputs, node)
 
     def _open_draw(self, may_move: bool) -> Node:
         """The call that the next mask joins."""

@@ -19,7 +19,7 @@ from oarlock.transforms.lower import Lowering
 from oarlock.transforms.queries import VIEWS, may_fail
 
 # Formulas make indices from these, which are then in range.
-_MAKING_INDICES = (p.iota, p.ranking, p.compact, p.minimum, p.maximum)
+_MAKING_INDICES = (p.iota, p.argsort, p.nonzero, p.minimum, p.maximum)
 
 
 def can_raise(node: Node, given: Collection[Value] = ()) -> bool:

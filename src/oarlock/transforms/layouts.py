@@ -17,10 +17,10 @@ from oarlock.transforms.rewriting import Rewriter
 _MOVEMENTS = (p.broadcast, p.strided_slice, p.update_slice, p.concat, p.detach)
 
 
-def carry_layouts(graph: Graph) -> Graph:
+def propagate_layouts(graph: Graph) -> Graph:
     if not any(node.op is p.contiguous for node in graph.body.walk()):
         return graph
-    return _Carrying(graph).run()
+    return _LayoutPropagation(graph).run()
 
 
 class _Stored(NamedTuple):
@@ -30,7 +30,7 @@ class _Stored(NamedTuple):
     axes: list[int]
 
 
-class _Carrying(Rewriter):
+class _LayoutPropagation(Rewriter):
     def __init__(self, source: Graph) -> None:
         super().__init__(source)
         self.stored: dict[Value, _Stored] = {}

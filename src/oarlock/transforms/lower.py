@@ -6,7 +6,7 @@ from oarlock.graph import Condition, Graph, Node, Polynomial, Value, sizes
 from oarlock.ops.calls import call
 from oarlock.ops.formulas import expand
 from oarlock.ops.primitives.elementwise import COMPUTABLE
-from oarlock.transforms.rewriting import Rewriter, respelled
+from oarlock.transforms.rewriting import Rewriter, cast_shape
 
 
 def lower(graph: Graph, keep: Callable[[Node], bool] | None = None) -> Graph:
@@ -32,7 +32,7 @@ class Lowering(Rewriter):
         self.builder.block.nodes += nodes
         for condition in conditions:
             self.builder.require(condition)
-        return respelled(outputs, node)
+        return cast_shape(outputs, node)
 
 
 def _when_alike(values: Sequence[Value], node: Node) -> list[Condition] | None:

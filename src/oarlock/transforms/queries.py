@@ -20,7 +20,7 @@ def is_control(node: Node) -> bool:
     return node.op is p.branch or node.op is p.loop
 
 
-def handed_on(node: Node, block: Block) -> list[Value]:
+def yielded_values(node: Node, block: Block) -> list[Value]:
     """The results of a block of a branch or a loop that become the node's outputs."""
     return block.results[1:] if node.op is p.loop else block.results
 

@@ -76,7 +76,7 @@ class Rewriter:
         return self.builder.add(node.op, inputs, types, node.attrs, blocks, node.binds).outputs
 
 
-def respelled(values: Sequence[Value], node: Node) -> list[Value]:
+def cast_shape(values: Sequence[Value], node: Node) -> list[Value]:
     """Casts the values to the shapes of the node's outputs, and binds its symbols from them."""
     unbound: set[Symbol] = set(node.binds)
     pairs = list(zip(values, node.outputs, strict=True))

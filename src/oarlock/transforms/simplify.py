@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from oarlock.graph import Block, Builder, Graph, Node, Symbol, TensorType, Value, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import call, frozen
+from oarlock.ops.calls import attribute_key, call
 from oarlock.ops.primitives.elementwise import COMPUTABLE
 from oarlock.transforms.dead_code import remove_dead_code
 from oarlock.transforms.queries import may_fail, uniform_value
-from oarlock.transforms.rewriting import Rewriter, respelled
+from oarlock.transforms.rewriting import Rewriter, cast_shape
 from oarlock.transforms.rules import simpler
 
 
@@ -31,7 +31,7 @@ def _may_leave_arm(node: Node) -> bool:
 
 
 @dataclass
-class _Scope:
+class _BlockScope:
     block: Block
     is_loop: bool = False
     known: dict[Hashable, Node] = field(default_factory=dict)
@@ -45,12 +45,14 @@ class _SimplifyingBuilder(Builder):
     def __init__(self, graph: Graph, keeps_gradients: bool) -> None:
         super().__init__(graph)
         self.keeps_gradients = keeps_gradients
-        self.scopes = [_Scope(graph.body)]
+        self.scopes = [_BlockScope(graph.body)]
         self.opens_loop = False
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[Block]:
-        self.scopes.append(_Scope(block, self.opens_loop, defined={*block.params, *block.binds}))
+        self.scopes.append(
+            _BlockScope(block, self.opens_loop, defined={*block.params, *block.binds})
+        )
         self.scopes[-1].has_requirement = bool(self.premises.conditions) and not self.opens_loop
         try:
             with super().inside(block):
@@ -68,7 +70,7 @@ class _SimplifyingBuilder(Builder):
             return node
         scope = self._hoisted_scope(node)
         if not (node.blocks or node.binds or (op is call and op.is_ordered(node))):
-            key = (op, *node.inputs, frozen(node.attrs), *(x.type for x in node.outputs))
+            key = (op, *node.inputs, attribute_key(node.attrs), *(x.type for x in node.outputs))
             for around in self.scopes:
                 if (earlier := around.known.get(key)) is not None:
                     return earlier
@@ -78,7 +80,7 @@ class _SimplifyingBuilder(Builder):
         scope.block.nodes.append(node)
         return node
 
-    def _hoisted_scope(self, node: Node) -> _Scope:
+    def _hoisted_scope(self, node: Node) -> _BlockScope:
         """The outermost block that the node can be hoisted to. A loop runs at least once."""
         depth = len(self.scopes) - 1
         if depth and not may_fail(node):
@@ -130,7 +132,7 @@ class _Simplification(Rewriter):
         pairs = zip(arm.results, node.outputs, strict=True)
         if any(a.type != b.type and not isinstance(a.type, TensorType) for a, b in pairs):
             return None
-        return respelled(self.inline(arm), node)
+        return cast_shape(self.inline(arm), node)
 
 
 def _chosen(flag: Value, output: Value, first: Value, second: Value, inner: set[Value]) -> Value:

@@ -6,7 +6,7 @@ from typing import Any
 
 from oarlock.graph import Block, Graph, Location, Node, Polynomial, Symbol, Value, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import frozen, map_nest
+from oarlock.ops.calls import attribute_key, map_nest
 from oarlock.transforms.dead_code import remove_dead_code
 
 
@@ -81,7 +81,10 @@ class ValueNumbering:
             return first if first == second else self._intern(node.op, operands, node.location)
         attrs = {key: value for key, value in node.attrs.items() if key != "premises"}
         bound = sorted(self._of[s] for s in sizes.symbols_in(attrs) if s in self._of)
-        label = node if self._is_unique(node) else node.op, frozen(map_nest(self._renamed, attrs))
+        label = (
+            node if self._is_unique(node) else node.op,
+            attribute_key(map_nest(self._renamed, attrs)),
+        )
         operands = [*inputs, *bound, *(number for block in results for number in block)]
         return self._intern((label, position), operands, node.location)
 

@@ -32,10 +32,12 @@ _NOISE = {2: 2.0, 4: 0.5}
 
 
 def expand_convolutions(graph: Graph) -> Graph:
-    return _Expansion(graph).run() if any(n.op in _FORMS for n in graph.body.walk()) else graph
+    return (
+        _WinogradExpansion(graph).run() if any(n.op in _FORMS for n in graph.body.walk()) else graph
+    )
 
 
-class _Expansion(Rewriter):
+class _WinogradExpansion(Rewriter):
     def rewrite(self, node: Node) -> Sequence[Value]:
         if node.op not in _FORMS:
             return self.copy(node)
@@ -59,7 +61,7 @@ def _convolution(
     def in_tiles() -> Value:
         products = p.matmul(_transformed(padded, for_image, tiles, side), transformed)
         products = p.reshape(products, (span, span, shape[0], *tiles, shape[-1]))
-        return p.reshape(p.sandwich(products, for_products, (0, 1), (2, 4)), shape)
+        return p.reshape(p.winograd_transform(products, for_products, (0, 1), (2, 4)), shape)
 
     def directly() -> Value:
         sums = by_products(_windows(padded, shape[1:3]), filters, tap_axes(image), 1)
@@ -91,7 +93,7 @@ def _filter_gradient(image: Value, grad: Value, before: Ints, side: int) -> Valu
         right = _transformed(whole, _transposed(for_products), tiles, side)
         left = swap_last_axes(_transformed(padded, for_image, tiles, side))
         products = p.matmul(left, right)
-        sums = p.sandwich(products, _transposed(for_weights), (0, 1), (1, 2))
+        sums = p.winograd_transform(products, _transposed(for_weights), (0, 1), (1, 2))
         # Sparse channels may never meet, and an optimizer would scale their noise up to a step.
         scale = p.reshape(p.reduce_sum(p.absolute(products), [0, 1]), (inputs, 1, 1, outputs))
         noise = scale * float(_NOISE[side] * np.finfo(image.dtype.value).eps)
@@ -164,7 +166,7 @@ def _transformed(image: Value, matrix: Matrix, tiles: Shape, side: int) -> Value
     """The Winograd transform of each tile, as `[*square, tiles, channels]`."""
     span, count = len(matrix[0]), sizes.product((image.shape[0], *tiles))
     squares = p.windows(image, tiles, (span, span), (side, side), (1, 1))
-    result = p.sandwich(squares, matrix, (3, 4), (0, 1))
+    result = p.winograd_transform(squares, matrix, (3, 4), (0, 1))
     return p.reshape(result, (len(matrix), len(matrix), count, image.shape[-1]))
 
 

@@ -10,11 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from oarlock.api.afresh import Subject
 from oarlock.api.cache import Compilation
 from oarlock.api.engine import Engine
 from oarlock.api.explaining.page import Page
 from oarlock.api.explaining.timing import GRAPHS, GUARDS, Clock, HostCall, TimedEngine, host_call_of
+from oarlock.api.isolated_engine import CallTarget
 from oarlock.capture.breaks import Break
 from oarlock.graph import Graph, Location, format_graph
 from oarlock.runtime import Program
@@ -256,7 +256,7 @@ def explain(callable: Any, /, *args: Any, **kwargs: Any) -> Report:
     `callable` is a Layer or a function, compiled or not. The call has its usual effects. If it has
     been in use, the report also says why it was compiled again in that time.
     """
-    subject = Subject(callable)
+    subject = CallTarget(callable)
     in_use = subject.engines_in_use().items()
     earlier = [again for name, engine in in_use for again in _recompilations(name, engine)]
     engine = subject.engine(TimedEngine)

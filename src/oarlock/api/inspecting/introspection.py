@@ -17,7 +17,7 @@ from oarlock.api.inspecting.programs import (
 )
 from oarlock.api.inspecting.rendering import render
 from oarlock.api.spec_tracing import SpecTrace, trace_from_specs
-from oarlock.api.specs import Call, as_specs
+from oarlock.api.specs import CallStructure, as_specs
 from oarlock.capture.breaks import ConversionError
 from oarlock.host import jit
 
@@ -57,19 +57,19 @@ class Introspection:
     def _counted_program(self, input_spec: Any, keywords: Any, with_hook: bool) -> ConcreteProgram:
         """A program from specs. As in Paddle it counts as a compilation, once for each kind."""
         program = self._program(input_spec, keywords, with_hook)
-        call = Call(tuple(input_spec), keywords or {})
+        call = CallStructure(tuple(input_spec), keywords or {})
         self._engine.inspected.setdefault(call.form, call)
         return program
 
     @property
-    def _calls(self) -> list[Call]:
+    def _calls(self) -> list[CallStructure]:
         engine = self._engine
         forms = {call.form for call in engine.calls}
         if engine.calls and self._engine.spec.input_spec is not None:
-            forms.add(Call(self._engine.spec.input_spec, {}).form)
+            forms.add(CallStructure(self._engine.spec.input_spec, {}).form)
         return [call for form, call in engine.inspected.items() if form not in forms] + engine.calls
 
-    def _program_of_call(self, call: Call, with_hook: bool = False) -> ConcreteProgram:
+    def _program_of_call(self, call: CallStructure, with_hook: bool = False) -> ConcreteProgram:
         args, kwargs = call.arguments()
         return self._program(args, kwargs, with_hook)
 
@@ -164,7 +164,7 @@ class ProgramCache:
     def concrete_programs(self) -> list[ConcreteProgram]:
         return [self._owner._program_of_call(call) for call in self._owner._calls]
 
-    def last(self) -> tuple[Call, tuple[ConcreteProgram, Any]]:
+    def last(self) -> tuple[CallStructure, tuple[ConcreteProgram, Any]]:
         if not self:
             raise ValueError("nothing has been compiled yet")
         call = self._owner._calls[-1]

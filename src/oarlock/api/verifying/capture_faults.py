@@ -25,17 +25,17 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 
 
 @dataclass(eq=False)
-class Step:
+class LoggedValue:
     """The contents that an op gave a tensor. With no op, they came from elsewhere."""
 
     elements: Elements
     is_taped: bool = False
     op: str = ""
     location: Location | None = None
-    operands: tuple["Step", ...] = ()
+    operands: tuple["LoggedValue", ...] = ()
 
     @classmethod
-    def of(cls, tensor: Any, *source: Any) -> "Step":
+    def of(cls, tensor: Any, *source: Any) -> "LoggedValue":
         return cls(Elements.of(tensor), not getattr(tensor, "stop_gradient", True), *source)
 
     @property
@@ -46,29 +46,29 @@ class Step:
 class Pool:
     """An index of logged values by their elements."""
 
-    def __init__(self, steps: Iterable[Step]) -> None:
-        self._by_type: dict[str, list[Step]] = collections.defaultdict(list)
+    def __init__(self, steps: Iterable[LoggedValue]) -> None:
+        self._by_type: dict[str, list[LoggedValue]] = collections.defaultdict(list)
         for step in steps:
             self._by_type[step.elements.type].append(step)
 
-    def like(self, step: Step) -> Iterable[Step]:
+    def like(self, step: LoggedValue) -> Iterable[LoggedValue]:
         return (x for x in self._by_type[step.elements.type] if step.elements.matches(x.elements))
 
-    def lacks(self, step: Step) -> bool:
+    def lacks(self, step: LoggedValue) -> bool:
         return not any(self.like(step))
 
 
 class GraphLog(Observer):
     def __init__(self) -> None:
-        self.made: list[Step] = []
-        self.read: list[Step] = []  # By an op or, as a result, by the caller.
+        self.made: list[LoggedValue] = []
+        self.read: list[LoggedValue] = []  # By an op or, as a result, by the caller.
 
     def see_call(self, node: Node, inputs: list[Any], symbols: Any, outputs: list[Any]) -> None:
-        self.read += map(Step.of, inputs)
-        self.made += [Step.of(x, op_name(node), node.location) for x in outputs]
+        self.read += map(LoggedValue.of, inputs)
+        self.made += [LoggedValue.of(x, op_name(node), node.location) for x in outputs]
 
     def see_graph(self, graph: Graph, inputs: Sequence[Any], results: Sequence[Any]) -> None:
-        self.read += map(Step.of, filter(is_tensor, [*inputs, *results]))
+        self.read += map(LoggedValue.of, filter(is_tensor, [*inputs, *results]))
 
 
 class EagerLog(EagerMachine):
@@ -76,8 +76,8 @@ class EagerLog(EagerMachine):
 
     def __init__(self, older: Iterable[Any]) -> None:
         super().__init__([])
-        self.steps: list[Step] = []
-        self.latest: dict[int, Step] = {}  # By the `id` of a tensor.
+        self.steps: list[LoggedValue] = []
+        self.latest: dict[int, LoggedValue] = {}  # By the `id` of a tensor.
         self._sharers: dict[int, list[Any]] = collections.defaultdict(list)  # By their memory.
         for tensor in older:
             self._step_of(tensor)
@@ -104,19 +104,21 @@ class EagerLog(EagerMachine):
                 made += filter(self._has_changed, self._sharers[eager.memory_of(tensor)])
         name = str(getattr(function, "__name__", type(function).__name__)).strip("_")
         for tensor in made:
-            self.steps.append(self._keep(tensor, Step.of(tensor, name, self._line(), operands)))
+            self.steps.append(
+                self._keep(tensor, LoggedValue.of(tensor, name, self._line(), operands))
+            )
 
-    def makers(self, tensors: Iterable[Any]) -> list[Step]:
+    def makers(self, tensors: Iterable[Any]) -> list[LoggedValue]:
         return [step for x in tensors if (step := self.latest.get(id(x))) and step.op]
 
     def _has_changed(self, tensor: Any) -> bool:
         before = self.latest[id(tensor)].elements.array
         return Elements.of(tensor).array.tobytes() != before.tobytes()
 
-    def _step_of(self, tensor: Any) -> Step:
-        return self.latest.get(id(tensor)) or self._keep(tensor, Step.of(tensor))
+    def _step_of(self, tensor: Any) -> LoggedValue:
+        return self.latest.get(id(tensor)) or self._keep(tensor, LoggedValue.of(tensor))
 
-    def _keep(self, tensor: Any, step: Step) -> Step:
+    def _keep(self, tensor: Any, step: LoggedValue) -> LoggedValue:
         if id(tensor) not in self.latest:
             self._sharers[eager.memory_of(tensor)].append(tensor)
         self.latest[id(tensor)] = step
@@ -170,7 +172,9 @@ def wrong_value(log: EagerLog, graphs: GraphLog, ends: Iterable[Any]) -> Culprit
     return _missing(min(last, key=log.steps.index)) if last else None
 
 
-def _ancestry(last: list[Step], is_followed: Callable[[Step], bool]) -> set[Step]:
+def _ancestry(
+    last: list[LoggedValue], is_followed: Callable[[LoggedValue], bool]
+) -> set[LoggedValue]:
     """The values that `last` come from. Only they count, since a graph leaves unused ops out."""
     ancestors, pending = set(last), list(last)
     while pending:
@@ -181,7 +185,7 @@ def _ancestry(last: list[Step], is_followed: Callable[[Step], bool]) -> set[Step
     return ancestors
 
 
-def _missing(step: Step) -> Culprit:
+def _missing(step: LoggedValue) -> Culprit:
     return Culprit(step.op, step.location, "The compiled call does not use its result")
 
 

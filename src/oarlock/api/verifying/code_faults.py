@@ -27,7 +27,7 @@ from oarlock.graph import (
     sizes,
 )
 from oarlock.host import eager
-from oarlock.ops.calls import call, frozen, map_nest
+from oarlock.ops.calls import attribute_key, call, map_nest
 from oarlock.runtime.program import compile_graph
 
 Check = Callable[[Sequence[Any]], str | None]
@@ -61,7 +61,7 @@ class OpByOp(Observer):
         pairs = zip([*node.inputs, *node.outputs], [*tensors, *outputs], strict=True)
         types = [TensorType(value.dtype, tuple(x.shape)) for value, x in pairs]
         passed = [Input(None, not x.stop_gradient, eager.device_of(x)) for x in tensors]
-        if (key := (frozen(attrs), *types, *passed)) not in self._checks:
+        if (key := (attribute_key(attrs), *types, *passed)) not in self._checks:
             graph = Graph()
             params = list(map(graph.add_input, types, passed))
             graph.body.results = (
@@ -72,7 +72,7 @@ class OpByOp(Observer):
             self.culprit = Culprit(op_name(node), node.location, f"On its own, {evidence}")
 
 
-class ByHalves(Observer):
+class Bisection(Observer):
     """Bisects a graph for the shortest prefix with a fault that needs several ops, as in fusion."""
 
     def __init__(self) -> None:

@@ -114,7 +114,7 @@ def _object_parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, layout.get_field(value, field)
     is_layer = issubclass(cls, Layer)
     if is_layer or cls is types.SimpleNamespace or _module_of(cls) not in _OPAQUE_PACKAGES:
-        if (attributes := layout.own_dict(value)) is not None:
+        if (attributes := layout.attribute_dict(value)) is not None:
             yield path, _Attributes(attributes, _LAYER_TABLES * is_layer)
         yield cls.__name__, cls
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from oarlock.api.afresh import Subject
+from oarlock.api.isolated_engine import CallTarget
 from oarlock.api.verifying.comparing import Elements, gradient_elements, probe_loss
 from oarlock.api.verifying.reach import Binding, reach
 from oarlock.api.verifying.snapshots import Snapshot, drop_gradient, is_tensor, unused
@@ -62,7 +62,7 @@ def run_eagerly(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 class Trials:
-    def __init__(self, subject: Subject, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, subject: CallTarget, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.subject = subject
         # An argument that is on the tape is cut from it, so that no run goes back past the call.
         self._cuts = {id(x): _cut(x) for x in (*args, *kwargs.values()) if _is_taped(x)}

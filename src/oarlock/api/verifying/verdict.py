@@ -4,10 +4,10 @@ import copy
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from oarlock.api.afresh import Subject
 from oarlock.api.explaining.report import Report, quoted_line, report_of
+from oarlock.api.isolated_engine import CallTarget
 from oarlock.api.verifying.capture_faults import EagerLog, GraphLog, wrong_taping, wrong_value
-from oarlock.api.verifying.code_faults import ByHalves, Culprit, OpByOp
+from oarlock.api.verifying.code_faults import Bisection, Culprit, OpByOp
 from oarlock.api.verifying.comparing import mismatches, sensitivity
 from oarlock.api.verifying.engines import ComparableEngine, Observer
 from oarlock.api.verifying.snapshots import MADE_UP
@@ -53,7 +53,7 @@ def verify(callable: Any, /, *args: Any, **kwargs: Any) -> Verdict:
     to Python objects, and what is printed all count. Each run is undone, so the state stays as if
     no call had been made. If both runs raise the same kind of error, so does this.
     """
-    trials = Trials(Subject(callable), args, kwargs)
+    trials = Trials(CallTarget(callable), args, kwargs)
     was_enabled = jit.is_enabled()
     jit.set_enabled(False)  # Compiled functions within the call are eager in the eager runs.
     try:
@@ -124,7 +124,7 @@ class _Verification:
         return None
 
     def _in_code(self) -> Culprit | None:
-        for search in OpByOp(), ByHalves():
+        for search in OpByOp(), Bisection():
             self._replay(search)
             if search.culprit:
                 return search.culprit

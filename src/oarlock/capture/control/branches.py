@@ -2,14 +2,14 @@
 
 from oarlock.capture.breaks import Break, Unsupported
 from oarlock.capture.control.merging import merge
-from oarlock.capture.control.seam import Seam, Side, add_node
+from oarlock.capture.control.phi import Join, Predecessor, add_node
 from oarlock.capture.control.tree import Flag, Outcome, Path, Split
 from oarlock.capture.state.context import Context
 from oarlock.graph import DType, Value
 from oarlock.ops import primitives as p
 
 
-class Disagreement(Exception):
+class MergeFailure(Exception):
     """The paths below a split cannot be merged."""
 
     def __init__(self, split: Split, problem: Unsupported) -> None:
@@ -23,7 +23,7 @@ def close(ctx: Context, node: Path | Split) -> list[Outcome]:
     sides = [
         {path.place(): (path, flag) for path, flag in close(ctx, child)} for child in node.children
     ]
-    join = Seam(ctx, node.site, Side(ctx, node.arms[0]), Side(ctx, node.arms[1]))
+    join = Join(ctx, node.site, Predecessor(ctx, node.arms[0]), Predecessor(ctx, node.arms[1]))
     join.likely, ctx.builder.location = node.likely, node.location
     outcomes: list[Outcome] = []
     for place in sides[0] | sides[1]:
@@ -38,17 +38,17 @@ def close(ctx: Context, node: Path | Split) -> list[Outcome]:
     return outcomes if len(outcomes) > 1 else [(outcomes[0][0], True)]
 
 
-def _joined(join: Seam, split: Split, a: Path | None, b: Path | None) -> Path:
+def _joined(join: Join, split: Split, a: Path | None, b: Path | None) -> Path:
     model = a or b
     assert model is not None
     try:
         state, _ = merge(join, *(path.state if path else None for path in (a, b)))
     except Unsupported as problem:
-        raise Disagreement(split, problem) from None
+        raise MergeFailure(split, problem) from None
     return Path(state, split.block, split.facts, ends_trip=model.ends_trip)
 
 
-def _flag(join: Seam, split: Split, a: Flag, b: Flag) -> Flag:
+def _flag(join: Join, split: Split, a: Flag, b: Flag) -> Flag:
     if type(a) is bool and type(b) is bool:
         if a == b:
             return a

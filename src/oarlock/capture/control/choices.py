@@ -3,7 +3,7 @@
 from typing import Any
 
 from oarlock.capture.control.merger import Merger
-from oarlock.capture.control.seam import NOTHING
+from oarlock.capture.control.phi import NOTHING
 from oarlock.capture.state import kinds
 from oarlock.capture.state.values import (
     Choice,
@@ -15,7 +15,7 @@ _MOST_OPTIONS = 16
 
 
 def merge_choices(merger: Merger, a: Any, b: Any) -> Choice:
-    join, left, right = merger.seam, _options(a), _options(b)
+    join, left, right = merger.join, _options(a), _options(b)
     pairs, places_of_right = _pair_up(merger, left, right)
     join.is_widened |= len(pairs) > len(left)
     most_given = max(len(left), len(right))

@@ -7,14 +7,14 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from oarlock.capture.control.merger import Merger
-from oarlock.capture.control.seam import NOTHING, Seam
+from oarlock.capture.control.phi import NOTHING, Join
 from oarlock.capture.control.tensors import widen_by_links
 from oarlock.capture.polyfills.markers import ABSENT
-from oarlock.capture.state import dicts, growing, kinds, lists, objects
+from oarlock.capture.state import dicts, dynamic_lists, kinds, lists, objects
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.heap import Outside
-from oarlock.capture.state.layout import Snapshot
-from oarlock.capture.state.values import Spread, Unread
+from oarlock.capture.state.heap import OutsideObject
+from oarlock.capture.state.layout import ObjectSnapshot
+from oarlock.capture.state.values import DynamicList, Unread
 from oarlock.graph import ListType, Value
 from oarlock.ops import primitives as p
 
@@ -59,7 +59,7 @@ def _merge_entry(merger: Merger, tables: list[Any], key: Any, default: Callable[
 
 def _merge_sequences(merger: Merger, may_grow: bool, a: Any, b: Any) -> list[Any]:
     given = [items for items in (a, b) if items is not None]
-    is_growing = len(given[0]) != len(given[-1]) or any(Spread in map(type, x) for x in given)
+    is_growing = len(given[0]) != len(given[-1]) or any(DynamicList in map(type, x) for x in given)
     start = len(given[0])
     if is_growing:
         starts = range(min(map(len, given)) + 1)
@@ -75,15 +75,17 @@ def _merge_sequences(merger: Merger, may_grow: bool, a: Any, b: Any) -> list[Any
 def _can_grow(sides: list[list[Any]], start: int) -> bool:
     """Whether the items from `start` on, of all the lists, fit one list of the graph."""
     tails = [items[start:] for items in sides if items[start:]]
-    forms = {growing.describe(tail[0]) for tail in tails}
-    is_clean = not any(Spread in map(type, items[:start]) for items in sides)
-    return is_clean and len(forms) == 1 and all(map(growing.can_pack, tails))
+    forms = {dynamic_lists.describe(tail[0]) for tail in tails}
+    is_clean = not any(DynamicList in map(type, items[:start]) for items in sides)
+    return is_clean and len(forms) == 1 and all(map(dynamic_lists.can_pack, tails))
 
 
-def _merge_tails(merger: Merger, tails: list[list[Any] | None]) -> Spread:
-    ctx, join = merger.ctx, merger.seam
+def _merge_tails(merger: Merger, tails: list[list[Any] | None]) -> DynamicList:
+    ctx, join = merger.ctx, merger.join
     packed = {
-        side: join.sides[side].emit(growing.pack, ctx, tail, functools.partial(merger.slot, side))
+        side: join.sides[side].emit(
+            dynamic_lists.pack, ctx, tail, functools.partial(merger.slot, side)
+        )
         for side, tail in enumerate(tails)
         if tail
     }
@@ -93,15 +95,19 @@ def _merge_tails(merger: Merger, tails: list[list[Any] | None]) -> Spread:
             _merge_tails(merger, [t and [packed[side].columns[i]] for side, t in enumerate(tails)])
             for i in range(len(first.columns))
         ]
-        return growing.joined(first.kind, columns)
+        return dynamic_lists.joined(first.kind, columns)
     empty = ListType(first.items.dtype, (None,) * first.items.rank)
-    types = {"items": empty, "provenances": growing.PROVENANCES, "taped_if": growing.FLAGS}
+    types = {
+        "items": empty,
+        "provenances": dynamic_lists.PROVENANCES,
+        "taped_if": dynamic_lists.FLAGS,
+    }
     merged: dict[str, Any] = {
         name: _merge_lists(join, tails, {i: getattr(x, name) for i, x in packed.items()}, type)
         for name, type in types.items()
         if getattr(first, name) is not None
     }
-    ctx.has_spreads = True
+    ctx.has_dynamic_lists = True
     links = frozenset().union(*(spread.links for spread in packed.values()))
     ctx.link_sites.update(dict.fromkeys(links - ctx.link_sites.keys(), join.site))
     widen_by_links(join, first.links, links)
@@ -116,7 +122,7 @@ def _merge_tails(merger: Merger, tails: list[list[Any] | None]) -> Spread:
 
 
 def _merge_lists(
-    join: Seam, tails: list[list[Any] | None], given: dict[int, Any], empty: ListType
+    join: Join, tails: list[list[Any] | None], given: dict[int, Any], empty: ListType
 ) -> Value:
     """Merges one graph list across the join. `given` has the list of each side that has items."""
     values: list[Value | None] = [None, None]
@@ -126,7 +132,7 @@ def _merge_lists(
     return join.value(*values)
 
 
-def merge_journal(merger: Merger, entry: Outside) -> None:
+def merge_journal(merger: Merger, entry: OutsideObject) -> None:
     """Merges an outside object's journals. A one-sided write is merged with the original value."""
     ctx = merger.ctx
     if entry.fields is not None:
@@ -142,7 +148,9 @@ def merge_journal(merger: Merger, entry: Outside) -> None:
         if None not in items and unread[0] != unread[1]:
             side = unread.index(True)
             items[side] = [*lists.original_members(ctx, entry), *items[side][1:]]
-        merger.keep(entry.mirror, Snapshot(merge_items(merger, type(entry.mirror), *items), {}))
+        merger.keep(
+            entry.mirror, ObjectSnapshot(merge_items(merger, type(entry.mirror), *items), {})
+        )
 
 
 def _sides(merger: Merger, part: Any) -> list[Any]:
@@ -153,7 +161,11 @@ def _sides(merger: Merger, part: Any) -> list[Any]:
 
 
 def _merge_writes(
-    merger: Merger, entry: Outside, part: Any, tables: list[Any], original: Callable[[Any], Any]
+    merger: Merger,
+    entry: OutsideObject,
+    part: Any,
+    tables: list[Any],
+    original: Callable[[Any], Any],
 ) -> None:
     merged = {}
     for key in {key: None for table in tables for key in table or ()}:
@@ -164,15 +176,15 @@ def _merge_writes(
         )
         merger.variable = f"`{dicts.item_path(entry.origin, name)}`"
         merged[key] = _merge_entry(merger, tables, key, original)
-    merger.keep(part, Snapshot(merged, {}))
+    merger.keep(part, ObjectSnapshot(merged, {}))
 
 
-def _merge_dict_writes(merger: Merger, entry: Outside) -> None:
+def _merge_dict_writes(merger: Merger, entry: OutsideObject) -> None:
     removed, written = _sides(merger, entry.removed), _sides(merger, entry.written)
     given = [table for table in removed if table is not None]
     everywhere = {key: True for key in given[0] if key in given[-1]}
     if entry.removed is not None:
-        merger.keep(entry.removed, Snapshot(everywhere, {}))
+        merger.keep(entry.removed, ObjectSnapshot(everywhere, {}))
     tables = [
         None if writes is None else {key: ABSENT for key in gone if key not in everywhere} | writes
         for gone, writes in zip(removed, written, strict=True)
@@ -190,7 +202,12 @@ def _merge_dict_writes(merger: Merger, entry: Outside) -> None:
 
 
 def _keeps_order(
-    ctx: Context, entry: Outside, removed: Any, written: Any, all_removed: Any, all_written: Any
+    ctx: Context,
+    entry: OutsideObject,
+    removed: Any,
+    written: Any,
+    all_removed: Any,
+    all_written: Any,
 ) -> bool:
     """Whether the merged journal leaves the keys of one side where its own journal does."""
 

@@ -11,7 +11,7 @@ from oarlock.capture.control.branches import flag_value
 from oarlock.capture.control.merger import State
 from oarlock.capture.control.merging import merge
 from oarlock.capture.control.paths import Body, Exploration
-from oarlock.capture.control.seam import Seam, Side, add_node
+from oarlock.capture.control.phi import Join, Predecessor, add_node
 from oarlock.capture.control.tree import Flag, Outcome, Path
 from oarlock.capture.state.context import Context, Restart
 from oarlock.capture.state.provenance import OpenLoop
@@ -39,12 +39,12 @@ _TRIP = TensorType(DType.INT64, ())
 def trace_loop(ctx: Context, entry: Path, body: Body) -> list[Outcome]:
     """Traces the loop, and returns the paths that leave it."""
     location = ctx.user_location()
-    trips = (Value(_TRIP),) if ctx.lessons.counts_trips else ()
+    trips = (Value(_TRIP),) if ctx.speculation_log.counts_trips else ()
     ctx.provenance.loops.append(OpenLoop(next(storage_serials), trips))
     try:
         return _LoopTrace(ctx, entry, body, location).run()
     except Unsupported as problem:
-        ctx.lessons.avoid(body.site, Break(problem.name, problem.reason, location))
+        ctx.speculation_log.avoid(body.site, Break(problem.name, problem.reason, location))
         raise Restart from None
     finally:
         ctx.provenance.loops.pop()
@@ -88,18 +88,18 @@ class _LoopTrace:
             "paths-disagree", f"{changing[0]} takes a new form on every trip of a loop"
         )
 
-    def _join(self, first: Block, second: Block, is_open: bool = False) -> Seam:
+    def _join(self, first: Block, second: Block, is_open: bool = False) -> Join:
         ctx = self.ctx
-        return Seam(ctx, self.body.site, Side(ctx, first), Side(ctx, second, is_open))
+        return Join(ctx, self.body.site, Predecessor(ctx, first), Predecessor(ctx, second, is_open))
 
     def _goes_on(self, path: Path) -> bool:
         return self.body.holds(path.state.frames)
 
     def _peel(self) -> None:
         """Restarts with a trip peeled: None or a number often has its lasting form after one."""
-        peeled = self.ctx.lessons.loops[self.body.site] or 0
+        peeled = self.ctx.speculation_log.loops[self.body.site] or 0
         if peeled < _MOST_PEELED:
-            self.ctx.lessons.loops[self.body.site] = peeled + 1
+            self.ctx.speculation_log.loops[self.body.site] = peeled + 1
             raise Restart
 
     def _new_block(self) -> Block:
@@ -108,30 +108,30 @@ class _LoopTrace:
             self.carried.bind_carriers()
         return block
 
-    def _fits(self, join: Seam) -> bool:
+    def _fits(self, join: Join) -> bool:
         """Whether the join's second predecessor differs from the template only in parameters."""
-        values = [phi.sources[0] for phi in join.crossings.values()]
+        values = [phi.sources[0] for phi in join.phis.values()]
         symbols = [a.symbol if isinstance(a, Polynomial) else None for a, _ in join.symbols]
         if join.is_widened or len(set(values)) < len(values) or len(set(symbols)) < len(symbols):
             return False
         parameters = {*self.carried.merged, *self.carried.symbols.values()}
         if not parameters.issuperset([*values, *symbols]):
             return False
-        lists = [c for c in join.crossings.values() if isinstance(c.merged.type, ListType)]
+        lists = [c for c in join.phis.values() if isinstance(c.merged.type, ListType)]
         pairs = zip(symbols, join.symbols.values(), strict=True)
         return all(old and old.low <= new.low for old, new in pairs) and all(
             c.sources[0] is not None and c.sources[0].type == c.merged.type for c in lists
         )
 
-    def _arguments(self, join: Seam, block: Block) -> list[Value]:
+    def _arguments(self, join: Join, block: Block) -> list[Value]:
         """The values that the join's second predecessor gives to the parameters."""
-        values: Any = dict(phi.sources for phi in join.crossings.values())
+        values: Any = dict(phi.sources for phi in join.phis.values())
         given = {a.symbol: b for a, b in join.symbols if isinstance(a, Polynomial) and a.symbol}
         with self.ctx.builder.inside(block):
             return self.carried.fill(values, given)
 
     def _finish(
-        self, block: Block, join: Seam, trip: Outcome | None, exits: list[Outcome]
+        self, block: Block, join: Join, trip: Outcome | None, exits: list[Outcome]
     ) -> list[Outcome]:
         ctx = self.ctx
         if not exits:
@@ -164,7 +164,7 @@ class _LoopTrace:
             raise Unsupported("paths-disagree", "a loop starts from a state unlike its later ones")
         return self._arguments(start, self.entry.block)
 
-    def _leave(self, leaving: Seam, path: Path, flag: Flag, is_only: bool) -> Outcome:
+    def _leave(self, leaving: Join, path: Path, flag: Flag, is_only: bool) -> Outcome:
         """Brings a path from the block of the loop into the one around it."""
         state, _ = merge(leaving, path.state, None)
         taken = True if is_only or isinstance(flag, bool) else leaving.value(flag, None)

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported
-from oarlock.capture.control.seam import NOTHING, Seam
+from oarlock.capture.control.phi import NOTHING, Join
 from oarlock.capture.interpreter.frames import Frame
 from oarlock.capture.state import tensors
 from oarlock.capture.state.heap import Changes
-from oarlock.capture.state.layout import Snapshot
+from oarlock.capture.state.layout import ObjectSnapshot
 from oarlock.capture.state.values import (
     SymbolicTensor,
 )
@@ -32,8 +32,8 @@ class State:
 class Merger(abc.ABC):
     """One attempt at a merge. A side may be missing, and then its values are NOTHING."""
 
-    def __init__(self, join: Seam, states: tuple[State | None, State | None]) -> None:
-        self.ctx, self.seam, self.states = join.ctx, join, states
+    def __init__(self, join: Join, states: tuple[State | None, State | None]) -> None:
+        self.ctx, self.join, self.states = join.ctx, join, states
         self.changes: Changes = {}
         self.variable = "the result"  # What is being merged, in words.
         self.undecided: list[str] = []  # The variables that got a new choice.
@@ -50,7 +50,7 @@ class Merger(abc.ABC):
         """Merges a value with itself, on the sides that `a` and `b` are on."""
         return self.value(*(NOTHING if x is NOTHING else value for x in (a, b)))
 
-    def state(self, side: int, value: Any) -> Snapshot:
+    def state(self, side: int, value: Any) -> ObjectSnapshot:
         path_state = self.states[side]
         assert path_state is not None
         return self.ctx.heap.state(value, path_state.changes)
@@ -60,9 +60,9 @@ class Merger(abc.ABC):
 
     def operand(self, side: int, tensor: SymbolicTensor) -> Operand:
         read = functools.partial(self.slot, side)
-        return self.seam.sides[side].emit(tensors.operand_of, tensor, read)
+        return self.join.sides[side].emit(tensors.operand_of, tensor, read)
 
-    def keep(self, value: Any, state: Snapshot) -> None:
+    def keep(self, value: Any, state: ObjectSnapshot) -> None:
         """Records an object's state after the merge."""
         self.changes[id(self.ctx.heap.touch(value))] = state
 

@@ -11,18 +11,18 @@ from typing import Any
 from oarlock.capture.control import containers
 from oarlock.capture.control.choices import merge_choices
 from oarlock.capture.control.merger import Merger, State
-from oarlock.capture.control.seam import NOTHING, Seam
+from oarlock.capture.control.phi import NOTHING, Join
 from oarlock.capture.control.tensors import merge_storages, merge_tensors
-from oarlock.capture.state import growing, kinds, layout, numbers
-from oarlock.capture.state.layout import Snapshot
+from oarlock.capture.state import dynamic_lists, kinds, layout, numbers
+from oarlock.capture.state.layout import ObjectSnapshot
 from oarlock.capture.state.lifting import read
 from oarlock.capture.state.values import (
     Choice,
     Storage,
     Symbolic,
+    SymbolicScalar,
     SymbolicTensor,
     Unread,
-    Varying,
 )
 
 
@@ -33,7 +33,7 @@ class _Conflict(Exception):
         self.ids = {id(value) for value in objects if value is not NOTHING}
 
 
-def merge(join: Seam, a: State | None, b: State | None) -> tuple[State, list[str]]:
+def merge(join: Join, a: State | None, b: State | None) -> tuple[State, list[str]]:
     """The merged state, and the variables that got a new choice in it. One side may be missing."""
     kept_apart: set[int] = set()
     mark = join.mark()
@@ -52,7 +52,7 @@ class _StateMerger(Merger):
     """Merges two states by walking their objects in parallel."""
 
     def __init__(
-        self, join: Seam, states: tuple[State | None, State | None], apart: set[int]
+        self, join: Join, states: tuple[State | None, State | None], apart: set[int]
     ) -> None:
         super().__init__(join, states)
         self.heap = self.ctx.heap
@@ -121,7 +121,7 @@ class _StateMerger(Merger):
             return merge_tensors(self, a, b)
         if not is_same and kinds.is_constant(a) and kinds.same_atom(a, b):
             return a
-        if type(one) is Varying or numbers.kind_of(one):
+        if type(one) is SymbolicScalar or numbers.kind_of(one):
             return self._number(a, b, one, is_same)
         if issubclass(type(one), Symbolic):
             raise self.disagreement("is made")
@@ -136,7 +136,7 @@ class _StateMerger(Merger):
         if a is b or kinds.same_atom(a, b) or type(a) is type(b) is types.TracebackType:
             return True
         if type(a) is SymbolicTensor or type(b) is SymbolicTensor:
-            return type(a) is type(b) and growing.describe(a) == growing.describe(b)
+            return type(a) is type(b) and dynamic_lists.describe(a) == dynamic_lists.describe(b)
         if numbers.kind_of(a) or numbers.kind_of(b):
             return numbers.kind_of(a) is numbers.kind_of(b)
         if type(a) is not type(b):
@@ -154,10 +154,12 @@ class _StateMerger(Merger):
         return containers.are_alike(a, b, self.state(0, a).items, self.state(1, b).items)
 
     def _number(self, a: Any, b: Any, one: Any, is_same: bool) -> Any:
-        ctx, join, kind = self.ctx, self.seam, numbers.kind_of(one)
+        ctx, join, kind = self.ctx, self.join, numbers.kind_of(one)
         if is_same and numbers.is_early(ctx, one):
             return one
-        if type(one) is Varying and one.recipe:  # Two texts are never alike, so this is the same.
+        if (
+            type(one) is SymbolicScalar and one.recipe
+        ):  # Two texts are never alike, so this is the same.
             shown = [self.shared(part, a, b) for part in one.recipe[1:]]
             is_kept = all(map(operator.is_, shown, one.recipe[1:]))
             return one if is_kept else replace(one, recipe=(one.recipe[0], *shown))
@@ -167,7 +169,7 @@ class _StateMerger(Merger):
         if is_same and not join.defines([*numbers.symbols_of(one), one.value]):
             return one
         values = join.on_each_side(partial(numbers.as_value, ctx), a, b)
-        return Varying(kind or float, getattr(one, "hint", one), value=join.value(*values))
+        return SymbolicScalar(kind or float, getattr(one, "hint", one), value=join.value(*values))
 
     def _object(self, a: Any, b: Any, one: Any) -> Any:
         """Merges two mutable objects into `one`, which stands for both from now on."""
@@ -182,7 +184,7 @@ class _StateMerger(Merger):
         states = [None if x is NOTHING else self.state(i, x) for i, x in enumerate((a, b))]
         fields = self._fields(*states)
         items = containers.merge_items(self, type(one), *(x and x.items for x in states))
-        self.keep(one, Snapshot(items, fields))
+        self.keep(one, ObjectSnapshot(items, fields))
         parts = self.heap.fixed_parts(one)
         sides = [
             [NOTHING] * len(parts) if x is NOTHING else self.heap.fixed_parts(x) for x in (a, b)
@@ -199,10 +201,10 @@ class _StateMerger(Merger):
                 raise _Conflict(a, b)
         if id(one) in self.changes:
             raise _Conflict(a, b)
-        self.changes[id(one)] = Snapshot(None, {})
+        self.changes[id(one)] = ObjectSnapshot(None, {})
         self.done[id(a), id(b)] = one, a, b
 
-    def _fields(self, a: Snapshot | None, b: Snapshot | None) -> dict[Any, Any]:
+    def _fields(self, a: ObjectSnapshot | None, b: ObjectSnapshot | None) -> dict[Any, Any]:
         model = a or b
         assert model is not None
         fields = {

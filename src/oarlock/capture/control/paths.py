@@ -13,13 +13,13 @@ from typing import Any, NoReturn
 
 from oarlock.capture.breaks import Break, GuessRefused, Unsupported
 from oarlock.capture.control import arm_sizes
-from oarlock.capture.control.branches import Disagreement, close
-from oarlock.capture.control.guessing import guess_again, raises_surely
+from oarlock.capture.control.branches import MergeFailure, close
+from oarlock.capture.control.hint_retries import guess_again, raises_surely
 from oarlock.capture.control.tree import RAISES, Outcome, Path, Split, Tree, ancestors, serials
-from oarlock.capture.forecasts import Run
-from oarlock.capture.interpreter.flow import Loop
+from oarlock.capture.forecasts import LoopRun
+from oarlock.capture.interpreter.flow import NaturalLoop
 from oarlock.capture.interpreter.frames import Frame
-from oarlock.capture.state.context import Context, Fork, Refused, Restart, Site, Tail
+from oarlock.capture.state.context import Context, Fork, Refused, Restart, Site, TailCall
 from oarlock.graph import Condition
 
 _MOST_FOR_TRIPS, _MOST_WHILE_TRIPS = 128, 8  # To unroll. Only a `for` loop is sure to end.
@@ -30,7 +30,7 @@ MOST_BLIND_TRIPS_IN_ARM = 1_000
 class Stop(Exception):
     """A call could not be traced. `cause` is a `Fork`, or says why it must run for real."""
 
-    def __init__(self, cause: Fork | Unsupported, call: Tail) -> None:
+    def __init__(self, cause: Fork | Unsupported, call: TailCall) -> None:
         self.cause, self.call = cause, call
 
 
@@ -38,7 +38,7 @@ class Stop(Exception):
 class Body:
     """The loop whose body is being explored."""
 
-    loop: Loop
+    loop: NaturalLoop
     depth: int
     activation: int
     site: Site
@@ -76,7 +76,7 @@ class Exploration:
         """Explores all paths; no outcome means all raise. Raises Stop at a break of a lone path."""
         try:
             return self._explore()
-        except Disagreement as problem:
+        except MergeFailure as problem:
             self._give_up(problem.split, problem.cause)
         finally:
             self.tree.release()
@@ -141,7 +141,7 @@ class Exploration:
                 machine.step()
                 if frame.pc <= index and (run := machine.limits.count_jump_back(frames, index)):
                     self._refuse_endless(path, run)
-                is_watched = self.ctx.heap.is_forked or self.ctx.lessons.loops or not frames
+                is_watched = self.ctx.heap.is_forked or self.ctx.speculation_log.loops or not frames
                 if is_watched and self._must_wait(path, frame, index):
                     return
         except Stop as stop:
@@ -152,7 +152,7 @@ class Exploration:
             else:
                 raise
 
-    def _break_under_fork(self, path: Path, cause: Unsupported, call: Tail) -> None:
+    def _break_under_fork(self, path: Path, cause: Unsupported, call: TailCall) -> None:
         top = path.state.frames[-1]
         is_made_up = isinstance(cause, GuessRefused) and self.ctx.request.sizes_are_free
         retry = arm_sizes.try_others if is_made_up else guess_again
@@ -201,14 +201,14 @@ class Exploration:
         ctx, frames, top = self.ctx, path.state.frames, path.state.frames[-1]
         ends_trip, path.ends_trip = path.ends_trip, False
         loop = top.routine.flow.loops.get(top.pc)
-        if loop is None or not (ctx.heap.is_forked or ctx.lessons.loops):
+        if loop is None or not (ctx.heap.is_forked or ctx.speculation_log.loops):
             return False
         # A loop that was entered before any fork has no record; nor has a resumed generator's.
         is_new = not ends_trip or (loop.yields and top.pc not in top.trips)
         first_serial, trips = (next(serials), -1) if is_new else top.trips.get(top.pc, (-1, 0))
         top.trips[top.pc] = first_serial, trips + 1
         site = ctx.site()
-        peeled = ctx.lessons.loops.get(site)
+        peeled = ctx.speculation_log.loops.get(site)
         if peeled is None:
             if exits := [split for split in ancestors(path) if split.serial > first_serial]:
                 self._reconsider_unrolling(loop, site, exits)
@@ -221,22 +221,22 @@ class Exploration:
         self._replace(path, outcomes, site)
         return True
 
-    def _reconsider_unrolling(self, loop: Loop, site: Site, exits: list[Split]) -> None:
+    def _reconsider_unrolling(self, loop: NaturalLoop, site: Site, exits: list[Split]) -> None:
         """Restarts if unrolling does not suit a loop that paths left on a tensor, at `exits`."""
-        lessons = self.ctx.lessons
-        if site not in lessons.loops and not loop.yields:
-            lessons.loops[site] = 0
+        speculation_log = self.ctx.speculation_log
+        if site not in speculation_log.loops and not loop.yields:
+            speculation_log.loops[site] = 0
             raise Restart
         from_iterator = [split for split in exits if split.is_of_iterator]
         most_trips = _MOST_FOR_TRIPS if loop.is_for else _MOST_WHILE_TRIPS
         if from_iterator or len(exits) > most_trips:
             reason = "a generator's loop ends on a tensor"
             unrolled = Break("varying-value", reason, self.ctx.user_location())
-            cause = lessons.loop_failures.get(site, unrolled)
-            lessons.avoid((from_iterator or exits)[-1].site, cause)
+            cause = speculation_log.loop_failures.get(site, unrolled)
+            speculation_log.avoid((from_iterator or exits)[-1].site, cause)
             raise Restart
 
-    def _refuse_endless(self, path: Path, run: Run) -> None:
+    def _refuse_endless(self, path: Path, run: LoopRun) -> None:
         """Gives up on an endless loop in an arm: it may never run, and would use up the limits."""
         if run.trips == MOST_BLIND_TRIPS_IN_ARM and run.trips_left() is None:
             top = path.state.frames[-1]
@@ -247,18 +247,18 @@ class Exploration:
 
     def _give_up(self, node: Path | Split, cause: Break) -> NoReturn:
         """Restarts without the fork under which something cannot be traced."""
-        lessons = self.ctx.lessons
+        speculation_log = self.ctx.speculation_log
         if self.body:
-            lessons.avoid(self.body.site, cause)
+            speculation_log.avoid(self.body.site, cause)
         else:
             outermost = [node, *ancestors(node)][-1]
             assert isinstance(outermost, Split)
-            lessons.avoid(outermost.site, cause)
+            speculation_log.avoid(outermost.site, cause)
         raise Restart
 
     # Changing the tree
 
-    def _fork(self, path: Path, fork: Fork, call: Tail) -> None:
+    def _fork(self, path: Path, fork: Fork, call: TailCall) -> None:
         ctx = self.ctx
         if arm_sizes.waive(ctx, path, fork):
             path.retry = call

@@ -5,9 +5,9 @@ from itertools import zip_longest
 from typing import Any
 
 from oarlock.capture.control.merger import Merger
-from oarlock.capture.control.seam import NOTHING, Seam
+from oarlock.capture.control.phi import NOTHING, Join
 from oarlock.capture.state import aliasing, sharing, tensors
-from oarlock.capture.state.layout import Snapshot
+from oarlock.capture.state.layout import ObjectSnapshot
 from oarlock.capture.state.provenance import as_integers, as_vector, dependencies, is_scalar
 from oarlock.capture.state.values import Provenance, Storage, SymbolicTensor
 from oarlock.graph import Symbol, TensorType, Value, sizes
@@ -38,7 +38,7 @@ def merge_tensors(merger: Merger, a: Any, b: Any) -> SymbolicTensor:
 
 def _new_storage(merger: Merger, given: dict[int, SymbolicTensor]) -> Storage:
     """The storage of a tensor that is one of `given`, depending on the predecessor."""
-    ctx, join = merger.ctx, merger.seam
+    ctx, join = merger.ctx, merger.join
     read = {side: partial(merger.slot, side) for side in given}
     operands = {side: merger.operand(side, x) for side, x in given.items()}
     sources = [read[side](x, "storage") for side, x in given.items()]
@@ -58,14 +58,14 @@ def _new_storage(merger: Merger, given: dict[int, SymbolicTensor]) -> Storage:
     return storage
 
 
-def widen_by_links(join: Seam, before: frozenset[Storage], after: frozenset[Storage]) -> None:
+def widen_by_links(join: Join, before: frozenset[Storage], after: frozenset[Storage]) -> None:
     """Widens a loop's join by new links: an older tensor may reach a variable after many trips."""
     if join.is_back_edge:
         join.is_widened |= any(map(join.ctx.provenance.is_older_than_loop, after - before))
 
 
-def merge_storages(merger: Merger, storage: Storage, sides: list[int]) -> Snapshot:
-    join, table = merger.seam, merger.ctx.provenance
+def merge_storages(merger: Merger, storage: Storage, sides: list[int]) -> ObjectSnapshot:
+    join, table = merger.join, merger.ctx.provenance
     operands = {side: merger.slot(side, storage, "contents") for side in sides}
     contents = _merge_operands(join, operands.get(0), operands.get(1))
     given = {side: table.of_storage(storage, partial(merger.slot, side)) for side in sides}
@@ -74,7 +74,7 @@ def merge_storages(merger: Merger, storage: Storage, sides: list[int]) -> Snapsh
     if not is_defined or not _is_unchanged(join, given):
         provenance = _merge_provenances(join, given)
     fields = merger.state(sides[0], storage).fields
-    return Snapshot(None, fields | {_CONTENTS: contents, _PROVENANCE: provenance})
+    return ObjectSnapshot(None, fields | {_CONTENTS: contents, _PROVENANCE: provenance})
 
 
 def _outlives(merger: Merger, tensor: SymbolicTensor, sides: list[int]) -> bool:
@@ -83,7 +83,7 @@ def _outlives(merger: Merger, tensor: SymbolicTensor, sides: list[int]) -> bool:
         (merger.slot(side, tensor, "is_cut"), merger.slot(side, tensor, "storage"))
         for side in sides
     }
-    return len(places) == 1 and not merger.seam.defines(_view_parts(merger, sides[0], tensor))
+    return len(places) == 1 and not merger.join.defines(_view_parts(merger, sides[0], tensor))
 
 
 def _view_parts(merger: Merger, side: int, tensor: SymbolicTensor) -> list[Any]:
@@ -102,12 +102,12 @@ def _settle_view(merger: Merger, tensor: SymbolicTensor, sides: list[int]) -> No
     fields = dict(merger.state(sides[0], tensor).fields)
     for side in sides:
         seen = merger.slot(side, tensor, "seen")
-        if seen is not fields[_SEEN] or (seen and merger.seam.sides[side].defines([seen.value])):
+        if seen is not fields[_SEEN] or (seen and merger.join.sides[side].defines([seen.value])):
             fields[_SEEN] = None
-    merger.keep(tensor, Snapshot(None, fields))
+    merger.keep(tensor, ObjectSnapshot(None, fields))
 
 
-def _merge_operands(join: Seam, a: Operand | None, b: Operand | None) -> Operand:
+def _merge_operands(join: Join, a: Operand | None, b: Operand | None) -> Operand:
     one = a or b
     assert one is not None
     value = join.value(*(operand.value if operand else None for operand in (a, b)))
@@ -122,7 +122,7 @@ def _merge_operands(join: Seam, a: Operand | None, b: Operand | None) -> Operand
     return Operand(value, one.strides if has_same_layout else None, stops, one.device, taped_if)
 
 
-def _merge_taped_flags(join: Seam, a: Operand | None, b: Operand | None) -> Value | None:
+def _merge_taped_flags(join: Join, a: Operand | None, b: Operand | None) -> Value | None:
     """The phi of the `taped_if` flags. None if the tensor is taped on all paths, or on none."""
     flags = [
         x and not x.stop_gradient and (True if x.taped_if is None else x.taped_if) for x in (a, b)
@@ -134,12 +134,12 @@ def _merge_taped_flags(join: Seam, a: Operand | None, b: Operand | None) -> Valu
     return join.value(*values, key=("taped", *flags))
 
 
-def _is_unchanged(join: Seam, given: dict[int, Provenance]) -> bool:
+def _is_unchanged(join: Join, given: dict[int, Provenance]) -> bool:
     first, *others = given.values()
     return all(x == first for x in others) and not join.defines(dependencies(first))
 
 
-def _merge_provenances(join: Seam, given: dict[int, Provenance]) -> Provenance:
+def _merge_provenances(join: Join, given: dict[int, Provenance]) -> Provenance:
     """Merges provenances. A side with no such tensor gives padding, which matches no other."""
     if not any(given.values()) or (len(given) == 2 and _is_unchanged(join, given)):
         return given[min(given)]
@@ -154,7 +154,7 @@ def _merge_provenances(join: Seam, given: dict[int, Provenance]) -> Provenance:
     )
 
 
-def _merge_vectors(join: Seam, first: Provenance, second: Provenance, has_both: bool) -> Value:
+def _merge_vectors(join: Join, first: Provenance, second: Provenance, has_both: bool) -> Value:
     a, b = join.on_each_side(as_vector, first, second)
     assert a is not None and b is not None
     (length,) = a.shape
@@ -164,5 +164,5 @@ def _merge_vectors(join: Seam, first: Provenance, second: Provenance, has_both: 
     return join.value(a, b)
 
 
-def _merge_parts(join: Seam, a: Any, b: Any) -> Value:
+def _merge_parts(join: Join, a: Any, b: Any) -> Value:
     return join.value(*join.on_each_side(as_integers, a, b), key=("provenance", a, b))

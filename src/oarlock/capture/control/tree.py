@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from oarlock.capture.control.merger import State
 from oarlock.capture.polyfills import iterators
-from oarlock.capture.state.context import Fork, Site, Tail
+from oarlock.capture.state.context import Fork, Site, TailCall
 from oarlock.graph import Block, Builder, Condition, Location, Value
 from oarlock.ops import primitives as p
 
@@ -29,7 +29,7 @@ class Path:
     block: Block
     facts: dict[Hashable, Any]
     parent: Split | None = None
-    retry: Tail | None = None  # The call that forked, still to be made.
+    retry: TailCall | None = None  # The call that forked, still to be made.
     ends_trip: bool = False  # It has come back to the header of a loop.
     is_past_stop: bool = False  # It has already waited where it stands.
     is_parked: bool = False  # It has come to the end of what is being explored.
@@ -98,7 +98,7 @@ class Tree:
         self.failure = RAISES  # Why no path is left, if none is.
         self._splits: list[Split] = []
 
-    def fork(self, path: Path, split: Split, fork: Fork, call: Tail) -> None:
+    def fork(self, path: Path, split: Split, fork: Fork, call: TailCall) -> None:
         """Forks a path: each arm of the split gets a copy, which knows its answer."""
         self._splits.append(split)
         arms = [

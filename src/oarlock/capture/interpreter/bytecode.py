@@ -111,7 +111,7 @@ _FIXED: dict[str, list[Step]] = {
 }
 
 
-class _Translator:
+class _BytecodeTranslator:
     """Has a method for each opcode whose steps depend on its argument or its neighbours."""
 
     def __init__(self, code: CodeType) -> None:
@@ -378,7 +378,7 @@ def _handlers(code: CodeType, source: list[dis.Instruction]) -> dict[int, Handle
 
 def translate(code: CodeType, single_return: bool) -> list[Instruction]:
     """Translates a code object. With `single_return`, all paths meet before it returns."""
-    translator, assembler = _Translator(code), Assembler()
+    translator, assembler = _BytecodeTranslator(code), Assembler()
     handlers = _handlers(code, translator.source)
     line = code.co_firstlineno
     for position, instr in enumerate(translator.source):

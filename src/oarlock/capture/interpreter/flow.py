@@ -12,19 +12,19 @@ _ENDS = {"jump", "return", "raise", "reraise", "raise_current"}
 
 
 @dataclass(frozen=True)
-class Loop:
+class NaturalLoop:
     header: int
     body: frozenset[int]
     is_for: bool
     yields: bool
 
 
-class _Search(NamedTuple):
+class _DepthFirstSearch(NamedTuple):
     predecessors: list[list[int]]  # The reachable ones, of each instruction.
     back_edges: set[tuple[int, int]]  # Those that close a cycle.
 
 
-class Flow:
+class ControlFlowGraph:
     """The control-flow graph of a routine, with its analyses."""
 
     def __init__(self, instructions: Sequence[Instruction], always_live: int) -> None:
@@ -40,7 +40,7 @@ class Flow:
             self.successors.append(onward)
 
     @cached_property
-    def _search(self) -> _Search:
+    def _search(self) -> _DepthFirstSearch:
         predecessors: list[list[int]] = [[] for _ in self.instructions]
         back_edges, open_, seen = set(), {0}, {0}
         stack = [(0, iter(self.successors[0]))]
@@ -57,7 +57,7 @@ class Flow:
                 seen.add(target)
                 open_.add(target)
                 stack.append((target, iter(self.successors[target])))
-        return _Search(predecessors, back_edges)
+        return _DepthFirstSearch(predecessors, back_edges)
 
     def _leading_to(self, ends: Iterable[int], known: set[int]) -> set[int]:
         predecessors, pending = self._search.predecessors, list(ends)
@@ -68,12 +68,12 @@ class Flow:
         return known
 
     @cached_property
-    def loops(self) -> dict[int, Loop]:
+    def loops(self) -> dict[int, NaturalLoop]:
         bodies: dict[int, set[int]] = {}
         for end, header in self._search.back_edges:
             self._leading_to([end], bodies.setdefault(header, {header}))
         return {
-            header: Loop(
+            header: NaturalLoop(
                 header,
                 frozenset(body),
                 self.instructions[header].op == "next",
@@ -82,7 +82,7 @@ class Flow:
             for header, body in bodies.items()
         }
 
-    def _exits(self, loop: Loop) -> set[int]:
+    def _exits(self, loop: NaturalLoop) -> set[int]:
         return {target for index in loop.body for target in self.successors[index]} - loop.body
 
     @cached_property
@@ -95,7 +95,7 @@ class Flow:
             for header, loop in self.loops.items()
         }
 
-    def _may_leave(self, loop: Loop, index: int) -> bool:
+    def _may_leave(self, loop: NaturalLoop, index: int) -> bool:
         op, target, _, _ = self.instructions[index]
         return op.startswith("jump_if") and bool({index + 1, target} - loop.body - self.doomed)
 
@@ -141,7 +141,7 @@ class Flow:
         # Only a cycle with two ways in leaves any over. The order decides size, not meaning.
         return rank | {index: len(rank) + abs(index) for index in edges if index not in rank}
 
-    def _continues(self, inner: Loop, target: int) -> bool:
+    def _continues(self, inner: NaturalLoop, target: int) -> bool:
         return target in self.loops and inner.header in self.loops[target].body
 
     @cached_property

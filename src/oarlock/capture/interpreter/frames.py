@@ -17,7 +17,7 @@ import numpy
 import paddle
 
 from oarlock.capture.interpreter.bytecode import UnknownOpcode, local_names, translate
-from oarlock.capture.interpreter.flow import Flow
+from oarlock.capture.interpreter.flow import ControlFlowGraph
 from oarlock.capture.interpreter.instructions import Handler
 from oarlock.capture.polyfills import iterators
 from oarlock.capture.polyfills.markers import ABSENT
@@ -63,14 +63,14 @@ class Routine:
         )
 
     @cached_property
-    def flow(self) -> Flow:
+    def flow(self) -> ControlFlowGraph:
         always_live = 0
         if "__class__" in self.code.co_freevars:  # For `super()`.
             always_live = 1 | 1 << self.names.index("__class__")
         names = {arg for op, arg, _, _ in self.instructions if op == "load_global"}
         if names & {"locals", "vars", "dir", "eval", "exec"}:
             always_live = (1 << len(self.names)) - 1
-        return Flow(self.instructions, always_live)
+        return ControlFlowGraph(self.instructions, always_live)
 
     def location(self, index: int) -> Location:
         return Location(self.code.co_filename, self.instructions[index].line, self.code.co_name)

@@ -9,7 +9,7 @@ import paddle
 from paddle.autograd import PyLayer, PyLayerContext
 
 
-class Context(PyLayerContext):
+class TracedPyLayerContext(PyLayerContext):
     container: Any = None
     non_differentiable: Any = ()
     not_inplace_tensors: Any = ()
@@ -40,7 +40,7 @@ def close_application(application: Any, is_pylayer: bool) -> Any:
 
 
 def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    context = Context()
+    context = TracedPyLayerContext()
     with paddle.no_grad():
         result = cls.forward(context, *args, **kwargs)
     is_many = isinstance(result, (tuple, list))

@@ -15,8 +15,8 @@ from oarlock.capture.state.context import Context, Restart
 
 
 def refuse_write(ctx: Context, writer: str) -> Exception:
-    if not ctx.lessons.writes_arrays:
-        ctx.lessons.writes_arrays = True
+    if not ctx.speculation_log.writes_arrays:
+        ctx.speculation_log.writes_arrays = True
         return Restart()
     return Unsupported("outside-state", f"`{writer}` writes to an array")
 
@@ -31,7 +31,7 @@ def viewed_by(result: Any, traced_arrays: list[Any], arguments: Any) -> list[Any
 
 
 def note_views(ctx: Context, viewed: list[Any], varies: bool) -> None:
-    if ctx.lessons.writes_arrays:
+    if ctx.speculation_log.writes_arrays:
         raise Unsupported("outside-state", "a view is taken of an array that may be written")
     if varies:  # Each call takes this view of a copy, which a later write would not reach.
         for array in viewed:

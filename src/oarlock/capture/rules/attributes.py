@@ -16,20 +16,22 @@ from oarlock.capture.rules.folding import fold
 from oarlock.capture.rules.stand_ins import STOOD_FOR, public_type
 from oarlock.capture.rules.table import FOLLOW, rule
 from oarlock.capture.state import dicts, kinds, numbers, objects
-from oarlock.capture.state.context import Context, Tail, tail
+from oarlock.capture.state.context import Context, TailCall, tail
 from oarlock.capture.state.kinds import is_data, type_of
 from oarlock.capture.state.lifting import trust
 from oarlock.capture.state.objects import lookup
-from oarlock.capture.state.values import SymbolicTensor, TensorName, Varying
+from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor, TensorName
 
 _PLAIN_LOOKUP = {object, tuple, BaseException, threading.local, types.SimpleNamespace}
 _PLAIN_LOOKUP.update(kinds.CONTAINERS)
 
 
-def _own_dict(ctx: Context, owner: Any) -> dict[str, Any] | None:
+def _attribute_dict(ctx: Context, owner: Any) -> dict[str, Any] | None:
     if type(owner) is SymbolicTensor:
-        return metadata.own_dict(ctx, owner)
-    return None if type(owner) in (Varying, TensorName) else objects.instance_dict(ctx, owner)
+        return metadata.attribute_dict(ctx, owner)
+    return (
+        None if type(owner) in (SymbolicScalar, TensorName) else objects.instance_dict(ctx, owner)
+    )
 
 
 def _find_on_instance(ctx: Context, owner: Any, name: str) -> Any:
@@ -38,7 +40,7 @@ def _find_on_instance(ctx: Context, owner: Any, name: str) -> Any:
     if not is_data_descriptor(ctx, attribute):
         if name == "__dict__" and issubclass(cls, threading.local):
             return objects.instance_dict(ctx, owner)
-        table = _own_dict(ctx, owner)
+        table = _attribute_dict(ctx, owner)
         if table is not None and (value := dicts.get_item(ctx, table, name)) is not ABSENT:
             return value
     return attribute if attribute is ABSENT else bind(ctx, attribute, owner, cls)
@@ -117,14 +119,14 @@ def _attribute(ctx: Context, owner: Any, name: str) -> Any:
         value = _find(ctx, getter, owner, name)
     else:
         value = tail(protocols.call_special, owner, "__getattribute__", name)
-    if value is not ABSENT and type(value) is not Tail:
+    if value is not ABSENT and type(value) is not TailCall:
         return value
     fallback = lookup(ctx, cls, "__getattr__")
     if value is ABSENT and cls in STOOD_FOR and name in {*dir(STOOD_FOR[cls])}:
         raise Unsupported("unknown-function", f"`{name}` of a {STOOD_FOR[cls].__name__} is read")
     if fallback is ABSENT:
         return value
-    if type(value) is not Tail:
+    if type(value) is not TailCall:
         return special(ctx, owner, "__getattr__", name)
     return tail(protocols.attribute_or_fallback, value.function, value.args, fallback, owner, name)
 
@@ -135,7 +137,7 @@ def _getattr(ctx: Context, owner: Any, name: Any, /, *default: Any) -> Any:
     value = _attribute(ctx, owner, name)
     if value is ABSENT and not default:
         raise missing(owner, name)
-    if default and type(value) is Tail:
+    if default and type(value) is TailCall:
         return tail(protocols.attribute_or_default, owner, name, *default)
     return default[0] if value is ABSENT else value
 
@@ -143,19 +145,19 @@ def _getattr(ctx: Context, owner: Any, name: Any, /, *default: Any) -> Any:
 @rule(hasattr)
 def _hasattr(ctx: Context, owner: Any, name: Any, /) -> Any:
     value = _attribute(ctx, owner, _name(ctx, name))
-    if type(value) is Tail:
+    if type(value) is TailCall:
         return tail(protocols.has_attribute, owner, name)
     return value is not ABSENT
 
 
-def special(ctx: Context, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Tail:
+def special(ctx: Context, owner: Any, name: str, /, *args: Any, **kwargs: Any) -> TailCall:
     """The call of a special method, which is looked up on the type alone."""
     attribute = lookup(ctx, type_of(owner), name)
     if attribute is ABSENT or attribute is None:
         raise will_raise(f"a {type_of(owner).__name__} has no `{name}`")
     if type(attribute) in METHODS:
-        return Tail(attribute, (owner, *args), kwargs)
-    return Tail(protocols.call_special, (owner, name, *args), kwargs)
+        return TailCall(attribute, (owner, *args), kwargs)
+    return TailCall(protocols.call_special, (owner, name, *args), kwargs)
 
 
 @rule(protocols.call_special)
@@ -198,7 +200,7 @@ def _store(ctx: Context, slot: Any, owner: Any, name: str, value: Any) -> Any:
             raise Unsupported("outside-state", f"`{name}` of a class is changed")
         objects.set_class_attribute(ctx, owner, name, value)
         return None
-    table = _own_dict(ctx, owner)
+    table = _attribute_dict(ctx, owner)
     if table is None or kinds.is_bare_tuple(owner):
         raise Unsupported("outside-state", f"`{name}` is set on a {cls.__name__}")
     if value is not ABSENT:

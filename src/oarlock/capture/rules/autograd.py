@@ -17,7 +17,7 @@ from oarlock.ops import primitives as p
 from oarlock.ops.autograd import GradientOperands, custom_gradient, gradient
 from oarlock.ops.operands import Operand
 from oarlock.ops.taping import before_writes
-from oarlock.transforms.differentiate.activity import ancestors
+from oarlock.transforms.autodiff.activity import ancestors
 from oarlock.transforms.queries import made_by
 
 

@@ -13,7 +13,7 @@ import paddle
 
 from oarlock.capture.breaks import Unsupported, will_raise
 from oarlock.capture.polyfills import autograd as polyfills
-from oarlock.capture.rebuilding.hooks import TracedHook, hooked_values
+from oarlock.capture.reconstruct.hooks import TracedHook, hooked_values
 from oarlock.capture.rules.autograd import filled_like, fitted_gradient
 from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, rule
@@ -21,12 +21,12 @@ from oarlock.capture.rules.table import replace as replace_by
 from oarlock.capture.rules.whole_calls import as_a_whole, whole_calls
 from oarlock.capture.state import aliasing, taping, tensors
 from oarlock.capture.state.context import Context
+from oarlock.capture.state.effect_detector import EffectDetector
 from oarlock.capture.state.values import Storage, SymbolicTensor
-from oarlock.capture.state.watching import Watch
 from oarlock.graph import Block, Node, Value
 from oarlock.host import tape
 from oarlock.host import tensors as host
-from oarlock.ops.autograd import Backward, Presence, custom_gradient, leaf
+from oarlock.ops.autograd import Presence, TracedBackward, custom_gradient, leaf
 from oarlock.ops.calls import call
 from oarlock.ops.collectives import is_collective
 from oarlock.transforms.queries import is_control, reads
@@ -62,7 +62,7 @@ def _register_hook(ctx: Context, tensor: Any, hook: Any) -> Any:
 
 
 @dataclass
-class _Application:
+class _CustomGradientCall:
     """One call of a PyLayer, or one hook."""
 
     function: Any
@@ -72,7 +72,7 @@ class _Application:
     taped: list[SymbolicTensor] = field(default_factory=list)  # The outputs that get a gradient.
     results: list[Value] = field(default_factory=list)  # Their values.
     cases: list[Presence] = field(default_factory=list)  # Those still to be traced.
-    backwards: list[Backward] = field(default_factory=list)
+    backwards: list[TracedBackward] = field(default_factory=list)
     params: list[Value] = field(default_factory=list)  # Of the backward that is being traced.
     watch: Any = None
 
@@ -99,7 +99,7 @@ def _open_application(
         raise Unsupported("autograd-state", "a PyLayer returns tensors within a nested list")
     if not _tensors_in(ctx, tuple(outputs)):
         raise will_raise("a PyLayer returns no tensor")
-    application = _Application(function, outputs, slots, fills_zeros)
+    application = _CustomGradientCall(function, outputs, slots, fills_zeros)
     if all(x.stop_gradient for x in application.sources) or not tensors.is_grad_enabled(ctx):
         return None
     _choose_taped(ctx, application, marks)
@@ -119,7 +119,7 @@ def _slots(ctx: Context, arguments: list[Any]) -> list[Any]:
     return slots
 
 
-def _choose_taped(ctx: Context, application: _Application, marks: Any) -> None:
+def _choose_taped(ctx: Context, application: _CustomGradientCall, marks: Any) -> None:
     untaped, not_in_place = (_tensors_in(ctx, marked) for marked in marks)
     for position, output in enumerate(application.outputs):
         if type(output) is not SymbolicTensor or output in untaped:
@@ -146,8 +146,8 @@ def _cases(count: int, fills_zeros: bool) -> list[Presence]:
 
 @rule(polyfills.open_backward)
 def _open_backward(ctx: Context, handle: int) -> Any:
-    custom: _Application = ctx.handles[handle]
-    while custom.cases and (custom.function, custom.cases[0]) in ctx.lessons.real_calls:
+    custom: _CustomGradientCall = ctx.handles[handle]
+    while custom.cases and (custom.function, custom.cases[0]) in ctx.speculation_log.real_calls:
         del custom.cases[0]  # It raises.
     if not custom.cases:
         return None
@@ -156,7 +156,7 @@ def _open_backward(ctx: Context, handle: int) -> Any:
     custom.params = [Value(result.type) for result in custom.results]
     for tensor, param in zip(custom.taped, custom.params, strict=True):
         taping.move(ctx, tensor, param)
-    custom.watch = Watch(ctx, custom.outputs)
+    custom.watch = EffectDetector(ctx, custom.outputs)
     ctx.open_backwards.append((len(ctx.frames), whole_calls(ctx)[0]))
     grads: list[Any] = []
     for tensor in _tensors_in(ctx, tuple(custom.outputs)):
@@ -173,7 +173,7 @@ def _open_backward(ctx: Context, handle: int) -> Any:
 
 @rule(polyfills.close_backward)
 def _close_backward(ctx: Context, handle: int, grads: Any) -> None:
-    custom: _Application = ctx.handles[handle]
+    custom: _CustomGradientCall = ctx.handles[handle]
     watch, returned = (
         custom.watch,
         _by_source(ctx, custom, grads if type(grads) is tuple else (grads,)),
@@ -198,12 +198,12 @@ def _close_backward(ctx: Context, handle: int, grads: Any) -> None:
     }
     block = Block(custom.params, watch.nodes(), list(results.values()))
     del watch.block.nodes[watch.start :]
-    custom.backwards.append(Backward(custom.cases.pop(0), tuple(results), block))
+    custom.backwards.append(TracedBackward(custom.cases.pop(0), tuple(results), block))
     ctx.partial_backward = None
     ctx.open_backwards.pop()
 
 
-def _by_source(ctx: Context, custom: _Application, grads: tuple[Any, ...]) -> list[Any]:
+def _by_source(ctx: Context, custom: _CustomGradientCall, grads: tuple[Any, ...]) -> list[Any]:
     returned: list[Any] = []
     is_right = len(grads) <= len(custom.slots)
     for position, slot in enumerate(custom.slots):
@@ -223,7 +223,7 @@ def _by_source(ctx: Context, custom: _Application, grads: tuple[Any, ...]) -> li
 
 @rule(polyfills.close_application)
 def _close_application(ctx: Context, handle: int, is_pylayer: bool) -> tuple[Any, ...]:
-    custom: _Application = ctx.handles[handle]
+    custom: _CustomGradientCall = ctx.handles[handle]
     ctx.builder.location = ctx.user_location()
     sources = [source.value for source in custom.sources]
     values = custom_gradient(

@@ -17,7 +17,7 @@ from oarlock.host.tensors import is_parameter
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import GradientOperands, gradient, leaf
 from oarlock.ops.calls import call
-from oarlock.transforms.differentiate.activity import ancestors, carriers, sure_ancestors
+from oarlock.transforms.autodiff.activity import ancestors, gradient_inputs, sure_ancestors
 
 add_rule(method(Tensor, "_grad_ivar"), gradients.read)
 
@@ -125,7 +125,7 @@ def _is_parameter(ctx: Context, x: SymbolicTensor) -> bool:
 def _computed_from(targets: list[Value], reached: set[Value]) -> set[Value]:
     users: dict[Value, list[Value]] = {}
     for value in reached.difference(targets):
-        for source in carriers(value.node) if value.node else ():
+        for source in gradient_inputs(value.node) if value.node else ():
             users.setdefault(source, []).append(value)
     dependents: set[Value] = set()
     pending = list(targets)
@@ -159,13 +159,13 @@ def _check_tape(ctx: Context, inner: set[Value], leaves: list[SymbolicTensor]) -
 
 
 def refuse_if_left_to_paddle(ctx: Context) -> None:
-    if cause := ctx.lessons.real_calls.get(host.run_backward):
+    if cause := ctx.speculation_log.real_calls.get(host.run_backward):
         raise Refused(cause)
 
 
 def _leave_to_paddle(ctx: Context, name: str, reason: str) -> None:
     """Restarts to leave `backward` to Paddle, whose tape must also see earlier steps."""
-    ctx.lessons.real_calls[host.run_backward] = Break(name, reason, ctx.user_location())
+    ctx.speculation_log.real_calls[host.run_backward] = Break(name, reason, ctx.user_location())
     raise Restart
 
 

@@ -14,15 +14,16 @@ from typing import Any
 import paddle
 
 from oarlock.capture.breaks import Unsupported, will_raise
+from oarlock.capture.guards import expr
 from oarlock.capture.interpreter.frames import is_library
 from oarlock.capture.rules.table import method, rule
 from oarlock.capture.rules.whole_calls import whole_calls
-from oarlock.capture.state import forms, kinds, numbers
+from oarlock.capture.state import kinds, numbers
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.keys import as_key, key_code
 from oarlock.capture.state.lifting import lift, pin
 from oarlock.capture.state.tensors import is_grad_enabled
-from oarlock.capture.state.values import Varying
+from oarlock.capture.state.values import SymbolicScalar
 
 CachedFunction = type(functools.cache(len))
 _MOST_COLD_TRACES = 6  # Of a function whose cache keeps meeting new keys.
@@ -59,7 +60,7 @@ def _bind(ctx: Context, function: Any, owner: Any, cls: Any = None, /) -> Any:
 def _argument(ctx: Context, value: Any) -> tuple[str, Any]:
     """An expression for an argument, and its value in this call."""
     value = ctx.resolve(value)
-    if type(value) is Varying and numbers.is_early(ctx, value):
+    if type(value) is SymbolicScalar and numbers.is_early(ctx, value):
         return numbers.origin_of(ctx, value).code, value.hint
     if type(value) is tuple and not kinds.is_constant(value):
         codes, items = zip(*(_argument(ctx, item) for item in value), strict=True)
@@ -89,11 +90,11 @@ def call_cached(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict
         result = _call_now(ctx, function, cache, real_args, real_kwargs)
         return lift(ctx, guards.read(guards.constant(function) + asking, path), result)
     if key not in cache.table:
-        guards.require(forms.HasKey(table, code, False), f"{path} is not in the cache")
+        guards.require(expr.HasKey(table, code, False), f"{path} is not in the cache")
         if ctx.heap.is_forked or whole_calls(ctx):
             _remember_miss(ctx, cache.table, key)
         raise Unsupported("cache-miss", f"`{name}` has no result in its cache for these arguments")
-    origin, result = guards.read(forms.Item(table, code), path), cache.table[key]
+    origin, result = guards.read(expr.Item(table, code), path), cache.table[key]
     if cache.is_bounded:
         origin, result = guards.read(guards.call(_result_in, origin.code), path), _result_in(result)
     # The cache has to see the hit, which decides what it evicts.
@@ -101,7 +102,7 @@ def call_cached(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict
         guards.read(guards.constant(function) + asking, path)
     else:
         ctx.events.append((_hit, function, args, dict(kwargs)))
-    return lift(ctx, origin, result, varies=Varying in map(type, (*args, *kwargs.values())))
+    return lift(ctx, origin, result, varies=SymbolicScalar in map(type, (*args, *kwargs.values())))
 
 
 def _remember_miss(ctx: Context, table: Any, key: Any) -> None:
@@ -109,13 +110,13 @@ def _remember_miss(ctx: Context, table: Any, key: Any) -> None:
     misses = ctx.request.history.setdefault("<cache misses>", [0])
     if misses[0] < _MOST_COLD_TRACES:
         misses[0] += 1
-        ctx.lessons.cache_misses.append((table, key))
+        ctx.speculation_log.cache_misses.append((table, key))
 
 
 def guard_misses(ctx: Context) -> None:
     guards = ctx.guards
-    for table, key in ctx.lessons.cache_misses:
-        test = forms.HasKey(guards.constant(table), guards.constant(key), False)
+    for table, key in ctx.speculation_log.cache_misses:
+        test = expr.HasKey(guards.constant(table), guards.constant(key), False)
         guards.require(test, "a cached function has not yet been called with these arguments")
 
 

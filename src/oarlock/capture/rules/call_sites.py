@@ -16,8 +16,8 @@ from oarlock.capture.rules.elements import to_list
 from oarlock.capture.rules.table import FOLLOW, method, rule_within
 from oarlock.capture.rules.to_tensor import needs_graph, to_tensor
 from oarlock.capture.state import lists, numbers
-from oarlock.capture.state.context import Context, Tail, tail
-from oarlock.capture.state.values import SymbolicTensor, Varying
+from oarlock.capture.state.context import Context, TailCall, tail
+from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor
 from oarlock.host import eager, optimizers
 from oarlock.host import tensors as host
 
@@ -35,7 +35,7 @@ def _same_shape(ctx: Context, a: Any, b: Any, /) -> Any:
     pair = stored(ctx, a), stored(ctx, b)
     if not any(numbers.is_late(ctx, size) for shape in pair for size in shape):
         return FOLLOW
-    left, right = ([x.size if type(x) is Varying else x for x in shape] for shape in pair)
+    left, right = ([x.size if type(x) is SymbolicScalar else x for x in shape] for shape in pair)
     return left == right
 
 
@@ -67,7 +67,7 @@ def _unread_name(ctx: Context, key: Any) -> Any:
 
 
 @rule_within([f"{_TENSOR_METHODS}._to"], warnings.catch_warnings, warnings.filterwarnings)
-def _no_filter(ctx: Context, /, *_: Any, **__: Any) -> Tail:
+def _no_filter(ctx: Context, /, *_: Any, **__: Any) -> TailCall:
     """Skips the filter of `Tensor.to`, since the ops that it is traced to give no warnings."""
     return tail(contextlib.nullcontext)
 
@@ -75,13 +75,13 @@ def _no_filter(ctx: Context, /, *_: Any, **__: Any) -> Tail:
 @rule_within(
     ["paddle.distribution.distribution.Distribution._to_tensor"], paddle.tensor.create_tensor
 )
-def _tensor_to_fill(ctx: Context, /, *_: Any, **kwargs: Any) -> Tail:
+def _tensor_to_fill(ctx: Context, /, *_: Any, **kwargs: Any) -> TailCall:
     """An empty tensor, which a distribution assigns to when it makes a parameter of a number."""
     return tail(paddle.empty, [0], **kwargs)
 
 
 @rule_within(["paddle.optimizer.optimizer.Optimizer._apply_optimize"], optimizers.program_guard)
-def _same_programs(ctx: Context, /, *_: Any) -> Tail:
+def _same_programs(ctx: Context, /, *_: Any) -> TailCall:
     """Skips an optimizer's switch to the static programs that are the default already."""
     optimizers.load_lazy_parts()
     return tail(contextlib.nullcontext)
@@ -90,8 +90,8 @@ def _same_programs(ctx: Context, /, *_: Any) -> Tail:
 @rule_within(_MEMO_KEEPERS, id)
 def _memo_key(ctx: Context, value: Any, /) -> Any:
     """`id` for the memo of `deepcopy`, which only tells objects apart and is private."""
-    if ctx.lessons.ids_escape or (type(value) is SymbolicTensor and value.storage.links):
+    if ctx.speculation_log.ids_escape or (type(value) is SymbolicTensor and value.storage.links):
         return FOLLOW
     ctx.heap.identify(value)
-    ctx.own_ids.add(id(ctx.heap.keep(value)))
+    ctx.traced_ids.add(id(ctx.heap.keep(value)))
     return id(value)

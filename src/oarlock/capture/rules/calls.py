@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from oarlock.capture.breaks import Break, Unsupported, will_raise
+from oarlock.capture.guards import expr
+from oarlock.capture.guards.guard_set import brief
 from oarlock.capture.interpreter.arguments import bind_arguments, default_of
 from oarlock.capture.interpreter.bytecode import UnknownOpcode
 from oarlock.capture.interpreter.eager import LiveGenerator
@@ -32,12 +34,11 @@ from oarlock.capture.rules.table import (
     rule,
 )
 from oarlock.capture.rules.whole_calls import run_callers_eagerly
-from oarlock.capture.state import dicts, forms, kinds, lifetimes, objects
-from oarlock.capture.state.context import NO_RESULT, Context, Refused, Tail
-from oarlock.capture.state.guards import brief
-from oarlock.capture.state.heap import Outside
+from oarlock.capture.state import dicts, kinds, lifetimes, objects
+from oarlock.capture.state.context import NO_RESULT, Context, Refused, TailCall
+from oarlock.capture.state.heap import OutsideObject
 from oarlock.capture.state.lifting import pin, read, trust
-from oarlock.capture.state.values import Choice, SymbolicTensor, Varying
+from oarlock.capture.state.values import Choice, SymbolicScalar, SymbolicTensor
 from oarlock.host import jit
 from oarlock.host import tensors as host
 from oarlock.host.kernels import is_op, kernel_of
@@ -68,15 +69,15 @@ _DISPATCH = functools.singledispatch(len).dispatch.__code__
 
 
 def call(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The result of a call, a `Tail` to go on with, or NO_RESULT once a frame has been pushed."""
+    """The result of a call, a `TailCall` to go on with, or NO_RESULT if it has pushed a frame."""
     if ctx.finalizable:
         lifetimes.break_if_dropped(ctx, (function, *args, *kwargs.values()))
     function = ctx.resolve(function)
     cls = type(function)
     if cls is types.MethodType:
-        return Tail(function.__func__, (function.__self__, *args), kwargs)
+        return TailCall(function.__func__, (function.__self__, *args), kwargs)
     if cls is host.InstanceMethod:
-        return Tail(function.__func__, args, kwargs)
+        return TailCall(function.__func__, args, kwargs)
     body = RULES.get(id(function))
     if body is not None or cls is not types.FunctionType:
         if Choice in map(type, args):
@@ -101,7 +102,7 @@ def call(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, A
         return result
     if cls in _C_METHODS or cls in kinds.BOUND_BUILTINS or cls in (np.ufunc, type(np.sum)):
         return _call_c(ctx, function, args, kwargs)
-    if cls is Varying and function.shape is not None:
+    if cls is SymbolicScalar and function.shape is not None:
         return natively(metadata.call_size, function, *args, **kwargs)
     if cls is caches.CachedFunction:
         return caches.call_cached(ctx, function, args, kwargs)
@@ -162,7 +163,7 @@ def _call_python(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dic
             reason = f"`{code.co_name}` may read the variables of its callers"
             run_callers_eagerly(ctx, Break("unsupported-code", reason, ctx.user_location()))
         _check_followable(routine, function)
-    if cause := ctx.lessons.real_calls.get((routine, ctx.calls)):
+    if cause := ctx.speculation_log.real_calls.get((routine, ctx.calls)):
         raise Refused(cause)
 
     default = functools.partial(_default, ctx, function, is_fixed)
@@ -190,11 +191,11 @@ def _default(ctx: Context, function: Any, is_fixed: bool, key: int | str) -> Any
     return NULL if value is ABSENT else value
 
 
-def _adopt_cells(ctx: Context, function: Any, entry: Outside | None) -> None:
+def _adopt_cells(ctx: Context, function: Any, entry: OutsideObject | None) -> None:
     for index, cell in enumerate(function.__closure__):
         name = function.__code__.co_freevars[index]
         if entry and not entry.is_constant:
-            cell_code = ctx.guards.item(forms.Attribute(entry.origin.code, "__closure__"), index)
+            cell_code = ctx.guards.item(expr.Attribute(entry.origin.code, "__closure__"), index)
             ctx.heap.adopt(cell, ctx.guards.read(cell_code, name))
         elif id(function) not in ctx.heap.made:
             ctx.heap.adopt(cell, path=name)

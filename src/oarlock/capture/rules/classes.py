@@ -17,10 +17,10 @@ from oarlock.capture.rules.folding import fold, natively
 from oarlock.capture.rules.stand_ins import public_type
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, method, replace, rule
 from oarlock.capture.state import dicts, kinds, layout, objects
-from oarlock.capture.state.context import Context, Tail, tail
+from oarlock.capture.state.context import Context, TailCall, tail
 from oarlock.capture.state.kinds import type_of
 from oarlock.capture.state.objects import lookup
-from oarlock.capture.state.values import SymbolicTensor, Varying
+from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor
 
 
 @rule(type)
@@ -83,20 +83,20 @@ def _is_virtual_instance(ctx: Context, cls: Any, instance: Any) -> Any:
 
 @rule(callable)
 def _callable(ctx: Context, value: Any, /) -> bool:
-    is_size = type(value) is Varying and value.shape is not None
+    is_size = type(value) is SymbolicScalar and value.shape is not None
     return is_size or lookup(ctx, type_of(value), "__call__") is not ABSENT
 
 
 @rule(method(type, "__call__"))
 def _instantiate(ctx: Context, cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     base = kinds.native_base(cls)
-    if kinds.is_own_class(cls):
-        return Tail(protocols.initialized, (ctx.heap.own(object.__new__(cls)), *args), kwargs)
+    if kinds.is_polyfill_class(cls):
+        return TailCall(protocols.initialized, (ctx.heap.track(object.__new__(cls)), *args), kwargs)
     if base in _BUILDABLE or base in _EXCEPTIONS:
         is_plain = lookup(ctx, cls, "__new__") is object.__new__
         if is_plain and (args or kwargs) and lookup(ctx, cls, "__init__") is object.__init__:
             raise will_raise(f"{cls.__name__}() takes no arguments")
-        return Tail(protocols.construct, (cls, *args), kwargs)
+        return TailCall(protocols.construct, (cls, *args), kwargs)
     if kinds.makes_data(cls):
         return fold(ctx, cls, args, kwargs)
     raise Unsupported("unknown-function", f"C code makes the instances of {cls.__name__}")
@@ -127,10 +127,10 @@ def _allocate(ctx: Context, base: Any, cls: Any, /, *args: Any, **kwargs: Any) -
             reads_arguments and not kinds.is_constant(args)
         ):
             raise will_raise(f"C code reads the arguments of a {base.__name__}")
-        return ctx.heap.own(natively(base.__new__, cls, *args, **kwargs))
+        return ctx.heap.track(natively(base.__new__, cls, *args, **kwargs))
     if base is object and (args or kwargs) and lookup(ctx, cls, "__new__") is not object.__new__:
         raise will_raise("`object.__new__` takes no arguments")
-    return ctx.heap.own(natively(base.__new__, cls))
+    return ctx.heap.track(natively(base.__new__, cls))
 
 
 def _start_exception(ctx: Context, start: Any, error: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -7,13 +7,13 @@ from oarlock.capture.interpreter.tracebacks import caller_at
 from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.table import add_rule_with, rule
 from oarlock.capture.state import tensors
-from oarlock.capture.state.context import Context, Tail, tail
+from oarlock.capture.state.context import Context, TailCall, tail
 from oarlock.capture.state.lifting import pin
 from oarlock.capture.state.values import SymbolicTensor
 from oarlock.host import collectives
 
 
-def _collective(ctx: Context, method: str, group: Any, /, *args: Any, **kwargs: Any) -> Tail:
+def _collective(ctx: Context, method: str, group: Any, /, *args: Any, **kwargs: Any) -> TailCall:
     entry = ctx.heap.outside.get(id(group))
     if entry is None or type(group) is not collectives.GlooGroup:
         raise Unsupported("unsupported-op", f"`{method}` is on a group that is not gloo's")

@@ -26,7 +26,7 @@ from oarlock.capture.state.keys import as_key
 from oarlock.capture.state.objects import lookup
 
 
-class Role(enum.Enum):
+class ArgumentRole(enum.Enum):
     """What a method does with an argument."""
 
     VALUE = enum.auto()  # Only stores it.
@@ -37,23 +37,23 @@ class Role(enum.Enum):
     SET = enum.auto()  # The other operand of an operator.
 
 
-VALUE, INDEX, KEY, VALUES, KEYS, SET = Role
+VALUE, INDEX, KEY, VALUES, KEYS, SET = ArgumentRole
 
 
-class Signature(NamedTuple):
-    roles: tuple[Role, ...]
+class MethodSignature(NamedTuple):
+    roles: tuple[ArgumentRole, ...]
     changes_receiver: bool
 
 
-def reading(*roles: Role) -> Signature:
-    return Signature(roles, False)
+def reading(*roles: ArgumentRole) -> MethodSignature:
+    return MethodSignature(roles, False)
 
 
-def changing(*roles: Role) -> Signature:
-    return Signature(roles, True)
+def changing(*roles: ArgumentRole) -> MethodSignature:
+    return MethodSignature(roles, True)
 
 
-_SIGNATURES: dict[type, dict[str, Signature]] = {
+_SIGNATURES: dict[type, dict[str, MethodSignature]] = {
     list: {
         "__mul__ __rmul__": reading(INDEX),
         "clear reverse": changing(),
@@ -93,7 +93,13 @@ _ONE_BY_ONE |= {set.update, set.difference_update}
 
 
 def run_method(
-    ctx: Context, function: Any, signature: Signature, receiver: Any, /, *args: Any, **kwargs: Any
+    ctx: Context,
+    function: Any,
+    signature: MethodSignature,
+    receiver: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     expect(function.__objclass__, receiver)
     if len(args) > len(signature.roles) or set(kwargs) - {"maxlen"}:
@@ -128,7 +134,7 @@ _NOT_YET = object()
 """The marker for an argument that has to be converted before the method takes it."""
 
 
-def _real_argument(ctx: Context, role: Role, argument: Any) -> Any:
+def _real_argument(ctx: Context, role: ArgumentRole, argument: Any) -> Any:
     cls = type(argument)
     if role is VALUE:
         return argument
@@ -160,7 +166,7 @@ def _real_index(ctx: Context, index: Any) -> Any:
 
 
 def _after_converting(
-    ctx: Context, function: Any, role: Role, position: int, args: Any, kwargs: Any
+    ctx: Context, function: Any, role: ArgumentRole, position: int, args: Any, kwargs: Any
 ) -> Any:
     """The call again, after the code that makes an int or a list of `args[position]`."""
     if role is INDEX and lookup(ctx, kinds.type_of(args[position]), "__index__") is not ABSENT:
@@ -182,4 +188,4 @@ for _base, _signatures in _SIGNATURES.items():
 
 @rule(method(set, "__iter__"))
 def _iterate_set(ctx: Context, items: Any, /) -> Any:
-    return ctx.heap.own(iterators.TableIterator(items, tuple(stored(ctx, items)), "set"))
+    return ctx.heap.track(iterators.TableIterator(items, tuple(stored(ctx, items)), "set"))

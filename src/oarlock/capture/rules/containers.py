@@ -11,7 +11,7 @@ from oarlock.capture.rules.table import (
     rule,
 )
 from oarlock.capture.state import dicts, kinds, layout, lists, set_order
-from oarlock.capture.state.context import Context, Tail, tail
+from oarlock.capture.state.context import Context, TailCall, tail
 from oarlock.capture.state.objects import lookup
 from oarlock.capture.state.values import SymbolicTensor
 
@@ -51,9 +51,9 @@ def readable_set(ctx: Context, items: Any) -> Any:
     return items if present is items or set.__eq__(present, items) else present
 
 
-def drained(function: Any, position: int, args: tuple[Any, ...], **kwargs: Any) -> Tail:
+def drained(function: Any, position: int, args: tuple[Any, ...], **kwargs: Any) -> TailCall:
     """The same call, once the iterable at `position` has been made a list."""
-    return Tail(builtins.with_items, (function, position, *args), kwargs)
+    return TailCall(builtins.with_items, (function, position, *args), kwargs)
 
 
 def expect(base: Any, receiver: Any) -> None:

@@ -24,7 +24,7 @@ from oarlock.capture.state.context import Context, tail
 from oarlock.capture.state.kinds import is_data, type_of
 from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.objects import lookup
-from oarlock.capture.state.values import SymbolicTensor, Varying
+from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor
 from oarlock.ops import primitives as p
 
 
@@ -38,7 +38,7 @@ def _convert(ctx: Context, cls: Any, hooks: tuple[str, ...], /, *args: Any, **kw
     numpy_kind = numbers.kind_of(value)
     if numpy_kind in numbers.BUILTIN_KINDS and hasattr(numpy_kind, hooks[0]):
         value = numbers.item_of(ctx, value)
-    kind = numbers.kind_of(value) if type(value) is Varying else None
+    kind = numbers.kind_of(value) if type(value) is SymbolicScalar else None
     if kind in (int, bool) and cls is not float:
         return numbers.integer(numbers.size_of(ctx, value))
     if (
@@ -126,9 +126,14 @@ def _id(ctx: Context, value: Any, /) -> Any:
         origin, real = value.origin, tensors.real_tensor(ctx, value)
     elif entry:
         origin, real = entry.origin, value
-    elif ctx.lessons.ids_escape or ctx.heap.is_forked or ctx.linked or type(value) is Varying:
+    elif (
+        ctx.speculation_log.ids_escape
+        or ctx.heap.is_forked
+        or ctx.linked
+        or type(value) is SymbolicScalar
+    ):
         raise Unsupported("unknown-function", "`id` is asked of an object made in this call")
     else:  # It tells objects apart as well as the real one would, for as long as it stays inside.
-        ctx.own_ids.add(id(ctx.heap.keep(value)))
+        ctx.traced_ids.add(id(ctx.heap.keep(value)))
         return id(value)
     return lift(ctx, ctx.guards.read(f"id({origin.code})", f"id({origin.path})"), id(real))

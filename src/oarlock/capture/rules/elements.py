@@ -12,12 +12,12 @@ from oarlock.capture.rules.table import rule
 from oarlock.capture.state import arithmetic, kinds, numbers, tensors
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.lifting import lift
-from oarlock.capture.state.values import SymbolicTensor, Varying
+from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor
 from oarlock.graph import Condition, DType, Polynomial, Value, sizes
 from oarlock.host import eager
 from oarlock.host import tensors as host
 from oarlock.ops import primitives as p
-from oarlock.ops.contents import known_elements, known_flag
+from oarlock.ops.constant_values import known_elements, known_flag
 from oarlock.ops.primitives.elementwise import COMPUTABLE
 
 _LONGEST_LIST = 256
@@ -45,7 +45,7 @@ def _only_element(ctx: Context, tensor: Any) -> Value:
 
 def _number(ctx: Context, value: Value) -> Any:
     if value.dtype is DType.BOOL and isinstance(test := known_flag(value), Condition):
-        return Varying(bool, test.evaluate(), condition=test, prefers_branch=True)
+        return SymbolicScalar(bool, test.evaluate(), condition=test, prefers_branch=True)
     known = known_elements(value)
     if known is None or (type(known[0]) is Polynomial and value.dtype.is_float):
         return numbers.from_data(ctx, value)
@@ -103,7 +103,7 @@ def _refuse_axes(tensor: Any) -> None:
 def _as_int(ctx: Context, tensor: Any) -> Any:
     _refuse_axes(tensor)
     number = item(ctx, tensor)
-    if type(number) is not Varying:
+    if type(number) is not SymbolicScalar:
         return fold(ctx, int, (number,), {})
     if number.kind is float:
         return arithmetic.truncate(ctx, number)

@@ -10,14 +10,15 @@ import weakref
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported, will_raise
+from oarlock.capture.guards import expr
 from oarlock.capture.polyfills import opcodes
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.folding import fold, queried
 from oarlock.capture.rules.table import FOLLOW, add_rule, add_rule_with, method, rule
-from oarlock.capture.state import dicts, forms
-from oarlock.capture.state.context import Context, Tail
-from oarlock.capture.state.heap import Outside
+from oarlock.capture.state import dicts
+from oarlock.capture.state.context import Context, TailCall
+from oarlock.capture.state.heap import OutsideObject
 from oarlock.capture.state.lifting import lift
 
 
@@ -29,7 +30,7 @@ def _spread_call(ctx: Context, function: Any, args: Any, kwargs: Any = ABSENT) -
     keywords = {} if kwargs is ABSENT else dicts.entries_of(ctx, kwargs)
     if not all(type(name) is str for name in keywords):
         raise will_raise("a keyword is not a string")
-    return Tail(function, tuple(items), keywords)
+    return TailCall(function, tuple(items), keywords)
 
 
 @rule(python.__build_class__)
@@ -76,11 +77,11 @@ def _dereference(ctx: Context, reference: Any, /) -> Any:
     if referent is not None and any(_may_let_go(x, referent) for x in ctx.heap.journalled.values()):
         raise Unsupported("outside-state", "a weak reference is read after its object is dropped")
     origin = ctx.heap.outside[id(reference)].origin
-    referent_origin = ctx.guards.read(forms.Call(origin.code), f"{origin.path}()")
+    referent_origin = ctx.guards.read(expr.CallExpr(origin.code), f"{origin.path}()")
     return lift(ctx, referent_origin, referent)
 
 
-def _may_let_go(entry: Outside, value: Any) -> bool:
+def _may_let_go(entry: OutsideObject, value: Any) -> bool:
     """Whether the journal of an older object may replace its reference to the value."""
     if entry.written is not None:
         keys = [*entry.written, *(entry.removed or ())]

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from oarlock.capture.breaks import Unsupported, will_raise
+from oarlock.capture.guards.expr import Code
+from oarlock.capture.guards.guard_set import brief
 from oarlock.capture.interpreter.machine import Raised
 from oarlock.capture.polyfills import views
 from oarlock.capture.polyfills.builtins import Range
@@ -17,10 +19,8 @@ from oarlock.capture.rules import arrays
 from oarlock.capture.rules.late_calls import late_call
 from oarlock.capture.state import dicts, kinds, lists, numbers
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.forms import Code
-from oarlock.capture.state.guards import brief
 from oarlock.capture.state.lifting import lift
-from oarlock.capture.state.values import SymbolicTensor, Varying
+from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor
 from oarlock.host import tensors
 
 _DEEPEST = 50
@@ -30,7 +30,7 @@ class NotPlain(Unsupported):
     """An argument holds a tensor, or an object with behaviour of its own."""
 
 
-class Reader:
+class FoldArguments:
     """Turns a nest of values into the real data of this call, and into code for any call."""
 
     def __init__(self, ctx: Context, function: Any) -> None:
@@ -38,7 +38,7 @@ class Reader:
         self.has_varying = False
         self.has_outside = False
         self.has_arrays = False
-        self.own_arrays: list[Any] = []
+        self.traced_arrays: list[Any] = []
 
     def real(self, value: Any, depth: int = 0) -> Any:
         ctx = self.ctx
@@ -48,7 +48,7 @@ class Reader:
             self.has_outside = True
         if cls is not tuple and kinds.is_constant(value):
             return value
-        if cls is Varying:
+        if cls is SymbolicScalar:
             if value.kind in (bool, np.bool_) and not numbers.is_early(ctx, value):
                 return numbers.specialize(ctx, value)
             numbers.origin_of(ctx, value)
@@ -67,7 +67,7 @@ class Reader:
         is_outside = id(array) in self.ctx.heap.outside
         self.has_arrays, self.has_outside = True, self.has_outside or is_outside
         if not is_outside:
-            self.own_arrays.append(array)
+            self.traced_arrays.append(array)
         # A write fails, and so becomes a break.
         return arrays.read_only(array) if is_outside or self.ctx.heap.is_forked else array
 
@@ -88,7 +88,7 @@ class Reader:
         value = ctx.resolve(value)
         if kinds.is_constant(value):
             return ctx.guards.constant(value)
-        if type(value) is Varying:
+        if type(value) is SymbolicScalar:
             if numbers.is_early(ctx, value):
                 return numbers.origin_of(ctx, value).code
             return ctx.guards.constant(numbers.specialize(ctx, value))
@@ -131,11 +131,11 @@ def fold(
     """Folds a pure call. A `query` reads state of its own, so every call has to ask again."""
     if (late := late_call(ctx, function, args, kwargs)) is not None:
         return late
-    reader = Reader(ctx, function)
+    reader = FoldArguments(ctx, function)
     real_args = [reader.real(argument) for argument in args]
     real_kwargs = {name: reader.real(argument) for name, argument in kwargs.items()}
     varies = query or reader.has_varying or reader.has_outside
-    for argument in (*args, *kwargs.values()) if reader.own_arrays else ():
+    for argument in (*args, *kwargs.values()) if reader.traced_arrays else ():
         if kinds.type_of(argument) is str:  # A dtype or an order decides between a view and a copy.
             numbers.specialize(ctx, argument)
     code = reader.call_code(function, args, kwargs) if varies else ""
@@ -155,7 +155,7 @@ def fold(
         raise Raised(without_history(error)) from None
     # A call that varies is given a copy, so even an argument that it returns is not the trace's.
     given = () if varies else (real_args, real_kwargs)
-    if viewed := arrays.viewed_by(result, reader.own_arrays, given):
+    if viewed := arrays.viewed_by(result, reader.traced_arrays, given):
         arrays.note_views(ctx, viewed, varies)
     if varies:
         is_value = kinds.is_constant(result)
@@ -179,7 +179,7 @@ def queried(ctx: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def fold_constants(ctx: Context, function: Any, *args: Any, **kwargs: Any) -> Any:
     """The result if all arguments are constant data, or else NotImplemented."""
-    reader = Reader(ctx, function)
+    reader = FoldArguments(ctx, function)
     try:
         real_args, real_kwargs = reader.real(args), reader.real(kwargs)
     except Unsupported:

@@ -16,11 +16,11 @@ from oarlock.capture.rules.folding import fold, fold_constants, natively
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, replace, rule
 from oarlock.capture.rules.whole_calls import run_callers_eagerly
 from oarlock.capture.state import arithmetic, kinds, numbers
-from oarlock.capture.state.context import Context, Tail, tail
+from oarlock.capture.state.context import Context, TailCall, tail
 from oarlock.capture.state.keys import as_key
 from oarlock.capture.state.kinds import is_data, type_of
 from oarlock.capture.state.objects import lookup
-from oarlock.capture.state.values import SymbolicTensor, Varying
+from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor
 
 
 @rule(len)
@@ -42,7 +42,7 @@ def _range(ctx: Context, /, *args: Any) -> Any:
 
 @rule(builtins.varying_range)
 def _varying_range(ctx: Context, start: Any, stop: Any, step: Any) -> builtins.Range:
-    return ctx.heap.own(builtins.Range(start, stop, step))
+    return ctx.heap.track(builtins.Range(start, stop, step))
 
 
 @rule(builtins.fixed_range)
@@ -58,18 +58,18 @@ def _iter(ctx: Context, value: Any, /, *sentinel: Any) -> Any:
         return tail(iterators.CallIterator, value, *sentinel)
     if cls is range:
         count = max(-((value.start - value.stop) // value.step), 0)
-        return ctx.heap.own(iterators.RangeIterator(value.start, value.step, count))
+        return ctx.heap.track(iterators.RangeIterator(value.start, value.step, count))
     if cls is frozenset:
         return tail(iter, tuple(value))
     if cls in (str, bytes, np.ndarray):
         if cls is np.ndarray and not value.ndim:
             raise will_raise("a 0-d array is iterated")
-        return ctx.heap.own(iterators.SequenceIterator(value, len, operator.getitem))
+        return ctx.heap.track(iterators.SequenceIterator(value, len, operator.getitem))
     iter_method = lookup(ctx, cls, "__iter__")
     if iter_method is ABSENT and type(value) is SymbolicTensor and value.operand.value.rank:
-        return ctx.heap.own(iterators.SequenceIterator(value, len, tensor_polyfills.row))
+        return ctx.heap.track(iterators.SequenceIterator(value, len, tensor_polyfills.row))
     if iter_method is ABSENT and lookup(ctx, cls, "__getitem__") is not ABSENT:
-        return ctx.heap.own(iterators.SubscriptIterator(value))
+        return ctx.heap.track(iterators.SubscriptIterator(value))
     if iter_method is None or iter_method is ABSENT:
         raise will_raise(f"a {cls.__name__} cannot be iterated")
     if type(iter_method) is not types.WrapperDescriptorType:
@@ -128,14 +128,14 @@ def _aggregate(ctx: Context, function: Any, polyfill: Any, /, *args: Any, **kwar
     result = fold_constants(ctx, function, *args, **kwargs) if is_constant else NotImplemented
     if result is NotImplemented and picks and items and len(items) == 2 and not kwargs:
         result = _pick_number(ctx, function, *items)
-    return Tail(polyfill, args, kwargs) if result is NotImplemented else result
+    return TailCall(polyfill, args, kwargs) if result is NotImplemented else result
 
 
 def _pick_number(ctx: Context, pick: Any, a: Any, b: Any) -> Any:
-    if not (is_data(a) and is_data(b)) or Varying not in (type(a), type(b)):
+    if not (is_data(a) and is_data(b)) or SymbolicScalar not in (type(a), type(b)):
         return NotImplemented
     result = arithmetic.compute(ctx, pick.__name__, a, b)
-    is_early = all(type(x) is not Varying or numbers.is_early(ctx, x) for x in (a, b))
+    is_early = all(type(x) is not SymbolicScalar or numbers.is_early(ctx, x) for x in (a, b))
     return fold(ctx, pick, (a, b), {}) if result is NotImplemented and is_early else result
 
 

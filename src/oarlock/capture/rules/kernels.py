@@ -7,25 +7,25 @@ from oarlock.capture.interpreter.frames import Frame
 from oarlock.capture.interpreter.instructions import copy
 from oarlock.capture.polyfills import tensors as tensor_polyfills
 from oarlock.capture.rules.table import rule
-from oarlock.capture.state import growing, lists, numbers, tensors
-from oarlock.capture.state.context import Context, Tail
-from oarlock.capture.state.values import Spread, SymbolicTensor
+from oarlock.capture.state import dynamic_lists, lists, numbers, tensors
+from oarlock.capture.state.context import Context, TailCall
+from oarlock.capture.state.values import DynamicList, SymbolicTensor
 from oarlock.graph import Polynomial
 from oarlock.host import tensors as host
-from oarlock.host.kernels import Kernel
+from oarlock.host.kernels import PaddleOp
 from oarlock.ops import primitives as p
 from oarlock.ops.operands import Operand
 from oarlock.ops.traits import traits_of
 from oarlock.transforms.failures import mark_as_tried
 
 
-def call(ctx: Context, kernel: Kernel, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def call(ctx: Context, kernel: PaddleOp, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if kernel.name in ("stack", "concat") and args and lists.is_growing(ctx, args[0]):
         return _join_growing(ctx, kernel.name == "stack", *args)
     if kernel.name == "unbind" and (axis := _free_axis(ctx, *args)) is not None:
-        return Tail(tensor_polyfills.unbind, (args[0], axis), {})
+        return TailCall(tensor_polyfills.unbind, (args[0], axis), {})
     if ctx.request.checks_indices and (check := traits_of(kernel.name).check):
-        return Tail(checked_call, (check, function, *args), kwargs)
+        return TailCall(checked_call, (check, function, *args), kwargs)
     nodes = ctx.builder.block.nodes
     start = len(nodes)
     result = tensors.call_kernel(ctx, kernel, *args, **kwargs)
@@ -68,7 +68,7 @@ def _free_axis(ctx: Context, tensor: Any = None, axis: Any = 0, *_: Any) -> int 
 
 def _join_growing(ctx: Context, stack: bool, items: Any, axis: Any = 0) -> Any:
     """`stack` or `concat` of a list whose length only the graph knows."""
-    packed: Spread = growing.pack(ctx, list(lists.contents(ctx, items, growing=True)))
+    packed: DynamicList = dynamic_lists.pack(ctx, list(lists.contents(ctx, items, growing=True)))
     axis, rank = numbers.specialize(ctx, axis), packed.items.rank + stack
     if packed.kind is not host.Tensor or type(axis) is not int or not -rank <= axis < rank:
         raise will_raise("a list cannot be joined along this axis")

@@ -14,10 +14,10 @@ import numpy as np
 from oarlock.capture.polyfills import opcodes
 from oarlock.capture.state import dicts, kinds, lists, numbers
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.values import Varying
+from oarlock.capture.state.values import SymbolicScalar
 from oarlock.graph import TensorType
 from oarlock.host import eager, tensors
-from oarlock.host.kernels import Kernel
+from oarlock.host.kernels import PaddleOp
 from oarlock.ops.calls import Slot, call
 
 _TEXT_MAKERS = {
@@ -36,18 +36,20 @@ class _NoTemplate(Exception):
 
 def late_call(
     ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Varying | None:
+) -> SymbolicScalar | None:
     if id(function) in _TEXT_MAKERS or (id(function) in _WITH_TEMPLATE and type(args[0]) is str):
         return _text(ctx, function, args, kwargs)
     is_math = function is round or getattr(function, "__module__", None) == "math"
     return _number(ctx, function, args) if is_math and not kwargs else None
 
 
-def _template(ctx: Context, value: Any, parts: list[Varying]) -> Callable[[Sequence[Any]], Any]:
+def _template(
+    ctx: Context, value: Any, parts: list[SymbolicScalar]
+) -> Callable[[Sequence[Any]], Any]:
     """What makes the value, as it is now, from the real ones of its varying `parts`."""
     value, position = ctx.resolve(value), len(parts)
     cls = type(value)
-    if cls is Varying:
+    if cls is SymbolicScalar:
         parts.append(value)
         return lambda given: given[position]
     if kinds.is_constant(value):
@@ -62,13 +64,13 @@ def _template(ctx: Context, value: Any, parts: list[Varying]) -> Callable[[Seque
     return lambda given: cls([make(given) for make in makers])
 
 
-def _text(ctx: Context, function: Any, args: Any, kwargs: Any) -> Varying | None:
+def _text(ctx: Context, function: Any, args: Any, kwargs: Any) -> SymbolicScalar | None:
     is_spec = (
         getattr(function, "__name__", "").strip("_") == "format" and function is not str.format
     )
     if is_spec and not kinds.is_constant(args[1:]):
         return None
-    parts: list[Varying] = []
+    parts: list[SymbolicScalar] = []
 
     def make(*given: Any) -> Any:
         real_args, real_kwargs = arguments(given)
@@ -85,10 +87,10 @@ def _text(ctx: Context, function: Any, args: Any, kwargs: Any) -> Varying | None
         hint = make(*(part.hint for part in parts))
     except (TypeError, ValueError, OverflowError, LookupError, AttributeError, RecursionError):
         return None  # The template does not suit its arguments.
-    return Varying(str, hint, recipe=(make, *parts)) if type(hint) is str else None
+    return SymbolicScalar(str, hint, recipe=(make, *parts)) if type(hint) is str else None
 
 
-def _number(ctx: Context, function: Any, args: tuple[Any, ...]) -> Varying | None:
+def _number(ctx: Context, function: Any, args: tuple[Any, ...]) -> SymbolicScalar | None:
     """Not for ints alone: a loop that counts them is better unrolled. No file holds such a call."""
     has_float = any(numbers.is_late(ctx, x) and issubclass(x.kind, float) for x in args)
     if not has_float or ctx.request.sizes_are_free or not all(map(numbers.kind_of, args)):
@@ -107,7 +109,7 @@ def _number(ctx: Context, function: Any, args: tuple[Any, ...]) -> Varying | Non
     ctx.builder.location = ctx.user_location()
     inputs = [numbers.as_value(ctx, x) for x in args]
     attrs = {
-        "kernel": Kernel(f"python.{function.__name__}", run, True),  # Ordered, as it may raise.
+        "kernel": PaddleOp(f"python.{function.__name__}", run, True),  # Ordered, as it may raise.
         "args": tuple(Slot(index, True) for index in range(len(args))),
         **{"kwargs": {}, "results": (0,), "writes": ()},
     }

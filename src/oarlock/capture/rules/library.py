@@ -13,7 +13,7 @@ from oarlock.capture.polyfills import itertools as polyfills
 from oarlock.capture.rules.folding import folded
 from oarlock.capture.rules.stand_ins import ITERTOOLS, public_type
 from oarlock.capture.rules.table import FOLLOW, add_rule, add_rule_with, method, replace, rule
-from oarlock.capture.state.context import Context, Refused, Restart, Tail, tail
+from oarlock.capture.state.context import Context, Refused, Restart, TailCall, tail
 
 _POLYFILLS: dict[Any, Any] = {
     itertools.count: polyfills.Count,
@@ -29,18 +29,20 @@ for _function, _polyfill in _POLYFILLS.items():
     replace(_function, _polyfill)
 
 
-def _make_iterator(ctx: Context, cls: type, polyfill: Any, /, *args: Any, **kwargs: Any) -> Tail:
-    if cause := ctx.lessons.real_calls.get(cls):
+def _make_iterator(
+    ctx: Context, cls: type, polyfill: Any, /, *args: Any, **kwargs: Any
+) -> TailCall:
+    if cause := ctx.speculation_log.real_calls.get(cls):
         raise Refused(cause)
-    return Tail(polyfill, args, kwargs)
+    return TailCall(polyfill, args, kwargs)
 
 
 @rule(generators.resume_failed)
 def _resume_failed(ctx: Context, generator: Any) -> Any:
-    if (cls := public_type(generator)) in ctx.lessons.real_calls:
+    if (cls := public_type(generator)) in ctx.speculation_log.real_calls:
         return FOLLOW
     reason = f"a `{cls.__name__}` is used again after an exception"
-    ctx.lessons.real_calls[cls] = Break("outside-state", reason, ctx.user_location())
+    ctx.speculation_log.real_calls[cls] = Break("outside-state", reason, ctx.user_location())
     raise Restart
 
 
@@ -51,7 +53,7 @@ for _name in vars(itertools).keys() & vars(polyfills).keys():
         _function = getattr(itertools, _name)
         add_rule_with(_function, _make_iterator, ITERTOOLS[_name], getattr(polyfills, _name))
 add_rule_with(polyfills.index_tuples, folded, polyfills.index_tuples)
-add_rule(operator.call, lambda ctx, function, /, *args, **kwargs: Tail(function, args, kwargs))
+add_rule(operator.call, lambda ctx, function, /, *args, **kwargs: TailCall(function, args, kwargs))
 
 
 def _call_getter(ctx: Context, polyfill: Any, getter: Any, owner: Any, /) -> Any:

@@ -12,7 +12,7 @@ from oarlock.capture.rules.attributes import special
 from oarlock.capture.rules.containers import expect, stored
 from oarlock.capture.rules.table import FOLLOW, add_rule, add_rule_with, method, replace, rule
 from oarlock.capture.state import dicts, kinds, set_order
-from oarlock.capture.state.context import Context, Tail, tail
+from oarlock.capture.state.context import Context, TailCall, tail
 from oarlock.capture.state.keys import as_key
 from oarlock.capture.state.kinds import is_a
 from oarlock.capture.state.lifting import lift
@@ -68,7 +68,7 @@ def _table_length(ctx: Context, table: Any, /) -> int:
 
 def _iterate_table(ctx: Context, step: int, table: Any, /) -> Any:
     keys = tuple(dicts.keys_of(ctx, table))
-    return ctx.heap.own(iterators.TableIterator(table, keys, "keys", step))
+    return ctx.heap.track(iterators.TableIterator(table, keys, "keys", step))
 
 
 def _update(ctx: Context, table: Any, /, *args: Any, **named: Any) -> Any:
@@ -76,7 +76,7 @@ def _update(ctx: Context, table: Any, /, *args: Any, **named: Any) -> Any:
     source = args[0] if args else {}
     is_simple = len(args) <= 1 and type(table) is dict and type(source) is dict
     if not is_simple or id(table) in ctx.heap.outside or ctx.late_reads:
-        return Tail(mappings.update, (table, *args), named)
+        return TailCall(mappings.update, (table, *args), named)
     ctx.heap.touch(table).update(dicts.entries_of(ctx, source), **named)
     return None
 

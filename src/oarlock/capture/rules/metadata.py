@@ -8,7 +8,7 @@ from oarlock.capture.rules.table import FOLLOW, add_rule, method, rule
 from oarlock.capture.state import gradients, numbers, sharing, taping, tensors
 from oarlock.capture.state.context import Context, tail
 from oarlock.capture.state.lifting import lift
-from oarlock.capture.state.values import SymbolicTensor, TensorName, Varying
+from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor, TensorName
 from oarlock.graph import Value, sizes
 from oarlock.host import eager
 from oarlock.host import tensors as host
@@ -114,7 +114,7 @@ def read(ctx: Context, tensor: SymbolicTensor, name: str) -> Any:
         "layout",
         "__dict__",
     ):
-        return own_dict(ctx, tensor) if name == "__dict__" else _of_input(ctx, tensor, name)
+        return attribute_dict(ctx, tensor) if name == "__dict__" else _of_input(ctx, tensor, name)
     if name == "persistable":
         return False
     if name == "strides":
@@ -146,7 +146,7 @@ def write(ctx: Context, tensor: SymbolicTensor, name: str, value: Any) -> None:
     raise Unsupported("autograd-state", f"`{name}` of a tensor is set")
 
 
-def own_dict(ctx: Context, tensor: SymbolicTensor) -> dict[str, Any] | None:
+def attribute_dict(ctx: Context, tensor: SymbolicTensor) -> dict[str, Any] | None:
     if tensor.origin is None:
         return None
     table = vars(tensors.real_tensor(ctx, tensor))
@@ -194,9 +194,9 @@ def _size(ctx: Context, tensor: Any) -> Any:
         return host.ElementCount(shape)
     if isinstance(count, int):
         return count
-    return Varying(int, sizes.hint(count), size=count, shape=tuple(shape))
+    return SymbolicScalar(int, sizes.hint(count), size=count, shape=tuple(shape))
 
 
-def call_size(count: Varying, axis: Any = None) -> Any:
+def call_size(count: SymbolicScalar, axis: Any = None) -> Any:
     shape = as_shape(count.shape)
     return shape if axis is None else count.shape[axis]

@@ -11,14 +11,14 @@ from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.folding import fold, fold_constants
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, rule
 from oarlock.capture.state import arithmetic, kinds, numbers
-from oarlock.capture.state.context import Context, Tail, tail
+from oarlock.capture.state.context import Context, TailCall, tail
 from oarlock.capture.state.lifting import pin
-from oarlock.capture.state.values import SymbolicTensor, Varying
+from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor
 
 
 @rule(np.isscalar)
 def _is_scalar(ctx: Context, element: Any) -> Any:
-    if type(element) is Varying:
+    if type(element) is SymbolicScalar:
         return np.isscalar(element.hint)
     return False if type(element) in (SymbolicTensor, list, tuple, np.ndarray) else FOLLOW
 
@@ -43,7 +43,7 @@ add_rule_with(np.ndarray.resize, _write_unchecked, "resize")
 def _product(ctx: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     factors = members(ctx, args[0]) if len(args) == 1 else None
     are_sizes = factors and all(kinds.type_of(factor) is int for factor in factors)
-    if are_sizes and not kwargs and Varying in map(type, factors or ()):
+    if are_sizes and not kwargs and SymbolicScalar in map(type, factors or ()):
         if function is math.prod:
             return tail(builtins.prod, factors)
         if abs(math.prod(getattr(x, "hint", x) for x in factors or ())) < 2**63:
@@ -51,11 +51,11 @@ def _product(ctx: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function is np.prod:
         return fold(ctx, function, args, kwargs)
     result = fold_constants(ctx, function, *args, **kwargs)
-    return Tail(builtins.prod, args, kwargs) if result is NotImplemented else result
+    return TailCall(builtins.prod, args, kwargs) if result is NotImplemented else result
 
 
 def _numpy_test(ctx: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    number = args[0] if len(args) == 1 and type(args[0]) is Varying else None
+    number = args[0] if len(args) == 1 and type(args[0]) is SymbolicScalar else None
     if number and number.kind in (int, np.int64):
         return function(0)
     if number and number.value is not None:
@@ -64,7 +64,7 @@ def _numpy_test(ctx: Context, function: Any, /, *args: Any, **kwargs: Any) -> An
 
 
 def _make_scalar(ctx: Context, kind: type, /, *args: Any, **kwargs: Any) -> Any:
-    if kwargs or len(args) != 1 or type(number := args[0]) is not Varying or number.origin:
+    if kwargs or len(args) != 1 or type(number := args[0]) is not SymbolicScalar or number.origin:
         return FOLLOW
     is_alike = number.kind in (kind, numbers.BUILTIN_KINDS[kind])
     fits = number.kind is not int or abs(number.hint) < 2**63

@@ -19,11 +19,11 @@ from oarlock.capture.rules.attributes import special
 from oarlock.capture.rules.folding import fold
 from oarlock.capture.rules.table import add_rule_with, method, replace, rule
 from oarlock.capture.state import arithmetic, dicts, kinds, numbers
-from oarlock.capture.state.context import Context, Tail, tail
+from oarlock.capture.state.context import Context, TailCall, tail
 from oarlock.capture.state.kinds import is_data, type_of
 from oarlock.capture.state.lifting import fixed_array
 from oarlock.capture.state.objects import lookup
-from oarlock.capture.state.values import SymbolicTensor, TensorName, Varying
+from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor, TensorName
 from oarlock.graph import Condition
 from oarlock.host.tensors import Tensor
 from oarlock.ops import primitives as p
@@ -36,7 +36,7 @@ _UNIQUE: dict[type, Any] = {int: range(-5, 257), tuple: [()], np.bool_: (False, 
 
 
 def _on_data(ctx: Context, function: Any, name: str, *operands: Any) -> Any:
-    if Varying in map(type, operands):
+    if SymbolicScalar in map(type, operands):
         if (result := arithmetic.compute(ctx, name, *operands)) is not NotImplemented:
             return result
         kinds_ = {type_of(operand) for operand in operands}
@@ -196,7 +196,7 @@ def _bool(ctx: Context, value: Any = False, /) -> Any:
         return value
     if type(value) is TensorName:
         return True
-    if type(value) is Varying and (cls is int or value.value is not None):
+    if type(value) is SymbolicScalar and (cls is int or value.value is not None):
         return arithmetic.compute(ctx, "ne", value, 0)
     if is_data(value):
         return fold(ctx, bool, (value,), {})
@@ -214,10 +214,10 @@ def _bool(ctx: Context, value: Any = False, /) -> Any:
 @rule(operator.truth)
 def _truth(ctx: Context, value: Any, /) -> Any:
     flag = _bool(ctx, value)
-    if type(flag) is Tail:
+    if type(flag) is TailCall:
         return tail(protocols.then, operator.truth, flag.function, *flag.args)
     # A fork repeats the call, so the call has to be on this very flag.
-    if flag is not value and type(flag) is Varying:
+    if flag is not value and type(flag) is SymbolicScalar:
         return tail(operator.truth, flag)
     return numbers.specialize(ctx, flag)
 
@@ -225,9 +225,9 @@ def _truth(ctx: Context, value: Any, /) -> Any:
 @rule(operator.not_)
 def _not(ctx: Context, value: Any, /) -> Any:
     flag = _bool(ctx, value)
-    if type(flag) is Tail:
+    if type(flag) is TailCall:
         return tail(protocols.then, operator.not_, flag.function, *flag.args)
-    if type(flag) is not Varying:
+    if type(flag) is not SymbolicScalar:
         return not flag
     if isinstance(flag.condition, Condition):
         condition, inverse = flag.condition.negated(), None if flag.value is None else ~flag.value
@@ -240,7 +240,7 @@ def _not(ctx: Context, value: Any, /) -> Any:
 @rule(iterators.prefer_branch)
 def _prefer_branch(ctx: Context, flag: Any) -> Any:
     """Prefers a branch to a guard for tensor sizes only. An int from outside is better unrolled."""
-    if type(flag) is Varying and any(symbol.low > 0 for symbol in numbers.symbols_of(flag)):
+    if type(flag) is SymbolicScalar and any(symbol.low > 0 for symbol in numbers.symbols_of(flag)):
         return dataclasses.replace(flag, prefers_branch=True)
     return flag
 
@@ -253,7 +253,7 @@ def _is(ctx: Context, a: Any, b: Any, /) -> bool:
         return _is_same_value(ctx, a, b)
     if a is b:
         return True
-    if Varying in (type(a), type(b)):
+    if SymbolicScalar in (type(a), type(b)):
         return kinds.same_atom(numbers.specialize(ctx, a), numbers.specialize(ctx, b))
     if not kinds.is_constant(a):
         origins = ctx.heap.origin_of(a), ctx.heap.origin_of(b)
@@ -267,7 +267,7 @@ def _is(ctx: Context, a: Any, b: Any, /) -> bool:
 
 def _has_copies(value: Any) -> bool:
     """Whether another object may be equal to this one, and so pass the same guards."""
-    if type(value) is Varying:
+    if type(value) is SymbolicScalar:
         return value.kind not in (bool, np.bool_)
     is_value = kinds.is_scalar(value) or type(value) in (tuple, frozenset, range)
     return is_value and kinds.is_constant(value) and value not in _UNIQUE.get(type(value), ())
@@ -284,7 +284,7 @@ def _places(value: Any, code: str, lifted: Any) -> Iterator[str]:
 
 def _is_same_value(ctx: Context, a: Any, b: Any) -> bool:
     """`a is b`, which the guards ask of every place that either may have been read from."""
-    if a is b and type(a) is Varying:
+    if a is b and type(a) is SymbolicScalar:
         return True
     left, right = numbers.specialize(ctx, a), numbers.specialize(ctx, b)
     if not (kinds.same_atom(left, right) and _has_copies(left)):
@@ -328,8 +328,8 @@ for _name in ("__getitem__", "__setitem__", "__delitem__"):
 def _contains(ctx: Context, container: Any, wanted: Any, /) -> Any:
     if type(container) is frozenset:
         return tail(set.__contains__, set(container), wanted)
-    if type(container) is range and type(wanted) is Varying:
-        container = ctx.heap.own(builtins.Range(container.start, container.stop, container.step))
+    if type(container) is range and type(wanted) is SymbolicScalar:
+        container = ctx.heap.track(builtins.Range(container.start, container.stop, container.step))
     elif is_data(container):
         return fold(ctx, operator.contains, (container, wanted), {})
     slot = lookup(ctx, type_of(container), "__contains__")

@@ -5,7 +5,7 @@ from typing import Any
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.rules.backward import refuse_if_left_to_paddle
 from oarlock.capture.rules.containers import members
-from oarlock.capture.rules.folding import Reader
+from oarlock.capture.rules.folding import FoldArguments
 from oarlock.capture.rules.table import FOLLOW, add_rule, rule
 from oarlock.capture.state import dicts, kinds, objects, tensors
 from oarlock.capture.state.context import Context
@@ -44,7 +44,7 @@ def _step_scheduler(ctx: Context, scheduler: Any, epoch: Any = None) -> Any:
     within = host.schedulers_within(scheduler)
     if any(id(vars(x)) in ctx.heap.journalled for x in within):
         return FOLLOW
-    guards, reader, (code, path) = ctx.guards, Reader(ctx, "step"), entry.origin
+    guards, reader, (code, path) = ctx.guards, FoldArguments(ctx, "step"), entry.origin
     try:
         states = host.after_step(scheduler, reader.real(epoch))
     except Unsupported:

@@ -10,15 +10,15 @@ from typing import Any
 
 from oarlock.capture.breaks import Unsupported, will_raise
 from oarlock.capture.interpreter.tracebacks import Caller, caller_at
-from oarlock.capture.rules.folding import Reader, fold
+from oarlock.capture.rules.folding import FoldArguments, fold
 from oarlock.capture.rules.metadata import as_shape
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, rule
 from oarlock.capture.state import dicts, kinds, lists, numbers, tensors
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.lifting import lift, pin
-from oarlock.capture.state.values import SymbolicTensor, Varying
+from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor
 from oarlock.host import tensors as host
-from oarlock.host.kernels import Kernel
+from oarlock.host.kernels import PaddleOp
 from oarlock.ops.calls import Slot, call, map_nest
 
 _DEEPEST = 20
@@ -36,7 +36,7 @@ def _copied(ctx: Context, value: Any, depth: int = 0) -> Any:
     cls = type(value)
     if cls is SymbolicTensor and value.cls is host.Tensor:
         return tensors.new_tensor(tensors.operand_of(value))
-    if cls is Varying:
+    if cls is SymbolicScalar:
         return value
     if depth < _DEEPEST and cls in (list, tuple, host.Size):
         items = [_copied(ctx, item, depth + 1) for item in lists.contents(ctx, value)]
@@ -45,7 +45,7 @@ def _copied(ctx: Context, value: Any, depth: int = 0) -> Any:
         return {
             key: _copied(ctx, item, depth + 1) for key, item in dicts.entries_of(ctx, value).items()
         }
-    reader = Reader(ctx, print)
+    reader = FoldArguments(ctx, print)
     real = reader.real(value)
     if reader.has_varying or reader.has_arrays:
         raise Unsupported("unknown-function", f"a {cls.__name__} is printed")
@@ -74,7 +74,7 @@ def _log_in_graph(
     def slot(leaf: Any) -> Any:
         if type(leaf) is host.Size:
             return _Made(lambda *sizes: as_shape(sizes)), [slot(size) for size in leaf]
-        if type(leaf) is Varying and leaf.recipe:
+        if type(leaf) is SymbolicScalar and leaf.recipe:
             return _Made(leaf.recipe[0]), [slot(part) for part in leaf.recipe[1:]]
         if type(leaf) is SymbolicTensor:
             inputs.append(leaf.operand.value)
@@ -82,7 +82,7 @@ def _log_in_graph(
             return Slot(len(inputs) - 1)
         if numbers.kind_of(leaf) in numbers.BUILTIN_KINDS:
             return _Made(leaf.kind), [slot(numbers.item_of(ctx, leaf))]
-        if type(leaf) is Varying and numbers.kind_of(leaf):
+        if type(leaf) is SymbolicScalar and numbers.kind_of(leaf):
             inputs.append(numbers.as_value(ctx, leaf))
             return Slot(len(inputs) - 1, True, leaf.hint)
         return numbers.specialize(ctx, leaf)
@@ -92,7 +92,7 @@ def _log_in_graph(
         copies = map_nest(lambda x: _copy(x, next(flags)) if type(x) is host.Tensor else x, real)
         vars(_log).setdefault("events", []).append((caller, function, _finished(copies), kwargs))
 
-    attrs = {"kernel": Kernel(function.__name__, note, True), "args": map_nest(slot, args)}
+    attrs = {"kernel": PaddleOp(function.__name__, note, True), "args": map_nest(slot, args)}
     ctx.builder.location = ctx.user_location()
     ctx.builder.add(call, inputs, [], {**attrs, "kwargs": {}, "results": (), "writes": ()})
     ctx.logs_in_graph = True

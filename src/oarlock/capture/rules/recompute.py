@@ -5,7 +5,7 @@ from oarlock.capture.polyfills import autograd as polyfills
 from oarlock.capture.rules.table import add_rule_with, rule
 from oarlock.capture.rules.whole_calls import as_a_whole
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.watching import Watch
+from oarlock.capture.state.effect_detector import EffectDetector
 from oarlock.graph import Block
 from oarlock.host import tape
 from oarlock.ops.calls import call
@@ -16,7 +16,7 @@ add_rule_with(tape.recompute, as_a_whole, polyfills.recompute)
 
 @rule(polyfills.open_recompute)
 def _open_recompute(ctx: Context) -> int:
-    ctx.handles.append(Watch(ctx))
+    ctx.handles.append(EffectDetector(ctx))
     return len(ctx.handles) - 1
 
 

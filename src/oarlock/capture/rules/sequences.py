@@ -32,11 +32,11 @@ from oarlock.capture.rules.table import (
     replace,
     rule,
 )
-from oarlock.capture.state import growing, kinds, lists, numbers
+from oarlock.capture.state import dynamic_lists, kinds, lists, numbers
 from oarlock.capture.state.context import Context, tail
-from oarlock.capture.state.heap import Outside
+from oarlock.capture.state.heap import OutsideObject
 from oarlock.capture.state.lifting import lift
-from oarlock.capture.state.values import Varying
+from oarlock.capture.state.values import SymbolicScalar
 
 add_rule(sequences.items_of, lambda ctx, sequence: tuple(stored(ctx, sequence)))
 
@@ -98,7 +98,7 @@ def _copy_list(ctx: Context, items: Any, /) -> Any:
 def _list_length(ctx: Context, items: Any, /) -> Any:
     expect(list, items)
     if lists.is_growing(ctx, items):
-        return growing.length(ctx, stored(ctx, items, may_grow=True))
+        return dynamic_lists.length(ctx, stored(ctx, items, may_grow=True))
     if entry := lists.unread_part(ctx, items):
         origin = ctx.guards.read(f"list.__len__({entry.origin.code})", f"len({entry.origin.path})")
         count = numbers.size_of(ctx, lift(ctx, origin, list.__len__(items)))
@@ -110,7 +110,7 @@ def item(ctx: Context, function: Any, items: Any, index: Any, /) -> Any:
     expect(function.__objclass__, items)
     is_int, is_growing = kinds.type_of(index) is int, lists.is_growing(ctx, items)
     if is_int and (is_growing or numbers.is_late(ctx, index)):
-        return growing.item(ctx, stored(ctx, items, may_grow=True), index)
+        return dynamic_lists.item(ctx, stored(ctx, items, may_grow=True), index)
     if is_growing and type(index) is slice:
         if index == slice(None):
             return stored(ctx, items, may_grow=True)
@@ -118,12 +118,12 @@ def item(ctx: Context, function: Any, items: Any, index: Any, /) -> Any:
     entry = lists.unread_part(ctx, items) if is_int else None
     if entry and (value := _unread_item(ctx, entry, index)) is not ABSENT:
         return value
-    if type(index) is Varying and type(items) is tuple and all(map(kinds.is_scalar, items)):
+    if type(index) is SymbolicScalar and type(items) is tuple and all(map(kinds.is_scalar, items)):
         return fold(ctx, operator.getitem, (items, index), {})
     return run_method(ctx, function, reading(INDEX), items, index)
 
 
-def _unread_item(ctx: Context, entry: Outside, index: Any) -> Any:
+def _unread_item(ctx: Context, entry: OutsideObject, index: Any) -> Any:
     """One item of a list from outside, if that needs no guard on the others; or else ABSENT."""
     appended, hint = entry.mirror[1:] if entry.mirror else [], getattr(index, "hint", index)
     if type(index) is int and -len(appended) <= index < 0:
@@ -131,7 +131,7 @@ def _unread_item(ctx: Context, entry: Outside, index: Any) -> Any:
     count = list.__len__(entry.value)
     if appended or not -count <= hint < count:
         return ABSENT
-    code, path = numbers.origin_of(ctx, index) if type(index) is Varying else (hint, hint)
+    code, path = numbers.origin_of(ctx, index) if type(index) is SymbolicScalar else (hint, hint)
     read = f"list.__getitem__({entry.origin.code}, {code})"
     origin = ctx.guards.read(read, f"{entry.origin.path}[{path}]")
     return lift(ctx, origin, list.__getitem__(entry.value, hint))
@@ -174,12 +174,12 @@ def _search(ctx: Context, name: str, polyfill: Any, items: Any, /, *args: Any) -
 def _iterate(ctx: Context, base: Any, items: Any, /) -> Any:
     expect(base, items)
     length, item_at = method(base, "__len__"), method(base, "__getitem__")
-    return ctx.heap.own(iterators.SequenceIterator(items, length, item_at))
+    return ctx.heap.track(iterators.SequenceIterator(items, length, item_at))
 
 
 def _iterate_deque(ctx: Context, step: int, items: Any, /) -> Any:
     expect(collections.deque, items)
-    return ctx.heap.own(iterators.DequeIterator(items, tuple(stored(ctx, items)), step))
+    return ctx.heap.track(iterators.DequeIterator(items, tuple(stored(ctx, items)), step))
 
 
 add_rule_with(method(collections.deque, "__iter__"), _iterate_deque, 1)

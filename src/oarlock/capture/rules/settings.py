@@ -23,7 +23,7 @@ def _set_grad_enabled(ctx: Context, enabled: Any, /) -> Any:
     if type(enabled) is not bool:
         return FOLLOW
     if enabled and not may_record_gradients(ctx):
-        ctx.lessons.enables_gradients = True
+        ctx.speculation_log.enables_gradients = True
         raise Restart
     is_changed = enabled is not grad_at_entry(ctx)
     # Words, since two paths that differ here must stay apart rather than merge into a flag.

@@ -1,6 +1,6 @@
 """The table of rules. A rule takes the context and the arguments of the call that it stands for.
 
-It returns the result, or a `Tail` to continue with, or FOLLOW to leave the call to the general
+It returns the result, or a `TailCall` to continue with, or FOLLOW to leave the call to the general
 means. Before it raises `Unsupported` or `Fork` it has changed nothing.
 """
 
@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
-from oarlock.capture.state.context import Context, Tail
+from oarlock.capture.state.context import Context, TailCall
 
 Rule = Callable[..., Any]
 _R = TypeVar("_R", bound=Rule)
@@ -38,8 +38,8 @@ def add_rule_with(function: Any, body: Rule, *first: Any) -> None:
 
 
 def replace(function: Any, polyfill: Any, *first: Any) -> None:
-    def redirect(ctx: Context, /, *args: Any, **kwargs: Any) -> Tail:
-        return Tail(polyfill, (*first, *args), kwargs)
+    def redirect(ctx: Context, /, *args: Any, **kwargs: Any) -> TailCall:
+        return TailCall(polyfill, (*first, *args), kwargs)
 
     add_rule(function, redirect)
 

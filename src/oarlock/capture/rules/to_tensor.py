@@ -7,11 +7,11 @@ import paddle
 
 from oarlock.capture.breaks import Unsupported, will_raise
 from oarlock.capture.rules.elements import readable
-from oarlock.capture.rules.folding import Reader, fold
+from oarlock.capture.rules.folding import FoldArguments, fold
 from oarlock.capture.rules.table import FOLLOW, rule
-from oarlock.capture.state import growing, lists, numbers, tensors
+from oarlock.capture.state import dynamic_lists, lists, numbers, tensors
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.values import SymbolicTensor, Varying
+from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor
 from oarlock.graph import DType, Value
 from oarlock.host import eager
 from oarlock.host import tensors as host
@@ -37,10 +37,12 @@ def _nest(ctx: Context, data: Any, leaves: list[Any]) -> Any:
 
 def needs_graph(ctx: Context, data: Any) -> bool:
     for value in ctx.heap.reachable([data]):
-        is_size = type(value) is Varying and any(s.low > 0 for s in numbers.symbols_of(value))
+        is_size = type(value) is SymbolicScalar and any(
+            s.low > 0 for s in numbers.symbols_of(value)
+        )
         if is_size or type(value) is SymbolicTensor:
             return True
-        if type(value) is Varying and not numbers.is_early(ctx, value):
+        if type(value) is SymbolicScalar and not numbers.is_early(ctx, value):
             return True
     return False
 
@@ -55,7 +57,7 @@ def to_tensor(
     if id(host.DEFAULT_DTYPE_HOLDER) in ctx.heap.journalled:
         raise Unsupported("outside-state", "`to_tensor` is called after `set_default_dtype`")
     fold(ctx, paddle.get_default_dtype, (), {}, query=True)
-    options = dtype, place, stop_gradient = Reader(ctx, paddle.to_tensor).real(
+    options = dtype, place, stop_gradient = FoldArguments(ctx, paddle.to_tensor).real(
         (dtype, place, stop_gradient)
     )
     is_on_cpu = place is None or "cpu" in str(place).lower()
@@ -63,7 +65,7 @@ def to_tensor(
         return _from_growing(ctx, data, options)
     if is_on_cpu and stop_gradient and needs_graph(ctx, data):
         return _from_leaves(ctx, data, options)
-    reader = Reader(ctx, paddle.to_tensor)
+    reader = FoldArguments(ctx, paddle.to_tensor)
     real = reader.real(data)
     if is_on_cpu and stop_gradient and not (reader.has_varying or reader.has_outside):
         made = _example(real, options)
@@ -103,7 +105,7 @@ def _from_leaves(ctx: Context, data: Any, options: tuple[Any, ...]) -> SymbolicT
 
 
 def _from_growing(ctx: Context, data: Any, options: tuple[Any, ...]) -> SymbolicTensor:
-    packed = growing.pack(ctx, list(lists.contents(ctx, data, growing=True)))
+    packed = dynamic_lists.pack(ctx, list(lists.contents(ctx, data, growing=True)))
     if packed.columns:
         raise Unsupported("varying-value", "`to_tensor` is given a growing list of tuples")
     if packed.kind not in numbers.DTYPES:

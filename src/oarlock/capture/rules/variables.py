@@ -92,6 +92,6 @@ def _super(ctx: Context, /, *args: Any) -> Any:
     cls = owner if is_on_class else type_of(owner)
     if start not in kinds.mro(cls):
         raise will_raise("the instance given to `super` is of another class")
-    proxy = ctx.heap.own(protocols.Super())
+    proxy = ctx.heap.track(protocols.Super())
     proxy.__thisclass__, proxy.__self__, proxy.__self_class__ = start, owner, cls
     return proxy

@@ -16,7 +16,7 @@ from oarlock.capture.rules.metadata import stops_gradient
 from oarlock.capture.rules.table import FOLLOW, add_rule, method, replace, rule
 from oarlock.capture.state import numbers, tensors
 from oarlock.capture.state.context import Context, tail
-from oarlock.capture.state.values import SymbolicTensor, Varying
+from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor
 from oarlock.graph import DType
 from oarlock.host import tensors as host
 from oarlock.host.kernels import kernel_named
@@ -74,7 +74,7 @@ def _set_value(ctx: Context, tensor: Any, value: Any) -> Any:
 @rule(paddle.nn.LayerList.__getitem__, paddle.nn.Sequential.__getitem__)
 def _layer_at(ctx: Context, layers: Any, index: Any) -> Any:
     """Indexes layers as a list. Paddle makes a key of the index, which a graph's int cannot be."""
-    is_late = type(index) is Varying and not numbers.is_early(ctx, index)
+    is_late = type(index) is SymbolicScalar and not numbers.is_early(ctx, index)
     return tail(polyfills.item_of_listed, layers, index) if is_late else FOLLOW
 
 

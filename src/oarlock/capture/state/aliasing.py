@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from oarlock.capture.breaks import Break, Unsupported
-from oarlock.capture.state import forms
+from oarlock.capture.guards import expr
 from oarlock.capture.state.context import Context, Restart
-from oarlock.capture.state.values import Origin, Spread, Storage, SymbolicTensor
+from oarlock.capture.state.values import DynamicList, Origin, Storage, SymbolicTensor
 from oarlock.graph import sizes
 from oarlock.host import tensors as host
 
@@ -48,7 +48,9 @@ def refuse_shared_object(ctx: Context, tensor: SymbolicTensor) -> None:
         is_other = type(other) is SymbolicTensor and other is not tensor
         if is_other and not candidates.isdisjoint(identities(ctx, other)):
             _refuse(ctx, tensor.storage.aliases | other.storage.aliases, "a tensor is changed")
-        is_listed = type(other) is Spread and not other.links.isdisjoint(tensor.storage.aliases)
+        is_listed = type(other) is DynamicList and not other.links.isdisjoint(
+            tensor.storage.aliases
+        )
         if is_listed and not tensor.views:
             _refuse(ctx, tensor.storage.aliases, "a tensor is changed")
 
@@ -65,7 +67,7 @@ def refuse_copied_arrays(ctx: Context, reached: list[Any]) -> None:
     """Restarts if a per-call view, which is of a copy, outlives the call beside its base."""
     holders = collections.Counter(id(memory_owner(x)) for x in reached if type(x) is np.ndarray)
     if any(holders[id(owner)] > 1 for owner in ctx.varying_views):
-        ctx.lessons.writes_arrays = True
+        ctx.speculation_log.writes_arrays = True
         raise Restart
 
 
@@ -78,7 +80,7 @@ def _visible(ctx: Context, suspects: Iterable[Storage | SymbolicTensor]) -> Iter
 def _storages(value: Any) -> frozenset[Storage]:
     if type(value) is Storage:
         return value.aliases
-    return value.links if type(value) is Spread else frozenset()
+    return value.links if type(value) is DynamicList else frozenset()
 
 
 def _refuse(ctx: Context, storages: frozenset[Storage], deed: str) -> NoReturn:
@@ -89,12 +91,12 @@ def _refuse(ctx: Context, storages: frozenset[Storage], deed: str) -> NoReturn:
 
 def _keep_apart(ctx: Context, storages: frozenset[Storage], cause: Break) -> None:
     """Restarts with breaks at the forks that made these copies, which eager code would write."""
-    lessons = ctx.lessons
+    speculation_log = ctx.speculation_log
     sites = {ctx.link_sites[storage] for storage in storages if storage in ctx.link_sites}
-    sites -= lessons.unforked.keys() | lessons.loop_failures.keys()
+    sites -= speculation_log.unforked.keys() | speculation_log.loop_failures.keys()
     if sites and not ctx.open_loops:
         for site in sites:
-            lessons.avoid(site, cause)
+            speculation_log.avoid(site, cause)
         raise Restart
 
 
@@ -107,7 +109,7 @@ def guard_written_inputs(ctx: Context) -> None:
     arrays = [entry for entry in ctx.heap.outside.values() if type(entry.value) is np.ndarray]
     reals = [real for real, _ in ctx.input_tensors.values()]
     if host.overlap(reals, facts, [entry.value for entry in arrays]):
-        ctx.lessons.inputs_overlap = True
+        ctx.speculation_log.inputs_overlap = True
         raise Restart
     codes, constant = ", ".join(x.origin.code for x in inputs if x.origin), ctx.guards.constant
     array_codes = ", ".join(entry.origin.code for entry in arrays)
@@ -128,7 +130,7 @@ def guard_identities(ctx: Context) -> None:
         codes = tuple(origin.code for origin in groups[cls])
         if len(codes) > 1:
             words = f"no two of the {len(codes)} {cls.__name__} objects are one"
-            ctx.guards.require(forms.Distinct(codes), words)
+            ctx.guards.require(expr.Distinct(codes), words)
 
 
 def _fixed_bytes(tensor: SymbolicTensor) -> int | None:

@@ -28,7 +28,7 @@ from oarlock.capture.state.numbers import (
     size_of,
     specialize,
 )
-from oarlock.capture.state.values import Varying
+from oarlock.capture.state.values import SymbolicScalar
 from oarlock.graph import (
     DType,
     Size,
@@ -85,7 +85,10 @@ def compute(ctx: Context, name: str, *operands: Any) -> Any:
         return NotImplemented
     if kinds <= {int, bool} and (result := _on_integers(ctx, name, operands)) is not NotImplemented:
         return result
-    if all(type(x) is not Varying or is_early(ctx, x) for x in operands) or name not in _ON_VALUES:
+    if (
+        all(type(x) is not SymbolicScalar or is_early(ctx, x) for x in operands)
+        or name not in _ON_VALUES
+    ):
         return NotImplemented
     is_bitwise = name in ("and", "or", "xor")
     if (is_bitwise and float in kinds) or (name == "pow" and float not in kinds):
@@ -127,7 +130,11 @@ def _on_numpy(ctx: Context, name: str, operands: tuple[Any, ...]) -> Any:
     if not all(type_of(x) in BUILTIN_KINDS or kind_of(x) for x in operands):
         return NotImplemented
     plain = [
-        item_of(ctx, x) if type(x) is Varying else x.item() if isinstance(x, np.generic) else x
+        item_of(ctx, x)
+        if type(x) is SymbolicScalar
+        else x.item()
+        if isinstance(x, np.generic)
+        else x
         for x in operands
     ]
     if name == "invert" and type_of(operands[0]) is np.bool_:
@@ -190,7 +197,7 @@ def _on_integers(ctx: Context, name: str, operands: tuple[Any, ...]) -> Any:
         if specialize(ctx, is_zero) or sizes.hint(terms[1]) == 0:
             raise Unsupported("raises", "an int is divided by zero")
     size = _ON_SIZES[name](*terms)
-    if type(result := integer(size)) is not Varying:
+    if type(result := integer(size)) is not SymbolicScalar:
         return result
     is_known = is_early(ctx, result)
     if is_known and not overflow.stays_small(ctx, size):
@@ -204,7 +211,7 @@ def _on_integers(ctx: Context, name: str, operands: tuple[Any, ...]) -> Any:
     return _checked(ctx, name, result, terms)
 
 
-def _in_python(ctx: Context, number: Varying) -> Any:
+def _in_python(ctx: Context, number: SymbolicScalar) -> Any:
     """An early number as one that the guards compute."""
     return lift(ctx, origin_of(ctx, number), number.hint, varies=True)
 
@@ -212,7 +219,7 @@ def _in_python(ctx: Context, number: Varying) -> Any:
 def _compare(ctx: Context, name: str, a: Size, b: Size) -> Any:
     """Compares two ints. A condition tests the difference, which may wrap though both sides fit."""
     test = flag(_COMPARISONS[name](a, b))
-    if type(test) is not Varying:
+    if type(test) is not SymbolicScalar:
         return test
     assert test.condition is not None
     if is_early(ctx, test):
@@ -223,7 +230,7 @@ def _compare(ctx: Context, name: str, a: Size, b: Size) -> Any:
     return dataclasses.replace(test, value=_ON_VALUES[name](*values))
 
 
-def _checked(ctx: Context, name: str, result: Varying, terms: list[Size]) -> Any:
+def _checked(ctx: Context, name: str, result: SymbolicScalar, terms: list[Size]) -> Any:
     """A sum, a product or a negation that may not fit, with a check if it needs one."""
     is_step = name != "mul" and (
         len(terms) == 1 or min(overflow.magnitude(ctx, term) for term in terms) <= overflow.STEP
@@ -250,7 +257,7 @@ def _is_position(ctx: Context) -> bool:
     return ctx.frames[-1].routine.is_polyfill and name.startswith(_BOUNDED_ITERATORS)
 
 
-def _divided(ctx: Context, name: str, result: Varying, a: Size, b: Size) -> Any:
+def _divided(ctx: Context, name: str, result: SymbolicScalar, a: Size, b: Size) -> Any:
     """A quotient or a remainder that is not known to be small."""
     if name == "floordiv" and ctx.has_wide_ints and not sizes.at_least(b, 0).decided():
         _check_range(as_value(ctx, integer(a), float), overflow.LIMIT)  # The least int, by -1.
@@ -276,7 +283,7 @@ def _check_range(rough: Value, limit: int) -> None:
     p.check(p.absolute(rough) < float(limit), "an int does not fit in 64 bits")
 
 
-def truncate(ctx: Context, number: Varying, rounding: Any = None) -> Any:
+def truncate(ctx: Context, number: SymbolicScalar, rounding: Any = None) -> Any:
     """`int(number)` of a late float, after `rounding` it in some other way if that is given."""
     value = as_value(ctx, number)
     p.check(p.absolute(value) < float(overflow.LIMIT), "a float that is too large for an int64")

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from oarlock.capture.breaks import Break, Unsupported
+from oarlock.capture.guards.guard_set import Guards
 from oarlock.capture.interpreter.frames import Frame, Routine
-from oarlock.capture.state.guards import Guards
 from oarlock.capture.state.heap import Heap
 from oarlock.capture.state.provenance import ProvenanceTable
 from oarlock.capture.state.values import Choice, Origin, Storage, SymbolicTensor, may_be_absent
@@ -23,7 +23,7 @@ Site = tuple[tuple[Routine, int], ...]
 
 
 @dataclass
-class Lessons:
+class SpeculationLog:
     """What earlier attempts learned. Tracing has no effects, so it can simply restart."""
 
     unforked: dict[Site, Break] = field(default_factory=dict)  # Tests that must not fork.
@@ -78,7 +78,7 @@ class Fork(Exception):
 
 
 @dataclass(slots=True)  # Not frozen, which would take three times as long to make.
-class Tail:
+class TailCall:
     """A tail call: the result of a rule is that of this call."""
 
     function: Any
@@ -86,8 +86,8 @@ class Tail:
     kwargs: dict[str, Any]
 
 
-def tail(function: Any, /, *args: Any, **kwargs: Any) -> Tail:
-    return Tail(function, args, kwargs)
+def tail(function: Any, /, *args: Any, **kwargs: Any) -> TailCall:
+    return TailCall(function, args, kwargs)
 
 
 UNCHANGED = "unchanged"
@@ -96,8 +96,8 @@ NO_RESULT: Any = object()
 
 
 class Context:
-    def __init__(self, request: Request, lessons: Lessons) -> None:
-        self.request, self.lessons = request, lessons
+    def __init__(self, request: Request, speculation_log: SpeculationLog) -> None:
+        self.request, self.speculation_log = request, speculation_log
         self.guards = Guards()
         self.heap = Heap(self.guards)
         self.graph = Graph(request.name)
@@ -146,12 +146,12 @@ class Context:
         self.linked: set[Storage] = set()  # Those that something has among its links.
         self.link_sites: dict[Storage, Site] = {}  # The fork or loop that each linked one is from.
         self.merged_from: dict[SymbolicTensor, frozenset[SymbolicTensor]] = {}
-        self.provenance = ProvenanceTable(lessons.needs_provenance)
+        self.provenance = ProvenanceTable(speculation_log.needs_provenance)
         self.made_contiguous: list[Storage] = []  # The inputs that `contiguous` moves.
-        self.doubts: dict[Storage, list[Any]] = {}  # See `state.sharing`.
+        self.view_assumptions: dict[Storage, list[Any]] = {}  # See `state.sharing`.
         self.asked_views: dict[Hashable, Any] = {}  # The chains that it has guarded, by `id`.
-        self.own_ids: set[int] = set()  # What `id` gave for the trace's own objects.
-        self.has_spreads = False
+        self.traced_ids: set[int] = set()  # What `id` gave for the trace's own objects.
+        self.has_dynamic_lists = False
 
         # How large ints may be. See `state.overflow`.
         self.magnitudes: dict[Symbol, int] = {}  # Known bounds on absolute values.
@@ -184,7 +184,11 @@ class Context:
 
     def refusal(self) -> Break | None:
         """Why the instruction at hand must not fork, if it must not."""
-        return self.lessons.unforked.get(self.site()) if self.lessons.unforked else None
+        return (
+            self.speculation_log.unforked.get(self.site())
+            if self.speculation_log.unforked
+            else None
+        )
 
     def fork(self, flag: Callable[[], Value], subject: Hashable, *answers: Any) -> Exception:
         if refusal := self.refusal():

@@ -4,11 +4,12 @@ import collections
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported
+from oarlock.capture.guards import expr
+from oarlock.capture.guards.guard_set import Guards, brief
 from oarlock.capture.polyfills.markers import ABSENT
-from oarlock.capture.state import forms, late_reads, layout, lifetimes
+from oarlock.capture.state import backward_guards, layout, lifetimes
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.guards import Guards, brief
-from oarlock.capture.state.heap import Outside
+from oarlock.capture.state.heap import OutsideObject
 from oarlock.capture.state.keys import is_new, key_code
 from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.lists import original_members
@@ -28,19 +29,19 @@ def item_path(origin: Origin, key: Any) -> str:
     return f"{origin.path}[{brief(key)}]"
 
 
-def _is_plain(entry: Outside) -> bool:
+def _is_plain(entry: OutsideObject) -> bool:
     """Whether `in` and a subscript run no code of a subclass."""
     return type(entry.value) in (dict, collections.OrderedDict)
 
 
-def _item_form(guards: Guards, entry: Outside, key: str) -> forms.Form:
+def _item_form(guards: Guards, entry: OutsideObject, key: str) -> expr.GuardExpr:
     if _is_plain(entry):
-        return forms.Item(entry.origin.code, key)
+        return expr.Item(entry.origin.code, key)
     # Not `__getitem__`, which would call `__missing__`.
     return guards.call(dict.get, entry.origin.code, key, guards.constant(ABSENT))
 
 
-def original_has(ctx: Context, entry: Outside, key: Any) -> bool:
+def original_has(ctx: Context, entry: OutsideObject, key: Any) -> bool:
     if is_new(ctx, key):
         return False
     guards, table = ctx.guards, entry.origin.code
@@ -48,15 +49,15 @@ def original_has(ctx: Context, entry: Outside, key: Any) -> bool:
     is_present = dict.__contains__(entry.value, real)
     words = f"{item_path(entry.origin, real)} {'exists' if is_present else 'does not exist'}"
     if _is_plain(entry):
-        implied_by = forms.Item(table, code) if is_present else ""
-        guards.require(forms.HasKey(table, code, is_present), words, implied_by)
+        implied_by = expr.Item(table, code) if is_present else ""
+        guards.require(expr.HasKey(table, code, is_present), words, implied_by)
     else:
         test = guards.call(dict.__contains__, table, code)
-        guards.require(test if is_present else forms.IsFalse(test), words)
+        guards.require(test if is_present else expr.IsFalse(test), words)
     return is_present
 
 
-def original_item(ctx: Context, entry: Outside, key: Any) -> Any:
+def original_item(ctx: Context, entry: OutsideObject, key: Any) -> Any:
     if is_new(ctx, key):
         return ABSENT
     code, real = key_code(ctx, key)
@@ -67,7 +68,7 @@ def original_item(ctx: Context, entry: Outside, key: Any) -> Any:
     return lift(ctx, origin, dict.__getitem__(entry.value, real))
 
 
-def _journalled_item(ctx: Context, entry: Outside, key: Any) -> Any:
+def _journalled_item(ctx: Context, entry: OutsideObject, key: Any) -> Any:
     if entry.written and key in entry.written:
         return ctx.present(entry.written[key])
     return ABSENT if (entry.removed and key in entry.removed) or is_new(ctx, key) else entry
@@ -79,7 +80,7 @@ def get_item(ctx: Context, table: Any, key: Any) -> Any:
         value = ctx.present(dict.get(table, key, ABSENT))
     elif (value := _journalled_item(ctx, entry, key)) is entry:
         value = original_item(ctx, entry, key)
-    return late_reads.note(ctx, table, key, value) if ctx.open_backwards else value
+    return backward_guards.note(ctx, table, key, value) if ctx.open_backwards else value
 
 
 def has_item(ctx: Context, table: Any, key: Any) -> bool:
@@ -105,7 +106,7 @@ def _before_overwrite(ctx: Context, table: Any, key: Any) -> None:
 
 def set_item(ctx: Context, table: Any, key: Any, value: Any) -> None:
     _before_overwrite(ctx, table, key)
-    late_reads.before_write(ctx, table, key, value)
+    backward_guards.before_write(ctx, table, key, value)
     if _is_placeholder(ctx, table, key):  # On this path the key is new, and so goes last.
         delete_item(ctx, table, key)
     if entry := ctx.heap.outside.get(id(table)):
@@ -118,7 +119,7 @@ def set_item(ctx: Context, table: Any, key: Any, value: Any) -> None:
 
 def delete_item(ctx: Context, table: Any, key: Any) -> None:
     _before_overwrite(ctx, table, key)
-    late_reads.before_write(ctx, table, key, ABSENT)
+    backward_guards.before_write(ctx, table, key, ABSENT)
     if entry := ctx.heap.outside.get(id(table)):
         ctx.heap.identify(table)
         ctx.heap.journal(entry, "written").pop(key, None)

@@ -12,25 +12,25 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from oarlock.capture.guards.guard_set import Guards, brief
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.state import kinds, layout
-from oarlock.capture.state.guards import Guards, brief
-from oarlock.capture.state.layout import Snapshot
+from oarlock.capture.state.layout import ObjectSnapshot
 from oarlock.capture.state.values import (
     Choice,
     Origin,
     Storage,
     Symbolic,
+    SymbolicScalar,
     SymbolicTensor,
     TensorName,
-    Varying,
 )
 
-Changes = dict[int, Snapshot]
+Changes = dict[int, ObjectSnapshot]
 
 
 @dataclass(eq=False, slots=True)
-class Outside:
+class OutsideObject:
     """An object from outside, and the journal of what the trace has done to it."""
 
     value: Any
@@ -55,28 +55,28 @@ class Heap:
 
     def __init__(self, guards: Guards) -> None:
         self.guards = guards
-        self.outside: dict[int, Outside] = {}
+        self.outside: dict[int, OutsideObject] = {}
         self.made: dict[int, Any] = {}  # Functions, cells and instances that the trace made.
-        self.journalled: dict[int, Outside] = {}
+        self.journalled: dict[int, OutsideObject] = {}
         self.anchors: list[Any] = []  # What outlives the frames, the journal aside.
         self.identified: set[int] = set()  # Objects whose identity has mattered.
         self.namespaces: dict[int, Any] = {}  # Dicts of attributes, whose order is not kept.
         self.is_forked = False
         self._kept: list[Any] = []
         self._paths: dict[str, int] = {}
-        self._before: dict[int, tuple[Any, Snapshot]] = {}
+        self._before: dict[int, tuple[Any, ObjectSnapshot]] = {}
         # Of those, the ones that the present path has changed. A merge leaves out the dead, so a
         # switch costs no more at the end of a long arm than at its start.
         self._changed: set[int] = set()
 
-    def adopt(self, value: Any, origin: Origin | None = None, path: str = "") -> Outside:
+    def adopt(self, value: Any, origin: Origin | None = None, path: str = "") -> OutsideObject:
         """Registers an object as being from outside; without an origin, as a constant."""
         entry = self.outside.get(id(value))
         if entry and not origin and entry.is_constant:
             return entry
         origin = origin or Origin(self.guards.constant(value), self._unique(path or brief(value)))
         if entry is None:
-            entry = self.outside[id(value)] = Outside(value, origin)
+            entry = self.outside[id(value)] = OutsideObject(value, origin)
         elif origin.code != entry.origin.code:
             self.guards.require_same(origin, entry.origin)
         return entry
@@ -86,11 +86,11 @@ class Heap:
         self._paths[path] = count = self._paths.get(path, 0) + 1
         return path if count == 1 else f"{path}#{count}"
 
-    def entry(self, value: Any) -> Outside | None:
+    def entry(self, value: Any) -> OutsideObject | None:
         entry = self.outside.get(id(value))
         return self.adopt(value) if entry is None and kinds.is_pinned(value) else entry
 
-    def own(self, value: Any) -> Any:
+    def track(self, value: Any) -> Any:
         self.made[id(value)] = value
         return value
 
@@ -109,7 +109,7 @@ class Heap:
         if self.origin_of(value) and not kinds.is_constant(value):
             self.identified.add(id(value))
 
-    def journal(self, entry: Outside, part: str, empty: Callable[[], Any] = dict) -> Any:
+    def journal(self, entry: OutsideObject, part: str, empty: Callable[[], Any] = dict) -> Any:
         """A part of an object's journal, ready to be changed."""
         if getattr(entry, part) is None:
             setattr(entry, part, empty())
@@ -139,7 +139,7 @@ class Heap:
             layout.restore(value, changes.get(key, before))
         self._changed = changed
 
-    def state(self, value: Any, changes: Changes | None = None) -> Snapshot:
+    def state(self, value: Any, changes: Changes | None = None) -> ObjectSnapshot:
         """The state of an object on the path with these changes, or else on the present one."""
         if changes is None or id(value) not in self._before:
             return layout.snapshot(value)
@@ -160,7 +160,7 @@ class Heap:
     def fixed_parts(self, value: Any) -> list[Any]:
         """What a mutable object holds that is not in its snapshot, and never changes."""
         closure = (value.__closure__ or ()) if type(value) is types.FunctionType else ()
-        attributes = layout.own_dict(value)
+        attributes = layout.attribute_dict(value)
         return [*closure] if attributes is None else [*closure, attributes]
 
     def children(self, value: Any, changes: Changes | None = None) -> Iterable[Any]:
@@ -192,7 +192,7 @@ class Heap:
         for value in self.made.values():
             if type(value) is types.CellType:
                 value.cell_contents = None
-            elif attributes := layout.own_dict(value):
+            elif attributes := layout.attribute_dict(value):
                 attributes.clear()
         self._kept.clear()
         self.namespaces.clear()
@@ -209,6 +209,6 @@ def _symbolic_children(value: Any) -> Iterable[Any]:
             return value.options
         case TensorName():
             return (value.tensor,)
-        case Varying():
+        case SymbolicScalar():
             return value.shape, value.recipe
     return ()

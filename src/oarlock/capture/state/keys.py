@@ -7,9 +7,9 @@ from oarlock.capture.state import kinds, numbers
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.objects import lookup
 from oarlock.capture.state.values import (
+    SymbolicScalar,
     SymbolicTensor,
     TensorName,
-    Varying,
 )
 
 
@@ -18,7 +18,7 @@ def as_key(ctx: Context, key: Any) -> Any:
     if type(key) is str:
         return key
     key = ctx.resolve(key)
-    if type(key) is Varying:
+    if type(key) is SymbolicScalar:
         return numbers.specialize(ctx, key)
     if type(key) is TensorName:
         raise Unsupported("varying-value", "the name of a tensor is a key")

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.capture.interpreter.frames import Position
-from oarlock.capture.state.values import SymbolicTensor, TensorName, Varying
+from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor, TensorName
 from oarlock.host import tensors
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -58,7 +58,7 @@ def type_of(value: Any) -> type:
     cls = type(value)
     if cls is SymbolicTensor:
         return value.cls
-    if cls is Varying:
+    if cls is SymbolicScalar:
         return value.kind
     if cls is types.MethodType:
         return _BOUND_TYPES.get(type(value.__func__), cls)
@@ -66,7 +66,7 @@ def type_of(value: Any) -> type:
 
 
 def is_scalar(value: Any) -> bool:
-    """Whether the value is one that may become `Varying`."""
+    """Whether the value is one that may become `SymbolicScalar`."""
     return type(value) in SCALARS or (
         issubclass(type(value), np.generic) and type(value) is not np.void
     )
@@ -88,7 +88,7 @@ def makes_data(cls: type) -> bool:
 
 def is_data(value: Any) -> bool:
     """Whether C code may be asked about the value, since it has no behaviour of the user's."""
-    return type(value) in (Varying, np.ndarray) or is_atom(value)
+    return type(value) in (SymbolicScalar, np.ndarray) or is_atom(value)
 
 
 def is_pinned(value: Any) -> bool:
@@ -118,7 +118,7 @@ def is_immutable_class(cls: type) -> bool:
     return bool(type.__dict__["__flags__"].__get__(cls) & _IMMUTABLE_TYPE)
 
 
-def is_own_class(cls: type) -> bool:
+def is_polyfill_class(cls: type) -> bool:
     """Whether the class is one of the polyfills, which nothing changes."""
     module = class_dict(cls).get("__module__")
     return type(module) is str and module.startswith("oarlock.capture.")

@@ -24,7 +24,7 @@ _GETSETS: dict[type, tuple[str, ...]] = {
 }
 
 
-class Snapshot(NamedTuple):
+class ObjectSnapshot(NamedTuple):
     items: Any  # A list, dict or set for a container; otherwise None.
     fields: dict[Any, Any]  # By descriptor.
 
@@ -103,17 +103,17 @@ def dict_descriptor(cls: type) -> Any:
     return None
 
 
-def own_dict(value: Any) -> dict[str, Any] | None:
+def attribute_dict(value: Any) -> dict[str, Any] | None:
     descriptor = dict_descriptor(type(value))
     return None if descriptor is None else descriptor.__get__(value)
 
 
-def snapshot(value: Any) -> Snapshot:
+def snapshot(value: Any) -> ObjectSnapshot:
     fields = {field: get_field(value, field) for field in fields_of(type(value))}
-    return Snapshot(items_of(value), fields)
+    return ObjectSnapshot(items_of(value), fields)
 
 
-def restore(value: Any, state: Snapshot) -> None:
+def restore(value: Any, state: ObjectSnapshot) -> None:
     if state.items is not None:
         fill(value, state.items)
     for field, item in state.fields.items():

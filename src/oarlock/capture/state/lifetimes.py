@@ -17,7 +17,7 @@ from oarlock.capture.breaks import Unsupported
 from oarlock.capture.interpreter.eager import LiveGenerator, needs_closing
 from oarlock.capture.interpreter.frames import Frame, is_library
 from oarlock.capture.state import kinds
-from oarlock.capture.state.context import Context, Tail
+from oarlock.capture.state.context import Context, TailCall
 from oarlock.capture.state.values import Symbolic, SymbolicTensor, Unread
 
 
@@ -65,7 +65,7 @@ def start_segment(ctx: Context, frames: list[Frame]) -> None:
         top.kept |= {slot}
 
 
-def keep_at_break(ctx: Context, call: Tail) -> None:
+def keep_at_break(ctx: Context, call: TailCall) -> None:
     """Marks the variables that have to outlive the break, whether or not they are read again."""
     function = call.function
     makes_reference = function is weakref.proxy or (

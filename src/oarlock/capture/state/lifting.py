@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from oarlock.capture.breaks import Unsupported
-from oarlock.capture.state import forms, kinds
+from oarlock.capture.guards import expr
+from oarlock.capture.guards.guard_set import Guards, brief
+from oarlock.capture.state import kinds
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.guards import Guards, brief
-from oarlock.capture.state.values import Origin, Storage, SymbolicTensor, Unread, Varying
+from oarlock.capture.state.values import Origin, Storage, SymbolicScalar, SymbolicTensor, Unread
 from oarlock.graph import Input, Size, Symbol, TensorType
 from oarlock.host import eager, gradients, jit, tensors
 from oarlock.host.optimizers import varying_attributes
@@ -36,7 +37,7 @@ def pin(ctx: Context, origin: Origin, value: Any) -> Any:
     """Requires this very object at the origin."""
     name = ctx.guards.constant(value)
     if origin.code != name:
-        ctx.guards.require(forms.Is(origin.code, name), f"{origin.path} is {brief(value)}")
+        ctx.guards.require(expr.Is(origin.code, name), f"{origin.path} is {brief(value)}")
     if not kinds.is_atom(value):
         ctx.heap.adopt(value)
     return value
@@ -56,11 +57,11 @@ def trust(ctx: Context, value: Any) -> Any:
 def require_equal(ctx: Context, origin: Origin, value: Any) -> Any:
     guards, code = ctx.guards, origin.code
     name = guards.constant(value)
-    test: forms.Form
+    test: expr.GuardExpr
     if type(value) in (int, str) or (type(value) is float and value and value == value):
-        test = forms.Equals(code, name, type(value))
+        test = expr.Equals(code, name, type(value))
     else:
-        test = forms.Alike(code, name, guards.constant(kinds.same_atom))
+        test = expr.Alike(code, name, guards.constant(kinds.same_atom))
     guards.require(test, f"{origin.path} == {brief(value)}")
     return value
 
@@ -81,7 +82,7 @@ def _same_array(a: Any, b: Any) -> bool:
 
 
 def require_type(ctx: Context, origin: Origin, cls: type) -> None:
-    test = forms.HasType(origin.code, ctx.guards.constant(cls))
+    test = expr.HasType(origin.code, ctx.guards.constant(cls))
     ctx.guards.require(test, f"{origin.path} is a {brief(cls)}")
 
 
@@ -91,7 +92,7 @@ def grad_at_entry(ctx: Context) -> bool:
 
 
 def may_record_gradients(ctx: Context) -> bool:
-    return grad_at_entry(ctx) or ctx.lessons.enables_gradients
+    return grad_at_entry(ctx) or ctx.speculation_log.enables_gradients
 
 
 def early_symbol(ctx: Context, origin: Origin, hint: int) -> Symbol:
@@ -110,8 +111,8 @@ def _lift(ctx: Context, origin: Origin, value: Any, varies: bool) -> Any:
             return require_equal(ctx, origin, value)
         require_type(ctx, origin, cls)
         if cls is int:
-            return Varying(int, value, size=early_symbol(ctx, origin, value).size)
-        return Varying(cls, value, origin=origin)
+            return SymbolicScalar(int, value, size=early_symbol(ctx, origin, value).size)
+        return SymbolicScalar(cls, value, origin=origin)
     if kinds.is_atom(value):
         return require_equal(ctx, origin, value)
     if (known := _already_lifted(ctx, origin, value)) is not None:
@@ -132,9 +133,7 @@ def _lift(ctx: Context, origin: Origin, value: Any, varies: bool) -> Any:
     elif issubclass(cls, tuple) and kinds.native_base(cls) is tuple:
         value = _lift_tuple_with_attributes(ctx, origin, value)
     elif issubclass(cls, tensors.Tensor):
-        test = forms.Is(
-            ctx.guards.call(tensors.graph_dtype, origin.code), ctx.guards.constant(None)
-        )
+        test = expr.Is(ctx.guards.call(tensors.graph_dtype, origin.code), ctx.guards.constant(None))
         ctx.guards.require(test, f"{origin.path} is not a dense tensor")
     for name in varying_attributes(value):
         ctx.request.history[f"{origin.path}.{name}"] = _VARIES
@@ -177,7 +176,7 @@ def _lift_parts(ctx: Context, origin: Origin, value: Any, parts: Any) -> list[An
     if type(value) is not tuple:
         whole = guards.read(guards.call(kinds.parts_of, origin.code), origin.path)
     if issubclass(type(value), tuple):
-        guards.require(forms.HasLength(whole.code, count), f"len({origin.path}) == {count}")
+        guards.require(expr.HasLength(whole.code, count), f"len({origin.path}) == {count}")
     names = [f"{origin.path}[{index}]" for index in range(count)]
     if origin.path == "args":
         names[: len(ctx.request.argument_names)] = ctx.request.argument_names
@@ -189,7 +188,7 @@ def _lift_parts(ctx: Context, origin: Origin, value: Any, parts: Any) -> list[An
 
 def _lift_tuple_with_attributes(ctx: Context, origin: Origin, value: Any) -> Any:
     """A copy with lifted items. It has the same `__dict__`, which is read like any other."""
-    code = forms.TupleOf(ctx.guards.call(tuple.__iter__, origin.code))
+    code = expr.TupleOf(ctx.guards.call(tuple.__iter__, origin.code))
     items = lift(ctx, ctx.guards.read(code, origin.path), tuple(tuple.__iter__(value)))
     twin = kinds.assemble(type(value), items)
     object.__setattr__(twin, "__dict__", vars(value))
@@ -245,9 +244,11 @@ def _lift_tensor(ctx: Context, origin: Origin, tensor: Any) -> SymbolicTensor:
     if is_taped:
         lift(ctx, guards.attribute(origin, "stop_gradient"), tensor.stop_gradient)
     is_taped = is_taped and not tensor.stop_gradient
-    minds_zeros = is_taped and not gradients.is_plain_parameter(tensor)
+    needs_defined_grad = is_taped and not gradients.is_plain_parameter(tensor)
     is_parameter = tensors.is_parameter(tensor)
-    passed = Input(declared, is_taped, device, minds_zeros=minds_zeros, is_parameter=is_parameter)
+    passed = Input(
+        declared, is_taped, device, needs_defined_grad=needs_defined_grad, is_parameter=is_parameter
+    )
     value = ctx.graph.add_input(TensorType(dtype, tuple(shape)), passed, origin.path)
     ctx.input_codes.append(origin.code)
     storage = Storage(Operand(value, strides, tensor.stop_gradient, device), origin)

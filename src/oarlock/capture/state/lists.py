@@ -5,45 +5,46 @@ import operator
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported
-from oarlock.capture.state import forms, late_reads, layout, lifetimes
+from oarlock.capture.guards import expr
+from oarlock.capture.state import backward_guards, layout, lifetimes
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.heap import Outside
+from oarlock.capture.state.heap import OutsideObject
 from oarlock.capture.state.keys import as_key
 from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import (
-    Spread,
+    DynamicList,
     Unread,
 )
 
 
-def original_members(ctx: Context, entry: Outside) -> list[Any]:
+def original_members(ctx: Context, entry: OutsideObject) -> list[Any]:
     """The keys of a dict, or the items of any other container, as they were before the trace."""
     if entry.original is None:
         entry.original = _read_members(ctx, entry)
     return entry.original
 
 
-def _read_members(ctx: Context, entry: Outside) -> list[Any]:
+def _read_members(ctx: Context, entry: OutsideObject) -> list[Any]:
     guards, origin = ctx.guards, entry.origin
     base = layout.container_base(type(entry.value))
     members = tuple(base.__iter__(entry.value))
     is_exact = type(entry.value) is base
     if not members:
         size = origin.code if is_exact else guards.call(base.__len__, origin.code)
-        guards.require(forms.IsFalse(size), f"{origin.path} is empty")
+        guards.require(expr.IsFalse(size), f"{origin.path} is empty")
         return []
     code = origin.code if is_exact else guards.call(base.__iter__, origin.code)
     path = f"keys of {origin.path}" if issubclass(base, dict) else origin.path
-    whole = guards.read(forms.TupleOf(code), path)
+    whole = guards.read(expr.TupleOf(code), path)
     if issubclass(base, dict | set) and all(type(member) is str for member in members):
-        test = forms.Alike(whole.code, guards.constant(members), guards.constant(operator.eq))
+        test = expr.Alike(whole.code, guards.constant(members), guards.constant(operator.eq))
         guards.require(test, f"{path} are the same")
         return list(members)
     lifted = lift(ctx, whole, members)
     return [as_key(ctx, key) for key in lifted] if issubclass(base, dict | set) else list(lifted)
 
 
-def unread_part(ctx: Context, items: Any) -> Outside | None:
+def unread_part(ctx: Context, items: Any) -> OutsideObject | None:
     """The entry of an outside list whose own items, apart from those appended, are still unread."""
     entry = ctx.heap.outside.get(id(items))
     if entry is None or not issubclass(type(items), list):
@@ -54,7 +55,7 @@ def unread_part(ctx: Context, items: Any) -> Outside | None:
 
 def appendable(ctx: Context, items: Any) -> Any:
     """The list to append to. That needs no look at what an outside list already holds."""
-    late_reads.before_write(ctx, items, late_reads.MEMBERS)
+    backward_guards.before_write(ctx, items, backward_guards.MEMBERS)
     if (entry := ctx.heap.outside.get(id(items))) is None:
         return ctx.heap.touch(items)
     ctx.heap.identify(items)
@@ -64,7 +65,7 @@ def appendable(ctx: Context, items: Any) -> Any:
 def contents(ctx: Context, items: Any, changing: bool = False, growing: bool = False) -> Any:
     """A container of the trace's own that holds the items, for C methods to work on."""
     if changing:
-        late_reads.before_write(ctx, items, late_reads.MEMBERS)
+        backward_guards.before_write(ctx, items, backward_guards.MEMBERS)
     entry = ctx.heap.outside.get(id(items))
     if entry and not issubclass(type(items), tuple):
         original, base = original_members(ctx, entry), layout.container_base(type(items))
@@ -89,8 +90,8 @@ def contents(ctx: Context, items: Any, changing: bool = False, growing: bool = F
 
 
 def is_growing(ctx: Context, items: Any) -> bool:
-    if not ctx.has_spreads or not issubclass(type(items), list):
+    if not ctx.has_dynamic_lists or not issubclass(type(items), list):
         return False
     if entry := ctx.heap.outside.get(id(items)):
         items = entry.mirror or []
-    return any(type(item) is Spread for item in list.__iter__(items))
+    return any(type(item) is DynamicList for item in list.__iter__(items))

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from oarlock.capture.breaks import Unsupported
-from oarlock.capture.state import forms, overflow
+from oarlock.capture.guards import expr
+from oarlock.capture.state import overflow
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.lifting import early_symbol, require_equal
-from oarlock.capture.state.values import Origin, Varying
+from oarlock.capture.state.values import Origin, SymbolicScalar
 from oarlock.graph import (
     Condition,
     DType,
@@ -34,12 +35,14 @@ DATA_HINT = 3
 
 
 def integer(size: Size) -> Any:
-    return size if isinstance(size, int) else Varying(int, sizes.hint(size), size=size)
+    return size if isinstance(size, int) else SymbolicScalar(int, sizes.hint(size), size=size)
 
 
 def flag(condition: Condition) -> Any:
     known = condition.decided()
-    return Varying(bool, condition.evaluate(), condition=condition) if known is None else known
+    return (
+        SymbolicScalar(bool, condition.evaluate(), condition=condition) if known is None else known
+    )
 
 
 def late_size(value: Value, hint: int | None = None, low: float = -math.inf) -> Size:
@@ -48,16 +51,18 @@ def late_size(value: Value, hint: int | None = None, low: float = -math.inf) -> 
     return symbol.size
 
 
-def late(value: Value, hint: Any = None) -> Varying:
+def late(value: Value, hint: Any = None) -> SymbolicScalar:
     """The Python number for a 0-d value of the graph."""
     if value.dtype == DType.BOOL:
-        return Varying(bool, bool(hint), value=value)
+        return SymbolicScalar(bool, bool(hint), value=value)
     if value.dtype.is_float:
-        return Varying(float, 1.0 if hint is None else hint, value=p.cast(value, DType.FLOAT64))
+        return SymbolicScalar(
+            float, 1.0 if hint is None else hint, value=p.cast(value, DType.FLOAT64)
+        )
     return integer(late_size(value, hint))
 
 
-def from_data(ctx: Context, value: Value, hint: Any = None) -> Varying:
+def from_data(ctx: Context, value: Value, hint: Any = None) -> SymbolicScalar:
     """`late`, for a value that may be any of its dtype."""
     number = late(value, hint)
     if value.dtype is DType.INT64:
@@ -73,41 +78,41 @@ def kind_of(value: Any) -> type | None:
 
     Of NumPy's scalars, that is only one which the trace has computed.
     """
-    cls = value.kind if type(value) is Varying else type(value)
+    cls = value.kind if type(value) is SymbolicScalar else type(value)
     if cls is int and type(value) is int and not -(2**63) <= value < 2**63:
         return None
-    if cls in BUILTIN_KINDS and (type(value) is not Varying or value.origin):
+    if cls in BUILTIN_KINDS and (type(value) is not SymbolicScalar or value.origin):
         return None
     return cls if cls in DTYPES else None
 
 
 def as_kind(number: Any, kind: type) -> Any:
     """A number that has no origin as a NumPy scalar of the same dtype, or the reverse."""
-    if type(number) is not Varying:
+    if type(number) is not SymbolicScalar:
         return kind(number)
     return dataclasses.replace(number, kind=kind, hint=kind(number.hint), shape=None)
 
 
-def symbols_of(number: Varying) -> set[Symbol]:
+def symbols_of(number: SymbolicScalar) -> set[Symbol]:
     return sizes.symbols_in([number.size, number.condition])
 
 
-def is_early(ctx: Context, number: Varying) -> bool:
+def is_early(ctx: Context, number: SymbolicScalar) -> bool:
     is_computed = number.value is not None or number.recipe is not None
     return not is_computed and all(s in ctx.symbol_origins for s in symbols_of(number))
 
 
 def is_late(ctx: Context, value: Any) -> bool:
-    return type(value) is Varying and not is_early(ctx, value)
+    return type(value) is SymbolicScalar and not is_early(ctx, value)
 
 
-def _late_error(ctx: Context, number: Varying) -> Unsupported:
+def _late_error(ctx: Context, number: SymbolicScalar) -> Unsupported:
     is_size = bool(symbols_of(number) & set(ctx.graph.body.binds))
     source = "a size that was declared free" if is_size else "the contents of a tensor"
     return Unsupported("varying-value", f"Python needs a value here that depends on {source}")
 
 
-def origin_of(ctx: Context, number: Varying) -> Origin:
+def origin_of(ctx: Context, number: SymbolicScalar) -> Origin:
     if not is_early(ctx, number):
         raise _late_error(ctx, number)
     if number.origin:
@@ -136,7 +141,7 @@ def _holds_for_inputs(ctx: Context, condition: Condition) -> bool:
 
 def specialize(ctx: Context, number: Any) -> Any:
     """Specializes a number to its value in this call, and guards that."""
-    if type(number) is not Varying:
+    if type(number) is not SymbolicScalar:
         return number
     if number.kind is bool:
         return decide(ctx, number)
@@ -147,7 +152,7 @@ def specialize(ctx: Context, number: Any) -> Any:
     return require_equal(ctx, origin_of(ctx, number), number.hint)
 
 
-def decide(ctx: Context, test: Varying) -> bool:
+def decide(ctx: Context, test: SymbolicScalar) -> bool:
     """The value of a flag on this path."""
     subject = test.condition or test.value
     if subject in ctx.facts:
@@ -159,7 +164,7 @@ def decide(ctx: Context, test: Varying) -> bool:
     condition = test.condition and (test.condition if test.hint else test.condition.negated())
     if not (condition and _holds_for_inputs(ctx, condition)):
         origin = origin_of(ctx, test)
-        outcome = forms.Is(origin.code, ctx.guards.constant(test.hint))
+        outcome = expr.Is(origin.code, ctx.guards.constant(test.hint))
         ctx.guards.require(outcome, f"`{origin.path}` is {test.hint}")
     return test.hint
 
@@ -186,7 +191,7 @@ def bind_symbols(ctx: Context, symbols: Iterable[Symbol]) -> None:
 
 def size_of(ctx: Context, number: Any) -> Size:
     """An int or a bool as a size."""
-    if type(number) is not Varying:
+    if type(number) is not SymbolicScalar:
         ctx.has_wide_ints |= abs(int(number)) > overflow.LIMIT
         return int(number)
     if number.size is not None:
@@ -213,7 +218,7 @@ def graph_size(ctx: Context, number: Any) -> Size:
 
 def as_value(ctx: Context, number: Any, kind: type | None = None) -> Value:
     """A bool, an int or a float as a 0-d value of the graph."""
-    if type(number) is not Varying:
+    if type(number) is not SymbolicScalar:
         return p.constant(number, DTYPES[kind or type(number)])
     bind_symbols(ctx, symbols_of(number))
     if number.value is not None:
@@ -230,12 +235,12 @@ def as_value(ctx: Context, number: Any, kind: type | None = None) -> Value:
     return p.cast(value, DTYPES[kind or number.kind])
 
 
-def item_of(ctx: Context, number: Varying) -> Varying:
+def item_of(ctx: Context, number: SymbolicScalar) -> SymbolicScalar:
     """`as_builtin`, also of a bool that the trace has computed, which no kernel would take."""
     return as_kind(number, bool) if kind_of(number) is np.bool_ else as_builtin(ctx, number)
 
 
-def as_builtin(ctx: Context, number: Varying) -> Varying:
+def as_builtin(ctx: Context, number: SymbolicScalar) -> SymbolicScalar:
     """A NumPy scalar as the Python number that a kernel would take it for."""
     if issubclass(number.kind, np.integer):
         return integer(size_of(ctx, number))
@@ -245,4 +250,4 @@ def as_builtin(ctx: Context, number: Varying) -> Varying:
         return number
     origin = origin_of(ctx, number)
     converted = ctx.guards.read(ctx.guards.call(float, origin.code), origin.path)
-    return Varying(float, float(number.hint), origin=converted)
+    return SymbolicScalar(float, float(number.hint), origin=converted)

@@ -5,11 +5,12 @@ import types
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported
+from oarlock.capture.guards import expr
+from oarlock.capture.guards.guard_set import brief
 from oarlock.capture.polyfills.markers import ABSENT
-from oarlock.capture.state import forms, kinds, late_reads, layout, lifetimes
+from oarlock.capture.state import backward_guards, kinds, layout, lifetimes
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.guards import brief
-from oarlock.capture.state.heap import Outside
+from oarlock.capture.state.heap import OutsideObject
 from oarlock.capture.state.lifting import lift, pin, require_equal, trust
 from oarlock.capture.state.values import (
     GLOBALS,
@@ -31,7 +32,7 @@ def get_field(ctx: Context, owner: Any, field: Any) -> Any:
         value = original_field(ctx, entry, field)
     if ctx.open_backwards and _is_variable(owner, field):
         words = f"`{entry.origin.path}`" if entry and type(owner) is types.CellType else ""
-        late_reads.note(ctx, owner, field, value, words)
+        backward_guards.note(ctx, owner, field, value, words)
     return value
 
 
@@ -39,14 +40,14 @@ def _is_variable(owner: Any, field: Any) -> bool:
     return field in layout.fields_of(type(owner)) and layout.holds_anything(field)
 
 
-def original_field(ctx: Context, entry: Outside, field: Any) -> Any:
+def original_field(ctx: Context, entry: OutsideObject, field: Any) -> Any:
     guards, origin, owner = ctx.guards, entry.origin, entry.value
     value = layout.get_field(owner, field)
     name = getattr(field, "fget", field).__name__
     is_cell = type(owner) is types.CellType
-    code: forms.Form
+    code: expr.GuardExpr
     if value is not ABSENT and (is_cell or type(owner) is types.FunctionType):
-        code = forms.Attribute(origin.code, name)
+        code = expr.Attribute(origin.code, name)
     else:
         code = guards.call(layout.get_field, origin.code, guards.constant(field))
     return lift(ctx, guards.read(code, origin.path if is_cell else f"{origin.path}.{name}"), value)
@@ -56,7 +57,7 @@ def set_field(ctx: Context, owner: Any, field: Any, value: Any) -> None:
     entry = ctx.heap.entry(owner)
     if entry and _is_variable(owner, field) and field not in (entry.fields or ()):
         lifetimes.before_overwrite(layout.get_field(owner, field))
-    late_reads.before_write(ctx, owner, field, value)
+    backward_guards.before_write(ctx, owner, field, value)
     if entry:
         ctx.heap.identify(owner)
         ctx.heap.journal(entry, "fields")[field] = value
@@ -116,7 +117,7 @@ def class_field(ctx: Context, cls: type, field: Any) -> Any:
     value, guards = field.__get__(cls), ctx.guards
     if _may_change(cls) and type(value) in (str, tuple):
         owner, path = guards.constant(cls), f"{brief(cls)}.{field.__name__}"
-        code: forms.Form = forms.Attribute(owner, field.__name__)
+        code: expr.GuardExpr = expr.Attribute(owner, field.__name__)
         if type(cls) is not type:  # A metaclass may hide the descriptor.
             code = guards.call(field.__get__, owner)
         require_equal(ctx, guards.read(code, path), value)
@@ -148,7 +149,7 @@ def lookup(ctx: Context, cls: type, name: str, after: type | None = None) -> Any
         else:
             attribute = original_class_attribute(ctx, base, name)
         if ctx.open_backwards and not (kinds.is_immutable_class(base) or name.startswith("__")):
-            late_reads.note(ctx, base, name, attribute)
+            backward_guards.note(ctx, base, name, attribute)
         if attribute is not ABSENT:
             break
     if is_settled:
@@ -159,12 +160,12 @@ def lookup(ctx: Context, cls: type, name: str, after: type | None = None) -> Any
 def original_class_attribute(ctx: Context, cls: type, name: str) -> Any:
     guards, members = ctx.guards, kinds.class_dict(cls)
     value = members.get(name, ABSENT)
-    if kinds.is_immutable_class(cls) or kinds.is_own_class(cls):
+    if kinds.is_immutable_class(cls) or kinds.is_polyfill_class(cls):
         return trust(ctx, value)
     table = guards.constant(kinds.behind(members))  # A dict answers twice as fast as its proxy.
     path = f"{brief(cls)}.{name}"
     if value is ABSENT:
-        guards.require(forms.HasKey(table, guards.constant(name), False), f"{path} does not exist")
+        guards.require(expr.HasKey(table, guards.constant(name), False), f"{path} does not exist")
         return value
     origin = guards.read(guards.item(table, name), path)
     if type(value) in (types.FunctionType, staticmethod, classmethod):
@@ -173,6 +174,6 @@ def original_class_attribute(ctx: Context, cls: type, name: str) -> Any:
 
 
 def set_class_attribute(ctx: Context, cls: type, name: str, value: Any) -> None:
-    late_reads.before_write(ctx, cls, name, value)
+    backward_guards.before_write(ctx, cls, name, value)
     ctx.lookups.clear()
     ctx.heap.journal(ctx.heap.adopt(cls), "fields")[name] = value

@@ -23,7 +23,7 @@ from oarlock.host import eager
 from oarlock.host.kernels import kernel_named
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import leaves, map_nest
-from oarlock.ops.operands import Operand, Scalar, View
+from oarlock.ops.operands import Operand, Scalar, ViewCall
 from oarlock.ops.subscripts import addressed_axes
 from oarlock.ops.traits import GETITEM
 
@@ -65,9 +65,11 @@ class ProvenanceTable:
         self.loops: list[OpenLoop] = []
         self.back_edges: dict[Storage, set[Storage]] = {}  # What each may be one trip later.
         self._allocations: dict[Storage, Provenance] = {}
-        self._views: dict[int, tuple[Provenance, View]] = {}  # By `id`, which the view keeps valid.
+        self._views: dict[
+            int, tuple[Provenance, ViewCall]
+        ] = {}  # By `id`, which the view keeps valid.
 
-    def add_view(self, view: View) -> None:
+    def add_view(self, view: ViewCall) -> None:
         if not self.is_enabled:
             return
         take, varying = view_taker(view)
@@ -82,7 +84,7 @@ class ProvenanceTable:
         step = ProvenanceStep(make, len(trips), count, is_slice=is_plain_slice(view))
         self._views[id(view)] = (self._number(step), *trips, *parts), view
 
-    def of_view(self, view: View) -> Provenance:
+    def of_view(self, view: ViewCall) -> Provenance:
         return self._views[id(view)][0] if self.is_enabled else ()
 
     def of_storage(self, storage: Storage, read: Reader = getattr) -> Provenance:
@@ -128,7 +130,7 @@ class ProvenanceTable:
         return len(self.steps)
 
 
-def is_plain_slice(view: View) -> bool:
+def is_plain_slice(view: ViewCall) -> bool:
     """Whether it is a subscript of nothing but `...` and slices without a step."""
     if view.kernel.name != GETITEM:
         return False
@@ -185,7 +187,7 @@ class _Given(int):
     """Stands for an argument of a view's kernel that each call supplies."""
 
 
-def view_taker(view: View) -> tuple[Callable[..., Any], Sequence[Any]]:
+def view_taker(view: ViewCall) -> tuple[Callable[..., Any], Sequence[Any]]:
     """A function that takes the view of a real base, and what it needs after that base."""
     varying: list[Any] = []
 

@@ -41,7 +41,7 @@ def history_of(ctx: Context, items: Any) -> SetHistory | None:
 
 def extended(ctx: Context, items: Any, method: Any, args: list[Any]) -> SetHistory | None:
     """The history of a set after a call that is about to be made, if it can be repeated."""
-    if ctx.heap.is_forked or ctx.own_ids:  # The `id` of a traced object must not escape.
+    if ctx.heap.is_forked or ctx.traced_ids:  # The `id` of a traced object must not escape.
         return None
     earlier, given = history_of(ctx, items), []
     for argument in args:

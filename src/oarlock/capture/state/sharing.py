@@ -19,42 +19,42 @@ from oarlock.capture.state.values import Storage, SymbolicTensor
 from oarlock.graph import Polynomial, Symbol, sizes
 from oarlock.host import eager
 from oarlock.ops.calls import leaves, map_nest, operands_in
-from oarlock.ops.operands import Operand, Scalar, View
+from oarlock.ops.operands import Operand, Scalar, ViewCall
 from oarlock.ops.subscripts import addressed_axes
 from oarlock.ops.traits import GETITEM, traits_of
 
 _MOST_ANSWERS = 1024
 
 
-class Doubt(NamedTuple):
+class ViewAssumption(NamedTuple):
     """A view-or-copy assumption: at the hints, the last of `views` viewed `source` or copied it."""
 
     source: Storage
     contents: Operand
-    views: tuple[View, ...]
+    views: tuple[ViewCall, ...]
     result: Storage
     is_taken_again: bool  # If it leaves the graph, the real kernel makes it.
     site: Site
 
 
 def after_call(
-    ctx: Context, base: SymbolicTensor, call: View, result: SymbolicTensor, operand: Operand
+    ctx: Context, base: SymbolicTensor, call: ViewCall, result: SymbolicTensor, operand: Operand
 ) -> SymbolicTensor:
     """Notes the assumption of a kernel that gives a view or a copy. `result` holds `operand`."""
     source = base.storage
     if not source.may_be_strided and not _may_be_strided(source.contents, base.views):
         return result
-    if ctx.site() in ctx.lessons.linked_reshapes:
+    if ctx.site() in ctx.speculation_log.linked_reshapes:
         return _linked(ctx, base, call, operand)
     is_view = len(result.views) > len(base.views)
     views = result.views if is_view else (*base.views, call)
-    doubt = Doubt(source, source.contents, views, result.storage, is_view, ctx.site())
+    doubt = ViewAssumption(source, source.contents, views, result.storage, is_view, ctx.site())
     for storage in {source, result.storage}:
-        ctx.doubts.setdefault(storage, []).append(doubt)
+        ctx.view_assumptions.setdefault(storage, []).append(doubt)
     return result
 
 
-def _linked(ctx: Context, base: SymbolicTensor, call: View, operand: Operand) -> SymbolicTensor:
+def _linked(ctx: Context, base: SymbolicTensor, call: ViewCall, operand: Operand) -> SymbolicTensor:
     """A result that may or may not share the memory of `base`, like one that leaves a branch."""
     table, is_reshape = ctx.provenance, traits_of(call.kernel.name).is_reshape
     table.add_view(call)
@@ -66,7 +66,7 @@ def _linked(ctx: Context, base: SymbolicTensor, call: View, operand: Operand) ->
 
 def before_write(ctx: Context, tensor: SymbolicTensor) -> None:
     for alias in tensor.storage.aliases:
-        for doubt in ctx.doubts.get(alias, ()):
+        for doubt in ctx.view_assumptions.get(alias, ()):
             if not _guard_doubt(ctx, doubt):
                 roots = [tensor, *ctx.frame_roots(), *ctx.heap.roots()]
                 _link_if_seen(ctx, doubt, ctx.heap.reachable(roots))
@@ -75,16 +75,16 @@ def before_write(ctx: Context, tensor: SymbolicTensor) -> None:
 def before_exit(ctx: Context, reached: Collection[SymbolicTensor]) -> None:
     """Guards the assumptions that escape: real code may write one tensor and read another."""
     seen = {alias for tensor in reached for alias in tensor.storage.aliases}
-    seen |= {x.storage for _, x in ctx.input_tensors.values() if ctx.doubts}
-    for storage, doubts in ctx.doubts.items():
-        for doubt in doubts if storage in seen else ():
+    seen |= {x.storage for _, x in ctx.input_tensors.values() if ctx.view_assumptions}
+    for storage, view_assumptions in ctx.view_assumptions.items():
+        for doubt in view_assumptions if storage in seen else ():
             is_pair = doubt.result is storage and not doubt.source.aliases.isdisjoint(seen)
             is_pair = is_pair and any(storage in x.storage.aliases for x in reached)
             if is_pair and not doubt.is_taken_again and not _guard_doubt(ctx, doubt):
                 _link_if_seen(ctx, doubt, reached)
 
 
-def _link_if_seen(ctx: Context, doubt: Doubt, visible: Iterable[Any]) -> None:
+def _link_if_seen(ctx: Context, doubt: ViewAssumption, visible: Iterable[Any]) -> None:
     """Restarts to link the call's result to its argument, if both are still visible."""
     last, sources = doubt.views[-1], doubt.source.aliases
     has_source = any(source.origin for source in sources)
@@ -96,7 +96,7 @@ def _link_if_seen(ctx: Context, doubt: Doubt, visible: Iterable[Any]) -> None:
             has_result |= is_result
             has_source |= not is_result and not sources.isdisjoint(x.storage.aliases)
     if has_source and has_result:
-        ctx.lessons.linked_reshapes.add(doubt.site)
+        ctx.speculation_log.linked_reshapes.add(doubt.site)
         raise Restart
 
 
@@ -120,7 +120,7 @@ def may_be_strided(tensor: SymbolicTensor, operand: Operand, read: Reader = geta
     return bool(sizes.symbols_in([operand.value.shape, *(x.base.value.shape for x in views)]))
 
 
-def _keeps_contiguous(view: View) -> bool:
+def _keeps_contiguous(view: ViewCall) -> bool:
     """Whether a view keeps contiguity: it is a reshape, or takes adjacent rows."""
     if view.is_whole:
         return True
@@ -133,11 +133,11 @@ def _keeps_contiguous(view: View) -> bool:
     return first.step in (None, 1) and all(item == slice(None) for item in rest)
 
 
-def _may_be_strided(contents: Operand, views: tuple[View, ...]) -> bool:
+def _may_be_strided(contents: Operand, views: tuple[ViewCall, ...]) -> bool:
     return contents.strides is not None or not all(map(_keeps_contiguous, views))
 
 
-def _guard_doubt(ctx: Context, doubt: Doubt) -> bool:
+def _guard_doubt(ctx: Context, doubt: ViewAssumption) -> bool:
     words = f"`{doubt.views[-1].kernel.name}` gives a view, or a copy, as it did"
     return _guard(ctx, doubt.source, doubt.contents, doubt.views, _shares_memory, words)
 
@@ -154,7 +154,7 @@ def _guard(
     ctx: Context,
     storage: Storage,
     contents: Operand,
-    views: tuple[View, ...],
+    views: tuple[ViewCall, ...],
     question: Callable[[int, Any], bool],
     words: str,
 ) -> bool:
@@ -196,7 +196,7 @@ def _samples(symbols: list[Symbol]) -> list[list[int]]:
 
 def _answerer(
     contents: Operand,
-    views: tuple[View, ...],
+    views: tuple[ViewCall, ...],
     symbols: list[Symbol],
     question: Callable[[int, Any], bool],
 ) -> Callable[..., bool | None]:

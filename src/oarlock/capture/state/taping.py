@@ -40,7 +40,7 @@ def start_gradient(ctx: Context, tensor: SymbolicTensor) -> None:
     if tensor.origin:
         _start_gradient_of_input(ctx, tensor)
         return
-    if ctx.lessons.real_leaves and ctx.site() in ctx.lessons.real_leaves:
+    if ctx.speculation_log.real_leaves and ctx.site() in ctx.speculation_log.real_leaves:
         reason = "this leaf is handed out after a write, a branch or a loop"
         raise Unsupported("autograd-state", reason)
     ctx.heap.touch(tensor).is_cut = False

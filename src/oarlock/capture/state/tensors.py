@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 
 from oarlock.capture.breaks import GuessRefused, Unsupported, will_raise
-from oarlock.capture.state import aliasing, kinds, late_reads, lists, numbers, sharing
+from oarlock.capture.state import aliasing, backward_guards, kinds, lists, numbers, sharing
 from oarlock.capture.state.context import UNCHANGED, Context
 from oarlock.capture.state.lifting import fixed_array, grad_at_entry
 from oarlock.capture.state.provenance import Reader, is_plain_slice
-from oarlock.capture.state.values import Storage, SymbolicTensor, Varying
+from oarlock.capture.state.values import Storage, SymbolicScalar, SymbolicTensor
 from oarlock.graph import DType, Node, Polynomial, Value, sizes
 from oarlock.host import tensors as host
 from oarlock.host.collectives import Collective
-from oarlock.host.kernels import Kernel, kernel_named
+from oarlock.host.kernels import PaddleOp, kernel_named
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import call, leaves, map_nest
 from oarlock.ops.formula_table import expand
+from oarlock.ops.inference.recording import record
 from oarlock.ops.operands import (
     KernelRaises,
     Operand,
@@ -28,9 +29,8 @@ from oarlock.ops.operands import (
     Result,
     Scalar,
     Unrecordable,
-    View,
+    ViewCall,
 )
-from oarlock.ops.recording import record
 from oarlock.ops.taping import before_writes, on_tape_of
 from oarlock.ops.traits import GETITEM, SETITEM, traits_of
 from oarlock.ops.write_back import write_through
@@ -47,7 +47,7 @@ def is_grad_enabled(ctx: Context) -> bool:
     return grad_at_entry(ctx) if mode == UNCHANGED else mode == "on"
 
 
-def _apply_view(view: View, base: Operand, is_taped: bool) -> Operand:
+def _apply_view(view: ViewCall, base: Operand, is_taped: bool) -> Operand:
     if view.is_whole:
         return base
     args, kwargs = map_nest(
@@ -74,7 +74,7 @@ def operand_of(tensor: SymbolicTensor, read: Reader = getattr) -> Operand:
 class _Arguments:
     """The arguments of a kernel in the form that `record` takes."""
 
-    def __init__(self, ctx: Context, kernel: Kernel, fix_ints: bool) -> None:
+    def __init__(self, ctx: Context, kernel: PaddleOp, fix_ints: bool) -> None:
         self.ctx, self.kernel, self.fix_ints = ctx, kernel, fix_ints
         self.tensors: dict[Operand, SymbolicTensor] = {}
         self._operands: dict[int, Operand] = {}
@@ -91,7 +91,7 @@ class _Arguments:
                 operand = self._operands[id(value)] = replace(operand_of(value))
                 self.tensors[operand] = value
             return self._operands[id(value)]
-        if cls is Varying:
+        if cls is SymbolicScalar:
             return self._number(value)
         if cls is host.ElementCount:
             return int(value)
@@ -110,7 +110,7 @@ class _Arguments:
             "unsupported-op", what + " that is not dense" * issubclass(cls, host.Tensor)
         )
 
-    def _number(self, number: Varying) -> Any:
+    def _number(self, number: SymbolicScalar) -> Any:
         ctx = self.ctx
         number = numbers.as_builtin(ctx, number)
         is_early = numbers.is_early(ctx, number)
@@ -134,7 +134,7 @@ class _Arguments:
         return Scalar(p.size_value(item), 0)  # A hint that is in range, as its own may not be.
 
 
-def call_kernel(ctx: Context, kernel: Kernel | str, /, *args: Any, **kwargs: Any) -> Any:
+def call_kernel(ctx: Context, kernel: PaddleOp | str, /, *args: Any, **kwargs: Any) -> Any:
     kernel = kernel_named(kernel) if isinstance(kernel, str) else kernel
     if kernel.name in _RESHAPING and args and type(args[0]) is SymbolicTensor:
         return _reshape_in_place(ctx, kernel, *args, **kwargs)
@@ -172,13 +172,13 @@ def call_kernel(ctx: Context, kernel: Kernel | str, /, *args: Any, **kwargs: Any
     ctx.work += 1
     result = _results(recording, arguments, real_args, real_kwargs)
     if traits_of(kernel.name).copies_if_needed:
-        view = View(kernel, real_args, real_kwargs, real_args[0], 0)
+        view = ViewCall(kernel, real_args, real_kwargs, real_args[0], 0)
         return _view_or_copy(ctx, arguments.tensors[view.base], view, result)
     return result
 
 
 def _view_or_copy(
-    ctx: Context, base: SymbolicTensor, call: View, result: SymbolicTensor
+    ctx: Context, base: SymbolicTensor, call: ViewCall, result: SymbolicTensor
 ) -> SymbolicTensor:
     """The result of a kernel that gives either, as the strides allow."""
     result = sharing.after_call(ctx, base, call, result, operand_of(result))
@@ -210,12 +210,12 @@ def _move_input(ctx: Context, storage: Storage, others: set[SymbolicTensor]) -> 
     ctx.made_contiguous.append(storage)
 
 
-def _as_operand(ctx: Context, kernel: Kernel, tensor: Any, other: Any) -> Any:
+def _as_operand(ctx: Context, kernel: PaddleOp, tensor: Any, other: Any) -> Any:
     """Fixes a NumPy scalar that varies, where Paddle would not take it for a Python number.
 
     An operator casts it to the tensor's dtype, which a Python number may promote instead.
     """
-    is_numpy = type(other) is Varying and issubclass(other.kind, np.generic)
+    is_numpy = type(other) is SymbolicScalar and issubclass(other.kind, np.generic)
     if not is_numpy or issubclass(other.kind, float) or type(tensor) is not SymbolicTensor:
         return other
     dtype = tensor.operand.value.dtype
@@ -228,7 +228,7 @@ def _as_break(arguments: _Arguments, refusal: Unrecordable) -> Unsupported:
     name = "unsupported-op"
     if isinstance(refusal, KernelRaises):
         name = "raises"
-        ctx.lessons.raising_kernels.add(arguments.kernel.name)
+        ctx.speculation_log.raising_kernels.add(arguments.kernel.name)
     shaping = sizes.symbols_in([operand.value.shape for operand in arguments.tensors])
     real = set() if ctx.request.sizes_are_free else {*ctx.graph.body.binds}
     return (Unsupported if shaping <= real else GuessRefused)(name, str(refusal))
@@ -245,7 +245,7 @@ _RESHAPING = {"reshape_", "squeeze_", "unsqueeze_", "flatten_", "transpose_", "c
 
 
 def _reshape_in_place(
-    ctx: Context, kernel: Kernel, tensor: SymbolicTensor, /, *args: Any, **kwargs: Any
+    ctx: Context, kernel: PaddleOp, tensor: SymbolicTensor, /, *args: Any, **kwargs: Any
 ) -> Any:
     """`reshape_` and the like, which write no element but rebind the object to a view or a copy."""
     # No other path can see a tensor that this path's own block has made.
@@ -272,13 +272,15 @@ def _results(recording: Recording, arguments: _Arguments, args: Any, kwargs: Any
         if leaf.view_of is None:
             return new_tensor(leaf.operand)
         base = arguments.tensors[leaf.view_of]
-        view = View(arguments.kernel, args, kwargs, leaf.view_of, count - 1)
+        view = ViewCall(arguments.kernel, args, kwargs, leaf.view_of, count - 1)
         return _new_view(arguments.ctx, base, view, leaf.operand)
 
     return map_nest(tensor, recording.result)
 
 
-def _new_view(ctx: Context, base: SymbolicTensor, view: View, operand: Operand) -> SymbolicTensor:
+def _new_view(
+    ctx: Context, base: SymbolicTensor, view: ViewCall, operand: Operand
+) -> SymbolicTensor:
     if is_plain_slice(view) and operand.value.shape == view.base.value.shape:
         view, operand = replace(view, is_whole=True), view.base
     ctx.provenance.add_view(view)
@@ -343,7 +345,7 @@ def _check_write(ctx: Context, storage: Storage, is_taped: bool) -> None:
     if storage.origin and storage in ctx.made_contiguous:
         reason = f"`{storage.origin.path}` is written after `contiguous` has moved it"
         raise Unsupported("aliased-write", reason)
-    if storage.origin and ctx.lessons.inputs_overlap:
+    if storage.origin and ctx.speculation_log.inputs_overlap:
         reason = f"`{storage.origin.path}` is written, and shares memory with another input"
         raise Unsupported("overlapping-inputs", reason)
     aliasing.refuse_shared_memory(ctx, storage)
@@ -351,7 +353,7 @@ def _check_write(ctx: Context, storage: Storage, is_taped: bool) -> None:
 
 def _write(ctx: Context, tensor: SymbolicTensor, new: Operand) -> None:
     storage = tensor.storage
-    late_reads.before_write(ctx, storage, late_reads.MEMBERS)
+    backward_guards.before_write(ctx, storage, backward_guards.MEMBERS)
     sharing.before_write(ctx, tensor)
     bases = [storage.contents]
     for view in tensor.views[:-1]:

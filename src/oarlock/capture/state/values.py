@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.graph import Condition, Polynomial, Value
-from oarlock.ops.operands import Operand, View
+from oarlock.ops.operands import Operand, ViewCall
 
 GLOBALS = "<globals>"
 """The path of a module's namespace, whose names need no prefix."""
@@ -64,7 +64,7 @@ class SymbolicTensor(Symbolic):
         self,
         cls: type,
         storage: Storage,
-        views: tuple[View, ...] = (),
+        views: tuple[ViewCall, ...] = (),
         operand: Operand | None = None,
     ) -> None:
         self.cls = cls
@@ -92,7 +92,7 @@ class TensorName(Symbolic):
 
 
 @dataclass(frozen=True, eq=False)
-class Varying(Symbolic):
+class SymbolicScalar(Symbolic):
     """A number, a flag or another immutable value of type `kind` that differs between calls.
 
     An int is a `size`, and a comparison of ints a `condition`. Anything else is computed before
@@ -125,7 +125,7 @@ def may_be_absent(value: Any) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Spread(Symbolic):
+class DynamicList(Symbolic):
     """A list's dynamic part: any number of tensors, of numbers, or of tuples of them."""
 
     items: Value
@@ -133,7 +133,9 @@ class Spread(Symbolic):
     stop_gradient: bool = True
     device: str = "cpu"
     links: frozenset[Storage] = frozenset()  # The storages of the tensors that went into it.
-    columns: tuple[Spread, ...] = ()  # Of tuples. Then `items` is the first one's, for its length.
+    columns: tuple[
+        DynamicList, ...
+    ] = ()  # Of tuples. Then `items` is the first one's, for its length.
     provenances: Value | None = None  # A list with a vector for each item, if the trace keeps them.
     may_be_strided: bool = False  # An item may be a view that is not contiguous.
     taped_if: Value | None = None  # For tensors, a list of flags: whether each is on the tape.

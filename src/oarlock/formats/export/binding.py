@@ -8,7 +8,7 @@ import numpy as np
 
 from oarlock.graph import DType, Node
 from oarlock.host.eager import dtype_of
-from oarlock.host.signatures import REQUIRED, Parameter, Signature, signature_of
+from oarlock.host.signatures import REQUIRED, OpParameter, OpSignature, signature_of
 from oarlock.ops.calls import call, fill_slots
 from oarlock.ops.formula_table import ALIASES
 
@@ -29,7 +29,7 @@ _LEGACY = {
 class Bound:
     """A call's arguments by name: constants, sizes, Values and Scalars. `results` is the node's."""
 
-    signature: Signature
+    signature: OpSignature
     arguments: dict[str, Any]
     results: tuple[int, ...]
 
@@ -65,7 +65,7 @@ def bound(node: Node) -> Bound | None:
     return None if arguments is None else Bound(signature, arguments, results)
 
 
-def by_name(signature: Signature, args: Any, kwargs: dict[str, Any]) -> dict[str, Any] | None:
+def by_name(signature: OpSignature, args: Any, kwargs: dict[str, Any]) -> dict[str, Any] | None:
     names = [parameter.name for parameter in signature.parameters]
     if any(not isinstance(extra, str | None) for extra in args[len(names) :]):
         return None  # Public functions take a `name` last, and nothing else.
@@ -80,7 +80,7 @@ def by_name(signature: Signature, args: Any, kwargs: dict[str, Any]) -> dict[str
     return None if any(value is REQUIRED for value in arguments.values()) else arguments
 
 
-def _plain(parameter: Parameter, value: Any) -> Any:
+def _plain(parameter: OpParameter, value: Any) -> Any:
     if parameter.kind == "dtype":
         is_absent = value is None or getattr(value, "name", "") in ("UNDEFINED", "ALL_DTYPE")
         return None if is_absent else dtype_of(value) or REQUIRED
@@ -96,7 +96,7 @@ def _plain(parameter: Parameter, value: Any) -> Any:
     return [value] if parameter.kind.endswith("[]") else value
 
 
-def _legacy_arguments(signature: Signature, args: Any) -> tuple[Any, dict[str, Any]]:
+def _legacy_arguments(signature: OpSignature, args: Any) -> tuple[Any, dict[str, Any]]:
     """Parses a legacy call: tensors, then counts of results, then attribute names and values."""
     start = next((i for i, item in enumerate(args) if isinstance(item, str)), len(args))
     names = {p.name.replace("_", ""): p.name for p in signature.parameters}

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from oarlock.formats.errors import not_exportable
-from oarlock.formats.export.spelling import Spelling
+from oarlock.formats.export.legalize import Legalization
 from oarlock.formats.export.squeezes import tests_left_to_engine
 from oarlock.graph import Condition, Graph, Node, Value, sizes
 from oarlock.graph.premises import holds_unless_empty
 from oarlock.ops import primitives as p
+from oarlock.transforms.autodiff import without_autograd
 from oarlock.transforms.dead_code import remove_dead_code
-from oarlock.transforms.differentiate import without_autograd
 from oarlock.transforms.failures import calls_made_to_raise
 from oarlock.transforms.lower import lower
 from oarlock.transforms.simplify import simplify
@@ -49,7 +49,7 @@ def prepared(
         name = node.attrs["kernel"].name
         raise not_exportable(f"`{name}` is called only for its exception", node.location)
     source = traced.graph if is_imperative else _without_writes(traced)
-    spelled = remove_dead_code(Spelling(without_autograd(source)).run())
+    spelled = remove_dead_code(Legalization(without_autograd(source)).run())
     # A call that stays does with an empty input what eager does. A formula asks again.
     _drop(spelled, _against_empty_inputs(spelled))
     _drop(spelled, tests_left_to_engine(spelled, set(_conditions(spelled)), is_imperative))

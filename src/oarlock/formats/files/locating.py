@@ -39,7 +39,7 @@ def prefix_to_save(path: Any) -> Path:
 
 
 @dataclass(frozen=True)
-class Location:
+class ModelPaths:
     """Where a model's files are. A name from a file is only ever looked up in `files`."""
 
     folder: Path
@@ -75,7 +75,7 @@ class Location:
         }
 
 
-def locate(given: Any, model_filename: Any = None, params_filename: Any = None) -> Location:
+def locate(given: Any, model_filename: Any = None, params_filename: Any = None) -> ModelPaths:
     path = as_path(given)
     home = path if path.is_dir() else path.parent
     weights = params_filename and home / as_path(params_filename, "params_filename")
@@ -91,10 +91,10 @@ def locate(given: Any, model_filename: Any = None, params_filename: Any = None) 
     options += [(prefix, suffix) for suffix in PROGRAM_SUFFIXES]
     for stem, suffix in options:
         if stem + suffix in files:
-            return Location(path.parent, stem, suffix, files, weights)
+            return ModelPaths(path.parent, stem, suffix, files, weights)
     if path.is_dir():
         return _in_folder(path, weights)
-    without_forward = Location(path.parent, prefix, ".json", files, weights)
+    without_forward = ModelPaths(path.parent, prefix, ".json", files, weights)
     if without_forward.methods():
         return without_forward
     problem = f"there is no model at {path}: neither {prefix}.json nor {prefix}.pdmodel exists"
@@ -103,7 +103,7 @@ def locate(given: Any, model_filename: Any = None, params_filename: Any = None) 
     raise MissingFileError(problem + _unsupported(x for x in files if Path(x).stem == prefix))
 
 
-def _in_folder(folder: Path, weights: Path | None) -> Location:
+def _in_folder(folder: Path, weights: Path | None) -> ModelPaths:
     files = committed_files(folder)
     programs = {
         without_suffix(name): name
@@ -116,7 +116,7 @@ def _in_folder(folder: Path, weights: Path | None) -> Location:
     if len(mains) > 1:
         listed = ", ".join(sorted(mains))
         raise ModelFileError(f"the folder {folder} holds several models, so name one: {listed}")
-    return Location(folder, mains[0], programs[mains[0]][len(mains[0]) :], files, weights)
+    return ModelPaths(folder, mains[0], programs[mains[0]][len(mains[0]) :], files, weights)
 
 
 def _is_program(name: str, files: dict[str, Path]) -> bool:

@@ -10,8 +10,8 @@ from typing import Any
 
 from oarlock.formats.errors import Malformed
 from oarlock.formats.files import pir_json, protobuf
-from oarlock.formats.files.apart import run_apart
-from oarlock.formats.files.program import Program, Release, walk
+from oarlock.formats.files.program import PaddleProgram, Release, walk
+from oarlock.formats.files.reader_process import run_in_subprocess
 from oarlock.host.legacy_ops import translate_legacy_program
 
 # The numbers of fields in Paddle's `framework.proto`.
@@ -23,7 +23,7 @@ _NAME, _TYPE, _IS_STORED, _IS_PARAMETER, _STOPS_GRADIENT = 1, 2, 3, 5, 6  # Of a
 _KIND, _DENSE_TENSOR = 1, 7  # Of a type, and its value for a tensor.
 
 
-def decode(serialized: bytes) -> tuple[Program, dict[str, Any], list[str]]:
+def decode(serialized: bytes) -> tuple[PaddleProgram, dict[str, Any], list[str]]:
     """The program, its JSON, and the names of all the tensors in its weights file."""
     message = protobuf.fields(serialized)
     blocks = [protobuf.fields(block) for block in message[_BLOCKS]]
@@ -84,5 +84,5 @@ def _translated(serialized: bytes, release: Release) -> dict[str, Any]:
         source.write_bytes(serialized)
         failure = "Paddle cannot translate it to today's ops"
         dotted = ".".join(map(str, release))
-        run_apart(translate_legacy_program, source, target, dotted, failure=failure)
+        run_in_subprocess(translate_legacy_program, source, target, dotted, failure=failure)
         return pir_json.parse(target.read_bytes())

@@ -11,7 +11,7 @@ from oarlock.formats.errors import Malformed
 from oarlock.formats.files.program import (
     CURRENT,
     Operation,
-    Program,
+    PaddleProgram,
     Region,
     Var,
     nesting_problem,
@@ -44,7 +44,7 @@ _NOT_FINITE = {"NaN": math.nan, "NAN": math.nan, "INF": math.inf, "-INF": -math.
 _NUMBERS = {"bool": bool, "i32": int, "i64": int, "index": int, "f32": float, "f64": float}
 
 
-def encode(program: Program) -> dict[str, Any]:
+def encode(program: PaddleProgram) -> dict[str, Any]:
     header = {"magic": "pir", "trainable": True, "version": PIR_VERSION}
     return {"base_code": header, "program": _Encoder().program(program)}
 
@@ -61,7 +61,7 @@ def parse(text: bytes) -> dict[str, Any]:
     return document
 
 
-def decode(document: Any) -> Program:
+def decode(document: Any) -> PaddleProgram:
     """The program in a document. Raises Malformed if it is not well-formed."""
     try:
         header = document["base_code"]
@@ -121,7 +121,7 @@ class _Encoder:
         self.results, self.params = itertools.count(1), itertools.count(-1, -1)
         self.regions = itertools.count()
 
-    def program(self, program: Program) -> dict[str, Any]:
+    def program(self, program: PaddleProgram) -> dict[str, Any]:
         number = next(self.regions)
         ops = [self.weight(name, var) for name, var in program.weights.items()]
         for name, var in program.inputs.items():
@@ -241,9 +241,9 @@ def _decoded_attributes(listed: Any) -> dict[str, Any]:
 class _Decoder:
     def __init__(self) -> None:
         self.vars: ChainMap[int, Var] = ChainMap()
-        self.decoded = Program()
+        self.decoded = PaddleProgram()
 
-    def program(self, encoded: Any) -> Program:
+    def program(self, encoded: Any) -> PaddleProgram:
         (region,) = encoded["regions"]
         (block,) = region["blocks"]
         program = self.decoded

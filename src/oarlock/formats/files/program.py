@@ -49,7 +49,7 @@ class Region:
 
 
 @dataclass(eq=False)
-class Program:
+class PaddleProgram:
     inputs: dict[str, Var] = field(default_factory=dict)
     weights: dict[str, Var] = field(default_factory=dict)
     operations: list[Operation] = field(default_factory=list)
@@ -57,7 +57,7 @@ class Program:
     release: Release = CURRENT  # Its ops mean what they did in this one.
 
 
-def declared_weights(programs: Iterable[Program]) -> dict[str, Var]:
+def declared_weights(programs: Iterable[PaddleProgram]) -> dict[str, Var]:
     return {name: var for program in programs for name, var in program.weights.items()}
 
 

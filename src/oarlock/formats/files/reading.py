@@ -16,12 +16,12 @@ from oarlock.formats.files.locating import (
     KEPT_SUFFIX,
     SEPARATE,
     WEIGHTS_SUFFIX,
-    Location,
+    ModelPaths,
     as_path,
     locate,
     without_suffix,
 )
-from oarlock.formats.files.program import Program, Var, declared_weights
+from oarlock.formats.files.program import PaddleProgram, Var, declared_weights
 from oarlock.formats.files.record import KEY, Layout, Record, record_of
 from oarlock.formats.files.replacing import is_taken_from_pdmodel
 from oarlock.formats.files.weights import WeightsFile
@@ -33,7 +33,7 @@ _MOST_READS = 1000
 @dataclass(frozen=True, eq=False)
 class Method:
     path: Path
-    program: Program
+    program: PaddleProgram
     text: str  # Paddle's JSON.
     stored: list[str]  # The names of the tensors in its weights file, in order.
     record: Record | None
@@ -103,7 +103,7 @@ def _identities(path: Path) -> set[tuple[str, Any]]:
     return identities
 
 
-def _read(where: Location) -> Model:
+def _read(where: ModelPaths) -> Model:
     methods = _methods(where)
     weights: dict[str, Any] = {}
     declared = declared_weights(method.program for method in methods.values())
@@ -122,7 +122,7 @@ def _type(var: Var) -> tuple[Any, ...]:
     return var.dtype, var.shape
 
 
-def _method(where: Location, path: Path) -> Method:
+def _method(where: ModelPaths, path: Path) -> Method:
     with blaming(path):
         refuse_other_formats(source := where.source(path))
         if path.suffix != ".json":
@@ -134,7 +134,7 @@ def _method(where: Location, path: Path) -> Method:
         return Method(path, program, json.dumps(document), sorted(program.weights), record)
 
 
-def _methods(where: Location) -> dict[str, Method]:
+def _methods(where: ModelPaths) -> dict[str, Method]:
     others = where.methods() if where.suffix else {}
     if where.main is None:
         methods = _without_forward(where, others)
@@ -159,7 +159,7 @@ def _methods(where: Location) -> dict[str, Method]:
     return methods
 
 
-def _without_forward(where: Location, others: dict[str, Path]) -> dict[str, Method]:
+def _without_forward(where: ModelPaths, others: dict[str, Path]) -> dict[str, Method]:
     """What `skip_forward` saved. Only a record can tell that from a model that lost a file."""
     for name, path in others.items():
         method = _method(where, path) if _has_record(where.source(path)) else None
@@ -175,7 +175,7 @@ def _has_record(path: Path) -> bool:
         return False
 
 
-def _is_foreign_method(path: Path, where: Location) -> bool:
+def _is_foreign_method(path: Path, where: ModelPaths) -> bool:
     """Whether Paddle saved this as a method. Only its name marks it, which other JSON may have."""
     if path.suffix != ".json":
         return True
@@ -186,7 +186,7 @@ def _is_foreign_method(path: Path, where: Location) -> bool:
 
 
 def _read_weights(
-    where: Location, name: str, method: Method, declared: dict[str, Var], weights: dict[str, Any]
+    where: ModelPaths, name: str, method: Method, declared: dict[str, Var], weights: dict[str, Any]
 ) -> None:
     """Adds the method's tensors to `weights`."""
     record, files = method.record, _weights_files(where, name, method, weights.keys())
@@ -207,7 +207,7 @@ def _read_weights(
 
 
 def _weights_files(
-    where: Location, name: str, method: Method, known: Set[str]
+    where: ModelPaths, name: str, method: Method, known: Set[str]
 ) -> list[tuple[Path, list[str]]]:
     """The files still to be read for a method, each with the names of its tensors."""
     record, names = method.record, method.stored
@@ -252,7 +252,7 @@ def _check_types(
             )
 
 
-def _properties(where: Location) -> dict[str, Any]:
+def _properties(where: ModelPaths) -> dict[str, Any]:
     """The properties in Paddle's `.meta` file. The numbers are those of its `property.proto`."""
     path = where.folder / (where.prefix + ".meta")
     if path.name not in where.files:

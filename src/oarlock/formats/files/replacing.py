@@ -6,11 +6,11 @@ from pathlib import Path
 
 from oarlock.formats.errors import Malformed
 from oarlock.formats.files import pir_json
-from oarlock.formats.files.locating import KEPT_SUFFIX, SEPARATE, WEIGHTS_SUFFIX, Location
+from oarlock.formats.files.locating import KEPT_SUFFIX, SEPARATE, WEIGHTS_SUFFIX, ModelPaths
 from oarlock.formats.files.record import KEY, Layout, Record, record_of
 
 
-def retired_files(where: Location, written: Collection[str]) -> list[str]:
+def retired_files(where: ModelPaths, written: Collection[str]) -> list[str]:
     """The files of earlier saves under the prefix that are not written again, programs first.
 
     Weights that are no longer as they were saved are someone else's.
@@ -30,7 +30,7 @@ def retired_files(where: Location, written: Collection[str]) -> list[str]:
     return [name for name in (*programs, *sorted(others)) if name not in written]
 
 
-def check_room(where: Location, programs: Iterable[str]) -> None:
+def check_room(where: ModelPaths, programs: Iterable[str]) -> None:
     """Raises FileExistsError if programs of these names would ruin another model, or be hidden."""
     names = list(programs)
     for name in names:
@@ -55,7 +55,7 @@ def check_room(where: Location, programs: Iterable[str]) -> None:
                 )
 
 
-def is_taken_from_pdmodel(where: Location, stem: str) -> bool:
+def is_taken_from_pdmodel(where: ModelPaths, stem: str) -> bool:
     """Whether the weights file of this stem is a `.json`'s, and no longer its `.pdmodel`'s."""
     weights, names = stem + WEIGHTS_SUFFIX, (stem + ".json", where.prefix + ".json")
     records = [record for name in names if (record := _record(where, name))]
@@ -67,7 +67,7 @@ def is_taken_from_pdmodel(where: Location, stem: str) -> bool:
     return bool(listed) and _digest(where, weights) in listed
 
 
-def _replaced_forward(where: Location, written: Collection[str]) -> list[str]:
+def _replaced_forward(where: ModelPaths, written: Collection[str]) -> list[str]:
     """The main program that Paddle saved, if a save writes a method of that very model."""
     main = where.prefix + ".json"
     methods = (path.name for path in where.methods().values() if path.name in written)
@@ -76,28 +76,28 @@ def _replaced_forward(where: Location, written: Collection[str]) -> list[str]:
     )
 
 
-def _is_paddles(where: Location, name: str) -> bool:
+def _is_paddles(where: ModelPaths, name: str) -> bool:
     try:
         return KEY not in pir_json.parse(where.files[name].read_bytes())
     except (KeyError, Malformed):
         return False
 
 
-def _digest(where: Location, name: str) -> str:
+def _digest(where: ModelPaths, name: str) -> str:
     if name not in where.files:
         return ""
     with where.files[name].open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _record(where: Location, name: str) -> Record | None:
+def _record(where: ModelPaths, name: str) -> Record | None:
     try:
         return record_of(pir_json.parse(where.files[name].read_bytes()))
     except (KeyError, Malformed):
         return None
 
 
-def _prefix_of(where: Location, name: str, record: Record) -> str:
+def _prefix_of(where: ModelPaths, name: str, record: Record) -> str:
     """`m.best.json` is the method `best` of the model `m`, or the `forward` of `m.best`."""
     stem = name.removesuffix(".json")
     prefix, _, method = stem.rpartition(".")
@@ -107,7 +107,7 @@ def _prefix_of(where: Location, name: str, record: Record) -> str:
     return stem if other and other.model == record.model else prefix
 
 
-def _weights_files(where: Location, path: Path, record: Record) -> list[str]:
+def _weights_files(where: ModelPaths, path: Path, record: Record) -> list[str]:
     if record.layout is Layout.SEPARATE:
         return sorted(pir_json.decode(pir_json.parse(where.source(path).read_bytes())).weights)
     return [(where.prefix if record.layout is Layout.COMBINED else path.stem) + WEIGHTS_SUFFIX]

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from oarlock.formats.files.apart import run_apart
+from oarlock.formats.files.reader_process import run_in_subprocess
 from oarlock.formats.files.reading import Method, blaming
 from oarlock.host import programs as host
 
@@ -15,5 +15,5 @@ def static_program(method: Method) -> Any:
         path = Path(folder, "program.json")
         path.write_text(method.text, "ascii")
         if method.record is None:
-            run_apart(host.try_paddle_program, path, failure="Paddle cannot read it")
+            run_in_subprocess(host.try_paddle_program, path, failure="Paddle cannot read it")
         return host.paddle_program(str(path))

@@ -9,8 +9,8 @@ from typing import Any
 
 from oarlock.formats.atomic import Replacement, committed_files
 from oarlock.formats.files import pir_json, weights
-from oarlock.formats.files.locating import KEPT_SUFFIX, SEPARATE, WEIGHTS_SUFFIX, Location
-from oarlock.formats.files.program import Program, declared_weights
+from oarlock.formats.files.locating import KEPT_SUFFIX, SEPARATE, WEIGHTS_SUFFIX, ModelPaths
+from oarlock.formats.files.program import PaddleProgram, declared_weights
 from oarlock.formats.files.record import Layout, Record, digest_of, sealed
 from oarlock.formats.files.replacing import check_room, is_taken_from_pdmodel, retired_files
 from oarlock.host.programs import serialized_properties
@@ -20,7 +20,7 @@ _CHUNK = 2**22
 
 def write_model(
     prefix: Path,
-    programs: dict[str, Program],
+    programs: dict[str, PaddleProgram],
     tensors: dict[str, Any],
     properties: dict[str, Any],
     owner: str,
@@ -34,7 +34,7 @@ def write_model(
         programs = {name: replace(p, weights=declared | p.weights) for name, p in programs.items()}
     documents = {name: pir_json.encode(program) for name, program in programs.items()}
     with Replacement(prefix.parent, stem + ".json") as files:
-        where = Location(prefix.parent, stem, ".json", committed_files(prefix.parent), None)
+        where = ModelPaths(prefix.parent, stem, ".json", committed_files(prefix.parent), None)
         check_room(where, [name + ".json" for name in stems.values()])
         written: dict[str, dict[str, Any]] = {}
 
@@ -67,7 +67,7 @@ def write_model(
         files.commit(retired_files(where, written))
 
 
-def _keep_pdmodel_weights(files: Replacement, where: Location, name: str) -> None:
+def _keep_pdmodel_weights(files: Replacement, where: ModelPaths, name: str) -> None:
     """Copies a `.pdmodel`'s weights aside, since a `.json` of its prefix takes their file name."""
     stem = name.removesuffix(WEIGHTS_SUFFIX)
     if {name, stem + ".pdmodel"} <= where.files.keys() and not is_taken_from_pdmodel(where, stem):

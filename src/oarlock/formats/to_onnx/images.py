@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.formats.to_onnx.kernels import fixed, rule
 from oarlock.formats.to_onnx.nodes import NodeWriter
+from oarlock.formats.to_onnx.rules import fixed, rule
 from oarlock.formats.to_onnx.terms import Term
 from oarlock.graph import DType, Node, Shape, Size, Value
 from oarlock.graph.sizes import minimum

@@ -13,7 +13,7 @@ from oarlock.formats.atomic import Replacement
 from oarlock.formats.errors import not_exportable
 from oarlock.formats.export.preparing import Traced, prepared
 from oarlock.formats.to_onnx.nodes import ELEMENT_TYPES
-from oarlock.formats.to_onnx.writer import Writer, has_form
+from oarlock.formats.to_onnx.writer import OnnxWriter, has_form
 from oarlock.graph import Type, sizes
 from oarlock.host import weights as host
 
@@ -61,7 +61,7 @@ def _model(traced: Traced, opset: int) -> tuple[Any, list[tuple[Any, Any]]]:
         reason = f"`{variable}` is changed for the next call, and an ONNX model keeps no state"
         raise not_exportable(reason, place.location if place else None)
     graph = prepared(traced, lambda node: has_form(node, traced, opset))
-    writer, params = Writer(traced, opset), graph.body.params
+    writer, params = OnnxWriter(traced, opset), graph.body.params
     positions = traced.inputs | {name: position for name, (position, _) in traced.weights.items()}
     blocks = [graph.body, *(block for node in graph.body.walk() for block in node.blocks)]
     for block in blocks:
@@ -112,7 +112,7 @@ def _model(traced: Traced, opset: int) -> tuple[Any, list[tuple[Any, Any]]]:
     return model, weights
 
 
-def _refuse_if_invalid(model: Any, weights: list[Any], writer: Writer) -> None:
+def _refuse_if_invalid(model: Any, weights: list[Any], writer: OnnxWriter) -> None:
     """Runs ONNX's own inference, which knows the dtypes and arguments that each opset takes."""
     count = len(model.graph.input)
     model.graph.input.extend(weights)  # They have no contents yet.

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.formats.to_onnx.kernels import rule
 from oarlock.formats.to_onnx.nodes import NodeWriter
+from oarlock.formats.to_onnx.rules import rule
 from oarlock.graph import DType, Node, Value
 from oarlock.ops.formula_table import only_if
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from oarlock.formats.files.program import INTERPOLATIONS
 from oarlock.formats.to_onnx.images import in_layout
-from oarlock.formats.to_onnx.kernels import rule
 from oarlock.formats.to_onnx.nodes import NodeWriter
+from oarlock.formats.to_onnx.rules import rule
 from oarlock.formats.to_onnx.terms import Term
 from oarlock.graph import DType, Node, Value
 from oarlock.graph.sizes import bounds, equal, minimum

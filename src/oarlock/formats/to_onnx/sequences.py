@@ -51,6 +51,6 @@ def _ranking(w: NodeWriter, node: Node, x: str) -> str:
 FORMS: dict[Any, Callable[..., str]] = {
     p.running_sum: lambda w, node, x: w.op("CumSum", x, w.size(node.attrs["axis"])),
     **dict.fromkeys([p.running_prod, p.recurrence], _padded_scan),
-    p.ranking: _ranking,
-    p.compact: lambda w, node, flags: w.squeeze(w.op("NonZero", flags), 0),
+    p.argsort: _ranking,
+    p.nonzero: lambda w, node, flags: w.squeeze(w.op("NonZero", flags), 0),
 }

@@ -12,9 +12,9 @@ from oarlock.formats.export.binding import bound
 from oarlock.formats.export.emitter import FLAG, INT
 from oarlock.formats.export.preparing import Traced
 from oarlock.formats.to_onnx import boxes, pooling, recurrent, resizing  # noqa: F401 - For rules.
-from oarlock.formats.to_onnx.kernels import RULES
 from oarlock.formats.to_onnx.nodes import ELEMENT_TYPES, NodeWriter
 from oarlock.formats.to_onnx.primitives import PRIMITIVES
+from oarlock.formats.to_onnx.rules import RULES
 from oarlock.graph import Block, ListType, Node, Size, Type
 from oarlock.ops.calls import call
 from oarlock.ops.formula_table import Declined
@@ -25,7 +25,7 @@ _MOST_AXES = 32
 def has_form(node: Node, traced: Traced, opset: int) -> bool:
     """Whether a rule covers the call, found by trying it on a writer that is thrown away."""
     try:
-        _Rehearsal(traced, opset).call(node)
+        _DryRunWriter(traced, opset).call(node)
     except Declined:
         return False
     return True
@@ -39,7 +39,7 @@ def _inner(name: str, type: Type) -> Any:
     return helper.make_tensor_value_info(name, ELEMENT_TYPES[type.dtype], shape)
 
 
-class Writer(NodeWriter):
+class OnnxWriter(NodeWriter):
     primitives = PRIMITIVES
 
     def why_declined(self, node: Node) -> str:
@@ -123,7 +123,7 @@ class Writer(NodeWriter):
         return self.several("Loop", len(types), None, np.bool_(True), *starts, body=body)
 
 
-class _Rehearsal(Writer):
+class _DryRunWriter(OnnxWriter):
     def __init__(self, traced: Traced, opset: int) -> None:
         super().__init__(traced, opset)
         self.handles = defaultdict(lambda: "any")

@@ -4,22 +4,24 @@ from typing import Any
 
 from oarlock.formats.errors import not_exportable
 from oarlock.formats.export.preparing import Traced, prepared
-from oarlock.formats.files.program import Operation, Program, Var, nesting_problem, walk
+from oarlock.formats.files.program import Operation, PaddleProgram, Var, nesting_problem, walk
 from oarlock.formats.to_paddle.lists import shared_lists
 from oarlock.formats.to_paddle.ops import var_of
-from oarlock.formats.to_paddle.writer import Writer, has_form
+from oarlock.formats.to_paddle.writer import PaddleWriter, has_form
 
 _EFFECTS = ("assert", "array_write_", "assign_out_")
 
 
-def to_paddle(traced: Traced, label: str, prunes: bool = True) -> tuple[Program, dict[str, Any]]:
+def to_paddle(
+    traced: Traced, label: str, prunes: bool = True
+) -> tuple[PaddleProgram, dict[str, Any]]:
     """The program, and the tensor for each of its weights. `label` starts the names of new ones.
 
     Unless it `prunes`, it keeps the weights that the code read and the outputs do not need.
     """
     graph = prepared(traced, has_form, is_imperative=True)
-    writer = Writer(traced, label, shared_lists(graph.body))
-    program, params = Program(), graph.body.params
+    writer = PaddleWriter(traced, label, shared_lists(graph.body))
+    program, params = PaddleProgram(), graph.body.params
     for name, position in traced.inputs.items():
         var = program.inputs[name] = var_of(params[position].type)
         var.stop_gradient = not var.dtype.is_float or name in traced.written

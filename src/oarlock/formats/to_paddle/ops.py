@@ -23,7 +23,7 @@ from oarlock.graph import (
     Value,
 )
 from oarlock.host import eager
-from oarlock.host.signatures import Parameter, Signature, signature_of
+from oarlock.host.signatures import OpParameter, OpSignature, signature_of
 from oarlock.ops import primitives as p
 from oarlock.ops.formula_table import Declined
 from oarlock.ops.operands import Scalar
@@ -148,7 +148,7 @@ class OpWriter(Emitter[Var]):
         return self.cast(result, like.dtype)
 
     def apply(
-        self, signature: Signature, arguments: dict[str, Any], outputs: list[Var]
+        self, signature: OpSignature, arguments: dict[str, Any], outputs: list[Var]
     ) -> Operation:
         first = arguments[signature.parameters[0].name]
         is_wide = isinstance(first, Value | Var) and first.dtype is not DType.FLOAT32
@@ -193,7 +193,7 @@ class OpWriter(Emitter[Var]):
             self.op("cast", wanted, var, narrow)
         return operation
 
-    def operand(self, parameter: Parameter, kind: str, value: Any) -> Var | None:
+    def operand(self, parameter: OpParameter, kind: str, value: Any) -> Var | None:
         if isinstance(value, Value | Scalar):
             value = self.handles[value.value if isinstance(value, Scalar) else value]
         if value is None or (isinstance(value, Var) and parameter.kind != "intarray"):

@@ -30,7 +30,7 @@ def has_form(node: Node) -> bool:
     return True
 
 
-class Writer(OpWriter):
+class PaddleWriter(OpWriter):
     primitives = PRIMITIVES
     is_in_loop = False
 

@@ -14,7 +14,7 @@ import paddle
 from oarlock.formats.errors import Malformed
 from oarlock.formats.files.program import INTERPOLATIONS, Operation
 from oarlock.graph import DType
-from oarlock.host.signatures import Parameter
+from oarlock.host.signatures import OpParameter
 
 # Kernels divide by these, or step by them.
 _POSITIVE = {
@@ -27,7 +27,7 @@ _MOST_LEVELS = 100  # Of a pyramid, as in Paddle's own function.
 _MOST_SAMPLES = 1024  # Along one side of a bin.
 
 
-def check_attribute(op: str, parameter: Parameter, value: Any) -> None:
+def check_attribute(op: str, parameter: OpParameter, value: Any) -> None:
     items = value if isinstance(value, list) else [value]
     is_typed = parameter.kind != "dtype" or isinstance(value, DType | None)
     if not is_typed or (parameter.name in _POSITIVE and any(item < 1 for item in items)):

@@ -5,19 +5,19 @@ from collections.abc import Sequence
 import paddle
 
 from oarlock.formats.errors import Malformed
-from oarlock.formats.files.program import Operation, Program, Var
+from oarlock.formats.files.program import Operation, PaddleProgram, Var
 from oarlock.formats.to_python import loaded_ops, old_kernels
 from oarlock.formats.to_python.arguments import check_attribute, check_sizes, guarded
 from oarlock.formats.to_python.numbers import Item, Numbers
 from oarlock.formats.to_python.statements import Source
 from oarlock.host import eager
 from oarlock.host.kernels import kernel_named
-from oarlock.host.signatures import REQUIRED, Parameter, Signature, signature_of
+from oarlock.host.signatures import REQUIRED, OpParameter, OpSignature, signature_of
 from oarlock.host.weights import NO_DTYPE
 
 
 class CallWriter:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: PaddleProgram) -> None:
         self.program, self.source = program, Source()
         self.names: dict[Var, str] = {}
         self.changing: set[Var | None] = set()
@@ -50,7 +50,7 @@ class CallWriter:
             return [f"{results}[0]", *arguments[1:3]]
         return [f"{results}[{position}]" for position in range(len(signature.results))]
 
-    def argument(self, operation: Operation, signature: Signature, parameter: Parameter) -> str:
+    def argument(self, operation: Operation, signature: OpSignature, parameter: OpParameter) -> str:
         source, kind = self.source, parameter.kind
         var = dict(zip(signature.operands, operation.inputs, strict=False)).get(parameter.name)
         if kind == "place":

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from oarlock.formats.errors import Malformed
-from oarlock.formats.files.program import CURRENT, Operation, Program, Region, Var, walk
+from oarlock.formats.files.program import CURRENT, Operation, PaddleProgram, Region, Var, walk
 from oarlock.formats.to_python import loaded_ops, old_kernels
 from oarlock.formats.to_python.calls import CallWriter
 from oarlock.formats.to_python.forms import EXPRESSIONS, STATEMENTS
@@ -17,9 +17,9 @@ _NOT_IN_PLACE = ("batch_norm_", "share_data_")
 _MOVERS = ("builtin.combine", "array_write", "select_input")  # They pass on any operand.
 
 
-def to_python(program: Program) -> Callable[..., list[Any]]:
+def to_python(program: PaddleProgram) -> Callable[..., list[Any]]:
     """A function of the weights, as a list in the program's order, and then of the inputs."""
-    translator = _Translator(program)
+    translator = _ProgramTranslator(program)
     try:
         return translator.function()
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
@@ -33,7 +33,7 @@ def _written(operation: Operation) -> Var | None:
     return None
 
 
-def _weight_views(program: Program) -> set[Var | None]:
+def _weight_views(program: PaddleProgram) -> set[Var | None]:
     """The values that may share memory with a weight. An op's view is of its first operand."""
     views: set[Var | None] = set(program.weights.values())
     count = 0
@@ -49,7 +49,7 @@ def _weight_views(program: Program) -> set[Var | None]:
     return views
 
 
-class _Translator(CallWriter):
+class _ProgramTranslator(CallWriter):
     current = ""  # The op to blame for an error.
 
     def function(self) -> Callable[..., list[Any]]:

@@ -9,7 +9,7 @@ from oarlock.graph import DType, Polynomial, Size, Symbol, Value, current_builde
 from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
 from oarlock.host.eager import dtype_of
 from oarlock.ops import primitives as p
-from oarlock.ops.contents import known_elements
+from oarlock.ops.constant_values import known_elements
 from oarlock.ops.formula_table import Declined, only_if
 from oarlock.ops.operands import Scalar
 from oarlock.ops.primitives.elementwise import COMPUTABLE

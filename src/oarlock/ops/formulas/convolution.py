@@ -32,7 +32,7 @@ _WEIGHT_COST = {True: 7, False: 30}  # By whether the weights are transformed on
 
 def _best_tile(image: Value, weight: Value, sliding: Sliding, is_fixed: bool) -> int | None:
     """The side of Winograd's tiles that cost least, or None if the plain sum does."""
-    if (sliding.taps, sliding.steps, sliding.gaps) != ((3, 3), (1, 1), (1, 1)):
+    if (sliding.taps, sliding.steps, sliding.dilations) != ((3, 3), (1, 1), (1, 1)):
         return None
     if any(size not in (0, 1, 2) for size in (*sliding.before, *sliding.after)):
         return None
@@ -209,6 +209,6 @@ def transposed_convolution(x: Value, weight: Value, *options: Any) -> Value:
     )
     patches = _contributions(image, weight, groups)
     whole = (image.shape[0], *(n + m for n, m in zip(reached, more, strict=True)), groups * outputs)
-    result = p.overlap_add(patches, whole, sliding.steps, sliding.gaps)
+    result = p.overlap_add(patches, whole, sliding.steps, sliding.dilations)
     kept = as_sizes(wanted) or [n + m for n, m in zip(least, more, strict=True)]
     return from_image(crop_image(result, sliding.before, kept), layout)

@@ -5,7 +5,7 @@ from typing import Any
 
 from oarlock.graph import DType, Polynomial, Size, Value, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.contents import known_elements
+from oarlock.ops.constant_values import known_elements
 from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import (
     as_constant,

@@ -26,7 +26,7 @@ def true_places(mask: Value) -> Value:
     """Where the flattened mask is true."""
     flags = flat(mask)
     hint = 2 if sizes.hint(flags.shape[0]) == 2 else UNKNOWN_SIZE_HINT  # As many as a probe finds.
-    return p.compact(flags, computed_size(_total(flags), hint))
+    return p.nonzero(flags, computed_size(_total(flags), hint))
 
 
 @formula("nonzero")

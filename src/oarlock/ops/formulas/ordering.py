@@ -22,7 +22,7 @@ def _ranked(x: Value, axis: int, count: Size, descending: Any, method: Method) -
     # Elsewhere Paddle is built with another C++ library, which orders ties in another way.
     only_if(x.rank > 0 and (sys.platform == "linux" or method == "stable sort"))
     last = x.rank - 1
-    places = p.ranking(move_axis(x, axis, last), count, bool(as_constant(descending)), method)
+    places = p.argsort(move_axis(x, axis, last), count, bool(as_constant(descending)), method)
     return move_axis(places, last, axis)
 
 

@@ -80,7 +80,7 @@ class Sliding(NamedTuple):
 
     taps: Ints
     steps: Ints
-    gaps: Ints
+    dilations: Ints
     before: Shape
     after: Shape
 
@@ -105,7 +105,7 @@ class Sliding(NamedTuple):
 
     @property
     def spans(self) -> Ints:
-        return tuple(gap * (n - 1) + 1 for n, gap in zip(self.taps, self.gaps, strict=True))
+        return tuple(gap * (n - 1) + 1 for n, gap in zip(self.taps, self.dilations, strict=True))
 
     def padded(self, spatial: Shape) -> Shape:
         return tuple(a + n + b for a, n, b in zip(self.before, spatial, self.after, strict=True))
@@ -119,7 +119,7 @@ class Sliding(NamedTuple):
     def windows(self, image: Value, fill: float = 0) -> Value:
         spatial = image.shape[1:-1]
         padded = pad_image(image, self.before, self.padded(spatial), fill)
-        return p.windows(padded, self.counts(spatial), self.taps, self.steps, self.gaps)
+        return p.windows(padded, self.counts(spatial), self.taps, self.steps, self.dilations)
 
 
 def pad_image(image: Value, before: Shape, spatial: Sequence[Size], fill: float = 0) -> Value:

@@ -9,7 +9,7 @@ import numpy as np
 from oarlock.graph import DType, Shape, Size, Value, current_builder, sizes
 from oarlock.graph.premises import holds_unless_empty
 from oarlock.ops import primitives as p
-from oarlock.ops.contents import known_elements
+from oarlock.ops.constant_values import known_elements
 from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import (
     as_axis,

@@ -43,8 +43,8 @@ from oarlock.ops.primitives.images import (
     first_maximum,
     overlap_add,
     pad,
-    sandwich,
     windows,
+    winograd_transform,
 )
 from oarlock.ops.primitives.indexing import gather, scatter
 from oarlock.ops.primitives.lists import empty_list, list_append, list_item, list_join, list_length
@@ -71,8 +71,8 @@ from oarlock.ops.primitives.reductions import (
 from oarlock.ops.primitives.sequences import (
     Scan,
     Sequential,
-    compact,
-    ranking,
+    argsort,
+    nonzero,
     recurrence,
     running_prod,
     running_sum,
@@ -89,6 +89,7 @@ __all__ = [
     "Sequential",
     "absolute",
     "add",
+    "argsort",
     "as_value",
     "bind_size",
     "bit_and",
@@ -100,7 +101,6 @@ __all__ = [
     "broadcast_shapes",
     "cast",
     "check",
-    "compact",
     "concat",
     "constant",
     "contiguous",
@@ -132,10 +132,10 @@ __all__ = [
     "minimum",
     "multiply",
     "negate",
+    "nonzero",
     "overlap_add",
     "pad",
     "power",
-    "ranking",
     "recurrence",
     "reduce_max",
     "reduce_min",
@@ -147,7 +147,6 @@ __all__ = [
     "rint",
     "running_prod",
     "running_sum",
-    "sandwich",
     "scatter",
     "select",
     "sigmoid",
@@ -162,5 +161,6 @@ __all__ = [
     "unpack_bits",
     "update_slice",
     "windows",
+    "winograd_transform",
     "zeros",
 ]

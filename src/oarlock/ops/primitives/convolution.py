@@ -11,7 +11,7 @@ from numpy.polynomial.polynomial import polyfromroots
 
 from oarlock.graph import Node, Shape, TensorType, Value, sizes
 from oarlock.ops.primitives.base import Array, Primitive
-from oarlock.ops.primitives.images import Ints, Matrix, contiguous, pad, sandwich, windows
+from oarlock.ops.primitives.images import Ints, Matrix, contiguous, pad, windows, winograd_transform
 from oarlock.ops.primitives.movement import detach, transpose
 
 # By the side of a tile. These lose a third of the accuracy that the usual 1 and 2 do.
@@ -23,7 +23,7 @@ def _windows_of(image: Array, before: Ints, counts: Ints) -> Array:
     shape = (batch, *(count + 2 for count in counts), channels)
     padded = pad.evaluate(image, starts=(0, *before, 0), shape=shape, fill=0)
     shape = (batch, *counts, 3, 3, channels)
-    return windows.evaluate(padded, shape=shape, steps=(1, 1), gaps=(1, 1))
+    return windows.evaluate(padded, shape=shape, steps=(1, 1), dilations=(1, 1))
 
 
 def opposite_padding(before: Ints) -> Ints:
@@ -47,7 +47,7 @@ def winograd_matrices(side: int) -> list[Matrix]:
 def transformed_filters(weight: Value, side: int) -> Value:
     """The filters as `[side + 2, side + 2, inputs, outputs]`. Their gradient goes to `weight`."""
     filters = contiguous(transpose(detach(weight), [1, 2, 3, 0]))
-    return sandwich(filters, winograd_matrices(side)[1], (1, 2), (0, 1))
+    return winograd_transform(filters, winograd_matrices(side)[1], (1, 2), (0, 1))
 
 
 class Convolve3x3(Primitive):

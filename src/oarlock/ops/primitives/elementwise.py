@@ -61,13 +61,13 @@ class Elementwise(Lanewise):
         code: Callable[..., Lanes],
         result: DType | None = None,
         cost: int = 1,
-        slopes: Sequence[Callable[..., Value]] = (),
+        vjps: Sequence[Callable[..., Value]] = (),
         onnx: str | None = None,
     ) -> None:
-        """`slopes` has each operand's VJP: a function of the cotangent, result and operands."""
+        """`vjps` has each operand's VJP: a function of the cotangent, result and operands."""
         super().__init__(name)
         self.meaning, self.dtypes, self.result = meaning, dtypes, result
-        self.code, self.cost, self.slopes = code, cost, slopes
+        self.code, self.cost, self.vjps = code, cost, vjps
         self.onnx = onnx  # ONNX's op, if one does the same.
 
     def __call__(self, *operands: Operand) -> Value:
@@ -86,7 +86,7 @@ class Elementwise(Lanewise):
         return self.code(*operands)
 
     def pull_back(self, node: Node, grad: Value, position: int) -> Value:
-        return self.slopes[position](grad, node.output, *node.inputs)
+        return self.vjps[position](grad, node.output, *node.inputs)
 
 
 class Cast(Lanewise):
@@ -231,16 +231,16 @@ cast = Cast("cast")
 select = Select("select")
 straight_through = StraightThrough("straight_through")
 
-add = Elementwise("add", np.add, NUMBERS, operator.add, slopes=(_passed, _passed), onnx="Add")
+add = Elementwise("add", np.add, NUMBERS, operator.add, vjps=(_passed, _passed), onnx="Add")
 subtract = Elementwise(
-    "subtract", np.subtract, NUMBERS, operator.sub, slopes=(_passed, _negated), onnx="Sub"
+    "subtract", np.subtract, NUMBERS, operator.sub, vjps=(_passed, _negated), onnx="Sub"
 )
 multiply = Elementwise(
     "multiply",
     np.multiply,
     NUMBERS,
     operator.mul,
-    slopes=(lambda g, out, x, y: g * y, lambda g, out, x, y: g * x),
+    vjps=(lambda g, out, x, y: g * y, lambda g, out, x, y: g * x),
     onnx="Mul",
 )
 divide = Elementwise(
@@ -249,7 +249,7 @@ divide = Elementwise(
     FLOATS,
     operator.truediv,
     cost=4,
-    slopes=(lambda g, out, x, y: g / y, lambda g, out, x, y: -g * (out / y)),
+    vjps=(lambda g, out, x, y: g / y, lambda g, out, x, y: -g * (out / y)),
     onnx="Div",
 )
 floor_divide = Elementwise(
@@ -261,7 +261,7 @@ remainder = Elementwise(
     NUMBERS,
     _remainder,
     cost=60,
-    slopes=(_passed, lambda g, out, x, y: -g * floor(x / y)),
+    vjps=(_passed, lambda g, out, x, y: -g * floor(x / y)),
 )
 power = Elementwise(
     "power",
@@ -269,7 +269,7 @@ power = Elementwise(
     FLOATS,
     approximations.power,
     cost=100,
-    slopes=(_by_base, _by_exponent),
+    vjps=(_by_base, _by_exponent),
     onnx="Pow",
 )
 maximum = Elementwise(
@@ -278,7 +278,7 @@ maximum = Elementwise(
     COMPUTABLE,
     _extreme(operator.gt),
     cost=2,
-    slopes=(lambda g, out, x, y: _share(g, x, y), lambda g, out, x, y: _share(g, y, x)),
+    vjps=(lambda g, out, x, y: _share(g, x, y), lambda g, out, x, y: _share(g, y, x)),
     onnx="Max",
 )
 minimum = Elementwise(
@@ -287,29 +287,29 @@ minimum = Elementwise(
     COMPUTABLE,
     _extreme(operator.lt),
     cost=2,
-    slopes=(lambda g, out, x, y: _share(g, y, x), lambda g, out, x, y: _share(g, x, y)),
+    vjps=(lambda g, out, x, y: _share(g, y, x), lambda g, out, x, y: _share(g, x, y)),
     onnx="Min",
 )
 
-negate = Elementwise("negate", np.negative, NUMBERS, operator.neg, slopes=[_negated], onnx="Neg")
+negate = Elementwise("negate", np.negative, NUMBERS, operator.neg, vjps=[_negated], onnx="Neg")
 absolute = Elementwise(
     "absolute",
     np.abs,
     NUMBERS,
     abs,
-    slopes=[lambda g, out, x: select(x > 0, g, select(x < 0, -g, 0))],
+    vjps=[lambda g, out, x: select(x > 0, g, select(x < 0, -g, 0))],
     onnx="Abs",
 )
 floor: Elementwise = Elementwise(
-    "floor", np.floor, FLOATS, _intrinsic("floor"), slopes=[_flat], onnx="Floor"
+    "floor", np.floor, FLOATS, _intrinsic("floor"), vjps=[_flat], onnx="Floor"
 )
-rint = Elementwise("rint", np.rint, FLOATS, _intrinsic("rint"), slopes=[_flat], onnx="Round")
+rint = Elementwise("rint", np.rint, FLOATS, _intrinsic("rint"), vjps=[_flat], onnx="Round")
 
 
 def _real(
     name: str, meaning: Any, code: Callable[..., Lanes], cost: int, slope: Callable[..., Value]
 ) -> Elementwise:
-    return Elementwise(name, meaning, FLOATS, code, cost=cost, slopes=[slope], onnx=name.title())
+    return Elementwise(name, meaning, FLOATS, code, cost=cost, vjps=[slope], onnx=name.title())
 
 
 sqrt = _real("sqrt", np.sqrt, _intrinsic("sqrt"), 4, lambda g, out, x: g * 0.5 / out)

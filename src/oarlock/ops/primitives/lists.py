@@ -31,7 +31,7 @@ class Length(Op):
         return current_builder().add(self, [items], [TensorType(DType.INT64, ())]).output
 
 
-class Item(Op):
+class ListItem(Op):
     """The tensor at a 0-d int64 position. One outside `0..length - 1` fails the graph."""
 
     def __call__(self, items: Value, position: Value) -> Value:
@@ -40,7 +40,7 @@ class Item(Op):
         return current_builder().add(self, [items, position], [type], binds=fresh).output
 
 
-class Join(Op):
+class ListJoin(Op):
     """The tensors joined along `axis`, a new one if `stack`.
 
     An empty list, or tensors that do not fit each other, fail the graph.
@@ -57,5 +57,5 @@ class Join(Op):
 empty_list = EmptyList("empty_list")
 list_append = Append("list_append")
 list_length = Length("list_length")
-list_item = Item("list_item")
-list_join = Join("list_join")
+list_item = ListItem("list_item")
+list_join = ListJoin("list_join")

@@ -41,6 +41,6 @@ drop = Elementwise(
     lambda x, kept: np.where(kept == 0, 0, x),
     FLOATS,
     lambda x, kept: kept.equals(0).select(x.full(0), x),
-    slopes=[lambda grad, out, x, kept: grad * kept],
+    vjps=[lambda grad, out, x, kept: grad * kept],
 )
 """`x` where `kept` is 1, and zero where it is 0. As in eager, the gradient is a product."""

@@ -100,7 +100,7 @@ def _through_factors(grad: Value, factors: Value, axis: int) -> Value:
     return backwards(recurrence(later, backwards(grad, axis), axis=axis), axis)
 
 
-class Ranking(Sequential):
+class Argsort(Sequential):
     """Argsort: the places of the first `count` elements of the sorted last axis. NaN is largest.
 
     Equal elements come in the order that eager's algorithm for the method leaves them in, so
@@ -127,7 +127,7 @@ class Ranking(Sequential):
         return tensor.argsort(-1, descending, method == "stable sort").numpy()
 
 
-class Compact(Sequential):
+class Nonzero(Sequential):
     """The places of the true elements of a vector, which has `count` of them."""
 
     def __call__(self, flags: Value, count: Size) -> Value:
@@ -146,5 +146,5 @@ class Compact(Sequential):
 running_sum = Running("running_sum", reductions.reduce_sum)
 running_prod = Running("running_prod", reductions.reduce_prod)
 recurrence = Recurrence("recurrence", elementwise.multiply, elementwise.add)
-ranking = Ranking("ranking")
-compact = Compact("compact")
+argsort = Argsort("argsort")
+nonzero = Nonzero("nonzero")

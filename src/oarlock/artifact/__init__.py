@@ -1,0 +1,1 @@
+"""Compiled code as data: its object files, their cache, and linking them."""

@@ -1,0 +1,1 @@
+"""Guards: the tests that decide whether a trace holds for another call."""

@@ -1,0 +1,1 @@
+"""Turns a plan into machine code, through LLVM."""

@@ -1,1 +1,0 @@
-"""Turns a graph of primitives into machine code, through LLVM."""

@@ -1,0 +1,1 @@
+"""Infers the types of the results of a call of a Paddle op."""

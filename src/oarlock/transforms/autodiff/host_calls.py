@@ -1,0 +1,97 @@
+"""The gradient of a host call, as another host call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from oarlock.graph import Node, Value, current_builder, sizes
+from oarlock.host import eager, tape
+from oarlock.host.kernels import PaddleOp, kernel_named
+from oarlock.ops.calls import Slot, call
+from oarlock.ops.execution import bind_call
+from oarlock.ops.taping import integer_edges, mark_integer_edges
+from oarlock.ops.traits import traits_of
+from oarlock.transforms.autodiff import integer_calls
+from oarlock.transforms.autodiff.activity import NotDifferentiable
+
+# The arguments of each `*_grad` kernel are so many of the forward ones, the result if it is
+# listed here, its gradient, and the rest of the forward arguments.
+_GRAD_KERNELS: dict[str, tuple[int, bool]] = {
+    **dict.fromkeys(["conv2d", "conv3d"], (2, False)),
+    **dict.fromkeys(["conv2d_transpose", "conv3d_transpose"], (2, False)),
+    **dict.fromkeys(["pool2d", "pool3d"], (1, True)),
+}
+
+
+def pull_back(node: Node, grads: dict[int, Value], wanted: list[int]) -> list[Value]:
+    """The gradients of the inputs at `wanted`, given those of some outputs by position."""
+    kernel, args = node.attrs["kernel"], node.attrs["args"]
+    if kernel.is_ordered:
+        raise NotDifferentiable(f"`{kernel.name}` draws random numbers")
+    if kernel.name == "embedding" and args[-1] is True:
+        raise NotDifferentiable("the gradient of `embedding` is sparse")
+    count, needs_result = _GRAD_KERNELS.get(kernel.name, (0, False))
+    fits = args[:count] == tuple(map(Slot, range(count))) and len(node.inputs) == count
+    if kernel.name == "cast":
+        inputs, results = [grads[0]], tuple(wanted)
+        args = Slot(0), eager.PADDLE_DTYPES[node.inputs[0].dtype]
+    elif count and fits and not node.attrs["kwargs"]:
+        inputs = [*node.inputs, *node.outputs[:needs_result], grads[0]]
+        kernel = kernel_named(f"{kernel.name}_grad")
+        args, results = (*map(Slot, range(len(inputs))), *args[count:]), tuple(wanted)
+    else:
+        inputs = [*node.inputs, *grads.values()]
+        symbols = sorted(sizes.symbols_in(node.attrs), key=lambda symbol: symbol.serial)
+        kernel = PaddleOp(f"{kernel.name}_grad", _Rerun(node, list(grads), wanted, symbols))
+        args = ([*map(Slot, range(len(inputs)))], [symbol.size for symbol in symbols])
+        results = tuple(range(len(wanted)))
+    attrs = {"kernel": kernel, "args": args, "kwargs": {}, "results": results}
+    new = current_builder().add(call, inputs, [node.inputs[i].type for i in wanted], attrs)
+    if integer_edges(node):  # For a derivative of higher order.
+        taped = [i for i in range(len(inputs)) if i in wanted or i >= len(inputs) - len(grads)]
+        mark_integer_edges(new, taped, range(len(wanted)))
+    return new.outputs
+
+
+def is_integer_gradient(node: Node) -> bool:
+    return bool(integer_edges(node)) and type(node.attrs["kernel"].function) is _Rerun
+
+
+def in_primitives(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
+    """What a node that `is_integer_gradient` computes, if it needs no gradient of its own."""
+    rerun = node.attrs["kernel"].function
+    if len(rerun.given) > 1:
+        return None
+    return integer_calls.pull_back(rerun.attrs, inputs[:-1], inputs[-1], rerun.wanted)
+
+
+class _Rerun:
+    """A generic VJP: runs a call again under Paddle's tape, and then its backward."""
+
+    def __init__(self, node: Node, given: list[int], wanted: list[int], symbols: Any) -> None:
+        self.run: Callable[..., list[Any]] = bind_call(node)
+        self.attrs = node.attrs
+        self.count, self.given, self.wanted, self.symbols = len(node.inputs), given, wanted, symbols
+        self.starts = {*wanted, 0} if traits_of(node.attrs["kernel"].name).tapes_first else wanted
+
+    def __call__(self, tensors: Sequence[Any], values: Sequence[int]) -> list[Any]:
+        seeds = tensors[self.count :]
+        # A derivative of this derivative calls it with tensors on the tape.
+        is_taped = eager.is_grad_enabled() and not all(x.stop_gradient for x in tensors)
+        inputs = [x if is_taped else x.detach() for x in tensors[: self.count]]
+        with eager.grad_mode(True):
+            for i in self.starts:
+                inputs[i] = (
+                    tape.as_leaf(inputs[i]) if inputs[i].stop_gradient else inputs[i].clone()
+                )
+            targets = [inputs[i] for i in self.wanted]
+            outputs = self.run(inputs, dict(zip(self.symbols, values, strict=True)))
+            taped = [n for n, i in enumerate(self.given) if not outputs[i].stop_gradient]
+            outputs, seeds = [outputs[self.given[n]] for n in taped], [seeds[n] for n in taped]
+            grads = [None] * len(targets)
+            if taped and is_taped:
+                grads = tape.gradients(outputs, seeds, targets, create_graph=True)
+            elif taped:
+                tape.backward(outputs, seeds)
+                grads = [x.grad for x in targets]
+        pairs = zip(grads, targets, strict=True)
+        return [x.new_zeros(x.shape) if grad is None else grad for grad, x in pairs]
