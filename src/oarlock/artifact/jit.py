@@ -12,7 +12,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from oarlock import locks
-from oarlock.artifact.disk_cache import cached
+from oarlock.artifact.disk_cache import cached, writing
 from oarlock.schedule.target import Target, host_target
 
 _LIBRARIES_A_LINKER = 64
@@ -113,6 +113,15 @@ def link(objects: Sequence[bytes], imports: Mapping[str, int], exports: Iterable
     for name in exports:
         builder.export_symbol(name)
     return Library(builder)
+
+
+def link_forever(
+    texts: Iterable[str], imports: Mapping[str, int], exports: Iterable[str]
+) -> Library:
+    """Compiles and links routines that the whole process shares."""
+    with writing(True):  # They hold nothing of the call that first needs them.
+        objects = [object_code(text, host_target(), optimise=True) for text in texts]
+    return keep_forever(link(objects, imports, exports))
 
 
 def builtin(address: int, state: tuple[Any, ...]) -> Callable[..., Any]:

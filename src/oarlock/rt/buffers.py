@@ -7,8 +7,8 @@ Routines that allocate return a `Status`.
 
 import enum
 
+from oarlock.codegen.llvm import atomics
 from oarlock.codegen.llvm.builder import WORD, Function, Index, Int, greatest
-from oarlock.rt import atomics
 
 HEADER = 64
 """A buffer's fields take so many bytes, just before its elements, which are aligned alike."""

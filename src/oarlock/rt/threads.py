@@ -9,9 +9,9 @@ import os
 import re
 
 from oarlock.artifact.jit import keep_forever
+from oarlock.codegen.llvm import atomics
 from oarlock.codegen.llvm.builder import WORD, Function, Index, Int, least
 from oarlock.host.modes import omp_num_threads
-from oarlock.rt import atomics
 from oarlock.schedule.kernel import WORK_A_PART
 
 MOST_THREADS = 256

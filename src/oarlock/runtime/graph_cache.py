@@ -30,7 +30,8 @@ from oarlock.ops.autograd import Identity
 _T = TypeVar("_T")
 _MOST_ARRAY_BYTES = 2**22
 _ALIGNMENT = 64
-_PACKAGES = tuple(f"oarlock.{name}" for name in ("graph", "host", "native", "ops", "transforms"))
+_LAYERS = ("artifact", "codegen", "graph", "host", "ops", "schedule", "transforms")
+_PACKAGES = tuple(f"oarlock.{name}" for name in _LAYERS)
 _PLAIN = (slice, range, complex, type(...), np.generic, np.dtype)
 _ENUMS = (paddle.dtype, type(tensors.DENSE))
 _REFUSALS = (pickle.PicklingError, RecursionError)

@@ -13,13 +13,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from oarlock.artifact import jit
-from oarlock.capture.guards import expr
+from oarlock.capture.guards import expr, vm
 from oarlock.capture.guards.expr import Code
 from oarlock.capture.guards.guard_set import VARIABLE, Guard, Guards
+from oarlock.capture.guards.vm import GuardOpcode
 from oarlock.codegen.llvm.builder import WORD
-from oarlock.rt import checks
-from oarlock.rt.checks import GuardOpcode
-from oarlock.rt.library import support_addresses
 
 Checker: TypeAlias = tuple[Callable[..., tuple[Any, ...] | int], list[str]]
 """The guard function, and the description of the guard at each position."""
@@ -122,7 +120,7 @@ class _GuardAssembler:
             case expr.Unwritten(tensor, reference, version):
                 add(GuardOpcode.UNWRITTEN, operand(tensor), operand(reference), version)
             case expr.Distinct(subjects):
-                listed, room = self._listed(subjects), checks.set_words(len(subjects))
+                listed, room = self._listed(subjects), vm.set_words(len(subjects))
                 add(GuardOpcode.DISTINCT)
                 self._attach(-2, listed)
                 self._attach(-1, [room - 2, *[0] * (room - 1)])
@@ -130,13 +128,13 @@ class _GuardAssembler:
                 add(GuardOpcode.ASK, operand(code), 0, _IS_TRUE, 1)
 
     def function(self, wanted: Sequence[str]) -> Callable[..., Any]:
-        start = (checks.STEPS + len(self.steps)) * WORD
+        start = (vm.STEPS + len(self.steps)) * WORD
         for word in self.offsets:
             self.steps[word] += start
         counts = [len(self.descriptions), self.register_count, self.argument_count]
         words = [*counts, start + len(self.lists) * WORD, *self.steps, *self.lists]
         table = bytearray(array.array("q", words + self._listed(wanted)))
-        return jit.builtin(support_addresses()["oarlock.check_guards"], (table, self.kept))
+        return jit.builtin(vm.entry_address(), (table, self.kept))
 
     def _operand(self, code: Code) -> int:
         """Adds the steps that compute the code, if it needs any."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
@@ -40,6 +40,15 @@ class Module:
     def function(self, name: str, parameters: Sequence[str], returns: str = "i64") -> Function:
         self.functions[name] = Function(self, name, parameters, returns)
         return self.functions[name]
+
+    def with_routines(self, *routines: Callable[..., None]) -> Self:
+        """Adds a function of words for each `write(function, *words)`. By default it returns 0."""
+        for write in routines:
+            arity = write.__code__.co_argcount - 1
+            function = self.function(f"oarlock.{write.__name__}", ["i64"] * arity)
+            write(function, *function.integers())
+            function.ret()
+        return self
 
     def fresh_name(self, stem: str) -> str:
         return f"{stem}.{len(self.functions)}"
@@ -111,6 +120,10 @@ class Function:
 
     def branch(self, flag: Flag, then: str, otherwise: str) -> None:
         self.do(f"br {typed(flag)}, label %{then}, label %{otherwise}")
+
+    def switch(self, word: Int, labels: Mapping[int, str], otherwise: str) -> None:
+        cases = " ".join(f"{typed(case)}, label %{label}" for case, label in labels.items())
+        self.do(f"switch {typed(word)}, label %{otherwise} [{cases}]")
 
     def ret(self, result: IRValue | int = 0) -> None:
         self.do(f"ret {typed(result)}")
@@ -297,6 +310,12 @@ class Int:
 
     def pointer(self) -> str:
         return self.function.value(f"inttoptr i64 {self.name} to ptr")
+
+    def call(self, *arguments: Index, bits: int = 64) -> Int:
+        """Calls the function at this address. A narrower result is signed."""
+        f = self.function
+        result = f.value(f"call i{bits} {self.pointer()}({', '.join(map(typed, arguments))})")
+        return Int(f, result if bits == 64 else f.value(f"sext i{bits} {result} to i64"))
 
     def read(self, bits: int) -> Int:
         """The narrow, unsigned integer at this address."""

@@ -1,4 +1,4 @@
-"""The guard VM: the support routine that interprets a segment's guards from a table of steps.
+"""The guard VM: the native routine that interprets a segment's guards from a table of steps.
 
 It is a CPython function whose `self` is a tuple that starts with the table, as a bytearray. It
 returns a tuple of the values that are wanted, or else the number of the step that failed.
@@ -11,10 +11,13 @@ import collections
 import enum
 import sys
 from collections.abc import Callable
+from functools import cache
 
-from oarlock.codegen.llvm.builder import WORD, Flag, Function, Index, Int
+from oarlock.artifact import jit
+from oarlock.codegen.llvm.builder import WORD, Flag, Function, Index, Int, Module
 from oarlock.host import exchange
 from oarlock.rt.boundary import TUPLE_ITEMS, TYPE
+from oarlock.schedule.target import host_target
 
 
 class GuardOpcode(enum.IntEnum):
@@ -40,8 +43,6 @@ _SIZE = _REFERENT = 2  # Words of a tuple and of a weak reference.
 _BYTES = 4  # Of a bytearray.
 _VERSION, _VALUES = 3, 5  # Of a dict.
 _SPLIT_DICTS_HAVE_VERSIONS = sys.version_info < (3, 13)
-
-ADDRESSES = {"ordered_dict_type": id(collections.OrderedDict)}
 
 
 def set_words(count: int) -> int:
@@ -81,8 +82,7 @@ class _GuardVM:
         f, step = self.f, self.table + (position * STEP_WORDS + STEPS) * WORD
         self.position[0] = position
         a, b = self.operand(step[1]), self.operand(step[2])
-        cases = " ".join(f"i64 {kind.value}, label %{kind.name}" for kind in GuardOpcode)
-        f.do(f"switch i64 {step[0].name}, label %failed [{cases}]")
+        f.switch(step[0], {kind: kind.name for kind in GuardOpcode}, "failed")
         for kind in GuardOpcode:
             f.begin(kind.name)
             getattr(self, kind.name.lower())(a, b, step + 3 * WORD)
@@ -90,14 +90,12 @@ class _GuardVM:
         f.begin(self.passed)
 
     def read(self, a: Int, b: Int, rest: Int) -> None:
-        result = self.f.value(f"call i64 {rest[0].pointer()}(i64 {a.name}, i64 {b.name})")
-        self.require(a.renamed(result).differs(0))
-        self.registers[rest[1]] = a.renamed(result)
+        result = rest[0].call(a, b)
+        self.require(result.differs(0))
+        self.registers[rest[1]] = result
 
     def ask(self, a: Int, b: Int, rest: Int) -> None:
-        f = self.f
-        answer = f.value(f"call i32 {rest[0].pointer()}(i64 {a.name}, i64 {b.name})")
-        self.require(a.renamed(f.value(f"sext i32 {answer} to i64")).equals(rest[1]))
+        self.require(rest[0].call(a, b, bits=32).equals(rest[1]))
 
     def call(self, a: Int, b: Int, rest: Int) -> None:
         arguments = self.new_tuple(rest[0])
@@ -215,4 +213,10 @@ def check_guards(f: Function, bound: Int, arguments: Int, count: Int) -> None:
     f.ret(f.call("PyLong_FromLongLong", interpreter.position[0]))
 
 
-ROUTINES = (check_guards,)
+@cache
+def entry_address() -> int:
+    """Compiles the VM, once in a process."""
+    module = Module(host_target()).with_routines(check_guards)
+    imports = exchange.exchange()._asdict() | {"ordered_dict_type": id(collections.OrderedDict)}
+    (name,) = module.functions
+    return jit.link_forever([str(module)], imports, [name])[name]
