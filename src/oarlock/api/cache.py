@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from oarlock import locks, progress
 from oarlock.api import logs
-from oarlock.api.exits import Exit
+from oarlock.api.observer import Observer
 from oarlock.api.recompiling import what_changed
 from oarlock.api.specs import CallStructure, FunctionSpec
 from oarlock.artifact import disk_cache
 from oarlock.capture.breaks import HARMLESS, Break, ConversionError
+from oarlock.capture.interpreter.frames import Position
+from oarlock.capture.interpreter.tracebacks import caller_at
 from oarlock.capture.privacy import tests_values_of
 from oarlock.capture.segments import ENTRY, Miss, ResumePoint, Trace, trace
 from oarlock.capture.state.context import Request
 from oarlock.graph import Location, check_graph, is_checked
+from oarlock.ops.execution import calls_watched
 from oarlock.runtime.collector import collecting_rarely
 from oarlock.runtime.probe_cache import load_probes
 from oarlock.runtime.program import Backend, Program, compile_graph
@@ -65,8 +68,25 @@ class CacheEntry:
         return None if self.point is ENTRY else top.routine.location(top.pc - 1)
 
 
+class Exit:
+    """All that is known of a break before it is reached, so that a call need not work it out."""
+
+    def __init__(self, positions: tuple[Position, ...]) -> None:
+        *outer, top = positions
+        # The result of the real call will be on the stack.
+        self.positions = (*outer, replace(top, depth=top.depth + 1))
+        user = next((p for p in reversed(positions) if not p.routine.is_polyfill), top)
+        self.caller = caller_at(user.routine, user.scope, user.pc)
+        self.has_handler = any(p.routine.instructions[p.pc - 1].handler for p in positions)
+        self.exception_slots: list[int] = []  # Where the values say what is being handled.
+        end = 0
+        for position in positions:
+            end += len(position.live_slots) + position.depth + 2
+            self.exception_slots.insert(0, end - 2)
+
+
 class SegmentCache:
-    """A function's compiled segments. `explain`, `verify` and `distributed` override its steps."""
+    """A function's compiled segments."""
 
     def __init__(
         self, spec: FunctionSpec, backend: Backend, full_graph: bool, freezes: bool = False
@@ -75,6 +95,7 @@ class SegmentCache:
         self.name: str = getattr(function, "__name__", type(function).__name__)
         self._qualified_name: str = getattr(function, "__qualname__", self.name)
         self.spec, self.backend, self.full_graph = spec, backend, full_graph
+        self.observer = Observer()
         self._checks_indices = False
         self._thawed: set[int] | None = set() if freezes else None
         self._lock = locks.ForkSafeLock()
@@ -111,6 +132,7 @@ class SegmentCache:
         if cause not in self.fallbacks and len(self.fallbacks) < MOST_COMPILATIONS:
             self.fallbacks.append(cause)
             logs.note_break(self.name, cause)
+        self.observer.see_fallback(cause)
 
     def _forget_shortage(self) -> None:
         """Drops needless breaks, left by kernels that were tried while memory was short."""
@@ -181,11 +203,14 @@ class SegmentCache:
 
     def _program(self, traced: Trace) -> Program:
         frozen = {position: weight() for position, weight in traced.frozen.items()}
-        return compile_graph(traced.graph, self.backend, frozen)
+        with calls_watched(self.observer.wrap_call):
+            return compile_graph(traced.graph, self.backend, frozen)
 
     def _segment(self, traced: Trace, program: Program) -> Callable[..., Any]:
         exit = traced.resumes_at and Exit(traced.resumes_at)
-        return traced.link(program.run, exit, is_native=self.backend == "native")
+        run = self.observer.wrap_graph(traced.graph, program.run)
+        segment = traced.link(run, exit, is_native=self.backend == "native")
+        return self.observer.wrap_segment(traced, segment)
 
     def _give_up_for_fault(self, entry: CacheEntry, error: Exception) -> None:
         cause = Break("internal-error", f"compiling raised {error!r}", None)

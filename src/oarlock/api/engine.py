@@ -172,7 +172,8 @@ class Engine(SegmentCache):
             with self._lock:  # Another thread may have compiled what this call needs.
                 try:
                     if tried == len(entry.segments):
-                        self._compile(entry, values, miss)
+                        with self.observer.compiling():
+                            self._compile(entry, values, miss)
                 except (RecursionError, MemoryError):  # There may be more room the next time.
                     break
                 fresh = entry.segments[: len(entry.segments) - tried]

@@ -1,17 +1,16 @@
 """Prepares one call on an engine of its own, which leaves the function's cache as it is."""
 
 import builtins
-from typing import Any, TypeVar
+from typing import Any
 
 from paddle.nn import Layer
 
 from oarlock.api.conversion import to_static
 from oarlock.api.engine import Engine
+from oarlock.api.observer import Observer
 from oarlock.api.static_function import StaticFunction
 from oarlock.host.modes import refuse_static_mode
 from oarlock.runtime.program import Backend
-
-_E = TypeVar("_E", bound=Engine)
 
 
 class CallTarget:
@@ -31,10 +30,12 @@ class CallTarget:
         instance = callable if is_layer else self.compiled.class_instance
         self.bound = () if instance is None else (instance,)
 
-    def engine(self, cls: type[_E], backend: Backend | None = None) -> _E:
+    def engine(self, observer: Observer, backend: Backend | None = None) -> Engine:
         options = self.compiled._options
-        engine = cls(self.compiled._engine.spec, backend or options.backend, False, options.freeze)
-        engine.name = self.name
+        engine = Engine(
+            self.compiled._engine.spec, backend or options.backend, False, options.freeze
+        )
+        engine.name, engine.observer = self.name, observer
         return engine
 
     def engines_in_use(self) -> dict[str, Engine]:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
-from oarlock.api.cache import CacheEntry
-from oarlock.api.engine import Engine
+from oarlock.api.observer import Observer
 from oarlock.api.static_function import Options, StaticFunction
 from oarlock.capture.breaks import ConversionError
 from oarlock.capture.segments import ENTRY, trace
@@ -84,15 +83,15 @@ def _set_training(layer: nn.Layer, is_training: bool) -> None:
         layer.eval()
 
 
-class _HeartbeatEngine(Engine):
-    """An engine that keeps the other ranks waiting for as long as it compiles."""
+class _Heartbeats(Observer):
+    """An observer that keeps the other ranks waiting for as long as this one compiles."""
 
-    ranks: Ranks
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
 
-    def _compile(self, entry: CacheEntry, *args: Any) -> None:
-        is_awaited = self.ranks.count > 1 and self.ranks.stage == "absent"
-        with self.ranks.sending_heartbeats() if is_awaited else nullcontext():
-            super()._compile(entry, *args)
+    def compiling(self) -> AbstractContextManager[object]:
+        is_awaited = self._ranks.count > 1 and self._ranks.stage == "absent"
+        return self._ranks.sending_heartbeats() if is_awaited else nullcontext()
 
 
 class DistModel:
@@ -115,8 +114,7 @@ class DistModel:
     def _compiled(self, function: Any, specs: tuple[Any, ...] | None) -> StaticFunction:
         full_graph = self._steps.plan.full_graph
         compiled = StaticFunction(function, Options(specs, full_graph=full_graph), self._steps)
-        compiled._engine = engine = _HeartbeatEngine(compiled._engine.spec, "native", full_graph)
-        engine.ranks = self._steps.ranks
+        compiled._engine.observer = _Heartbeats(self._steps.ranks)
         return compiled
 
     def train(self) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from oarlock.api.cache import Compilation
 from oarlock.api.engine import Engine
 from oarlock.api.explaining.page import Page
-from oarlock.api.explaining.timing import GRAPHS, GUARDS, Clock, HostCall, TimedEngine, host_call_of
+from oarlock.api.explaining.timing import GRAPHS, GUARDS, Clock, HostCall, host_call_of
 from oarlock.api.isolated_engine import CallTarget
 from oarlock.capture.breaks import Break
 from oarlock.graph import Graph, Location, format_graph
@@ -246,7 +246,7 @@ def report_of(engine: Engine, result: Any = None, earlier: Iterable[Recompilatio
         result,
         known + [again for again in _recompilations(engine.name, engine) if again not in known],
         compilations,
-        engine.clock if isinstance(engine, TimedEngine) else Clock(),
+        engine.observer if isinstance(engine.observer, Clock) else Clock(),
     )
 
 
@@ -259,6 +259,7 @@ def explain(callable: Any, /, *args: Any, **kwargs: Any) -> Report:
     subject = CallTarget(callable)
     in_use = subject.engines_in_use().items()
     earlier = [again for name, engine in in_use for again in _recompilations(name, engine)]
-    engine = subject.engine(TimedEngine)
+    engine = subject.engine(clock := Clock())
     result = engine.run(subject.function, (*subject.bound, *args), kwargs)
+    clock.switch(None)
     return report_of(engine, result, earlier)

@@ -1,22 +1,21 @@
-"""An engine that notes where the time of its one call goes."""
+"""An observer that notes where the time of one call goes."""
 
 import collections
-import dataclasses
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from oarlock import progress
-from oarlock.api.engine import Engine
+from oarlock.api.observer import Observer, Run
 from oarlock.capture.breaks import Break
 from oarlock.capture.rules.output import take_log
 from oarlock.capture.segments import Pause, Trace
-from oarlock.graph import Location, Node
+from oarlock.graph import Graph, Location, Node
 from oarlock.host import eager
 from oarlock.ops.collectives import communicates
-from oarlock.ops.execution import BoundCall, calls_watched
-from oarlock.runtime.program import Program
+from oarlock.ops.execution import BoundCall
 
 GRAPHS, GUARDS = "graphs", "guards and effects"
 
@@ -36,7 +35,7 @@ def host_call_of(node: Node) -> HostCall:
     return HostCall(node.attrs["kernel"].name, node.location)
 
 
-class Clock:
+class Clock(Observer):
     """A timer that charges each moment to one account: a break, a host call, GRAPHS or GUARDS."""
 
     def __init__(self) -> None:
@@ -52,7 +51,7 @@ class Clock:
         self.counts[account] += 1
         self.account, self._since = account, _now()
 
-    def charging(self, account: Hashable, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _charging(self, account: Hashable, function: Run) -> Run:
         def charged(*args: Any) -> Any:
             if (outer := self.account) is None:  # A warm-up run.
                 return function(*args)
@@ -64,67 +63,49 @@ class Clock:
 
         return charged
 
+    def compiling(self) -> AbstractContextManager[object]:
+        self.switch(None)
+        return super().compiling()
 
-def _now() -> float:
-    """The time, less that spent compiling. A break may compile too, as `backward()` does."""
-    return time.perf_counter() - progress.seconds_spent()
+    def see_fallback(self, cause: Break) -> None:
+        self.switch(cause)
 
+    def wrap_call(self, node: Node, call: BoundCall) -> BoundCall:
+        return self._charging(host_call_of(node), call)
 
-class TimedEngine(Engine):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self.clock = Clock()
-
-    def run(self, *args: Any) -> Any:
-        try:
-            return super().run(*args)
-        finally:
-            self.clock.switch(None)
-
-    def _compile(self, *args: Any) -> None:
-        self.clock.switch(None)
-        super()._compile(*args)
-
-    def _note(self, cause: Break) -> None:
-        super()._note(cause)
-        self.clock.switch(cause)
-
-    def _program(self, traced: Trace) -> Program:
-        clock, graph = self.clock, traced.graph
+    def wrap_graph(self, graph: Graph, run: Run) -> Run:
         is_pure = not (communicates(graph.body.nodes) or any(x.is_written for x in graph.inputs))
+        charged = self._charging(GRAPHS, run)
 
-        def watch(node: Node, call: BoundCall) -> BoundCall:
-            return clock.charging(host_call_of(node), call)
-
-        with calls_watched(watch):
-            program = super()._program(traced)
-        charged = clock.charging(GRAPHS, program.run)
-
-        def run(*inputs: Any) -> Any:
-            if clock.account is not None:
+        def timed(*inputs: Any) -> Any:
+            if self.account is not None:
                 return charged(*inputs)
             if is_pure:
                 with eager.generators_restored():
-                    program.run(*inputs)
+                    run(*inputs)
                 take_log()
             return None  # As if the inputs did not fit, so the segment stops before its effects.
 
-        return dataclasses.replace(program, run=run)
+        return timed
 
-    def _segment(self, traced: Trace, program: Program) -> Callable[..., Any]:
-        segment, clock = super()._segment(traced, program), self.clock
+    def wrap_segment(self, traced: Trace, segment: Run) -> Run:
         is_cold = bool(traced.graph.body.params)
 
         def timed(*values: Any) -> Any:
             nonlocal is_cold
             if is_cold:  # A first run mostly loads code and memory, so it is a warm-up.
                 is_cold = False
-                clock.switch(None)
+                self.switch(None)
                 segment(*values)
-            clock.switch(GUARDS)
+            self.switch(GUARDS)
             outcome = segment(*values)
             if type(outcome) is Pause:
-                clock.switch(traced.stop)
+                self.switch(traced.stop)
             return outcome
 
         return timed
+
+
+def _now() -> float:
+    """The time, less that spent compiling. A break may compile too, as `backward()` does."""
+    return time.perf_counter() - progress.seconds_spent()

@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from oarlock.api.verifying.code_faults import Culprit, op_name
+from oarlock.api.verifying.code_faults import Culprit, Listener, op_name
 from oarlock.api.verifying.comparing import Elements, mismatch
-from oarlock.api.verifying.engines import Observer
 from oarlock.api.verifying.snapshots import is_tensor
 from oarlock.capture.interpreter.arguments import bind_arguments, default_of
 from oarlock.capture.interpreter.bytecode import UnknownOpcode
@@ -58,7 +57,7 @@ class Pool:
         return not any(self.like(step))
 
 
-class GraphLog(Observer):
+class GraphLog(Listener):
     def __init__(self) -> None:
         self.made: list[LoggedValue] = []
         self.read: list[LoggedValue] = []  # By an op or, as a result, by the caller.

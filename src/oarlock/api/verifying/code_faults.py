@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from oarlock.api.observer import Observer, Run
 from oarlock.api.verifying.comparing import (
     Elements,
     gradient_elements,
@@ -13,7 +14,6 @@ from oarlock.api.verifying.comparing import (
     probe_loss,
     sensitivity,
 )
-from oarlock.api.verifying.engines import Observer
 from oarlock.capture.rules.output import take_log
 from oarlock.graph import (
     Block,
@@ -28,6 +28,7 @@ from oarlock.graph import (
 )
 from oarlock.host import eager
 from oarlock.ops.calls import attribute_key, call, map_nest
+from oarlock.ops.execution import BoundCall
 from oarlock.runtime.program import compile_graph
 
 Check = Callable[[Sequence[Any]], str | None]
@@ -44,7 +45,33 @@ def op_name(node: Node) -> str:
     return name.removeprefix("Tensor.").removesuffix("_dygraph").strip("_")
 
 
-class OpByOp(Observer):
+class Listener(Observer):
+    """An observer that is shown each host call and each graph, once it has run."""
+
+    def see_call(self, node: Node, inputs: list[Any], symbols: Any, outputs: list[Any]) -> None:
+        pass
+
+    def see_graph(self, graph: Graph, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+        pass
+
+    def wrap_call(self, node: Node, call: BoundCall) -> BoundCall:
+        def watched(inputs: list[Any], symbols: Any) -> list[Any]:
+            outputs = call(inputs, symbols)
+            self.see_call(node, inputs, symbols, outputs)
+            return outputs
+
+        return watched
+
+    def wrap_graph(self, graph: Graph, run: Run) -> Run:
+        def watched(*inputs: Any) -> Any:
+            if (results := run(*inputs)) is not None:
+                self.see_graph(graph, inputs, results)
+            return results
+
+        return watched
+
+
+class OpByOp(Listener):
     """Compiles each op alone, and gives it eager's operands, so that no error carries over."""
 
     def __init__(self) -> None:
@@ -72,7 +99,7 @@ class OpByOp(Observer):
             self.culprit = Culprit(op_name(node), node.location, f"On its own, {evidence}")
 
 
-class Bisection(Observer):
+class Bisection(Listener):
     """Bisects a graph for the shortest prefix with a fault that needs several ops, as in fusion."""
 
     def __init__(self) -> None:

@@ -4,12 +4,13 @@ import copy
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from oarlock.api.engine import Engine
 from oarlock.api.explaining.report import Report, quoted_line, report_of
 from oarlock.api.isolated_engine import CallTarget
+from oarlock.api.observer import Observer
 from oarlock.api.verifying.capture_faults import EagerLog, GraphLog, wrong_taping, wrong_value
 from oarlock.api.verifying.code_faults import Bisection, Culprit, OpByOp
 from oarlock.api.verifying.comparing import mismatches, sensitivity
-from oarlock.api.verifying.engines import ComparableEngine, Observer
 from oarlock.api.verifying.snapshots import MADE_UP
 from oarlock.api.verifying.trials import GRADIENT, RAISED, Outcome, Trials, run_eagerly
 from oarlock.graph import Location
@@ -69,7 +70,7 @@ class _Verification:
         self.slack: dict[str, float] = {}
 
     def verdict(self) -> Verdict:
-        engine = self._engine()
+        engine = self._engine(Observer())
         compiled = self.trials.run(engine.run)
         unsteady: dict[str, str] = {}
         if self._differences(compiled):
@@ -97,18 +98,16 @@ class _Verification:
         op, location, evidence = culprit or (None, None, "")
         return Verdict(differences, stage, op, location, evidence, summary)
 
-    def _engine(self, backend: Backend | None = None) -> ComparableEngine:
+    def _engine(self, observer: Observer, backend: Backend | None = None) -> Engine:
         """A fresh engine, in which what varied while the function was in use varies too."""
-        engine = self.trials.subject.engine(ComparableEngine, backend)
+        engine = self.trials.subject.engine(observer, backend)
         history = self.trials.subject.compiled._engine._entry.history
         for key, seen in list(history.items()):
             engine._entry.history[key] = copy.copy(seen) if type(seen) is list else seen
         return engine
 
     def _replay(self, observer: Observer) -> Outcome:
-        engine = self._engine("paddle")
-        engine.observer = observer
-        return self.trials.run(engine.run)
+        return self.trials.run(self._engine(observer, "paddle").run)
 
     def _differences(self, other: Outcome) -> dict[str, str]:
         differences = mismatches(self.eager.values, other.values, self.slack)
