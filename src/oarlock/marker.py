@@ -10,7 +10,7 @@ import paddle
 
 from oarlock.capture.interpreter import frames
 from oarlock.capture.rules.calls import FORCE_DYNAMIC
-from oarlock.capture.state.lifting import FREE_AXES
+from oarlock.capture.state.inputs import FREE_AXES
 
 __all__ = ["capture_control_flow", "dynamic_dims", "force_dynamic", "not_to_static", "unified"]
 

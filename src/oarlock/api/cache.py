@@ -18,7 +18,7 @@ from oarlock.capture.interpreter.frames import Position
 from oarlock.capture.interpreter.tracebacks import caller_at
 from oarlock.capture.privacy import tests_values_of
 from oarlock.capture.segments import ENTRY, Miss, ResumePoint, Trace, trace
-from oarlock.capture.state.context import Request
+from oarlock.capture.state.inputs import Request
 from oarlock.graph import Location, check_graph, is_checked
 from oarlock.ops.execution import calls_watched
 from oarlock.runtime.collector import collecting_rarely

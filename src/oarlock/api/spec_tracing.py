@@ -19,7 +19,7 @@ from oarlock.api.specs import (
     specs_in,
 )
 from oarlock.capture.breaks import ConversionError
-from oarlock.capture.state.context import Request
+from oarlock.capture.state.inputs import Request
 from oarlock.capture.whole import WholeCall, WholeTrace, trace_whole
 from oarlock.graph import Graph, Symbol, TensorType, Value
 from oarlock.host import eager

@@ -16,10 +16,10 @@ def frozen_weights(ctx: Context) -> dict[int, weakref.ref[Any]]:
         return {}
     by_code = {
         lifted.origin.code: (real, lifted.origin)
-        for real, lifted in ctx.input_tensors.values()
+        for real, lifted in ctx.inputs.tensors.values()
         if lifted.origin
     }
-    tensors = {i: by_code[code] for i, code in enumerate(ctx.input_codes) if code in by_code}
+    tensors = {i: by_code[code] for i, code in enumerate(ctx.inputs.codes) if code in by_code}
     buffers = {id(x) for entry in ctx.heap.outside.values() for x in host.buffers_of(entry.value)}
     weights = {i: x for i, x in tensors.items() if host.is_parameter(x[0]) or id(x[0]) in buffers}
     is_training = any(passed.requires_grad for passed in graph.inputs)
@@ -38,7 +38,7 @@ def frozen_weights(ctx: Context) -> dict[int, weakref.ref[Any]]:
         if value.dtype not in FLOATS or value.shape != tuple(real.shape):
             continue
         now = weakref.ref(real), real.inplace_version
-        reference, version = ctx.request.history.setdefault(f"{origin.path} as frozen", now)
+        reference, version = ctx.inputs.history.setdefault(f"{origin.path} as frozen", now)
         if reference() is not real or version != real.inplace_version:
             continue
         test = expr.Unwritten(origin.code, guards.constant(reference), version)

@@ -15,7 +15,6 @@ from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.state import dicts, kinds, layout, numbers, tensors
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.heap import OutsideObject
-from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import Origin, Storage, SymbolicTensor, Unread
 from oarlock.graph import Location, Node, TensorType, Value
 from oarlock.host import tensors as host
@@ -58,9 +57,9 @@ class KeptState:
 
         self._map_replacements(note)
         changes = {}
-        for key, (real, old) in ctx.input_tensors.items():
+        for key, (real, old) in ctx.inputs.tensors.items():
             new = replacements.get(key, old)
-            if new is not old or old.storage in ctx.written_inputs:
+            if new is not old or old.storage in ctx.effects.written_inputs:
                 changes[key] = real, tensors.operand_of(new).value
         return changes
 
@@ -82,7 +81,7 @@ class KeptState:
             return
         paths = self._paths()
         ctx, numbering, changes = self.ctx, ValueNumbering(), self.changes()
-        params = {key: tensor.first_value for key, (_, tensor) in ctx.input_tensors.items()}
+        params = {key: tensor.first_value for key, (_, tensor) in ctx.inputs.tensors.items()}
         # New contents matter if they go to the caller, or if something that matters reads them.
         kept: list[int] = []
         while True:
@@ -156,8 +155,8 @@ class KeptState:
         ctx = self.ctx
 
         def mapped(old: Any, new: Any) -> Any:
-            if type(new) is SymbolicTensor and id(old) in ctx.input_tensors:
-                is_other = new is not ctx.input_tensors[id(old)][1]
+            if type(new) is SymbolicTensor and id(old) in ctx.inputs.tensors:
+                is_other = new is not ctx.inputs.tensors[id(old)][1]
                 return change(old, new) if is_other and id(old) not in self._arguments else new
             if type(old) is not type(new) or (old is new):
                 return new
@@ -175,7 +174,7 @@ class KeptState:
             new = write.table[write.key]
             if type(new) is SymbolicTensor and _has_type(write.old, new.operand.value):
                 # This method has not read it, and another may.
-                lift(ctx, Origin(ctx.guards.constant(write.old), write.path), write.old)
+                ctx.inputs.lift(Origin(ctx.guards.constant(write.old), write.path), write.old)
             write.table[write.key] = mapped(write.old, new)
 
     def _renew(self, params: dict[int, Value], counters: list[_Write]) -> None:
@@ -186,7 +185,7 @@ class KeptState:
         def renewed(key: int) -> Any:
             value = ctx.graph.add_input(params[key].type)  # type: ignore[arg-type]
             self._names |= {value: params[key], params[key]: (params[key], "old")}
-            return replace(ctx.input_tensors[key][1].operand, value=value)
+            return replace(ctx.inputs.tensors[key][1].operand, value=value)
 
         for key in self._containers & ctx.heap.outside.keys():
             entry = ctx.heap.outside[key]
@@ -196,16 +195,16 @@ class KeptState:
             lambda real, new: tensors.new_tensor(renewed(id(real))) if id(real) in params else new
         )
         for key in params:
-            real, old = ctx.input_tensors[key]
+            real, old = ctx.inputs.tensors[key]
             if key in self._arguments:
                 new = SymbolicTensor(old.cls, Storage(renewed(key), old.origin))
-                ctx.input_tensors[key], ctx.real_tensors[new] = (real, new), real
-            elif old.storage in ctx.written_inputs:
+                ctx.inputs.tensors[key], ctx.inputs.real_tensors[new] = (real, new), real
+            elif old.storage in ctx.effects.written_inputs:
                 old.storage.contents = renewed(key)
         for write in counters:
             dtype = numbers.DTYPES[type(count := write.table[write.key])]
             write.table[write.key] = numbers.late(ctx.graph.add_input(TensorType(dtype, ())), count)
-        ctx.lifted.clear()
+        ctx.inputs.lifted.clear()
 
 
 def _container_ids(nest: Any) -> Iterator[int]:

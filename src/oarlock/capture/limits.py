@@ -27,7 +27,7 @@ class TooLarge(Exception):
 
 class Limits:
     def __init__(self, ctx: Context) -> None:
-        self.ctx, self.calls = ctx, 0
+        self.ctx, self.calls, self.forks = ctx, 0, 0
         self._runs = LoopRuns()
 
     @property

@@ -9,8 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
 from oarlock.capture.breaks import Break, Unsupported
 from oarlock.capture.control.loops import trace_loop
 from oarlock.capture.control.merger import State
@@ -29,12 +27,14 @@ from oarlock.capture.rules.caches import guard_misses
 from oarlock.capture.rules.kernels import checked_call
 from oarlock.capture.rules.stand_ins import public_type
 from oarlock.capture.rules.whole_calls import leave_whole_call
-from oarlock.capture.state import aliasing, lifetimes, sharing
-from oarlock.capture.state.backward_guards import BackwardGuards
-from oarlock.capture.state.context import Context, Request, Restart, SpeculationLog, TailCall
-from oarlock.capture.state.values import SymbolicScalar, Unread
+from oarlock.capture.state import lifetimes
+from oarlock.capture.state.autograd import BackwardGuards
+from oarlock.capture.state.context import Context, TailCall
+from oarlock.capture.state.inputs import Request
+from oarlock.capture.state.speculation import Restart, SpeculationLog
+from oarlock.capture.state.values import Unread
 from oarlock.capture.tracer import Tracer
-from oarlock.graph import Graph, Symbol, Value
+from oarlock.graph import Graph
 from oarlock.graph.builder import HintOracle
 from oarlock.ops.autograd import gradient
 from oarlock.transforms.dead_code import remove_dead_code
@@ -125,7 +125,7 @@ def attempts(request: Request, attempt: Callable[[Context], _T]) -> _T:
         try:
             with ctx.builder:
                 outcome = attempt(ctx)
-            if not ctx.is_outdated:
+            if not ctx.inputs.is_outdated:
                 return outcome
         except Restart:
             pass
@@ -144,22 +144,13 @@ def trace(
 
     def attempt(ctx: Context) -> Trace:
         if hint_oracle:
-            ctx.builder.hint_oracle = hint_oracle(ctx.graph, lambda: _real_inputs(ctx))
+            ctx.builder.hint_oracle = hint_oracle(ctx.graph, lambda: ctx.inputs.real_values())
         return Segment(ctx, point, values).compile()
 
     started = time.perf_counter()
     traced = attempts(request, attempt)
     traced.seconds = time.perf_counter() - started
     return traced
-
-
-def _real_inputs(ctx: Context) -> dict[Value, Any]:
-    inputs = {tensor.first_value: real for real, tensor in ctx.input_tensors.values()}
-    for key, value in ctx.number_inputs.items():
-        number = ctx.lifted.get(key) if isinstance(key, str) else key
-        if isinstance(number, Symbol | SymbolicScalar):
-            inputs[value] = np.array(number.hint, value.dtype.value)
-    return inputs
 
 
 class Ending(NamedTuple):
@@ -231,8 +222,7 @@ class Segment:
                 break
             whole = frame
         if whole and whole.entry and call.function is not checked_call:
-            ctx.speculation_log.real_calls[whole.routine, whole.entry[0]] = cause
-            raise Restart
+            ctx.speculation_log.restart("real-call", (whole.routine, whole.entry[0]), reason=cause)
         lifetimes.keep_at_break(ctx, call)
         values = ctx.frame_roots()
         rebuilder = self._rebuilder([*values, call.function, call.args, call.kwargs], call.args)
@@ -255,15 +245,9 @@ class Segment:
             else:
                 continue
             made = public_type(generator)
-            key = (
-                call
-                if made is types.GeneratorType or made in ctx.speculation_log.real_calls
-                else made
-            )
-            ctx.speculation_log.real_calls[key] = Break(
-                "unsupported-code", reason, call[0].location(0)
-            )
-            raise Restart
+            is_one_call = made is types.GeneratorType or ctx.speculation_log.has("real-call", made)
+            cause = Break("unsupported-code", reason, call[0].location(0))
+            ctx.speculation_log.restart("real-call", call if is_one_call else made, reason=cause)
         return rebuilder
 
     def _eager(self, cause: Break) -> Trace:
@@ -278,10 +262,10 @@ class Segment:
     ) -> Trace:
         ctx = self.ctx
         rebuilder.finish()
-        aliasing.refuse_copied_arrays(ctx, rebuilder.reached)
-        aliasing.guard_written_inputs(ctx)
-        aliasing.guard_identities(ctx)
-        sharing.before_exit(ctx, rebuilder.reached_tensors)
+        ctx.aliases.refuse_copied_arrays(rebuilder.reached)
+        ctx.effects.guard_written_inputs()
+        ctx.inputs.guard_identities()
+        ctx.views.before_exit(rebuilder.reached_tensors)
         self._settle_gradients(rebuilder.needs_gradient)
         frozen = frozen_weights(ctx)
         ctx.graph.body.results = rebuilder.results
@@ -301,7 +285,7 @@ class Segment:
     def _settle_gradients(self, is_needed: bool) -> None:
         ctx = self.ctx
         is_needed = is_needed or any(node.op is gradient for node in ctx.graph.body.walk())
-        written = {before.value for before in ctx.written_inputs.values()}
+        written = {before.value for before in ctx.effects.written_inputs.values()}
         ctx.graph.inputs = [
             dataclasses.replace(
                 x, requires_grad=x.requires_grad and is_needed, is_written=param in written
@@ -318,7 +302,7 @@ class Segment:
             if has_backward_guards:
                 rest.append(f"backward_guards = {ctx.guards.constant(BackwardGuards)}()")
                 run = "backward_guards.run(run, "
-            rest.append(f"results = {run}{', '.join(ctx.input_codes)})")
+            rest.append(f"results = {run}{', '.join(ctx.inputs.codes)})")
             rest.append(f"if results is None: return Miss({_TENSOR_GUARD!r})")
         if count:
             rest.append("".join(f"r{index}, " for index in range(count)) + "= results")

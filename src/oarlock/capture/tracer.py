@@ -13,7 +13,6 @@ from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules.calls import call
 from oarlock.capture.state import kinds, objects
 from oarlock.capture.state.context import NO_RESULT, Context, Fork, TailCall
-from oarlock.capture.state.lifting import read
 from oarlock.capture.state.values import GLOBALS, Choice, SymbolicTensor, Unread, may_be_absent
 from oarlock.graph import Condition, sizes
 from oarlock.ops import primitives as p
@@ -27,14 +26,14 @@ class Tracer(Machine):
         self.generators: list[tuple[Generator, Any]] = []  # With the call that made each.
         ctx.machine = self
         for frame in frames:
-            frame.exception = read(ctx, frame.exception)
-            frame.generator = read(ctx, frame.generator)
+            frame.exception = ctx.inputs.read(frame.exception)
+            frame.generator = ctx.inputs.read(frame.generator)
         self._read_stack()
 
     def _read_stack(self) -> None:
         if self.frames and self.frames[-1].entry is None:
             stack = self.frames[-1].stack
-            stack[:] = [read(self.ctx, value) for value in stack]
+            stack[:] = [self.ctx.inputs.read(value) for value in stack]
 
     def invoke(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         ctx = self.ctx
@@ -81,7 +80,7 @@ class Tracer(Machine):
     def load(self, frame: Frame, slot: int) -> None:
         value = frame.locals[slot]
         if type(value) is Unread:
-            frame.locals[slot] = read(self.ctx, value)
+            frame.locals[slot] = self.ctx.inputs.read(value)
         elif type(value) is Choice:
             frame.locals[slot] = self.ctx.narrowed(value)
         elif type(value) is SymbolicTensor and not frame.routine.is_library:

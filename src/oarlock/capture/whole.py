@@ -14,7 +14,8 @@ from oarlock.capture.kept_state import KeptState
 from oarlock.capture.rules.table import FOLLOW, rule
 from oarlock.capture.segments import ENTRY, Segment, attempts
 from oarlock.capture.state import dicts, kinds, layout, lists, numbers, tensors
-from oarlock.capture.state.context import Context, Request, tail
+from oarlock.capture.state.context import Context, tail
+from oarlock.capture.state.inputs import Request
 from oarlock.capture.state.values import Symbolic, SymbolicScalar, SymbolicTensor
 from oarlock.graph import Graph, Node, Value
 from oarlock.graph.builder import HintOracle
@@ -69,25 +70,26 @@ def trace_whole(call: WholeCall, between: WholeCall | None = None) -> WholeTrace
     def traced_call(ctx: Context, results: list[Value], call: WholeCall = call) -> Any:
         ending = Segment(ctx, ENTRY, (call.function, call.args, call.kwargs, None, None)).explore()
         if ending.stop:
-            raising_kernels.update(ctx.speculation_log.raising_kernels)
+            raising_kernels.update(ctx.speculation_log.sites("raising-kernel"))
             raise ConversionError(ending.stop)
         return _structure(ctx, ending.result, results)
 
     def attempt(ctx: Context, hint_oracle: HintOracle | None = None) -> WholeTrace:
         ctx.builder.hint_oracle, is_saved = hint_oracle, request.least_size == 0
-        for cause in ctx.speculation_log.loop_failures.values():
-            if is_saved and not ctx.request.enters_loops and cause.name == "paths-disagree":
+        for site in ctx.speculation_log.sites("unroll") if is_saved else ():
+            cause = ctx.speculation_log.reason("unroll", site)
+            if cause and not ctx.request.enters_loops and cause.name == "paths-disagree":
                 raise ConversionError(cause)  # Rather than unroll the loop.
         results: list[Value] = []
         structure = traced_call(ctx, results)
-        if len(ctx.input_tensors) != len(ctx.graph.inputs):
+        if len(ctx.inputs.tensors) != len(ctx.graph.inputs):
             reason = "the graph depends on a number that Python computes anew for each call"
             raise ConversionError(Break("varying-value", reason, None))
         state = KeptState(ctx, [(x.args, x.kwargs) for x in (call, between) if x])
         changes_state = is_saved and state.is_changed()
         changes = list(state.changes().values())
         ctx.graph.body.results = results + [value for _, value in changes]
-        reals = [real for real, _ in ctx.input_tensors.values()]
+        reals = [real for real, _ in ctx.inputs.tensors.values()]
         if is_saved:
             arm_sizes.annotate(ctx)
         graph, premises = remove_dead_code(ctx.graph), ctx.builder.premises
@@ -100,9 +102,9 @@ def trace_whole(call: WholeCall, between: WholeCall | None = None) -> WholeTrace
         def other() -> None:
             assert between is not None
             # Its arguments may have the same names, and must not seem to vary.
-            first, ctx.request = ctx.request, replace(ctx.request, history={})
+            history, ctx.inputs.history = ctx.inputs.history, {}
             traced_call(ctx, [], between)
-            ctx.request = first
+            ctx.inputs.history = history
 
         if is_saved:
             state.check(results, again, other if between else None)

@@ -14,7 +14,7 @@ from oarlock.api.observer import Observer
 from oarlock.api.static_function import Options, StaticFunction
 from oarlock.capture.breaks import ConversionError
 from oarlock.capture.segments import ENTRY, trace
-from oarlock.capture.state.context import Request
+from oarlock.capture.state.inputs import Request
 from oarlock.distributed import state
 from oarlock.distributed.batches import Splitter
 from oarlock.distributed.ranks import Ranks

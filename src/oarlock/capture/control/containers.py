@@ -107,9 +107,9 @@ def _merge_tails(merger: Merger, tails: list[list[Any] | None]) -> DynamicList:
         for name, type in types.items()
         if getattr(first, name) is not None
     }
-    ctx.has_dynamic_lists = True
+    ctx.heap.has_dynamic_lists = True
     links = frozenset().union(*(spread.links for spread in packed.values()))
-    ctx.link_sites.update(dict.fromkeys(links - ctx.link_sites.keys(), join.site))
+    ctx.aliases.link_sites.update(dict.fromkeys(links - ctx.aliases.link_sites.keys(), join.site))
     widen_by_links(join, first.links, links)
     flags: dict[str, Any] = {
         "stop_gradient": all(x.stop_gradient for x in packed.values()),

@@ -23,7 +23,7 @@ def guess_again(ctx: Context, path: Path) -> bool:
     """Under `if count > 100`, sizes from data are taken to be large enough from now on."""
     for condition in _against_hints(path) if path.guesses < _MOST_GUESSES else ():
         hints = {symbol: symbol.hint for symbol in sizes.symbols_in(condition)}
-        guessed = hints.keys() - {*ctx.graph.body.binds, *ctx.symbol_origins}
+        guessed = hints.keys() - {*ctx.graph.body.binds, *ctx.inputs.symbol_origins}
         for power in range(1, 16):
             larger = {symbol: max(symbol.hint, 1) << power for symbol in guessed}
             if condition.evaluate(hints | larger):

@@ -13,7 +13,7 @@ from oarlock.capture.control.merging import merge
 from oarlock.capture.control.paths import Body, Exploration
 from oarlock.capture.control.phi import Join, Predecessor, add_node
 from oarlock.capture.control.tree import Flag, Outcome, Path
-from oarlock.capture.state.context import Context, Restart
+from oarlock.capture.state.context import Context
 from oarlock.capture.state.provenance import OpenLoop
 from oarlock.capture.state.values import storage_serials
 from oarlock.graph import (
@@ -39,15 +39,15 @@ _TRIP = TensorType(DType.INT64, ())
 def trace_loop(ctx: Context, entry: Path, body: Body) -> list[Outcome]:
     """Traces the loop, and returns the paths that leave it."""
     location = ctx.user_location()
-    trips = (Value(_TRIP),) if ctx.speculation_log.counts_trips else ()
-    ctx.provenance.loops.append(OpenLoop(next(storage_serials), trips))
+    trips = (Value(_TRIP),) if ctx.speculation_log.has("trip-provenance") else ()
+    ctx.aliases.provenance.loops.append(OpenLoop(next(storage_serials), trips))
     try:
         return _LoopTrace(ctx, entry, body, location).run()
     except Unsupported as problem:
-        ctx.speculation_log.avoid(body.site, Break(problem.name, problem.reason, location))
-        raise Restart from None
+        cause = Break(problem.name, problem.reason, location)
+        ctx.speculation_log.restart("unroll", body.site, reason=cause)
     finally:
-        ctx.provenance.loops.pop()
+        ctx.aliases.provenance.loops.pop()
 
 
 class _LoopTrace:
@@ -56,7 +56,7 @@ class _LoopTrace:
     def __init__(self, ctx: Context, entry: Path, body: Body, location: Location | None) -> None:
         self.ctx, self.entry, self.body, self.location = ctx, entry, body, location
         self.template = entry.state
-        self.counters = ctx.provenance.loops[-1].trips
+        self.counters = ctx.aliases.provenance.loops[-1].trips
         self.carried = self._join(Block(), Block())
         self.carried.finish()
 
@@ -67,9 +67,9 @@ class _LoopTrace:
             block = self._new_block()
             start = Path(self.template.copy(), block, dict(self.entry.facts), is_past_stop=True)
             del ctx.graph.conditions[assumed:]  # An earlier pass knew less of the sizes.
-            ctx.open_loops += 1
+            ctx.aliases.open_loops += 1
             outcomes = Exploration(ctx, start, trace_loop, self.body).run()
-            ctx.open_loops -= 1
+            ctx.aliases.open_loops -= 1
             ctx.builder.location = self.location
             trip = next((outcome for outcome in outcomes if self._goes_on(outcome[0])), None)
             join = self._join(block, block)
@@ -97,10 +97,9 @@ class _LoopTrace:
 
     def _peel(self) -> None:
         """Restarts with a trip peeled: None or a number often has its lasting form after one."""
-        peeled = self.ctx.speculation_log.loops[self.body.site] or 0
-        if peeled < _MOST_PEELED:
-            self.ctx.speculation_log.loops[self.body.site] = peeled + 1
-            raise Restart
+        for trip in range(_MOST_PEELED):
+            if not self.ctx.speculation_log.has("peel", (self.body.site, trip)):
+                self.ctx.speculation_log.restart("peel", (self.body.site, trip))
 
     def _new_block(self) -> Block:
         block = Block([*self.carried.outputs, *self.counters], binds=self.carried.shape_symbols)

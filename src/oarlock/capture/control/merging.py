@@ -15,7 +15,6 @@ from oarlock.capture.control.phi import NOTHING, Join
 from oarlock.capture.control.tensors import merge_storages, merge_tensors
 from oarlock.capture.state import dynamic_lists, kinds, layout, numbers
 from oarlock.capture.state.layout import ObjectSnapshot
-from oarlock.capture.state.lifting import read
 from oarlock.capture.state.values import (
     Choice,
     Storage,
@@ -100,7 +99,7 @@ class _StateMerger(Merger):
         if type(a) is Unread and type(b) is Unread and a.origin == b.origin:
             return a
         if NOTHING is not a and NOTHING is not b:
-            a, b = read(self.ctx, a), read(self.ctx, b)
+            a, b = self.ctx.inputs.read(a), self.ctx.inputs.read(b)
         one = b if a is NOTHING else a
         is_same = a is b or a is NOTHING or b is NOTHING
         if is_same and (

@@ -19,7 +19,8 @@ from oarlock.capture.control.tree import RAISES, Outcome, Path, Split, Tree, anc
 from oarlock.capture.forecasts import LoopRun
 from oarlock.capture.interpreter.flow import NaturalLoop
 from oarlock.capture.interpreter.frames import Frame
-from oarlock.capture.state.context import Context, Fork, Refused, Restart, Site, TailCall
+from oarlock.capture.state.context import Context, Fork, Refused, TailCall
+from oarlock.capture.state.speculation import Site
 from oarlock.graph import Condition
 
 _MOST_FOR_TRIPS, _MOST_WHILE_TRIPS = 128, 8  # To unroll. Only a `for` loop is sure to end.
@@ -69,6 +70,7 @@ class Exploration:
         body: Body | None = None,
     ) -> None:
         self.ctx, self.body, self.trace_loop = ctx, body, trace_loop
+        self.has_loops = bool(ctx.speculation_log.sites("graph-loop"))
         self.tree = Tree(ctx.builder, start)
         self.current: Path | None = None if body else start  # Whose state the heap is in.
 
@@ -141,7 +143,7 @@ class Exploration:
                 machine.step()
                 if frame.pc <= index and (run := machine.limits.count_jump_back(frames, index)):
                     self._refuse_endless(path, run)
-                is_watched = self.ctx.heap.is_forked or self.ctx.speculation_log.loops or not frames
+                is_watched = self.ctx.heap.is_forked or self.has_loops or not frames
                 if is_watched and self._must_wait(path, frame, index):
                     return
         except Stop as stop:
@@ -201,19 +203,18 @@ class Exploration:
         ctx, frames, top = self.ctx, path.state.frames, path.state.frames[-1]
         ends_trip, path.ends_trip = path.ends_trip, False
         loop = top.routine.flow.loops.get(top.pc)
-        if loop is None or not (ctx.heap.is_forked or ctx.speculation_log.loops):
+        if loop is None or not (ctx.heap.is_forked or self.has_loops):
             return False
         # A loop that was entered before any fork has no record; nor has a resumed generator's.
         is_new = not ends_trip or (loop.yields and top.pc not in top.trips)
         first_serial, trips = (next(serials), -1) if is_new else top.trips.get(top.pc, (-1, 0))
         top.trips[top.pc] = first_serial, trips + 1
-        site = ctx.site()
-        peeled = ctx.speculation_log.loops.get(site)
-        if peeled is None:
+        site, log = ctx.site(), ctx.speculation_log
+        if not log.has("graph-loop", site) or log.has("unroll", site):
             if exits := [split for split in ancestors(path) if split.serial > first_serial]:
                 self._reconsider_unrolling(loop, site, exits)
             return False
-        if trips + 1 < peeled:
+        if log.has("peel", (site, trips + 1)):
             return False
         ctx.heap.is_forked = True
         self._suspend()
@@ -223,18 +224,16 @@ class Exploration:
 
     def _reconsider_unrolling(self, loop: NaturalLoop, site: Site, exits: list[Split]) -> None:
         """Restarts if unrolling does not suit a loop that paths left on a tensor, at `exits`."""
-        speculation_log = self.ctx.speculation_log
-        if site not in speculation_log.loops and not loop.yields:
-            speculation_log.loops[site] = 0
-            raise Restart
+        log = self.ctx.speculation_log
+        if not log.has("graph-loop", site) and not loop.yields:
+            log.restart("graph-loop", site)
         from_iterator = [split for split in exits if split.is_of_iterator]
         most_trips = _MOST_FOR_TRIPS if loop.is_for else _MOST_WHILE_TRIPS
         if from_iterator or len(exits) > most_trips:
             reason = "a generator's loop ends on a tensor"
             unrolled = Break("varying-value", reason, self.ctx.user_location())
-            cause = speculation_log.loop_failures.get(site, unrolled)
-            speculation_log.avoid((from_iterator or exits)[-1].site, cause)
-            raise Restart
+            cause = log.reason("unroll", site) or unrolled
+            log.restart("no-fork", (from_iterator or exits)[-1].site, reason=cause)
 
     def _refuse_endless(self, path: Path, run: LoopRun) -> None:
         """Gives up on an endless loop in an arm: it may never run, and would use up the limits."""
@@ -247,14 +246,9 @@ class Exploration:
 
     def _give_up(self, node: Path | Split, cause: Break) -> NoReturn:
         """Restarts without the fork under which something cannot be traced."""
-        speculation_log = self.ctx.speculation_log
-        if self.body:
-            speculation_log.avoid(self.body.site, cause)
-        else:
-            outermost = [node, *ancestors(node)][-1]
-            assert isinstance(outermost, Split)
-            speculation_log.avoid(outermost.site, cause)
-        raise Restart
+        outermost = self.body or [node, *ancestors(node)][-1]
+        assert not isinstance(outermost, Path)
+        self.ctx.speculation_log.restart("no-fork", outermost.site, reason=cause)
 
     # Changing the tree
 
@@ -277,13 +271,13 @@ class Exploration:
 
     def _refuse_excess(self, path: Path, split: Split) -> None:
         """Gives up on a program that forks without end, or doubles its paths at every step."""
-        self.ctx.forks += 1
+        self.ctx.machine.limits.forks += 1
         above = ancestors(path)
         user = _user_place(split.site)
         repeats = {len(s.site) for s in above if _user_place(s.site) == user}
         if len(repeats) > _MOST_RECURSIONS:
             reason = "a recursion ends on a tensor"
-        elif len(self.tree.paths) > _MOST_PATHS or self.ctx.forks > _MOST_FORKS:
+        elif len(self.tree.paths) > _MOST_PATHS or self.ctx.machine.limits.forks > _MOST_FORKS:
             reason = "the code has too many paths that do not meet"
         else:
             return

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from oarlock.capture.state import numbers
-from oarlock.capture.state.context import Context, Site
+from oarlock.capture.state.context import Context
+from oarlock.capture.state.speculation import Site
 from oarlock.graph import (
     Block,
     DType,

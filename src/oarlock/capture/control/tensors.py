@@ -6,7 +6,7 @@ from typing import Any
 
 from oarlock.capture.control.merger import Merger
 from oarlock.capture.control.phi import NOTHING, Join
-from oarlock.capture.state import aliasing, sharing, tensors
+from oarlock.capture.state import sharing, tensors
 from oarlock.capture.state.layout import ObjectSnapshot
 from oarlock.capture.state.provenance import as_integers, as_vector, dependencies, is_scalar
 from oarlock.capture.state.values import Provenance, Storage, SymbolicTensor
@@ -30,8 +30,8 @@ def merge_tensors(merger: Merger, a: Any, b: Any) -> SymbolicTensor:
         return one
     cls = one.cls if all(x.cls is one.cls for x in others) else host.Tensor
     merged = SymbolicTensor(cls, _new_storage(merger, given))
-    ctx.merged_from[merged] = frozenset().union(
-        *(aliasing.identities(ctx, x) for x in given.values())
+    ctx.aliases.merged_from[merged] = frozenset().union(
+        *(ctx.aliases.identities(x) for x in given.values())
     )
     return merged
 
@@ -42,30 +42,32 @@ def _new_storage(merger: Merger, given: dict[int, SymbolicTensor]) -> Storage:
     read = {side: partial(merger.slot, side) for side in given}
     operands = {side: merger.operand(side, x) for side, x in given.items()}
     sources = [read[side](x, "storage") for side, x in given.items()]
-    provenances = {side: ctx.provenance.of_tensor(x, read[side]) for side, x in given.items()}
+    provenances = {
+        side: ctx.aliases.provenance.of_tensor(x, read[side]) for side, x in given.items()
+    }
     strided = [sharing.may_be_strided(x, operands[side], read[side]) for side, x in given.items()]
     storage = Storage(
         _merge_operands(join, operands.get(0), operands.get(1)),
-        links=aliasing.link(ctx, *sources),
+        links=ctx.aliases.link(*sources),
         provenance=_merge_provenances(join, provenances),
         may_be_strided=any(strided),
     )
-    ctx.link_sites[storage] = join.site
+    ctx.aliases.link_sites[storage] = join.site
     join.is_widened |= storage.may_be_strided != strided[0]
     widen_by_links(join, sources[0].aliases, storage.links)
     if join.is_back_edge:
-        ctx.provenance.back_edges.setdefault(sources[0], set()).add(sources[-1])
+        ctx.aliases.provenance.back_edges.setdefault(sources[0], set()).add(sources[-1])
     return storage
 
 
 def widen_by_links(join: Join, before: frozenset[Storage], after: frozenset[Storage]) -> None:
     """Widens a loop's join by new links: an older tensor may reach a variable after many trips."""
     if join.is_back_edge:
-        join.is_widened |= any(map(join.ctx.provenance.is_older_than_loop, after - before))
+        join.is_widened |= any(map(join.ctx.aliases.provenance.is_older_than_loop, after - before))
 
 
 def merge_storages(merger: Merger, storage: Storage, sides: list[int]) -> ObjectSnapshot:
-    join, table = merger.join, merger.ctx.provenance
+    join, table = merger.join, merger.ctx.aliases.provenance
     operands = {side: merger.slot(side, storage, "contents") for side in sides}
     contents = _merge_operands(join, operands.get(0), operands.get(1))
     given = {side: table.of_storage(storage, partial(merger.slot, side)) for side in sides}
@@ -91,7 +93,7 @@ def _view_parts(merger: Merger, side: int, tensor: SymbolicTensor) -> list[Any]:
     parts: list[Any] = []
     views = merger.slot(side, tensor, "views")
     for view in views:
-        parts += dependencies(merger.ctx.provenance.of_view(view))
+        parts += dependencies(merger.ctx.aliases.provenance.of_view(view))
         for leaf in leaves((view.args, view.kwargs)):
             parts += [leaf.value] if type(leaf) in (Operand, Scalar) else sizes.symbols_in(leaf)
     return [*parts, merger.slot(side, tensor, "first_value")] if views else parts

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 
 from oarlock.capture.control.merger import State
 from oarlock.capture.polyfills import iterators
-from oarlock.capture.state.context import Fork, Site, TailCall
+from oarlock.capture.state.context import Fork, TailCall
+from oarlock.capture.state.speculation import Site
 from oarlock.graph import Block, Builder, Condition, Location, Value
 from oarlock.ops import primitives as p
 

@@ -45,7 +45,7 @@ def _sources(ctx: Context, holder: Holder) -> set[Storage]:
         if (storage := pending.pop()) not in sources:
             sources.add(storage)
             if storage.links:
-                pending += [*storage.links, *ctx.provenance.back_edges.get(storage, ())]
+                pending += [*storage.links, *ctx.aliases.provenance.back_edges.get(storage, ())]
     return sources
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from oarlock.capture.state.context import Context, Restart
+from oarlock.capture.state.context import Context
 from oarlock.graph import Value
 from oarlock.host import gradients as host
 from oarlock.ops import primitives as p
@@ -28,12 +28,15 @@ class AutogradMeta:
     def maker(self, value: Value) -> Callable[[Any], Any] | None:
         """A function that puts a taped result on the tape. None if the derivative does that."""
         ctx = self.ctx
-        if not (ctx.gradients or ctx.leaf_sites) or value in ctx.leaf_sites:
+        if (
+            not (ctx.autograd.gradients or ctx.autograd.leaf_sites)
+            or value in ctx.autograd.leaf_sites
+        ):
             return None
         origins = self._origins(value)
-        if leaves := origins & ctx.leaf_sites.keys():
+        if leaves := origins & ctx.autograd.leaf_sites.keys():
             # A `grad` is kept for the tensor that was made, and not for one that may be it.
-            loses_grad = ctx.has_run_backward and before_writes(value) not in leaves
+            loses_grad = ctx.autograd.has_run_backward and before_writes(value) not in leaves
             if loses_grad or not self._active.isdisjoint(origins - leaves):
                 self._leave_to_eager(leaves)
             self._remade |= leaves
@@ -46,11 +49,11 @@ class AutogradMeta:
 
     def note_stopped(self, value: Value) -> None:
         """Notes a leaf handed out with `stop_gradient`, which still gets its earlier uses' grad."""
-        self._remade |= self.ctx.leaf_sites.keys() & {before_writes(value)}
+        self._remade |= self.ctx.autograd.leaf_sites.keys() & {before_writes(value)}
 
     def refuse_leaves(self, items: Value) -> None:
         """Refuses leaves in a dynamic list, whose items are handed out as rows of one tensor."""
-        sites = self.ctx.leaf_sites
+        sites = self.ctx.autograd.leaf_sites
         if sites and (leaves := self._origins(items) & sites.keys()):
             self._leave_to_eager(leaves)
 
@@ -62,8 +65,9 @@ class AutogradMeta:
 
     def _leave_to_eager(self, leaves: set[Value]) -> None:
         """Restarts to make these leaves at breaks, so each is an input and stays one object."""
-        self.ctx.speculation_log.real_leaves.update(self.ctx.leaf_sites[x] for x in leaves)
-        raise Restart
+        self.ctx.speculation_log.restart(
+            "real-leaf", *map(self.ctx.autograd.leaf_sites.get, leaves)
+        )
 
     def _origins(self, value: Value) -> set[Value]:
         """The values that define the tensors which `value` may be, or which a list holds."""
@@ -95,12 +99,12 @@ class AutogradMeta:
     @cached_property
     def _freed(self) -> set[Value]:
         """The values that are taped in eager, but whose backward graph has been freed."""
-        return propagate_activity(self.ctx.graph.body.nodes, set(self.ctx.freed_values))
+        return propagate_activity(self.ctx.graph.body.nodes, set(self.ctx.autograd.freed_values))
 
     @cached_property
     def _of_gradients(self) -> set[Value]:
         """The values that are taped only because the `grad` of a leaf is."""
-        nodes, gradients = self.ctx.graph.body.nodes, self.ctx.gradient_values
+        nodes, gradients = self.ctx.graph.body.nodes, self.ctx.autograd.gradient_values
         return propagate_activity(nodes, set(gradients)) - propagate_activity(
             nodes, self._sources - gradients
         )

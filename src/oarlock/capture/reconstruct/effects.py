@@ -8,7 +8,7 @@ from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.reconstruct.script import Script
 from oarlock.capture.rules.output import take_log
 from oarlock.capture.state import gradients, kinds, layout, set_order
-from oarlock.capture.state.context import UNCHANGED
+from oarlock.capture.state.effects import UNCHANGED
 from oarlock.capture.state.heap import OutsideObject
 from oarlock.capture.state.values import (
     Choice,
@@ -26,11 +26,13 @@ def update_inputs(script: Script) -> None:
     """Writes back mutated inputs. It comes first, since other tensors may be views of them."""
     ctx = script.ctx
     script.lines += [
-        f"{x.origin.code}.stop_gradient = False" for x in ctx.started_inputs if x.origin
+        f"{x.origin.code}.stop_gradient = False" for x in ctx.effects.started_inputs if x.origin
     ]
-    script.lines += [f"{x.origin.code}.contiguous()" for x in ctx.made_contiguous if x.origin]
+    script.lines += [
+        f"{x.origin.code}.contiguous()" for x in ctx.effects.made_contiguous if x.origin
+    ]
     positions = {param: position for position, param in enumerate(ctx.graph.body.params)}
-    for storage, before in ctx.written_inputs.items():
+    for storage, before in ctx.effects.written_inputs.items():
         if storage.origin and storage.contents is not before:
             _write_back(script, storage, storage.origin.code, positions[before.value])
 
@@ -41,7 +43,7 @@ def _write_back(script: Script, storage: Storage, target: str, position: int) ->
     contents = script.output(off_tape(storage.contents.value))
     write = script.call(host.write_back, target, contents)
     script.lines.append(f"if {contents} is not {target}: {write}")
-    if storage in script.ctx.versioned_inputs:
+    if storage in script.ctx.effects.versioned_inputs:
         script.lines.append(f"else: {script.call(bump_version, target)}")
 
 
@@ -49,15 +51,15 @@ def lines(script: Script) -> list[str]:
     """The lines of the effects. They must follow those that make the objects they mention."""
     ctx, call, name = script.ctx, script.call, script.name
     code = []  # What is printed comes first, since the journal may redirect `sys.stdout`.
-    if ctx.modes["grad"] != UNCHANGED:
-        code.append(call(_set_grad_mode, name(ctx.modes["grad"])))
-    for caller, function, args, kwargs in ctx.events:
+    if ctx.effects.modes["grad"] != UNCHANGED:
+        code.append(call(_set_grad_mode, name(ctx.effects.modes["grad"])))
+    for caller, function, args, kwargs in ctx.effects.events:
         code.append(call(caller, script.constant(function), name(args), name(kwargs)))
-    if ctx.logs_in_graph:
+    if ctx.effects.logs_in_graph:
         code.append(call(_play_log))
     for entry in ctx.heap.journalled.values():
         code += journal_lines(script, entry)
-    for tensor, slot in ctx.gradients.items():
+    for tensor, slot in ctx.autograd.gradients.items():
         if gradients.is_changed(slot) and (tensor.origin or tensor in script.reached_tensors):
             code.append(call(leave, name(tensor), script.names(slot)))
     return code
@@ -99,7 +101,7 @@ def start_backward_guards(script: Script) -> bool:
 
     places = [
         f"({script.name(x.owner)}, {script.constant(x.key)}, {x.words!r})"
-        for x in script.ctx.late_reads.values()
+        for x in script.ctx.autograd.backward_reads.values()
         if script.needs_gradient and outlives(x.owner) and not isinstance(x.key, SymbolicTensor)
     ]
     if places:

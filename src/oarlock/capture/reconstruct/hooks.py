@@ -34,7 +34,7 @@ class TracedHook(NamedTuple):
 
 def hand_over_hooks(ctx: Context, roots: Sequence[Any]) -> None:
     """The `roots` outlive the segment, as do the effects."""
-    hooks = [x for x in ctx.handles if type(x) is TracedHook]
+    hooks = [x for x in ctx.autograd.handles if type(x) is TracedHook]
     if not hooks or ctx.request.sizes_are_free:
         return
     objects = ctx.heap.reachable([*roots, *ctx.heap.roots()])
@@ -46,7 +46,7 @@ def hand_over_hooks(ctx: Context, roots: Sequence[Any]) -> None:
     for tensor in reached if hooked else ():
         if node := hooked.get(tensors.operand_of(tensor).value):
             message = _WATCHED.format(node.location)
-            ctx.events.append((_call, gradients.refuse_hooks, (tensor, message), {}))
+            ctx.effects.events.append((_call, gradients.refuse_hooks, (tensor, message), {}))
 
 
 def hooked_values(body: Block) -> dict[Value, Node]:
@@ -77,7 +77,7 @@ def _register(ctx: Context, hooks: list[TracedHook], reached: set[SymbolicTensor
             values[tensor] = node.inputs[0]  # It may have a later hook.
             node.op, node.attrs = p.reshape, {"shape": node.output.shape}
             node.inputs, node.blocks = node.inputs[:1], []
-            ctx.events.append((_call, host.Tensor.register_hook, (tensor, function), {}))
+            ctx.effects.events.append((_call, host.Tensor.register_hook, (tensor, function), {}))
 
 
 def _value_of(tensor: SymbolicTensor) -> Value | None:

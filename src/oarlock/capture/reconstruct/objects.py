@@ -19,7 +19,7 @@ from oarlock.capture.reconstruct.script import Script
 from oarlock.capture.reconstruct.tensors import TensorMaker
 from oarlock.capture.state import kinds, layout, numbers, set_order
 from oarlock.capture.state.aliasing import memory_owner
-from oarlock.capture.state.context import Context, Restart
+from oarlock.capture.state.context import Context
 from oarlock.capture.state.values import (
     Choice,
     DynamicList,
@@ -68,10 +68,9 @@ class Reconstructor(Script):
             return value.origin.code
         if entry := self.ctx.heap.outside.get(id(value)):
             return entry.origin.code
-        if type(value) is int and value in self.ctx.traced_ids:
-            self.ctx.speculation_log.ids_escape = True
-            raise Restart
-        if kinds.is_constant(value) and not (self.ctx.traced_ids and type(value) is tuple):
+        if type(value) is int and value in self.ctx.heap.traced_ids:
+            self.ctx.speculation_log.restart("ids-escape")
+        if kinds.is_constant(value) and not (self.ctx.heap.traced_ids and type(value) is tuple):
             return self.constant(value)
         if id(value) in self._owners and id(value) not in self.named:
             owner = self._owners[id(value)]  # It is filled with its owner.

@@ -20,7 +20,7 @@ class Script(abc.ABC):
         self.results: list[Value] = []  # Of the graph, as `r0`, `r1`, ...
         self.needs_gradient = False
         self.named: dict[int, tuple[str, Any]] = {}  # By `id`, with the value to keep that valid.
-        self.reached = list(ctx.heap.reachable([*roots, *ctx.heap.roots(), *ctx.events]))
+        self.reached = list(ctx.heap.reachable([*roots, *ctx.heap.roots(), *ctx.effects.events]))
         self.reached_tensors = {x for x in self.reached if type(x) is SymbolicTensor}
 
     @abc.abstractmethod

@@ -12,7 +12,6 @@ from oarlock.capture.reconstruct import aliases
 from oarlock.capture.reconstruct.autograd_meta import AutogradMeta
 from oarlock.capture.reconstruct.script import Script
 from oarlock.capture.state import kinds, numbers, tensors
-from oarlock.capture.state.context import Restart
 from oarlock.capture.state.provenance import (
     as_integers,
     as_vector,
@@ -49,7 +48,7 @@ class TensorMaker:
     def output(self, operand: Operand) -> str:
         name = self._on_tape(operand)
         # The derivative goes by the path for inputs, but not for the leaves that the call makes.
-        if operand.taped_if is None or operand.stop_gradient or not self.ctx.leaf_sites:
+        if operand.taped_if is None or operand.stop_gradient or not self.ctx.autograd.leaf_sites:
             return name
         return self.script.call(_taped_if, name, f"{self.script.output(operand.taped_if)}.item()")
 
@@ -90,14 +89,14 @@ class TensorMaker:
 
     def tensor(self, tensor: SymbolicTensor) -> str:
         storage, operand = tensor.storage, tensors.operand_of(tensor)
-        if tensor.is_cut and tensor in self.ctx.leaves:
+        if tensor.is_cut and tensor in self.ctx.autograd.leaves:
             self.autograd_meta.note_stopped(storage.contents.value)
         if storage.links and storage in self._aliased and tensor in self._restored:
             return self._restored[tensor]
         is_alone = self._users[storage] <= 1 and not (storage.origin or storage in self._aliased)
         # At some sizes it may take everything, and then it shares the state of autograd.
         is_slice = bool(tensor.views) and all(map(is_plain_slice, tensor.views))
-        if is_slice and storage.contents.value in self.ctx.leaf_sites:
+        if is_slice and storage.contents.value in self.ctx.autograd.leaf_sites:
             is_alone = False
         if is_alone and (operand.strides is None or not tensor.views):
             return self.output(operand)
@@ -138,27 +137,26 @@ class TensorMaker:
 
     def _find_aliased(self) -> dict[aliases.Holder, None]:
         ctx = self.ctx
-        if not ctx.linked:
+        if not ctx.aliases.linked:
             return {}
         lists = [
             leaf for x in self.script.reached if type(x) is DynamicList for leaf in _columns(x)
         ]
-        inputs = [x.storage for _, x in ctx.input_tensors.values()]
+        inputs = [x.storage for _, x in ctx.inputs.tensors.values()]
         aliased = dict.fromkeys(aliases.aliased(ctx, [*inputs, *self._users, *lists]))
         count = sum(1 for x in self.script.reached_tensors if x.storage in aliased and not x.origin)
-        counts_trips = count > 1 or DynamicList in map(type, aliased)
-        speculation_log = ctx.speculation_log
-        if (
-            aliased and not speculation_log.needs_provenance
-        ) or counts_trips > speculation_log.counts_trips:
-            speculation_log.needs_provenance, speculation_log.counts_trips = True, counts_trips
-            raise Restart
+        log = ctx.speculation_log
+        if aliased and not log.has("trip-provenance"):
+            if count > 1 or DynamicList in map(type, aliased):
+                log.restart("trip-provenance")
+            if not log.has("provenance"):
+                log.restart("provenance")
         return aliased
 
     @functools.cached_property
     def _restored(self) -> dict[SymbolicTensor | DynamicList, str]:
         """The names of the copies that an `aliases.AliasRestorer` replaces."""
-        script, table = self.script, self.ctx.provenance
+        script, table = self.script, self.ctx.aliases.provenance
         reached = [x for x in script.reached if type(x) is SymbolicTensor]
         members = [x for x in reached if x.storage in self._aliased]
         copies = [x for x in members if x.storage.links]

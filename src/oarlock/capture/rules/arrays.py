@@ -11,13 +11,12 @@ import numpy as np
 
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.state.aliasing import memory_owner
-from oarlock.capture.state.context import Context, Restart
+from oarlock.capture.state.context import Context
 
 
 def refuse_write(ctx: Context, writer: str) -> Exception:
-    if not ctx.speculation_log.writes_arrays:
-        ctx.speculation_log.writes_arrays = True
-        return Restart()
+    if not ctx.speculation_log.has("writes-arrays"):
+        ctx.speculation_log.restart("writes-arrays")
     return Unsupported("outside-state", f"`{writer}` writes to an array")
 
 
@@ -31,12 +30,12 @@ def viewed_by(result: Any, traced_arrays: list[Any], arguments: Any) -> list[Any
 
 
 def note_views(ctx: Context, viewed: list[Any], varies: bool) -> None:
-    if ctx.speculation_log.writes_arrays:
+    if ctx.speculation_log.has("writes-arrays"):
         raise Unsupported("outside-state", "a view is taken of an array that may be written")
     if varies:  # Each call takes this view of a copy, which a later write would not reach.
         for array in viewed:
             array.flags.writeable = False
-            ctx.varying_views.append(memory_owner(array))
+            ctx.aliases.varying_views.append(memory_owner(array))
 
 
 def _arrays_in(nest: Any) -> list[Any]:

@@ -18,7 +18,6 @@ from oarlock.capture.rules.table import FOLLOW, rule
 from oarlock.capture.state import dicts, kinds, numbers, objects
 from oarlock.capture.state.context import Context, TailCall, tail
 from oarlock.capture.state.kinds import is_data, type_of
-from oarlock.capture.state.lifting import trust
 from oarlock.capture.state.objects import lookup
 from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor, TensorName
 
@@ -73,7 +72,7 @@ def _find(ctx: Context, slot: Any, owner: Any, name: str) -> Any:
     """What the C function `slot`, some class's `__getattribute__`, finds; or ABSENT."""
     base = slot.__objclass__
     if type(owner) is types.ModuleType and _is_import_of_polyfill(ctx.frames[-1], owner):
-        return trust(ctx, getattr(owner, name, ABSENT))
+        return ctx.inputs.trust(getattr(owner, name, ABSENT))
     if type(owner) is protocols.Super:
         return _find_on_super(ctx, owner, name)
     if issubclass(base, type):

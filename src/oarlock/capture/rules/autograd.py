@@ -9,7 +9,6 @@ from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.table import rule
 from oarlock.capture.state import tensors
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import SymbolicTensor
 from oarlock.graph import Value, sizes
 from oarlock.host import eager, tape
@@ -118,14 +117,14 @@ def _may_be_reached(ctx: Context, target: Value, reached: set[Value]) -> bool:
 def _refuse_paths_from_outside(ctx: Context, reached: set[Value], targets: list[Value]) -> None:
     """Refuses a gradient across inputs: the graph cannot see how one was computed from another."""
     params, guards = ctx.graph.body.params, ctx.guards
-    real = {tensor.origin.code: x for x, tensor in ctx.input_tensors.values() if tensor.origin}
-    codes = dict(zip(params, ctx.input_codes, strict=True))
+    real = {tensor.origin.code: x for x, tensor in ctx.inputs.tensors.values() if tensor.origin}
+    codes = dict(zip(params, ctx.inputs.codes, strict=True))
     sources = [codes[x] for x in params if x in reached and codes[x] in real]
     ends = [codes[x] for x in targets if codes.get(x) in real]
     if not ends or (sources == ends and len(ends) == 1):
         return
     code = f"{guards.constant(tape.leads_to)}([{', '.join(sources)}], [{', '.join(ends)}])"
     origin = guards.read(code, "whether the inputs of `paddle.grad` led to other tensors")
-    if lift(ctx, origin, tape.leads_to([real[x] for x in sources], [real[x] for x in ends])):
+    if ctx.inputs.lift(origin, tape.leads_to([real[x] for x in sources], [real[x] for x in ends])):
         reason = "`paddle.grad` goes back over ops from before this graph"
         raise Unsupported("autograd-state", reason)

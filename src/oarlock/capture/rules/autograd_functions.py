@@ -19,7 +19,7 @@ from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, rule
 from oarlock.capture.rules.table import replace as replace_by
 from oarlock.capture.rules.whole_calls import as_a_whole, whole_calls
-from oarlock.capture.state import aliasing, taping, tensors
+from oarlock.capture.state import taping, tensors
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.effect_detector import EffectDetector
 from oarlock.capture.state.values import Storage, SymbolicTensor
@@ -55,7 +55,7 @@ def _register_hook(ctx: Context, tensor: Any, hook: Any) -> Any:
     if maker and is_control(maker) and operand.value in hooked_values(ctx.builder.block):
         return FOLLOW  # The node would run before the earlier hook.
     # A node would take the leaf's place, and `grad` would miss what the hook returns.
-    if (is_leaf := taping.is_leaf(tensor)) or (is_leaf is None and ctx.leaf_sites):
+    if (is_leaf := taping.is_leaf(tensor)) or (is_leaf is None and ctx.autograd.leaf_sites):
         return FOLLOW
     is_heeded = not custom_gradient.is_pylayers(operand.value)
     return as_a_whole(ctx, polyfills.register_hook, tensor, hook, is_heeded)
@@ -104,8 +104,8 @@ def _open_application(
         return None
     _choose_taped(ctx, application, marks)
     application.cases = _cases(len(application.taped), fills_zeros)
-    ctx.handles.append(application)
-    return len(ctx.handles) - 1 if application.taped else None
+    ctx.autograd.handles.append(application)
+    return len(ctx.autograd.handles) - 1 if application.taped else None
 
 
 def _slots(ctx: Context, arguments: list[Any]) -> list[Any]:
@@ -127,7 +127,7 @@ def _choose_taped(ctx: Context, application: _CustomGradientCall, marks: Any) ->
         operand = tensors.operand_of(output)
         if output in not_in_place:
             output = SymbolicTensor(
-                host.Tensor, Storage(operand, links=aliasing.link(ctx, output.storage))
+                host.Tensor, Storage(operand, links=ctx.aliases.link(output.storage))
             )
             application.outputs[position] = output
         if output.origin or output in application.taped:
@@ -146,18 +146,19 @@ def _cases(count: int, fills_zeros: bool) -> list[Presence]:
 
 @rule(polyfills.open_backward)
 def _open_backward(ctx: Context, handle: int) -> Any:
-    custom: _CustomGradientCall = ctx.handles[handle]
-    while custom.cases and (custom.function, custom.cases[0]) in ctx.speculation_log.real_calls:
+    custom: _CustomGradientCall = ctx.autograd.handles[handle]
+    log = ctx.speculation_log
+    while custom.cases and log.has("real-call", (custom.function, custom.cases[0])):
         del custom.cases[0]  # It raises.
     if not custom.cases:
         return None
     present = custom.cases[0]
-    ctx.partial_backward = None if all(present) else (custom.function, present)
+    ctx.autograd.partial_backward = None if all(present) else (custom.function, present)
     custom.params = [Value(result.type) for result in custom.results]
     for tensor, param in zip(custom.taped, custom.params, strict=True):
         taping.move(ctx, tensor, param)
     custom.watch = EffectDetector(ctx, custom.outputs)
-    ctx.open_backwards.append((len(ctx.frames), whole_calls(ctx)[0]))
+    ctx.autograd.open_backwards.append((len(ctx.frames), whole_calls(ctx)[0]))
     grads: list[Any] = []
     for tensor in _tensors_in(ctx, tuple(custom.outputs)):
         operand = tensors.operand_of(tensor)
@@ -173,7 +174,7 @@ def _open_backward(ctx: Context, handle: int) -> Any:
 
 @rule(polyfills.close_backward)
 def _close_backward(ctx: Context, handle: int, grads: Any) -> None:
-    custom: _CustomGradientCall = ctx.handles[handle]
+    custom: _CustomGradientCall = ctx.autograd.handles[handle]
     watch, returned = (
         custom.watch,
         _by_source(ctx, custom, grads if type(grads) is tuple else (grads,)),
@@ -199,8 +200,8 @@ def _close_backward(ctx: Context, handle: int, grads: Any) -> None:
     block = Block(custom.params, watch.nodes(), list(results.values()))
     del watch.block.nodes[watch.start :]
     custom.backwards.append(TracedBackward(custom.cases.pop(0), tuple(results), block))
-    ctx.partial_backward = None
-    ctx.open_backwards.pop()
+    ctx.autograd.partial_backward = None
+    ctx.autograd.open_backwards.pop()
 
 
 def _by_source(ctx: Context, custom: _CustomGradientCall, grads: tuple[Any, ...]) -> list[Any]:
@@ -223,7 +224,7 @@ def _by_source(ctx: Context, custom: _CustomGradientCall, grads: tuple[Any, ...]
 
 @rule(polyfills.close_application)
 def _close_application(ctx: Context, handle: int, is_pylayer: bool) -> tuple[Any, ...]:
-    custom: _CustomGradientCall = ctx.handles[handle]
+    custom: _CustomGradientCall = ctx.autograd.handles[handle]
     ctx.builder.location = ctx.user_location()
     sources = [source.value for source in custom.sources]
     values = custom_gradient(
@@ -231,7 +232,7 @@ def _close_application(ctx: Context, handle: int, is_pylayer: bool) -> tuple[Any
     )
     for tensor, value in zip(custom.taped, values, strict=True):
         if type(custom.function) is types.FunctionType and not is_pylayer:
-            ctx.handles.append(TracedHook(tensor, custom.function, value))
+            ctx.autograd.handles.append(TracedHook(tensor, custom.function, value))
             value = _before_earlier_hooks(ctx.builder.block, value)
         taping.move(ctx, tensor, value)
     return tuple(custom.outputs)

@@ -6,8 +6,8 @@ from oarlock.capture.breaks import Break, Unsupported
 from oarlock.capture.rules.autograd import seeds_of, tensor_operands
 from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.table import FOLLOW, add_rule, method, rule
-from oarlock.capture.state import gradients, numbers, tensors
-from oarlock.capture.state.context import Context, Refused, Restart
+from oarlock.capture.state import gradients, numbers
+from oarlock.capture.state.context import Context, Refused
 from oarlock.capture.state.values import SymbolicTensor
 from oarlock.graph import Block, Node, Value
 from oarlock.host import gradients as host
@@ -68,7 +68,7 @@ def _backward(ctx: Context, outputs: Any, seeds: Any, retain_graph: Any, path: A
     reached = ancestors(ends, leaves)
     targets = [value for value in leaves if value in reached]
     _check_tape(ctx, reached - leaves.keys(), [leaves[value] for value in targets])
-    ctx.has_run_backward = True
+    ctx.autograd.has_run_backward = True
     if not targets:
         return
     ctx.builder.location = ctx.user_location()
@@ -87,18 +87,20 @@ def _backward(ctx: Context, outputs: Any, seeds: Any, retain_graph: Any, path: A
     ctx.work += 1
     if not retain_graph:
         freed = _computed_from(targets, reached)
-        ctx.freed_values |= freed
+        ctx.autograd.freed_values |= freed
         ctx.facts.update((("freed", value), True) for value in freed)
 
 
 def _leaves(ctx: Context) -> dict[Value, SymbolicTensor]:
     """The tensors at which the tape may end, by what they hold now."""
-    known = [*(tensor for _, tensor in ctx.input_tensors.values()), *ctx.leaves]
+    known = [*(tensor for _, tensor in ctx.inputs.tensors.values()), *ctx.autograd.leaves]
     return {
         x.storage.contents.value: x
         for x in known
         if not (
-            x.is_cut or x.storage.contents.stop_gradient or x.first_value in ctx.gradient_values
+            x.is_cut
+            or x.storage.contents.stop_gradient
+            or x.first_value in ctx.autograd.gradient_values
         )
     }
 
@@ -119,7 +121,7 @@ def _sure_leaves(
 
 
 def _is_parameter(ctx: Context, x: SymbolicTensor) -> bool:
-    return x.origin is not None and is_parameter(tensors.real_tensor(ctx, x))
+    return x.origin is not None and is_parameter(ctx.inputs.real_tensors[x])
 
 
 def _computed_from(targets: list[Value], reached: set[Value]) -> set[Value]:
@@ -140,7 +142,7 @@ def _check_tape(ctx: Context, inner: set[Value], leaves: list[SymbolicTensor]) -
     """Refuses a backward pass that would do more than give gradients to the leaves."""
     if any(("freed", value) in ctx.facts for value in inner):
         _leave_to_paddle(ctx, "raises", "`backward` goes through a graph that has been freed")
-    for value in inner - ctx.gradient_values:
+    for value in inner - ctx.autograd.gradient_values:
         passed = ctx.graph.added_input(value)
         if value.node is None and passed is None:
             raise Unsupported("autograd-state", "`backward` goes back into earlier trips of a loop")
@@ -151,22 +153,22 @@ def _check_tape(ctx: Context, inner: set[Value], leaves: list[SymbolicTensor]) -
     if any(map(_has_sparse_gradient, Block(nodes=nodes).walk())):
         raise Unsupported("autograd-state", "`backward` gives a sparse gradient")
     for x in leaves:
-        gradients.settled(ctx, x)
+        ctx.autograd.settled(x)
         words = "whether {} is a leaf without hooks"
-        if x.origin and not gradients.ask(ctx, host.is_plain_leaf, x, words):
+        if x.origin and not ctx.inputs.ask(host.is_plain_leaf, x, words):
             reason = f"`backward` reaches `{x.origin.path}`, which has hooks or is not a leaf"
             raise Unsupported("autograd-state", reason)
 
 
 def refuse_if_left_to_paddle(ctx: Context) -> None:
-    if cause := ctx.speculation_log.real_calls.get(host.run_backward):
+    if cause := ctx.speculation_log.reason("real-call", host.run_backward):
         raise Refused(cause)
 
 
 def _leave_to_paddle(ctx: Context, name: str, reason: str) -> None:
     """Restarts to leave `backward` to Paddle, whose tape must also see earlier steps."""
-    ctx.speculation_log.real_calls[host.run_backward] = Break(name, reason, ctx.user_location())
-    raise Restart
+    cause = Break(name, reason, ctx.user_location())
+    ctx.speculation_log.restart("real-call", host.run_backward, reason=cause)
 
 
 def _has_sparse_gradient(node: Node) -> bool:

@@ -21,7 +21,6 @@ from oarlock.capture.rules.whole_calls import whole_calls
 from oarlock.capture.state import kinds, numbers
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.keys import as_key, key_code
-from oarlock.capture.state.lifting import lift, pin
 from oarlock.capture.state.tensors import is_grad_enabled
 from oarlock.capture.state.values import SymbolicScalar
 
@@ -71,15 +70,15 @@ def _argument(ctx: Context, value: Any) -> tuple[str, Any]:
 def call_cached(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (entry := ctx.heap.outside.get(id(function))) is None:
         raise Unsupported("outside-state", "C code keeps the state of a cached function")
-    guards, cache = ctx.guards, _CacheView(pin(ctx, entry.origin, function))
+    guards, cache = ctx.guards, _CacheView(ctx.inputs.pin(entry.origin, function))
     args_code, real_args = _argument(ctx, args)
     named = {name: _argument(ctx, value) for name, value in kwargs.items()}
     kwargs_code = "{" + ", ".join(f"{name!r}: {code}" for name, (code, _) in named.items()) + "}"
     real_kwargs = {name: value for name, (_, value) in named.items()}
 
     name = getattr(cache.wrapped, "__name__", "a cached function")
-    ctx.folds[name] += 1
-    path = f"{name}(...) #{ctx.folds[name]}"
+    ctx.inputs.folds[name] += 1
+    path = f"{name}(...) #{ctx.inputs.folds[name]}"
     key, table = cache.key(real_args, real_kwargs), guards.constant(cache.table)
     is_fixed = kinds.is_constant((*args, *kwargs.values()))
     computed = f"{guards.constant(cache.key)}({args_code}, {kwargs_code})"
@@ -88,35 +87,37 @@ def call_cached(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict
 
     if _is_of_library(function, cache) or (ctx.request.sizes_are_free and key not in cache.table):
         result = _call_now(ctx, function, cache, real_args, real_kwargs)
-        return lift(ctx, guards.read(guards.constant(function) + asking, path), result)
+        return ctx.inputs.lift(guards.read(guards.constant(function) + asking, path), result)
     if key not in cache.table:
         guards.require(expr.HasKey(table, code, False), f"{path} is not in the cache")
         if ctx.heap.is_forked or whole_calls(ctx):
-            _remember_miss(ctx, cache.table, key)
+            _remember_miss(ctx, function, key)
         raise Unsupported("cache-miss", f"`{name}` has no result in its cache for these arguments")
     origin, result = guards.read(expr.Item(table, code), path), cache.table[key]
     if cache.is_bounded:
         origin, result = guards.read(guards.call(_result_in, origin.code), path), _result_in(result)
     # The cache has to see the hit, which decides what it evicts.
-    if ctx.heap.is_forked or whole_calls(ctx) or ctx.open_backwards:
+    if ctx.heap.is_forked or whole_calls(ctx) or ctx.autograd.open_backwards:
         guards.read(guards.constant(function) + asking, path)
     else:
-        ctx.events.append((_hit, function, args, dict(kwargs)))
-    return lift(ctx, origin, result, varies=SymbolicScalar in map(type, (*args, *kwargs.values())))
+        ctx.effects.events.append((_hit, function, args, dict(kwargs)))
+    return ctx.inputs.lift(
+        origin, result, varies=SymbolicScalar in map(type, (*args, *kwargs.values()))
+    )
 
 
-def _remember_miss(ctx: Context, table: Any, key: Any) -> None:
+def _remember_miss(ctx: Context, function: Any, key: Any) -> None:
     """Notes a miss, so that a restart breaks before this call, but only while the cache is cold."""
-    misses = ctx.request.history.setdefault("<cache misses>", [0])
+    misses = ctx.inputs.history.setdefault("<cache misses>", [0])
     if misses[0] < _MOST_COLD_TRACES:
         misses[0] += 1
-        ctx.speculation_log.cache_misses.append((table, key))
+        ctx.speculation_log.record("cache-miss", (function, key))
 
 
 def guard_misses(ctx: Context) -> None:
     guards = ctx.guards
-    for table, key in ctx.speculation_log.cache_misses:
-        test = expr.HasKey(guards.constant(table), guards.constant(key), False)
+    for function, key in ctx.speculation_log.sites("cache-miss"):
+        test = expr.HasKey(guards.constant(_CacheView(function).table), guards.constant(key), False)
         guards.require(test, "a cached function has not yet been called with these arguments")
 
 
@@ -133,7 +134,7 @@ def _is_of_library(function: Any, cache: _CacheView) -> bool:
 
 
 def _call_now(ctx: Context, function: Any, cache: _CacheView, args: Any, kwargs: Any) -> Any:
-    has_effects = ctx.heap.journalled or ctx.written_inputs
+    has_effects = ctx.heap.journalled or ctx.effects.written_inputs
     if has_effects and not _is_of_library(function, cache):
         raise Unsupported("outside-state", "a cached function is first called after other effects")
     try:

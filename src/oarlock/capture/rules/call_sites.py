@@ -90,8 +90,10 @@ def _same_programs(ctx: Context, /, *_: Any) -> TailCall:
 @rule_within(_MEMO_KEEPERS, id)
 def _memo_key(ctx: Context, value: Any, /) -> Any:
     """`id` for the memo of `deepcopy`, which only tells objects apart and is private."""
-    if ctx.speculation_log.ids_escape or (type(value) is SymbolicTensor and value.storage.links):
+    if ctx.speculation_log.has("ids-escape") or (
+        type(value) is SymbolicTensor and value.storage.links
+    ):
         return FOLLOW
     ctx.heap.identify(value)
-    ctx.traced_ids.add(id(ctx.heap.keep(value)))
+    ctx.heap.traced_ids.add(id(ctx.heap.keep(value)))
     return id(value)

@@ -37,7 +37,6 @@ from oarlock.capture.rules.whole_calls import run_callers_eagerly
 from oarlock.capture.state import dicts, kinds, lifetimes, objects
 from oarlock.capture.state.context import NO_RESULT, Context, Refused, TailCall
 from oarlock.capture.state.heap import OutsideObject
-from oarlock.capture.state.lifting import pin, read, trust
 from oarlock.capture.state.values import Choice, SymbolicScalar, SymbolicTensor
 from oarlock.host import jit
 from oarlock.host import tensors as host
@@ -70,7 +69,7 @@ _DISPATCH = functools.singledispatch(len).dispatch.__code__
 
 def call(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The result of a call, a `TailCall` to go on with, or NO_RESULT if it has pushed a frame."""
-    if ctx.finalizable:
+    if ctx.effects.finalizable:
         lifetimes.break_if_dropped(ctx, (function, *args, *kwargs.values()))
     function = ctx.resolve(function)
     cls = type(function)
@@ -151,26 +150,26 @@ def _call_python(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dic
         and id(function) not in ctx.heap.made
     )
     if entry and not is_fixed:
-        pin(ctx, ctx.guards.attribute(entry.origin, "__code__"), code)
+        ctx.inputs.pin(ctx.guards.attribute(entry.origin, "__code__"), code)
     if entry and not routine.is_library and jit.is_not_to_static(function):
         ignore_code(code)
     if not routine.is_polyfill:
         if entry and code is _DISPATCH:
-            return fold(ctx, pin(ctx, entry.origin, function), args, kwargs, query=True)
+            return fold(ctx, ctx.inputs.pin(entry.origin, function), args, kwargs, query=True)
         if routine.is_library and entry and _is_pure(function):
-            return fold(ctx, pin(ctx, entry.origin, function), args, kwargs)
+            return fold(ctx, ctx.inputs.pin(entry.origin, function), args, kwargs)
         if "f_locals" in code.co_names and not routine.is_library:
             reason = f"`{code.co_name}` may read the variables of its callers"
             run_callers_eagerly(ctx, Break("unsupported-code", reason, ctx.user_location()))
         _check_followable(routine, function)
-    if cause := ctx.speculation_log.real_calls.get((routine, ctx.calls)):
+    if cause := ctx.speculation_log.reason("real-call", (routine, ctx.calls)):
         raise Refused(cause)
 
     default = functools.partial(_default, ctx, function, is_fixed)
     if (slots := bind_arguments(routine, args, kwargs, default)) is None:
         raise will_raise(f"`{code.co_name}` does not take these arguments")
     if entry and not entry.is_constant:
-        pin(ctx, ctx.guards.attribute(entry.origin, "__globals__"), function.__globals__)
+        ctx.inputs.pin(ctx.guards.attribute(entry.origin, "__globals__"), function.__globals__)
     if function.__closure__:
         _adopt_cells(ctx, function, entry)
         slots[-len(function.__closure__) :] = function.__closure__
@@ -182,7 +181,7 @@ def _call_python(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dic
 def _default(ctx: Context, function: Any, is_fixed: bool, key: int | str) -> Any:
     """A default for `bind_arguments`. Those of a function that `is_fixed` are unguarded."""
     if is_fixed:
-        return trust(ctx, default_of(function, key))
+        return ctx.inputs.trust(default_of(function, key))
     if isinstance(key, int):
         values = objects.get_field(ctx, function, method(types.FunctionType, "__defaults__")) or ()
         return values[key] if -key <= len(values) else NULL
@@ -234,4 +233,4 @@ add_rule(generators.is_unstarted, lambda ctx, position: generators.is_unstarted(
 
 @rule(opcodes.bound)
 def _bound(ctx: Context, value: Any, name: str, is_free: bool) -> Any:
-    return natively(opcodes.bound, read(ctx, value), name, is_free)
+    return natively(opcodes.bound, ctx.inputs.read(value), name, is_free)

@@ -8,7 +8,6 @@ from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.table import add_rule_with, rule
 from oarlock.capture.state import tensors
 from oarlock.capture.state.context import Context, TailCall, tail
-from oarlock.capture.state.lifting import pin
 from oarlock.capture.state.values import SymbolicTensor
 from oarlock.host import collectives
 
@@ -20,7 +19,7 @@ def _collective(ctx: Context, method: str, group: Any, /, *args: Any, **kwargs: 
     position = collectives.WRITTEN[method]
     if position is not None and position >= len(args):
         raise Unsupported("unsupported-op", f"`{method}` is given its tensor by name")
-    kernel = collectives.collective(pin(ctx, entry.origin, group), method)
+    kernel = collectives.collective(ctx.inputs.pin(entry.origin, group), method)
     tensors.call_kernel(ctx, kernel, *args, **kwargs)
     return tail(collectives.FinishedTask)
 
@@ -40,4 +39,4 @@ def _prepare_reducer(ctx: Context, reducer: Any, outputs: Any, /) -> None:
     if not ctx.request.sizes_are_free:
         frame = ctx.frames[-1]
         caller = caller_at(frame.routine, frame.scope, frame.pc)
-        ctx.events.append((caller, collectives.prepare_reducer, (reducer, resolved), {}))
+        ctx.effects.events.append((caller, collectives.prepare_reducer, (reducer, resolved), {}))

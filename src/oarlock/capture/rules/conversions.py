@@ -19,10 +19,9 @@ from oarlock.capture.rules.table import (
     replace,
     rule,
 )
-from oarlock.capture.state import arithmetic, kinds, numbers, tensors
+from oarlock.capture.state import arithmetic, kinds, numbers
 from oarlock.capture.state.context import Context, tail
 from oarlock.capture.state.kinds import is_data, type_of
-from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.objects import lookup
 from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor
 from oarlock.ops import primitives as p
@@ -123,17 +122,17 @@ def _hash(ctx: Context, value: Any, /) -> Any:
 def _id(ctx: Context, value: Any, /) -> Any:
     entry = ctx.heap.entry(value) if kinds.parts_of(value) is None else None
     if type(value) is SymbolicTensor and value.origin:
-        origin, real = value.origin, tensors.real_tensor(ctx, value)
+        origin, real = value.origin, ctx.inputs.real_tensors[value]
     elif entry:
         origin, real = entry.origin, value
     elif (
-        ctx.speculation_log.ids_escape
+        ctx.speculation_log.has("ids-escape")
         or ctx.heap.is_forked
-        or ctx.linked
+        or ctx.aliases.linked
         or type(value) is SymbolicScalar
     ):
         raise Unsupported("unknown-function", "`id` is asked of an object made in this call")
     else:  # It tells objects apart as well as the real one would, for as long as it stays inside.
-        ctx.traced_ids.add(id(ctx.heap.keep(value)))
+        ctx.heap.traced_ids.add(id(ctx.heap.keep(value)))
         return id(value)
-    return lift(ctx, ctx.guards.read(f"id({origin.code})", f"id({origin.path})"), id(real))
+    return ctx.inputs.lift(ctx.guards.read(f"id({origin.code})", f"id({origin.path})"), id(real))

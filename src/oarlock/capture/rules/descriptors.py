@@ -11,10 +11,9 @@ from oarlock.capture.rules import metadata
 from oarlock.capture.rules.folding import fold
 from oarlock.capture.rules.stand_ins import public_type
 from oarlock.capture.rules.table import FOLLOW, add_rule, method
-from oarlock.capture.state import kinds, layout, objects, overflow
+from oarlock.capture.state import kinds, layout, objects
 from oarlock.capture.state.context import Context, tail
 from oarlock.capture.state.kinds import is_data, type_of
-from oarlock.capture.state.lifting import trust
 from oarlock.capture.state.objects import lookup
 from oarlock.capture.state.values import SymbolicTensor
 from oarlock.host import tensors
@@ -39,7 +38,7 @@ _FIELD_TYPES: dict[str, Any] = {
 def _part(ctx: Context, whole: Any, part: Any) -> Any:
     """A part of a descriptor, which is as fixed as the descriptor is."""
     entry = ctx.heap.entry(whole)
-    return trust(ctx, part) if entry and entry.is_constant else part
+    return ctx.inputs.trust(part) if entry and entry.is_constant else part
 
 
 def bind(ctx: Context, attribute: Any, owner: Any, cls: type) -> Any:
@@ -72,7 +71,7 @@ def _read(ctx: Context, field: Any, owner: Any) -> Any:
         if field.fget is None:
             raise will_raise("a property has no getter")
         if type(field.fget) not in (tensors.InstanceMethod, types.BuiltinFunctionType):
-            return tail(trust(ctx, field.fget), owner)
+            return tail(ctx.inputs.trust(field.fget), owner)
         if is_data(owner):
             return fold(ctx, field.__get__, (owner,), {})
         if id(owner) not in ctx.heap.outside:
@@ -83,7 +82,7 @@ def _read(ctx: Context, field: Any, owner: Any) -> Any:
         return public_type(owner)
     if type(owner) is SymbolicTensor:
         if name == "shape":
-            overflow.note_shape(ctx, owner.operand.value.shape)
+            ctx.inputs.bounds.note_shape(owner.operand.value.shape)
         return metadata.read(ctx, owner, name)
     if issubclass(type(owner), type) and name in _FIXED_FOR_CLASSES:
         return objects.class_field(ctx, owner, field)
@@ -115,7 +114,7 @@ def write(ctx: Context, field: Any, owner: Any, value: Any) -> Any:
             raise will_raise("a property cannot be changed")
         if type(owner) not in tensors.SETTINGS_TYPES or value is ABSENT:
             arguments = (owner,) if value is ABSENT else (owner, value)
-            return tail(protocols.discarding, trust(ctx, setter), *arguments)
+            return tail(protocols.discarding, ctx.inputs.trust(setter), *arguments)
     elif type(owner) is SymbolicTensor:
         return metadata.write(ctx, owner, field.__name__, value)
     elif field not in layout.fields_of(type(owner)) or not _accepts(ctx, field, owner, value):

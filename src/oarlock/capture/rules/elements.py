@@ -11,7 +11,6 @@ from oarlock.capture.rules.folding import fold
 from oarlock.capture.rules.table import rule
 from oarlock.capture.state import arithmetic, kinds, numbers, tensors
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor
 from oarlock.graph import Condition, DType, Polynomial, Value, sizes
 from oarlock.host import eager
@@ -56,7 +55,7 @@ def _is_complex_input(ctx: Context, tensor: Any) -> bool:
     if type(tensor) is not SymbolicTensor or not tensor.origin or ctx.request.sizes_are_free:
         return False
     value = tensor.operand.value
-    is_unchanged = tensor.storage not in ctx.written_inputs and not ctx.heap.is_forked
+    is_unchanged = tensor.storage not in ctx.effects.written_inputs and not ctx.heap.is_forked
     return is_unchanged and value.dtype.is_complex and all(size == 1 for size in value.shape)
 
 
@@ -64,7 +63,7 @@ def _is_complex_input(ctx: Context, tensor: Any) -> bool:
 def item(ctx: Context, tensor: Any, /, *index: Any) -> Any:
     if not index and _is_complex_input(ctx, tensor):  # No graph has such a number, but guards do.
         origin = ctx.guards.method_result(tensor.origin, "item")
-        return lift(ctx, origin, tensors.real_tensor(ctx, tensor).item(), varies=True)
+        return ctx.inputs.lift(origin, ctx.inputs.real_tensors[tensor].item(), varies=True)
     if not index:
         return _number(ctx, _only_element(ctx, tensor))
     value = readable(ctx, tensor)

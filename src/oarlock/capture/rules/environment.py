@@ -19,7 +19,6 @@ from oarlock.capture.rules.table import FOLLOW, add_rule, add_rule_with, method,
 from oarlock.capture.state import dicts
 from oarlock.capture.state.context import Context, TailCall
 from oarlock.capture.state.heap import OutsideObject
-from oarlock.capture.state.lifting import lift
 
 
 @rule(opcodes.spread_call)
@@ -78,7 +77,7 @@ def _dereference(ctx: Context, reference: Any, /) -> Any:
         raise Unsupported("outside-state", "a weak reference is read after its object is dropped")
     origin = ctx.heap.outside[id(reference)].origin
     referent_origin = ctx.guards.read(expr.CallExpr(origin.code), f"{origin.path}()")
-    return lift(ctx, referent_origin, referent)
+    return ctx.inputs.lift(referent_origin, referent)
 
 
 def _may_let_go(entry: OutsideObject, value: Any) -> bool:

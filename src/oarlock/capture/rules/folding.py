@@ -19,7 +19,6 @@ from oarlock.capture.rules import arrays
 from oarlock.capture.rules.late_calls import late_call
 from oarlock.capture.state import dicts, kinds, lists, numbers
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor
 from oarlock.host import tensors
 
@@ -159,9 +158,11 @@ def fold(
         arrays.note_views(ctx, viewed, varies)
     if varies:
         is_value = kinds.is_constant(result)
-        ctx.folds[reader.name] += 1  # Names the result alike in every compilation.
-        origin = ctx.guards.read(code, f"{reader.name}(...) #{ctx.folds[reader.name]}", is_value)
-        return lift(ctx, origin, result, reader.has_varying)
+        ctx.inputs.folds[reader.name] += 1  # Names the result alike in every compilation.
+        origin = ctx.guards.read(
+            code, f"{reader.name}(...) #{ctx.inputs.folds[reader.name]}", is_value
+        )
+        return ctx.inputs.lift(origin, result, reader.has_varying)
     if not _is_plain_result(result):
         raise Unsupported("unknown-function", f"`{reader.name}` gives a {type(result).__name__}")
     return result

@@ -13,7 +13,7 @@ from oarlock.capture.polyfills import itertools as polyfills
 from oarlock.capture.rules.folding import folded
 from oarlock.capture.rules.stand_ins import ITERTOOLS, public_type
 from oarlock.capture.rules.table import FOLLOW, add_rule, add_rule_with, method, replace, rule
-from oarlock.capture.state.context import Context, Refused, Restart, TailCall, tail
+from oarlock.capture.state.context import Context, Refused, TailCall, tail
 
 _POLYFILLS: dict[Any, Any] = {
     itertools.count: polyfills.Count,
@@ -32,18 +32,18 @@ for _function, _polyfill in _POLYFILLS.items():
 def _make_iterator(
     ctx: Context, cls: type, polyfill: Any, /, *args: Any, **kwargs: Any
 ) -> TailCall:
-    if cause := ctx.speculation_log.real_calls.get(cls):
+    if cause := ctx.speculation_log.reason("real-call", cls):
         raise Refused(cause)
     return TailCall(polyfill, args, kwargs)
 
 
 @rule(generators.resume_failed)
 def _resume_failed(ctx: Context, generator: Any) -> Any:
-    if (cls := public_type(generator)) in ctx.speculation_log.real_calls:
+    if ctx.speculation_log.has("real-call", cls := public_type(generator)):
         return FOLLOW
     reason = f"a `{cls.__name__}` is used again after an exception"
-    ctx.speculation_log.real_calls[cls] = Break("outside-state", reason, ctx.user_location())
-    raise Restart
+    cause = Break("outside-state", reason, ctx.user_location())
+    ctx.speculation_log.restart("real-call", cls, reason=cause)
 
 
 _from_iterable = method(itertools.chain, "from_iterable")

@@ -15,7 +15,6 @@ from oarlock.capture.state import dicts, kinds, set_order
 from oarlock.capture.state.context import Context, TailCall, tail
 from oarlock.capture.state.keys import as_key
 from oarlock.capture.state.kinds import is_a
-from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.objects import lookup
 
 OrderedDict = collections.OrderedDict
@@ -75,7 +74,7 @@ def _update(ctx: Context, table: Any, /, *args: Any, **named: Any) -> Any:
     """The usual case of `mappings.update`, without a frame."""
     source = args[0] if args else {}
     is_simple = len(args) <= 1 and type(table) is dict and type(source) is dict
-    if not is_simple or id(table) in ctx.heap.outside or ctx.late_reads:
+    if not is_simple or id(table) in ctx.heap.outside or ctx.autograd.backward_reads:
         return TailCall(mappings.update, (table, *args), named)
     ctx.heap.touch(table).update(dicts.entries_of(ctx, source), **named)
     return None
@@ -159,7 +158,7 @@ def _on_proxy(ctx: Context, name: str, proxy: Any, /, *args: Any) -> Any:
     origin = ctx.guards.read(
         f"{ctx.guards.constant(kinds.behind)}({entry.origin.code})", entry.origin.path
     )
-    return tail(getattr(type(table), name), lift(ctx, origin, table), *args)
+    return tail(getattr(type(table), name), ctx.inputs.lift(origin, table), *args)
 
 
 for _name in vars(types.MappingProxyType).keys() & {*vars(dict)} - {*vars(object)}:

@@ -5,9 +5,8 @@ from typing import Any
 
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.rules.table import FOLLOW, add_rule, method, rule
-from oarlock.capture.state import gradients, numbers, sharing, taping, tensors
+from oarlock.capture.state import gradients, numbers, taping, tensors
 from oarlock.capture.state.context import Context, tail
-from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor, TensorName
 from oarlock.graph import Value, sizes
 from oarlock.host import eager
@@ -29,11 +28,11 @@ def shape_of(tensor: SymbolicTensor) -> Any:
 def _of_input(ctx: Context, tensor: SymbolicTensor, name: str) -> Any:
     assert tensor.origin is not None
     origin = ctx.guards.attribute(tensor.origin, name)
-    return lift(ctx, origin, getattr(tensors.real_tensor(ctx, tensor), name))
+    return ctx.inputs.lift(origin, getattr(ctx.inputs.real_tensors[tensor], name))
 
 
 def stops_gradient(ctx: Context, tensor: SymbolicTensor) -> bool:
-    if tensor.origin and tensor.storage not in ctx.started_inputs:
+    if tensor.origin and tensor.storage not in ctx.effects.started_inputs:
         return _of_input(ctx, tensor, "stop_gradient")
     if _taped_if(tensor) is not None:
         raise Unsupported("autograd-state", "whether a tensor needs a gradient depends on the path")
@@ -50,7 +49,7 @@ def _is_known_by_name(ctx: Context, tensor: SymbolicTensor) -> bool:
     if not tensor.origin:
         return False
     module = str(ctx.frames[-1].scope.globals.get("__name__"))
-    return host.is_parameter(tensors.real_tensor(ctx, tensor)) or files_by_name(module)
+    return host.is_parameter(ctx.inputs.real_tensors[tensor]) or files_by_name(module)
 
 
 def _strides(ctx: Context, tensor: Any, /) -> list[Any]:
@@ -58,7 +57,7 @@ def _strides(ctx: Context, tensor: Any, /) -> list[Any]:
         operand = tensors.operand_of(tensor)
         shape = operand.value.shape
         if operand.strides is None and 0 not in shape:
-            sharing.guard_contiguity(ctx, tensor)
+            ctx.views.guard_contiguity(tensor)
             return [numbers.integer(sizes.product(shape[axis + 1 :])) for axis in range(len(shape))]
         if operand.strides and not sizes.symbols_in(tensor.storage.contents.value.shape):
             return list(operand.strides)
@@ -77,7 +76,7 @@ def _address(ctx: Context, tensor: Any, /) -> Any:
     if type(tensor) is not SymbolicTensor or tensor.origin is None:
         return FOLLOW
     origin = ctx.guards.method_result(tensor.origin, "data_ptr")
-    return lift(ctx, origin, tensors.real_tensor(ctx, tensor).data_ptr(), varies=True)
+    return ctx.inputs.lift(origin, ctx.inputs.real_tensors[tensor].data_ptr(), varies=True)
 
 
 def read(ctx: Context, tensor: SymbolicTensor, name: str) -> Any:
@@ -149,7 +148,7 @@ def write(ctx: Context, tensor: SymbolicTensor, name: str, value: Any) -> None:
 def attribute_dict(ctx: Context, tensor: SymbolicTensor) -> dict[str, Any] | None:
     if tensor.origin is None:
         return None
-    table = vars(tensors.real_tensor(ctx, tensor))
+    table = vars(ctx.inputs.real_tensors[tensor])
     ctx.heap.adopt(table, ctx.guards.attribute(tensor.origin, "__dict__"))
     return table
 
@@ -180,7 +179,7 @@ def _is_contiguous(ctx: Context, tensor: Any, /) -> bool:
     if type(tensor) is not SymbolicTensor:
         reason = "`is_contiguous` is asked of a tensor that is not dense"
         raise Unsupported("unsupported-op", reason)
-    sharing.guard_contiguity(ctx, tensor)
+    ctx.views.guard_contiguity(tensor)
     return tensors.operand_of(tensor).strides is None
 
 

@@ -12,7 +12,6 @@ from oarlock.capture.rules.folding import fold, fold_constants
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, rule
 from oarlock.capture.state import arithmetic, kinds, numbers
 from oarlock.capture.state.context import Context, TailCall, tail
-from oarlock.capture.state.lifting import pin
 from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor
 
 
@@ -28,7 +27,7 @@ def _subscript_itself(ctx: Context, maker: Any, item: Any) -> Any:
     entry = ctx.heap.outside.get(id(maker))
     if entry is None or (maker is not np.s_ and maker is not np.index_exp):
         return FOLLOW
-    return item if pin(ctx, entry.origin, maker) is np.s_ or type(item) is tuple else (item,)
+    return item if ctx.inputs.pin(entry.origin, maker) is np.s_ or type(item) is tuple else (item,)
 
 
 def _write_unchecked(ctx: Context, name: str, /, *args: Any, **kwargs: Any) -> Any:

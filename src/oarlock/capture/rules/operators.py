@@ -21,7 +21,6 @@ from oarlock.capture.rules.table import add_rule_with, method, replace, rule
 from oarlock.capture.state import arithmetic, dicts, kinds, numbers
 from oarlock.capture.state.context import Context, TailCall, tail
 from oarlock.capture.state.kinds import is_data, type_of
-from oarlock.capture.state.lifting import fixed_array
 from oarlock.capture.state.objects import lookup
 from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor, TensorName
 from oarlock.graph import Condition
@@ -101,7 +100,7 @@ def _is_tensor_op(a: Any, b: Any) -> bool:
 def _binary(ctx: Context, function: Any, name: str, in_place: bool, a: Any, b: Any, /) -> Any:
     if is_data(a) and is_data(b):
         if in_place and type(a) is type(b) is np.ndarray and id(a) not in ctx.heap.outside:
-            b = fixed_array(ctx, b)
+            b = ctx.inputs.fixed_array(b)
         return _on_data(ctx, function, name, a, b)
     calls = [
         (_unbound(slot, dunder), is_reflected)
@@ -290,7 +289,11 @@ def _is_same_value(ctx: Context, a: Any, b: Any) -> bool:
     if not (kinds.same_atom(left, right) and _has_copies(left)):
         return kinds.same_atom(left, right)
     firsts, seconds = (
-        [place for code, lifted in ctx.lifted.items() for place in _places(value, code, lifted)]
+        [
+            place
+            for code, lifted in ctx.inputs.lifted.items()
+            for place in _places(value, code, lifted)
+        ]
         for value in (a, b)
     )
     if a is b:  # Found in one place only, it may have been compared with a literal.
@@ -311,7 +314,7 @@ def _is_not(ctx: Context, a: Any, b: Any, /) -> bool:
 
 def _subscript(ctx: Context, function: Any, name: str, owner: Any, /, *args: Any) -> Any:
     if name == "__setitem__" and type(owner) is np.ndarray and id(owner) not in ctx.heap.outside:
-        args = tuple([fixed_array(ctx, x) if type(x) is np.ndarray else x for x in args])
+        args = tuple([ctx.inputs.fixed_array(x) if type(x) is np.ndarray else x for x in args])
     if is_data(owner):
         return fold(ctx, function, (owner, *args), {})
     is_class = name == "__getitem__" and kinds.is_a(owner, type)

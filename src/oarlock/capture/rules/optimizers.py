@@ -7,9 +7,8 @@ from oarlock.capture.rules.backward import refuse_if_left_to_paddle
 from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.folding import FoldArguments
 from oarlock.capture.rules.table import FOLLOW, add_rule, rule
-from oarlock.capture.state import dicts, kinds, objects, tensors
+from oarlock.capture.state import dicts, kinds, objects
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import SymbolicTensor
 from oarlock.host import optimizers as host
 from oarlock.ops.primitives.elementwise import FLOATS
@@ -26,12 +25,17 @@ def _make_state(ctx: Context, optimizer: Any, pairs: Any, /, *_: Any, **__: Any)
     are_inputs = all(type(x) is SymbolicTensor and x.origin for x in params)
     if id(optimizer) not in ctx.heap.outside or not are_inputs:
         raise Unsupported("outside-state", "an optimizer or its parameters are made in this call")
-    if any(x.storage in ctx.written_inputs and x.operand.value.dtype not in FLOATS for x in params):
+    if any(
+        x.storage in ctx.effects.written_inputs and x.operand.value.dtype not in FLOATS
+        for x in params
+    ):
         raise Unsupported("autograd-state", "a master weight may be due after a write")
-    real = [tensors.real_tensor(ctx, x) for x in params if not x.operand.stop_gradient]
+    real = [ctx.inputs.real_tensors[x] for x in params if not x.operand.stop_gradient]
     options = {key: x for key, x in (group or {}).items() if kinds.is_constant(x)}
     if host.make_state(optimizer, options | {"params": real} if group else real):
-        ctx.is_outdated |= any(id(x) in ctx.heap.outside for x in host.state_tables(optimizer))
+        ctx.inputs.is_outdated |= any(
+            id(x) in ctx.heap.outside for x in host.state_tables(optimizer)
+        )
     return FOLLOW
 
 
@@ -58,9 +62,9 @@ def _step_scheduler(ctx: Context, scheduler: Any, epoch: Any = None) -> Any:
     guards.require(test, f"{path} is made of the same schedulers")
     for index, (member, state) in enumerate(zip(within, states, strict=True)):
         origin = guards.read(guards.item(listed.code, index), f"scheduler {index} of {path}")
-        table = objects.instance_dict(ctx, lift(ctx, origin, member))
+        table = objects.instance_dict(ctx, ctx.inputs.lift(origin, member))
         for name, value in state.items():
             place = guards.item(guards.item(next_states.code, index), name)
             number = guards.read(place, f"the next {name} of {path}")
-            dicts.set_item(ctx, table, name, lift(ctx, number, value, varies=True))
+            dicts.set_item(ctx, table, name, ctx.inputs.lift(number, value, varies=True))
     return None

@@ -15,7 +15,6 @@ from oarlock.capture.rules.metadata import as_shape
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, rule
 from oarlock.capture.state import dicts, kinds, lists, numbers, tensors
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.lifting import lift, pin
 from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor
 from oarlock.host import tensors as host
 from oarlock.host.kernels import PaddleOp
@@ -58,10 +57,10 @@ def _defer(ctx: Context, level: int, function: Any, args: Any, kwargs: dict[str,
     frames = [frame for frame in ctx.frames if not frame.routine.is_polyfill] or ctx.frames
     frame = frames[-min(max(level, 1), len(frames))]
     caller = caller_at(frame.routine, frame.scope, frame.pc)
-    if ctx.heap.is_forked or ctx.logs_in_graph:
+    if ctx.heap.is_forked or ctx.effects.logs_in_graph:
         _log_in_graph(ctx, caller, function, args, kwargs)
     else:
-        ctx.events.append((caller, function, args, kwargs))
+        ctx.effects.events.append((caller, function, args, kwargs))
 
 
 def _log_in_graph(
@@ -95,7 +94,7 @@ def _log_in_graph(
     attrs = {"kernel": PaddleOp(function.__name__, note, True), "args": map_nest(slot, args)}
     ctx.builder.location = ctx.user_location()
     ctx.builder.add(call, inputs, [], {**attrs, "kwargs": {}, "results": (), "writes": ()})
-    ctx.logs_in_graph = True
+    ctx.effects.logs_in_graph = True
 
 
 @dataclass(frozen=True)
@@ -128,7 +127,7 @@ def _print(ctx: Context, /, *args: Any, **kwargs: Any) -> None:
     if stream is not None:
         if (
             ctx.heap.is_forked
-            or ctx.logs_in_graph
+            or ctx.effects.logs_in_graph
             or (stream is not sys.stdout and stream is not sys.stderr)
         ):
             raise Unsupported("unknown-function", "`print` writes to a file")
@@ -159,9 +158,9 @@ def _log_record(ctx: Context, name: str, logger: Any, /, *args: Any, **kwargs: A
     code, path = entry.origin
     if name == "debug":  # Paddle's attention logs why it has no fast kernel, and nobody listens.
         origin = ctx.guards.read(f"{code}.isEnabledFor({logging.DEBUG})", f"whether {path} debugs")
-        if not lift(ctx, origin, logger.isEnabledFor(logging.DEBUG)):
+        if not ctx.inputs.lift(origin, logger.isEnabledFor(logging.DEBUG)):
             return None
-    emit = types.MethodType(getattr(logging.Logger, name), pin(ctx, entry.origin, logger))
+    emit = types.MethodType(getattr(logging.Logger, name), ctx.inputs.pin(entry.origin, logger))
     _defer(ctx, numbers.specialize(ctx, depth), emit, _copied(ctx, args), {})
     return None
 

@@ -16,13 +16,13 @@ add_rule_with(tape.recompute, as_a_whole, polyfills.recompute)
 
 @rule(polyfills.open_recompute)
 def _open_recompute(ctx: Context) -> int:
-    ctx.handles.append(EffectDetector(ctx))
-    return len(ctx.handles) - 1
+    ctx.autograd.handles.append(EffectDetector(ctx))
+    return len(ctx.autograd.handles) - 1
 
 
 @rule(polyfills.close_recompute)
 def _close_recompute(ctx: Context, handle: int, repeats_draws: bool) -> None:
-    watch = ctx.handles[handle]
+    watch = ctx.autograd.handles[handle]
     # Eager has them a second time, in the backward pass.
     if watch.has_seen_effects(ctx) or communicates(watch.nodes()):
         raise Unsupported("autograd-state", "a function under `recompute` has effects")

@@ -35,7 +35,6 @@ from oarlock.capture.rules.table import (
 from oarlock.capture.state import dynamic_lists, kinds, lists, numbers
 from oarlock.capture.state.context import Context, tail
 from oarlock.capture.state.heap import OutsideObject
-from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import SymbolicScalar
 
 add_rule(sequences.items_of, lambda ctx, sequence: tuple(stored(ctx, sequence)))
@@ -101,7 +100,7 @@ def _list_length(ctx: Context, items: Any, /) -> Any:
         return dynamic_lists.length(ctx, stored(ctx, items, may_grow=True))
     if entry := lists.unread_part(ctx, items):
         origin = ctx.guards.read(f"list.__len__({entry.origin.code})", f"len({entry.origin.path})")
-        count = numbers.size_of(ctx, lift(ctx, origin, list.__len__(items)))
+        count = numbers.size_of(ctx, ctx.inputs.lift(origin, list.__len__(items)))
         return numbers.integer(count + (len(entry.mirror) - 1 if entry.mirror else 0))
     return list.__len__(lists.contents(ctx, items))
 
@@ -134,7 +133,7 @@ def _unread_item(ctx: Context, entry: OutsideObject, index: Any) -> Any:
     code, path = numbers.origin_of(ctx, index) if type(index) is SymbolicScalar else (hint, hint)
     read = f"list.__getitem__({entry.origin.code}, {code})"
     origin = ctx.guards.read(read, f"{entry.origin.path}[{path}]")
-    return lift(ctx, origin, list.__getitem__(entry.value, hint))
+    return ctx.inputs.lift(origin, list.__getitem__(entry.value, hint))
 
 
 @rule(method(list, "__setitem__"))

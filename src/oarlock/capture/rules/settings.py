@@ -9,8 +9,8 @@ from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.folding import folded, queried
 from oarlock.capture.rules.table import FOLLOW, add_rule, add_rule_with, replace, rule
 from oarlock.capture.state import numbers, tensors
-from oarlock.capture.state.context import UNCHANGED, Context, Restart
-from oarlock.capture.state.lifting import grad_at_entry, lift, may_record_gradients
+from oarlock.capture.state.context import Context
+from oarlock.capture.state.effects import UNCHANGED
 from oarlock.host import eager
 from oarlock.host import tensors as host
 
@@ -22,12 +22,13 @@ def _set_grad_enabled(ctx: Context, enabled: Any, /) -> Any:
     enabled = numbers.specialize(ctx, enabled)
     if type(enabled) is not bool:
         return FOLLOW
-    if enabled and not may_record_gradients(ctx):
-        ctx.speculation_log.enables_gradients = True
-        raise Restart
-    is_changed = enabled is not grad_at_entry(ctx)
+    if enabled and not ctx.inputs.may_record_gradients():
+        ctx.speculation_log.restart("enables-gradients")
+    is_changed = enabled is not ctx.inputs.grad_at_entry()
     # Words, since two paths that differ here must stay apart rather than merge into a flag.
-    ctx.heap.touch(ctx.modes)["grad"] = ("on" if enabled else "off") if is_changed else UNCHANGED
+    ctx.heap.touch(ctx.effects.modes)["grad"] = (
+        ("on" if enabled else "off") if is_changed else UNCHANGED
+    )
     return None
 
 
@@ -49,7 +50,7 @@ def _read_flag(ctx: Context, flags: Any, name: Any, /) -> Any:
     if flags is not host.flags or type(name) is not str or name not in flags:
         return FOLLOW
     origin = ctx.guards.read(ctx.guards.item(ctx.guards.constant(flags), name), name)
-    return lift(ctx, origin, flags[name])
+    return ctx.inputs.lift(origin, flags[name])
 
 
 # It sets a variable of the environment that only static mode reads.

@@ -11,7 +11,6 @@ from oarlock.capture.rules.table import FOLLOW, add_rule_with, method, rule
 from oarlock.capture.state import dicts, kinds, layout, objects
 from oarlock.capture.state.context import Context, tail
 from oarlock.capture.state.kinds import type_of
-from oarlock.capture.state.lifting import read, trust
 from oarlock.capture.state.values import GLOBALS
 
 _CELL_CONTENTS = method(types.CellType, "cell_contents")
@@ -24,7 +23,7 @@ def _read_cell(ctx: Context, cell: types.CellType) -> Any:
         # What a library's decorator closes over: the function that it wraps, and its options.
         value = layout.get_field(cell, _CELL_CONTENTS)
         if type(value) in (types.FunctionType, str):
-            return trust(ctx, value)
+            return ctx.inputs.trust(value)
     return objects.get_field(ctx, cell, _CELL_CONTENTS)
 
 
@@ -36,7 +35,7 @@ def _write_cell(ctx: Context, cell: types.CellType, value: Any) -> None:
 @rule(opcodes.load_global)
 def _load_global(ctx: Context, namespace: Any, builtins: Any, name: str) -> Any:
     if ctx.frames[-1].routine.is_polyfill:
-        return trust(ctx, opcodes.load_global(namespace, builtins, name))
+        return ctx.inputs.trust(opcodes.load_global(namespace, builtins, name))
     for table in (namespace, builtins):
         ctx.heap.adopt(table, path=GLOBALS)
         if (value := dicts.get_item(ctx, table, name)) is not ABSENT:
@@ -47,7 +46,7 @@ def _load_global(ctx: Context, namespace: Any, builtins: Any, name: str) -> Any:
 @rule(locals)
 def _locals(ctx: Context, /) -> Any:
     frame = ctx.frames[-1]
-    frame.locals[:] = [read(ctx, value) for value in frame.locals]
+    frame.locals[:] = [ctx.inputs.read(value) for value in frame.locals]
     return frame.variables(lambda cell: _read_cell(ctx, cell))
 
 
@@ -84,10 +83,12 @@ def _globals(ctx: Context, /) -> Any:
 
 @rule(super)
 def _super(ctx: Context, /, *args: Any) -> Any:
-    args = args or ctx.frames[-1].super_arguments(lambda c: _read_cell(ctx, read(ctx, c))) or ()
+    args = (
+        args or ctx.frames[-1].super_arguments(lambda c: _read_cell(ctx, ctx.inputs.read(c))) or ()
+    )
     if len(args) != 2 or not issubclass(type(args[0]), type):
         raise will_raise("`super` has no class or no instance")
-    start, owner = args[0], ctx.resolve(read(ctx, args[1]))
+    start, owner = args[0], ctx.resolve(ctx.inputs.read(args[1]))
     is_on_class = issubclass(type(owner), type) and start in kinds.mro(owner)
     cls = owner if is_on_class else type_of(owner)
     if start not in kinds.mro(cls):

@@ -5,7 +5,7 @@ from typing import Any
 from oarlock.capture.breaks import Break
 from oarlock.capture.interpreter.frames import Frame, routine_of
 from oarlock.capture.polyfills import autograd as polyfills
-from oarlock.capture.state.context import Context, Refused, Restart, TailCall
+from oarlock.capture.state.context import Context, Refused, TailCall
 from oarlock.host import optimizers
 
 _ALL_OR_NOTHING = [
@@ -15,7 +15,8 @@ _ALL_OR_NOTHING = [
 
 def as_a_whole(ctx: Context, polyfill: Any, /, *args: Any, **kwargs: Any) -> TailCall:
     """Goes on in the polyfill, unless an earlier trace met a break within this call."""
-    if cause := ctx.speculation_log.real_calls.get((routine_of(polyfill.__code__), ctx.calls)):
+    site = routine_of(polyfill.__code__), ctx.calls
+    if cause := ctx.speculation_log.reason("real-call", site):
         raise Refused(cause)
     return TailCall(polyfill, args, kwargs)
 
@@ -27,7 +28,7 @@ def _is_all_or_nothing(frame: Frame) -> bool:
 
 
 def whole_calls(ctx: Context) -> list[Any]:
-    """The whole calls in progress, outermost first, as keys of `SpeculationLog.real_calls`."""
+    """The whole calls in progress, outermost first, as sites of the speculation log."""
     return [(f.routine, f.entry[0]) for f in ctx.frames if f.entry and _is_all_or_nothing(f)]
 
 
@@ -35,14 +36,13 @@ def leave_whole_call(ctx: Context, cause: Break) -> None:
     """Restarts, to run eagerly the whole call that the break lies in."""
     if not (calls := whole_calls(ctx)):
         return
-    case = ctx.partial_backward
-    ctx.speculation_log.real_calls[case if case and cause.name == "raises" else calls[0]] = cause
-    raise Restart
+    case = ctx.autograd.partial_backward
+    site = case if case and cause.name == "raises" else calls[0]
+    ctx.speculation_log.restart("real-call", site, reason=cause)
 
 
 def run_callers_eagerly(ctx: Context, cause: Break) -> None:
     """Restarts, to run eagerly the outermost call that began in this segment."""
     for frame in ctx.frames:
         if frame.entry and not frame.routine.is_polyfill:
-            ctx.speculation_log.real_calls[frame.routine, frame.entry[0]] = cause
-            raise Restart
+            ctx.speculation_log.restart("real-call", (frame.routine, frame.entry[0]), reason=cause)

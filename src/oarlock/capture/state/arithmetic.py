@@ -11,7 +11,6 @@ from oarlock.capture.breaks import Unsupported
 from oarlock.capture.state import overflow
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.kinds import type_of
-from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.numbers import (
     BUILTIN_KINDS,
     as_kind,
@@ -108,14 +107,16 @@ def compute(ctx: Context, name: str, *operands: Any) -> Any:
     number = from_data(ctx, result, _hint(name, operands))
     if name == "and" and number.size is not None:
         masks = [x for x in operands if type(x) is int and x >= 0]
-        ctx.magnitudes |= {symbol: x for x in masks for symbol in sizes.symbols_in(number.size)}
+        ctx.inputs.bounds.magnitudes |= {
+            symbol: x for x in masks for symbol in sizes.symbols_in(number.size)
+        }
     return number
 
 
 def _check_exact(ctx: Context, whole: Any, real: Any) -> None:
     """Checks a comparison of an int with a float. Python's is exact; the graph rounds the int."""
     is_small = type(real) is float and not 2**53 <= abs(real) < math.inf
-    if not is_small and overflow.magnitude(ctx, size_of(ctx, whole)) > 2**53:
+    if not is_small and ctx.inputs.bounds.magnitude(size_of(ctx, whole)) > 2**53:
         rounded = as_value(ctx, whole, float)
         is_clear = (p.absolute(rounded) < 2.0**53) | ~p.equal(rounded, as_value(ctx, real))
         p.check(is_clear, "an int is too large to compare with a float")
@@ -200,11 +201,11 @@ def _on_integers(ctx: Context, name: str, operands: tuple[Any, ...]) -> Any:
     if type(result := integer(size)) is not SymbolicScalar:
         return result
     is_known = is_early(ctx, result)
-    if is_known and not overflow.stays_small(ctx, size):
+    if is_known and not ctx.inputs.bounds.stays_small(size):
         return _in_python(ctx, result)
     if is_known and all(symbol.low < 0 for symbol in sizes.symbols_in(terms)):
         return result
-    if name in ("min", "max", "pos") or overflow.magnitude(ctx, size) <= overflow.LIMIT:
+    if name in ("min", "max", "pos") or ctx.inputs.bounds.magnitude(size) <= overflow.LIMIT:
         return result
     if name in ("floordiv", "mod"):
         return _divided(ctx, name, result, *terms)
@@ -213,7 +214,7 @@ def _on_integers(ctx: Context, name: str, operands: tuple[Any, ...]) -> Any:
 
 def _in_python(ctx: Context, number: SymbolicScalar) -> Any:
     """An early number as one that the guards compute."""
-    return lift(ctx, origin_of(ctx, number), number.hint, varies=True)
+    return ctx.inputs.lift(origin_of(ctx, number), number.hint, varies=True)
 
 
 def _compare(ctx: Context, name: str, a: Size, b: Size) -> Any:
@@ -223,8 +224,8 @@ def _compare(ctx: Context, name: str, a: Size, b: Size) -> Any:
         return test
     assert test.condition is not None
     if is_early(ctx, test):
-        return test if overflow.stays_small(ctx, test.condition.size) else _in_python(ctx, test)
-    if overflow.magnitude(ctx, test.condition.size, 2**63) <= overflow.INT64_MAX:
+        return test if ctx.inputs.bounds.stays_small(test.condition.size) else _in_python(ctx, test)
+    if ctx.inputs.bounds.magnitude(test.condition.size, 2**63) <= overflow.INT64_MAX:
         return test
     values = (as_value(ctx, integer(side)) for side in (a, b))
     return dataclasses.replace(test, value=_ON_VALUES[name](*values))
@@ -233,9 +234,9 @@ def _compare(ctx: Context, name: str, a: Size, b: Size) -> Any:
 def _checked(ctx: Context, name: str, result: SymbolicScalar, terms: list[Size]) -> Any:
     """A sum, a product or a negation that may not fit, with a check if it needs one."""
     is_step = name != "mul" and (
-        len(terms) == 1 or min(overflow.magnitude(ctx, term) for term in terms) <= overflow.STEP
+        len(terms) == 1 or min(ctx.inputs.bounds.magnitude(term) for term in terms) <= overflow.STEP
     )
-    if is_step and (not ctx.has_wide_ints or _is_position(ctx)):
+    if is_step and (not ctx.inputs.bounds.has_wide_ints or _is_position(ctx)):
         return result
     is_known = is_early(ctx, result)
     operation = _ON_VALUES["neg" if name == "invert" else name]
@@ -259,9 +260,13 @@ def _is_position(ctx: Context) -> bool:
 
 def _divided(ctx: Context, name: str, result: SymbolicScalar, a: Size, b: Size) -> Any:
     """A quotient or a remainder that is not known to be small."""
-    if name == "floordiv" and ctx.has_wide_ints and not sizes.at_least(b, 0).decided():
+    if (
+        name == "floordiv"
+        and ctx.inputs.bounds.has_wide_ints
+        and not sizes.at_least(b, 0).decided()
+    ):
         _check_range(as_value(ctx, integer(a), float), overflow.LIMIT)  # The least int, by -1.
-    is_safe = overflow.divides_safely(ctx, a // b, a)
+    is_safe = ctx.inputs.bounds.divides_safely(a // b, a)
     if is_early(ctx, result):
         return result if is_safe else _in_python(ctx, result)
     if is_safe and name == "floordiv":
@@ -273,9 +278,11 @@ def _divided(ctx: Context, name: str, result: SymbolicScalar, a: Size, b: Size) 
         quotient = p.floor_divide(dividend, divisor)
         value = quotient if name == "floordiv" else dividend - quotient * divisor
         ctx.facts[key] = late(value, result.hint)
-        bound = overflow.magnitude(ctx, a if name == "floordiv" else b)
+        bound = ctx.inputs.bounds.magnitude(a if name == "floordiv" else b)
         if bound < overflow.LIMIT:
-            ctx.magnitudes |= dict.fromkeys(sizes.symbols_in(ctx.facts[key].size), bound)
+            ctx.inputs.bounds.magnitudes |= dict.fromkeys(
+                sizes.symbols_in(ctx.facts[key].size), bound
+            )
     return ctx.facts[key]
 
 

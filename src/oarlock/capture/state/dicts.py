@@ -7,11 +7,10 @@ from oarlock.capture.breaks import Unsupported
 from oarlock.capture.guards import expr
 from oarlock.capture.guards.guard_set import Guards, brief
 from oarlock.capture.polyfills.markers import ABSENT
-from oarlock.capture.state import backward_guards, layout, lifetimes
+from oarlock.capture.state import layout, lifetimes
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.heap import OutsideObject
 from oarlock.capture.state.keys import is_new, key_code
-from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.lists import original_members
 from oarlock.capture.state.values import (
     GLOBALS,
@@ -65,7 +64,7 @@ def original_item(ctx: Context, entry: OutsideObject, key: Any) -> Any:
         original_has(ctx, entry, key)
         return ABSENT
     origin = ctx.guards.read(_item_form(ctx.guards, entry, code), item_path(entry.origin, real))
-    return lift(ctx, origin, dict.__getitem__(entry.value, real))
+    return ctx.inputs.lift(origin, dict.__getitem__(entry.value, real))
 
 
 def _journalled_item(ctx: Context, entry: OutsideObject, key: Any) -> Any:
@@ -80,12 +79,12 @@ def get_item(ctx: Context, table: Any, key: Any) -> Any:
         value = ctx.present(dict.get(table, key, ABSENT))
     elif (value := _journalled_item(ctx, entry, key)) is entry:
         value = original_item(ctx, entry, key)
-    return backward_guards.note(ctx, table, key, value) if ctx.open_backwards else value
+    return ctx.autograd.note_read(table, key, value) if ctx.autograd.open_backwards else value
 
 
 def has_item(ctx: Context, table: Any, key: Any) -> bool:
     entry = ctx.heap.outside.get(id(table))
-    if entry and not ctx.open_backwards and _journalled_item(ctx, entry, key) is entry:
+    if entry and not ctx.autograd.open_backwards and _journalled_item(ctx, entry, key) is entry:
         return original_has(ctx, entry, key)
     return get_item(ctx, table, key) is not ABSENT
 
@@ -106,7 +105,7 @@ def _before_overwrite(ctx: Context, table: Any, key: Any) -> None:
 
 def set_item(ctx: Context, table: Any, key: Any, value: Any) -> None:
     _before_overwrite(ctx, table, key)
-    backward_guards.before_write(ctx, table, key, value)
+    ctx.autograd.before_write(table, key, value)
     if _is_placeholder(ctx, table, key):  # On this path the key is new, and so goes last.
         delete_item(ctx, table, key)
     if entry := ctx.heap.outside.get(id(table)):
@@ -119,7 +118,7 @@ def set_item(ctx: Context, table: Any, key: Any, value: Any) -> None:
 
 def delete_item(ctx: Context, table: Any, key: Any) -> None:
     _before_overwrite(ctx, table, key)
-    backward_guards.before_write(ctx, table, key, ABSENT)
+    ctx.autograd.before_write(table, key, ABSENT)
     if entry := ctx.heap.outside.get(id(table)):
         ctx.heap.identify(table)
         ctx.heap.journal(entry, "written").pop(key, None)

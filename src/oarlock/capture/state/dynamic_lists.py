@@ -6,7 +6,7 @@ from typing import Any
 
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.polyfills import iterators
-from oarlock.capture.state import aliasing, kinds, numbers, sharing, tensors
+from oarlock.capture.state import kinds, numbers, sharing, tensors
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.provenance import Reader, as_vector
 from oarlock.capture.state.values import Choice, DynamicList, Storage, SymbolicTensor
@@ -128,8 +128,8 @@ def _with_facts_of(
     ctx: Context, packed: DynamicList, tensor: SymbolicTensor, operand: Operand, read: Reader
 ) -> DynamicList:
     """Notes what the list's new item shares memory with, and whether it is on the tape."""
-    links, provenances = aliasing.link(ctx, read(tensor, "storage")), packed.provenances
-    if provenance := ctx.provenance.of_tensor(tensor, read):
+    links, provenances = ctx.aliases.link(read(tensor, "storage")), packed.provenances
+    if provenance := ctx.aliases.provenance.of_tensor(tensor, read):
         before = p.empty_list(PROVENANCES) if provenances is None else provenances
         provenances = p.list_append(before, as_vector(provenance))
     may_stop = operand.stop_gradient or operand.taped_if is not None

@@ -13,17 +13,18 @@ class EffectDetector:
 
     def __init__(self, ctx: Context, roots: Any = ()) -> None:
         heap, self.block = ctx.heap, ctx.builder.block
-        self.start, self.events = len(self.block.nodes), len(ctx.events)
-        self.journalled, self.written = set(heap.journalled), len(ctx.written_inputs)
-        self.gradients = len(ctx.gradients)
+        self.start, self.events = len(self.block.nodes), len(ctx.effects.events)
+        self.journalled, self.written = set(heap.journalled), len(ctx.effects.written_inputs)
+        self.gradients = len(ctx.autograd.gradients)
         reached = heap.reachable([*roots, *ctx.frame_roots(ctx.frames[:-1]), *heap.roots()])
         self.states = [(x, layout.snapshot(x)) for x in reached if heap.is_mutable(x)]
 
     def has_seen_effects(self, ctx: Context) -> bool:
         new = [x for key, x in ctx.heap.journalled.items() if key not in self.journalled]
         return (
-            (len(ctx.events), len(ctx.written_inputs)) != (self.events, self.written)
-            or len(ctx.gradients) != self.gradients
+            (len(ctx.effects.events), len(ctx.effects.written_inputs))
+            != (self.events, self.written)
+            or len(ctx.autograd.gradients) != self.gradients
             or any(x.fields or x.written or x.removed for x in new)
             or any(x.mirror is not None and _ids(x.mirror) != _ids(x.original) for x in new)
             or any(_ids(*before) != _ids(*layout.snapshot(x)) for x, before in self.states)

@@ -9,37 +9,13 @@ from typing import Any
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.state import tensors
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import Choice, SymbolicTensor
 from oarlock.graph import DType, Value
 from oarlock.host import eager
-from oarlock.host import gradients as host
 from oarlock.host.gradients import CLEARED, FILLED, FREED, KEPT, ZEROED
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import leaf
 from oarlock.ops.operands import Operand
-
-
-def _slot(ctx: Context, tensor: SymbolicTensor) -> list[Any]:
-    """The arguments `old`, `new` and `mark` of `leave`."""
-    if tensor not in ctx.gradients:
-        if ctx.request.sizes_are_free:
-            raise Unsupported("autograd-state", "a saved program has no gradients")
-        if not host.is_supported() or (ctx.heap.is_forked and not tensor.origin):
-            raise Unsupported("autograd-state", "the gradient of this tensor cannot be followed")
-        ctx.heap.identify(tensor)
-        ctx.gradients[tensor] = [KEPT, KEPT if tensor.origin else None, KEPT]
-        ctx.heap.anchors.append(ctx.gradients[tensor])
-    return ctx.gradients[tensor]
-
-
-def settled(ctx: Context, tensor: SymbolicTensor) -> list[Any]:
-    """What the slot holds on this path. It forks, so it has to come before any change."""
-    return [ctx.resolve(item) for item in _slot(ctx, tensor)]
-
-
-def _store(ctx: Context, tensor: SymbolicTensor, *items: Any) -> None:
-    ctx.heap.touch(ctx.gradients[tensor])[:] = items
 
 
 def is_changed(slot: list[Any]) -> bool:
@@ -50,39 +26,21 @@ def has_slot(ctx: Context, tensor: Any) -> bool:
     """Whether the tensor can have a gradient: it is an input, or a leaf that the trace made."""
     if type(tensor) is not SymbolicTensor:
         raise Unsupported("autograd-state", "the gradient of a tensor that is not dense is used")
-    if tensor.origin or tensor in ctx.leaves:
+    if tensor.origin or tensor in ctx.autograd.leaves:
         return True
     if tensor.storage.links and not tensors.operand_of(tensor).stop_gradient:
         raise Unsupported("autograd-state", "whether a tensor is a leaf depends on the path")
     return False
 
 
-def ask(ctx: Context, query: Any, tensor: SymbolicTensor, words: str) -> Any:
-    """Asks about an input as it is before the call. The answer is guarded."""
-    assert tensor.origin is not None
-    code, path = tensor.origin
-    origin = ctx.guards.read(ctx.guards.call(query, code), words.format(path))
-    return lift(ctx, origin, query(tensors.real_tensor(ctx, tensor)))
-
-
-def _original(ctx: Context, tensor: SymbolicTensor) -> Any:
-    grad = ask(ctx, host.gradient_of, tensor, "{}.grad")
-    if type(grad) is SymbolicTensor:
-        ctx.original_gradients[tensor] = grad
-        ctx.gradient_values.add(grad.first_value)
-    elif grad is not None:
-        raise Unsupported("autograd-state", "a gradient is not dense")
-    return grad
-
-
 def _as_gradient(ctx: Context, value: Value, tensor: SymbolicTensor) -> SymbolicTensor:
     value = leaf(value)
-    ctx.gradient_values.add(value)
+    ctx.autograd.gradient_values.add(value)
     return tensors.new_tensor(Operand(value, None, False, tensor.operand.device))
 
 
 def _untaped(ctx: Context, kernel: str, /, *args: Any) -> Any:
-    modes = ctx.heap.touch(ctx.modes)
+    modes = ctx.heap.touch(ctx.effects.modes)
     before, modes["grad"] = modes["grad"], "off"
     try:
         return tensors.call_kernel(ctx, kernel, *args)
@@ -99,17 +57,17 @@ def _zeros_like(ctx: Context, tensor: SymbolicTensor) -> SymbolicTensor:
 def read(ctx: Context, tensor: Any) -> SymbolicTensor | None:
     if not has_slot(ctx, tensor):
         return None
-    _, new, _ = _slot(ctx, tensor)
+    _, new, _ = ctx.autograd.slot(tensor)
     if type(new) is Choice and type(ctx.narrowed(new)) is Choice:
         raise Unsupported("gradient-varies", "whether there is a gradient depends on a tensor")
-    old, new, mark = settled(ctx, tensor)
+    old, new, mark = ctx.autograd.settled(tensor)
     if new is KEPT:
-        if (original := _original(ctx, tensor)) is None or old is KEPT:
+        if (original := ctx.autograd.original_gradient(tensor)) is None or old is KEPT:
             return original
         new, mark = ZEROED, CLEARED
     if new is ZEROED:
         new = _as_gradient(ctx, _zeros_like(ctx, tensor).operand.value, tensor)
-        _store(ctx, tensor, old, new, mark)
+        ctx.autograd.store(tensor, old, new, mark)
     return new
 
 
@@ -117,12 +75,12 @@ def take_uncertain(ctx: Context, tensor: Any) -> tuple[SymbolicTensor, SymbolicT
     """Removes a gradient that only some paths give. It is zeros on the others, as a flag tells."""
     if not has_slot(ctx, tensor):
         return None
-    old, new, mark = _slot(ctx, tensor)
+    old, new, mark = ctx.autograd.slot(tensor)
     if type(new) is not Choice or len(new.options) != 2 or new.options[0] is not None:
         return None
     if type(grad := new.options[1]) is not SymbolicTensor:
         return None
-    _store(ctx, tensor, old, None, mark)
+    ctx.autograd.store(tensor, old, None, mark)
     flag, value = p.equal(new.index, 1), p.detach(tensors.operand_of(grad).value)
     return tensors.new_tensor(p.select(flag, value, p.zeros(value.type))), tensors.new_tensor(flag)
 
@@ -130,17 +88,17 @@ def take_uncertain(ctx: Context, tensor: Any) -> tuple[SymbolicTensor, SymbolicT
 def clear(ctx: Context, tensor: Any, set_to_zero: bool) -> None:
     if not has_slot(ctx, tensor):
         return
-    old, new, mark = settled(ctx, tensor)
+    old, new, mark = ctx.autograd.settled(tensor)
     if new is None:
         return
     is_original = new is KEPT
     if not set_to_zero:
-        _store(ctx, tensor, FREED if is_original else old, None, mark)
+        ctx.autograd.store(tensor, FREED if is_original else old, None, mark)
         return
-    held = ctx.original_gradients.get(tensor) if is_original else new
+    held = ctx.autograd.original_gradients.get(tensor) if is_original else new
     if type(held) is SymbolicTensor:  # Whoever holds it sees zeros.
         _untaped(ctx, "Tensor.copy_", held, _zeros_like(ctx, held), True)
-    _store(ctx, tensor, *((ZEROED, KEPT, mark) if is_original else (old, ZEROED, CLEARED)))
+    ctx.autograd.store(tensor, *((ZEROED, KEPT, mark) if is_original else (old, ZEROED, CLEARED)))
 
 
 def assign(ctx: Context, tensor: Any, source: Any) -> None:
@@ -152,27 +110,16 @@ def assign(ctx: Context, tensor: Any, source: Any) -> None:
     if not is_dense or tensors.operand_of(source).value.type != tensor.operand.value.type:
         raise Unsupported("autograd-state", "`grad` is set on no leaf, or to what is unlike it")
     if (held := read(ctx, tensor)) is None:
-        old, _, mark = settled(ctx, tensor)
+        old, _, mark = ctx.autograd.settled(tensor)
         value = _untaped(ctx, "Tensor.clone", source).operand.value
-        _store(ctx, tensor, old, _as_gradient(ctx, value, tensor), mark)
+        ctx.autograd.store(tensor, old, _as_gradient(ctx, value, tensor), mark)
     elif held is not source:
         _untaped(ctx, "Tensor.copy_", held, source, True)
 
 
-def _accumulates(ctx: Context, tensor: SymbolicTensor) -> bool:
-    old, new, mark = settled(ctx, tensor)
-    if new is None or new is ZEROED or mark is CLEARED or (new is KEPT and old is ZEROED):
-        return False
-    if mark is FILLED or not tensor.origin:
-        return True
-    if new is KEPT:
-        return ask(ctx, host.accumulates, tensor, "whether {} has a gradient to add to")
-    return ask(ctx, host.is_unmarked, tensor, "whether {}.grad is not cleared")
-
-
 def addend(ctx: Context, tensor: SymbolicTensor, is_sure: bool) -> tuple[Any, bool]:
     """The gradient that a backward pass builds on, and whether it adds to it. This may fork."""
-    adds = _accumulates(ctx, tensor)
+    adds = ctx.autograd.accumulates(tensor)
     return read(ctx, tensor) if adds or not is_sure else None, adds
 
 
@@ -180,7 +127,7 @@ def receive(
     ctx: Context, tensor: SymbolicTensor, grad: Value, reached: Value | None, held: Any, adds: bool
 ) -> None:
     """A backward pass gives the leaf `grad`, if the flag `reached` is true or None."""
-    old, new, _ = settled(ctx, tensor)
+    old, new, _ = ctx.autograd.settled(tensor)
     if adds:
         term = tensors.new_tensor(Operand(grad, device=tensor.operand.device))
         _untaped(ctx, "add_", held, term)
@@ -188,4 +135,4 @@ def receive(
     new = _as_gradient(ctx, grad, tensor)
     if reached is not None and held is None:
         new = Choice(p.cast(reached, DType.INT64), (None, new))
-    _store(ctx, tensor, old, new, FILLED)
+    ctx.autograd.store(tensor, old, new, FILLED)

@@ -61,6 +61,9 @@ class Heap:
         self.anchors: list[Any] = []  # What outlives the frames, the journal aside.
         self.identified: set[int] = set()  # Objects whose identity has mattered.
         self.namespaces: dict[int, Any] = {}  # Dicts of attributes, whose order is not kept.
+        self.traced_ids: set[int] = set()  # What `id` gave for the trace's own objects.
+        self.set_histories: dict[int, tuple[Any, Any]] = {}  # See `state.set_order`.
+        self.has_dynamic_lists = False
         self.is_forked = False
         self._kept: list[Any] = []
         self._paths: dict[str, int] = {}
@@ -196,7 +199,7 @@ class Heap:
                 attributes.clear()
         self._kept.clear()
         self.namespaces.clear()
-        for table in (self.outside, self.made, self.journalled, self.anchors):
+        for table in (self.outside, self.made, self.journalled, self.anchors, self.set_histories):
             table.clear()
         self.end_forks()
 

@@ -54,7 +54,7 @@ def key_code(ctx: Context, key: Any) -> tuple[str, Any]:
     if kinds.is_constant(key):
         return ctx.guards.constant(key), key
     if type(key) is SymbolicTensor and key.origin:
-        return key.origin.code, next(real for real, t in ctx.input_tensors.values() if t is key)
+        return key.origin.code, ctx.inputs.real_tensors[key]
     if type(key) is tuple:
         codes, parts = zip(*(key_code(ctx, part) for part in key), strict=True)
         return f"({', '.join(codes)},)", parts

@@ -56,9 +56,11 @@ def start_segment(ctx: Context, frames: list[Frame]) -> None:
     """After a break, finds the objects to watch, and keeps a result that is about to be stored."""
     for frame in frames:
         values = map(_real, frame.save())
-        ctx.finalizable += [x for x in values if type(x) is LiveGenerator or runs_user_code(x)]
+        ctx.effects.finalizable += [
+            x for x in values if type(x) is LiveGenerator or runs_user_code(x)
+        ]
         kept = [_real(frame.locals[slot]) for slot in frame.kept]
-        ctx.finalizable += filter(weakref.getweakrefcount, kept)
+        ctx.effects.finalizable += filter(weakref.getweakrefcount, kept)
     top = frames[-1]
     op, slot, _, _ = top.routine.instructions[top.pc]
     if op == "store" and top.stack and _is_finalized(_real(top.stack[-1])):
@@ -93,7 +95,7 @@ def break_if_dropped(ctx: Context, call: Sequence[Any]) -> None:
     """Breaks if a finalizable object was dropped. `call` is the next function and its arguments."""
     if ctx.frames[-1].routine.is_polyfill:
         return
-    pending = {id(value): value for value in ctx.finalizable}
+    pending = {id(value): value for value in ctx.effects.finalizable}
     roots = [*call]
     for frame in ctx.frames:
         if not (ctx.heap.is_forked or frame.routine.is_polyfill):  # A merge clears dead variables.
@@ -105,14 +107,16 @@ def break_if_dropped(ctx: Context, call: Sequence[Any]) -> None:
         if not pending:
             return
     for value in ctx.heap.reachable([*roots, *ctx.heap.roots()]):
-        real = ctx.real_tensors.get(value) if type(value) is SymbolicTensor else None
+        real = ctx.inputs.real_tensors.get(value) if type(value) is SymbolicTensor else None
         pending.pop(id(_real(value) if real is None else real), None)
     for value in pending.values():
         is_traced = type(value) is LiveGenerator
         if not is_traced or needs_closing(ctx.machine.get_field(value, "_position")):
             raise _dropped(value)
         if not ctx.heap.is_forked:
-            ctx.finalizable = [other for other in ctx.finalizable if other is not value]
+            ctx.effects.finalizable = [
+                other for other in ctx.effects.finalizable if other is not value
+            ]
 
 
 def before_overwrite(old: Any) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.guards import expr
-from oarlock.capture.state import backward_guards, layout, lifetimes
+from oarlock.capture.state import layout, lifetimes
+from oarlock.capture.state.autograd import MEMBERS
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.heap import OutsideObject
 from oarlock.capture.state.keys import as_key
-from oarlock.capture.state.lifting import lift
 from oarlock.capture.state.values import (
     DynamicList,
     Unread,
@@ -40,7 +40,7 @@ def _read_members(ctx: Context, entry: OutsideObject) -> list[Any]:
         test = expr.Alike(whole.code, guards.constant(members), guards.constant(operator.eq))
         guards.require(test, f"{path} are the same")
         return list(members)
-    lifted = lift(ctx, whole, members)
+    lifted = ctx.inputs.lift(whole, members)
     return [as_key(ctx, key) for key in lifted] if issubclass(base, dict | set) else list(lifted)
 
 
@@ -55,7 +55,7 @@ def unread_part(ctx: Context, items: Any) -> OutsideObject | None:
 
 def appendable(ctx: Context, items: Any) -> Any:
     """The list to append to. That needs no look at what an outside list already holds."""
-    backward_guards.before_write(ctx, items, backward_guards.MEMBERS)
+    ctx.autograd.before_write(items, MEMBERS)
     if (entry := ctx.heap.outside.get(id(items))) is None:
         return ctx.heap.touch(items)
     ctx.heap.identify(items)
@@ -65,13 +65,13 @@ def appendable(ctx: Context, items: Any) -> Any:
 def contents(ctx: Context, items: Any, changing: bool = False, growing: bool = False) -> Any:
     """A container of the trace's own that holds the items, for C methods to work on."""
     if changing:
-        backward_guards.before_write(ctx, items, backward_guards.MEMBERS)
+        ctx.autograd.before_write(items, MEMBERS)
     entry = ctx.heap.outside.get(id(items))
     if entry and not issubclass(type(items), tuple):
         original, base = original_members(ctx, entry), layout.container_base(type(items))
         extra = (items.maxlen,) if base is collections.deque else ()
         if extra:
-            lift(ctx, ctx.guards.attribute(entry.origin, "maxlen"), extra[0])
+            ctx.inputs.lift(ctx.guards.attribute(entry.origin, "maxlen"), extra[0])
         if entry.mirror is None and not changing:
             return base(original, *extra)
         if changing:
@@ -90,7 +90,7 @@ def contents(ctx: Context, items: Any, changing: bool = False, growing: bool = F
 
 
 def is_growing(ctx: Context, items: Any) -> bool:
-    if not ctx.has_dynamic_lists or not issubclass(type(items), list):
+    if not ctx.heap.has_dynamic_lists or not issubclass(type(items), list):
         return False
     if entry := ctx.heap.outside.get(id(items)):
         items = entry.mirror or []

@@ -11,16 +11,13 @@ from oarlock.capture.breaks import Unsupported
 from oarlock.capture.guards import expr
 from oarlock.capture.state import overflow
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.lifting import early_symbol, require_equal
 from oarlock.capture.state.values import Origin, SymbolicScalar
 from oarlock.graph import (
     Condition,
     DType,
-    Input,
     Polynomial,
     Size,
     Symbol,
-    TensorType,
     Value,
     sizes,
 )
@@ -67,9 +64,9 @@ def from_data(ctx: Context, value: Value, hint: Any = None) -> SymbolicScalar:
     number = late(value, hint)
     if value.dtype is DType.INT64:
         # A check after each step of each counter would bloat a saved model.
-        ctx.has_wide_ints |= not ctx.request.sizes_are_free
+        ctx.inputs.bounds.has_wide_ints |= not ctx.request.sizes_are_free
     elif number.size is not None:
-        ctx.magnitudes |= dict.fromkeys(symbols_of(number), 256**value.dtype.itemsize)
+        ctx.inputs.bounds.magnitudes |= dict.fromkeys(symbols_of(number), 256**value.dtype.itemsize)
     return number
 
 
@@ -99,7 +96,7 @@ def symbols_of(number: SymbolicScalar) -> set[Symbol]:
 
 def is_early(ctx: Context, number: SymbolicScalar) -> bool:
     is_computed = number.value is not None or number.recipe is not None
-    return not is_computed and all(s in ctx.symbol_origins for s in symbols_of(number))
+    return not is_computed and all(s in ctx.inputs.symbol_origins for s in symbols_of(number))
 
 
 def is_late(ctx: Context, value: Any) -> bool:
@@ -123,17 +120,17 @@ def origin_of(ctx: Context, number: SymbolicScalar) -> Origin:
     size = number.condition.size if number.condition else number.size
     assert size is not None
     if not number.condition and isinstance(size, Polynomial) and size.symbol:
-        return ctx.symbol_origins[size.symbol]()
+        return ctx.inputs.symbol_origins[size.symbol]()
     test = f" {number.condition.relation} 0" if number.condition else ""
-    code = sizes.format_size(size, lambda symbol: ctx.symbol_origins[symbol]().code)
-    path = sizes.format_size(size, lambda symbol: ctx.symbol_origins[symbol]().path)
+    code = sizes.format_size(size, lambda symbol: ctx.inputs.symbol_origins[symbol]().code)
+    path = sizes.format_size(size, lambda symbol: ctx.inputs.symbol_origins[symbol]().path)
     return ctx.guards.read(code + test, path + test)
 
 
 def _holds_for_inputs(ctx: Context, condition: Condition) -> bool:
     """Leaves a test of input sizes to the graph, which makes it natively, if it can."""
     symbols = sizes.symbols_in(condition)
-    is_native = all(s.low > 0 and s in ctx.symbol_origins for s in symbols)
+    is_native = all(s.low > 0 and s in ctx.inputs.symbol_origins for s in symbols)
     if is_native and condition not in ctx.graph.conditions:
         ctx.graph.conditions.append(condition)
     return is_native
@@ -149,7 +146,7 @@ def specialize(ctx: Context, number: Any) -> Any:
         return number.kind(specialize(ctx, item_of(ctx, number)))
     if number.size is not None and _holds_for_inputs(ctx, sizes.equal(number.size, number.hint)):
         return number.hint
-    return require_equal(ctx, origin_of(ctx, number), number.hint)
+    return ctx.inputs.require_equal(origin_of(ctx, number), number.hint)
 
 
 def decide(ctx: Context, test: SymbolicScalar) -> bool:
@@ -169,44 +166,33 @@ def decide(ctx: Context, test: SymbolicScalar) -> bool:
     return test.hint
 
 
-def _pass_in(ctx: Context, origin: Origin, kind: type, symbol: Symbol | None = None) -> Value:
-    key = symbol or origin.code
-    if key not in ctx.number_inputs:
-        passed = Input(is_number=True, symbol=symbol)
-        ctx.number_inputs[key] = ctx.graph.add_input(
-            TensorType(DTYPES[kind], ()), passed, origin.path
-        )
-        ctx.input_codes.append(origin.code)
-    return ctx.number_inputs[key]
-
-
 def bind_symbols(ctx: Context, symbols: Iterable[Symbol]) -> None:
     """Makes inputs of the early ints that the graph is about to mention."""
     for symbol in sorted(symbols, key=lambda symbol: symbol.serial):
-        if symbol in ctx.symbol_origins and symbol not in ctx.graph.body.binds:
+        if symbol in ctx.inputs.symbol_origins and symbol not in ctx.graph.body.binds:
             if not -(2**63) <= symbol.hint < 2**63:
                 raise Unsupported("varying-value", "an int here does not fit in 64 bits")
-            _pass_in(ctx, ctx.symbol_origins[symbol](), int, symbol)
+            ctx.inputs.pass_number(ctx.inputs.symbol_origins[symbol](), DType.INT64, symbol)
 
 
 def size_of(ctx: Context, number: Any) -> Size:
     """An int or a bool as a size."""
     if type(number) is not SymbolicScalar:
-        ctx.has_wide_ints |= abs(int(number)) > overflow.LIMIT
+        ctx.inputs.bounds.has_wide_ints |= abs(int(number)) > overflow.LIMIT
         return int(number)
     if number.size is not None:
         return number.size
     if is_early(ctx, number):
         origin = origin_of(ctx, number)
         converted = ctx.guards.read(ctx.guards.call(int, origin.code), origin.path)
-        return early_symbol(ctx, converted, int(number.hint)).size
+        return ctx.inputs.early_symbol(converted, int(number.hint)).size
     key = "size", number.condition or number.value  # A fork repeats calls, which must agree.
     if key not in ctx.facts:
         value = as_value(ctx, number)
         is_flag = value.dtype is DType.BOOL
         ctx.facts[key] = late_size(value, int(number.hint), 0 if is_flag else -math.inf)
         if is_flag:
-            ctx.magnitudes |= dict.fromkeys(sizes.symbols_in(ctx.facts[key]), 1)
+            ctx.inputs.bounds.magnitudes |= dict.fromkeys(sizes.symbols_in(ctx.facts[key]), 1)
     return ctx.facts[key]
 
 
@@ -231,7 +217,7 @@ def as_value(ctx: Context, number: Any, kind: type | None = None) -> Value:
         value = ~value if relation == "!=" else value
     else:
         assert number.origin is not None
-        value = _pass_in(ctx, number.origin, number.kind)
+        value = ctx.inputs.pass_number(number.origin, DTYPES[number.kind])
     return p.cast(value, DTYPES[kind or number.kind])
 
 

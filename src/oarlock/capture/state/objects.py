@@ -8,10 +8,9 @@ from oarlock.capture.breaks import Unsupported
 from oarlock.capture.guards import expr
 from oarlock.capture.guards.guard_set import brief
 from oarlock.capture.polyfills.markers import ABSENT
-from oarlock.capture.state import backward_guards, kinds, layout, lifetimes
+from oarlock.capture.state import kinds, layout, lifetimes
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.heap import OutsideObject
-from oarlock.capture.state.lifting import lift, pin, require_equal, trust
 from oarlock.capture.state.values import (
     GLOBALS,
     Origin,
@@ -30,9 +29,9 @@ def get_field(ctx: Context, owner: Any, field: Any) -> Any:
         value = ctx.present(entry.fields[field])
     else:
         value = original_field(ctx, entry, field)
-    if ctx.open_backwards and _is_variable(owner, field):
+    if ctx.autograd.open_backwards and _is_variable(owner, field):
         words = f"`{entry.origin.path}`" if entry and type(owner) is types.CellType else ""
-        backward_guards.note(ctx, owner, field, value, words)
+        ctx.autograd.note_read(owner, field, value, words)
     return value
 
 
@@ -50,14 +49,16 @@ def original_field(ctx: Context, entry: OutsideObject, field: Any) -> Any:
         code = expr.Attribute(origin.code, name)
     else:
         code = guards.call(layout.get_field, origin.code, guards.constant(field))
-    return lift(ctx, guards.read(code, origin.path if is_cell else f"{origin.path}.{name}"), value)
+    return ctx.inputs.lift(
+        guards.read(code, origin.path if is_cell else f"{origin.path}.{name}"), value
+    )
 
 
 def set_field(ctx: Context, owner: Any, field: Any, value: Any) -> None:
     entry = ctx.heap.entry(owner)
     if entry and _is_variable(owner, field) and field not in (entry.fields or ()):
         lifetimes.before_overwrite(layout.get_field(owner, field))
-    backward_guards.before_write(ctx, owner, field, value)
+    ctx.autograd.before_write(owner, field, value)
     if entry:
         ctx.heap.identify(owner)
         ctx.heap.journal(entry, "fields")[field] = value
@@ -120,24 +121,24 @@ def class_field(ctx: Context, cls: type, field: Any) -> Any:
         code: expr.GuardExpr = expr.Attribute(owner, field.__name__)
         if type(cls) is not type:  # A metaclass may hide the descriptor.
             code = guards.call(field.__get__, owner)
-        require_equal(ctx, guards.read(code, path), value)
-    return trust(ctx, value)
+        ctx.inputs.require_equal(guards.read(code, path), value)
+    return ctx.inputs.trust(value)
 
 
 def guarded_mro(ctx: Context, cls: type) -> tuple[type, ...]:
     key = id(cls), "<mro>"
-    if key not in ctx.lookups:
+    if key not in ctx.inputs.lookups:
         for base in filter(_may_change, kinds.mro(cls)):
             _refuse_odd_keys(kinds.class_dict(base))
-        ctx.lookups[key] = class_field(ctx, cls, vars(type)["__mro__"])
-    return ctx.lookups[key]
+        ctx.inputs.lookups[key] = class_field(ctx, cls, vars(type)["__mro__"])
+    return ctx.inputs.lookups[key]
 
 
 def lookup(ctx: Context, cls: type, name: str, after: type | None = None) -> Any:
     """An attribute of a class as its MRO gives it, before any descriptor acts; or ABSENT."""
     key = id(cls), name
-    if after is None and key in ctx.lookups and not ctx.open_backwards:
-        return ctx.lookups[key]
+    if after is None and key in ctx.inputs.lookups and not ctx.autograd.open_backwards:
+        return ctx.inputs.lookups[key]
     bases, is_settled = guarded_mro(ctx, cls), after is None
     attribute = ABSENT
     for base in bases[bases.index(after) + 1 :] if after else bases:
@@ -148,12 +149,14 @@ def lookup(ctx: Context, cls: type, name: str, after: type | None = None) -> Any
             attribute = ctx.present(entry.fields[name])
         else:
             attribute = original_class_attribute(ctx, base, name)
-        if ctx.open_backwards and not (kinds.is_immutable_class(base) or name.startswith("__")):
-            backward_guards.note(ctx, base, name, attribute)
+        if ctx.autograd.open_backwards and not (
+            kinds.is_immutable_class(base) or name.startswith("__")
+        ):
+            ctx.autograd.note_read(base, name, attribute)
         if attribute is not ABSENT:
             break
     if is_settled:
-        ctx.lookups[key] = attribute
+        ctx.inputs.lookups[key] = attribute
     return attribute
 
 
@@ -161,7 +164,7 @@ def original_class_attribute(ctx: Context, cls: type, name: str) -> Any:
     guards, members = ctx.guards, kinds.class_dict(cls)
     value = members.get(name, ABSENT)
     if kinds.is_immutable_class(cls) or kinds.is_polyfill_class(cls):
-        return trust(ctx, value)
+        return ctx.inputs.trust(value)
     table = guards.constant(kinds.behind(members))  # A dict answers twice as fast as its proxy.
     path = f"{brief(cls)}.{name}"
     if value is ABSENT:
@@ -169,11 +172,11 @@ def original_class_attribute(ctx: Context, cls: type, name: str) -> Any:
         return value
     origin = guards.read(guards.item(table, name), path)
     if type(value) in (types.FunctionType, staticmethod, classmethod):
-        return pin(ctx, origin, value)
-    return lift(ctx, origin, value)
+        return ctx.inputs.pin(origin, value)
+    return ctx.inputs.lift(origin, value)
 
 
 def set_class_attribute(ctx: Context, cls: type, name: str, value: Any) -> None:
-    backward_guards.before_write(ctx, cls, name, value)
-    ctx.lookups.clear()
+    ctx.autograd.before_write(cls, name, value)
+    ctx.inputs.lookups.clear()
     ctx.heap.journal(ctx.heap.adopt(cls), "fields")[name] = value

@@ -5,9 +5,11 @@ guards bound its operands, Python computes it, or the graph checks it.
 """
 
 import math
+from collections.abc import Callable, Mapping
 
-from oarlock.capture.state.context import Context
-from oarlock.graph import Polynomial, Shape, Size, Symbol, sizes
+from oarlock.capture.guards.guard_set import Guards
+from oarlock.capture.state.values import Origin
+from oarlock.graph import Graph, Polynomial, Shape, Size, Symbol, sizes
 
 INT64_MAX = 2**63 - 1
 LIMIT = 2**63 - 2**52
@@ -18,52 +20,62 @@ _LIMITS = [2**bits for bits in range(56, 0, -8)]  # Few, so that expressions sha
 _HEADROOM = 256  # An int that is near its limit would soon fail the guard.
 
 
-def stays_small(ctx: Context, size: Size) -> bool:
-    """Whether a size fits, given guards that it adds on outside ints. Sizes go by their hints."""
-    symbols = sorted(sizes.symbols_in(size), key=lambda symbol: symbol.serial)
-    outside = [symbol for symbol in symbols if symbol.low == -math.inf]
-    hints = {symbol: abs(symbol.hint) for symbol in symbols}
-    for limit in _LIMITS:
-        if _largest(size, hints | dict.fromkeys(outside, limit)) < 2**63:
-            break
-    else:
-        return False
-    if any(hints[symbol] * _HEADROOM > limit for symbol in outside):
-        return False
-    for symbol in outside:
-        code, path = ctx.symbol_origins[symbol]()
-        ctx.magnitudes[symbol] = min(limit, ctx.magnitudes.get(symbol, limit))
-        ctx.guards.require(f"{-limit} <= {code} <= {limit}", f"abs({path}) <= {limit}")
-    return True
+class IntBounds:
+    """How large the ints of a trace may be."""
 
+    def __init__(
+        self, guards: Guards, graph: Graph, origins: Mapping[Symbol, Callable[[], Origin]]
+    ) -> None:
+        self.guards, self.graph, self.origins = guards, graph, origins
+        self.magnitudes: dict[Symbol, int] = {}  # Known bounds on absolute values.
+        self.shapes: set[frozenset[Symbol]] = set()  # The symbols of each shape that was read.
+        self.has_wide_ints = False  # Any other symbol may be near the limit of an int64.
 
-def note_shape(ctx: Context, shape: Shape) -> None:
-    symbols = (size.symbol for size in shape if isinstance(size, Polynomial))
-    ctx.shapes.add(frozenset(symbol for symbol in symbols if symbol and symbol.low >= 0))
+    def stays_small(self, size: Size) -> bool:
+        """Whether a size fits, given guards that it adds on outside ints. Sizes go by hints."""
+        symbols = sorted(sizes.symbols_in(size), key=lambda symbol: symbol.serial)
+        outside = [symbol for symbol in symbols if symbol.low == -math.inf]
+        hints = {symbol: abs(symbol.hint) for symbol in symbols}
+        for limit in _LIMITS:
+            if _largest(size, hints | dict.fromkeys(outside, limit)) < 2**63:
+                break
+        else:
+            return False
+        if any(hints[symbol] * _HEADROOM > limit for symbol in outside):
+            return False
+        for symbol in outside:
+            code, path = self.origins[symbol]()
+            self.magnitudes[symbol] = min(limit, self.magnitudes.get(symbol, limit))
+            self.guards.require(f"{-limit} <= {code} <= {limit}", f"abs({path}) <= {limit}")
+        return True
 
+    def note_shape(self, shape: Shape) -> None:
+        symbols = (size.symbol for size in shape if isinstance(size, Polynomial))
+        self.shapes.add(frozenset(symbol for symbol in symbols if symbol and symbol.low >= 0))
 
-def magnitude(ctx: Context, size: Size, unknown: int | None = None) -> int:
-    """A bound on the absolute value. `unknown` is that of a symbol which nothing bounds."""
-    unknown = unknown or (2**63 if ctx.has_wide_ints else LIMIT)
-    symbols = sizes.symbols_in(size)
-    limits = {symbol: ctx.magnitudes.get(symbol, unknown) for symbol in symbols}
-    if not symbols:
-        return _largest(size, limits)
-    shapes = [*ctx.shapes, *(sizes.symbols_in(x.type.shape) for x in ctx.graph.body.params)]
-    axes = symbols.intersection(frozenset().union(*shapes))
-    bound = _largest(size, limits | dict.fromkeys(axes, _MOST_ELEMENTS))
-    # The sizes of one tensor cannot all be large at once.
-    if any(axes <= shape for shape in shapes) and all(_degree(size, axis) == 1 for axis in axes):
-        return min(bound, _largest(size, limits | dict.fromkeys(axes, 1)) * _MOST_ELEMENTS)
-    return bound
+    def magnitude(self, size: Size, unknown: int | None = None) -> int:
+        """A bound on the absolute value. `unknown` is that of a symbol which nothing bounds."""
+        unknown = unknown or (2**63 if self.has_wide_ints else LIMIT)
+        symbols = sizes.symbols_in(size)
+        limits = {symbol: self.magnitudes.get(symbol, unknown) for symbol in symbols}
+        if not symbols:
+            return _largest(size, limits)
+        shapes = [*self.shapes, *(sizes.symbols_in(x.type.shape) for x in self.graph.body.params)]
+        axes = symbols.intersection(frozenset().union(*shapes))
+        bound = _largest(size, limits | dict.fromkeys(axes, _MOST_ELEMENTS))
+        # The sizes of one tensor cannot all be large at once.
+        if any(axes <= shape for shape in shapes) and all(
+            _degree(size, axis) == 1 for axis in axes
+        ):
+            return min(bound, _largest(size, limits | dict.fromkeys(axes, 1)) * _MOST_ELEMENTS)
+        return bound
 
-
-def divides_safely(ctx: Context, quotient: Size, dividend: Size) -> bool:
-    """Whether the normal form of a quotient divides nothing that may have wrapped."""
-    terms = quotient.terms if isinstance(quotient, Polynomial) else ()
-    divisions = [x for atoms, _ in terms for x in atoms if isinstance(x, sizes.Compound)]
-    sides = {side for division in divisions for side in (division.left, division.right)}
-    return all(side == dividend or magnitude(ctx, side) <= INT64_MAX for side in sides)
+    def divides_safely(self, quotient: Size, dividend: Size) -> bool:
+        """Whether the normal form of a quotient divides nothing that may have wrapped."""
+        terms = quotient.terms if isinstance(quotient, Polynomial) else ()
+        divisions = [x for atoms, _ in terms for x in atoms if isinstance(x, sizes.Compound)]
+        sides = {side for division in divisions for side in (division.left, division.right)}
+        return all(side == dividend or self.magnitude(side) <= INT64_MAX for side in sides)
 
 
 def _degree(size: Size, symbol: Symbol) -> int:

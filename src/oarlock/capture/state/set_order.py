@@ -34,14 +34,14 @@ class SetHistory:
 
 
 def history_of(ctx: Context, items: Any) -> SetHistory | None:
-    if id(items) in ctx.set_histories:
-        return ctx.set_histories[id(items)][1]
+    if id(items) in ctx.heap.set_histories:
+        return ctx.heap.set_histories[id(items)][1]
     return SetHistory() if id(items) in ctx.heap.outside or not set.__len__(items) else None
 
 
 def extended(ctx: Context, items: Any, method: Any, args: list[Any]) -> SetHistory | None:
     """The history of a set after a call that is about to be made, if it can be repeated."""
-    if ctx.heap.is_forked or ctx.traced_ids:  # The `id` of a traced object must not escape.
+    if ctx.heap.is_forked or ctx.heap.traced_ids:  # The `id` of a traced object must not escape.
         return None
     earlier, given = history_of(ctx, items), []
     for argument in args:
@@ -56,7 +56,7 @@ def extended(ctx: Context, items: Any, method: Any, args: list[Any]) -> SetHisto
 
 
 def note(ctx: Context, items: Any, history: SetHistory | None) -> Any:
-    ctx.set_histories[id(items)] = items, history
+    ctx.heap.set_histories[id(items)] = items, history
     return items
 
 

@@ -5,16 +5,15 @@ to size. It seldom shows, so a guard asks Paddle's own kernels only where it doe
 guard can tell, the result is linked to the argument: see `state.aliasing`.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import replace
 from functools import lru_cache
 from itertools import dropwhile
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from oarlock.capture.breaks import Unsupported
-from oarlock.capture.state import aliasing
-from oarlock.capture.state.context import Context, Restart, Site
 from oarlock.capture.state.provenance import CONTIGUOUS, Reader
+from oarlock.capture.state.speculation import Site
 from oarlock.capture.state.values import Storage, SymbolicTensor
 from oarlock.graph import Polynomial, Symbol, sizes
 from oarlock.host import eager
@@ -22,6 +21,9 @@ from oarlock.ops.calls import leaves, map_nest, operands_in
 from oarlock.ops.operands import Operand, Scalar, ViewCall
 from oarlock.ops.subscripts import addressed_axes
 from oarlock.ops.traits import GETITEM, traits_of
+
+if TYPE_CHECKING:
+    from oarlock.capture.state.context import Context
 
 _MOST_ANSWERS = 1024
 
@@ -37,76 +39,134 @@ class ViewAssumption(NamedTuple):
     site: Site
 
 
-def after_call(
-    ctx: Context, base: SymbolicTensor, call: ViewCall, result: SymbolicTensor, operand: Operand
-) -> SymbolicTensor:
-    """Notes the assumption of a kernel that gives a view or a copy. `result` holds `operand`."""
-    source = base.storage
-    if not source.may_be_strided and not _may_be_strided(source.contents, base.views):
+class ViewAssumptions:
+    """The view-or-copy assumptions of a trace."""
+
+    def __init__(self, ctx: "Context") -> None:
+        self.ctx = ctx
+        self._by_storage: dict[Storage, list[ViewAssumption]] = {}
+        self._guarded: dict[Hashable, tuple[ViewCall, ...]] = {}  # By `id`, and the question.
+
+    def after_call(
+        self, base: SymbolicTensor, call: ViewCall, result: SymbolicTensor, operand: Operand
+    ) -> SymbolicTensor:
+        """Notes whether a kernel gave a view or a copy. `result` holds `operand`."""
+        source = base.storage
+        if not source.may_be_strided and not _may_be_strided(source.contents, base.views):
+            return result
+        if self.ctx.speculation_log.has("linked-reshape", self.ctx.site()):
+            return self._linked(base, call, operand)
+        is_view = len(result.views) > len(base.views)
+        views = result.views if is_view else (*base.views, call)
+        assumption = ViewAssumption(
+            source, source.contents, views, result.storage, is_view, self.ctx.site()
+        )
+        for storage in {source, result.storage}:
+            self._by_storage.setdefault(storage, []).append(assumption)
         return result
-    if ctx.site() in ctx.speculation_log.linked_reshapes:
-        return _linked(ctx, base, call, operand)
-    is_view = len(result.views) > len(base.views)
-    views = result.views if is_view else (*base.views, call)
-    doubt = ViewAssumption(source, source.contents, views, result.storage, is_view, ctx.site())
-    for storage in {source, result.storage}:
-        ctx.view_assumptions.setdefault(storage, []).append(doubt)
-    return result
 
+    def _linked(self, base: SymbolicTensor, call: ViewCall, operand: Operand) -> SymbolicTensor:
+        """A result that may or may not share the memory of `base`, as after a branch."""
+        table, is_reshape = self.ctx.aliases.provenance, traits_of(call.kernel.name).is_reshape
+        table.add_view(call)
+        step = table.of_view(call) if is_reshape else (CONTIGUOUS,) * table.is_enabled
+        links, provenance = self.ctx.aliases.link(base.storage), table.of_tensor(base) + step
+        storage = Storage(replace(operand, strides=None), None, links, provenance, is_reshape)
+        return SymbolicTensor(eager.Tensor, storage)
 
-def _linked(ctx: Context, base: SymbolicTensor, call: ViewCall, operand: Operand) -> SymbolicTensor:
-    """A result that may or may not share the memory of `base`, like one that leaves a branch."""
-    table, is_reshape = ctx.provenance, traits_of(call.kernel.name).is_reshape
-    table.add_view(call)
-    step = table.of_view(call) if is_reshape else (CONTIGUOUS,) * table.is_enabled
-    links, provenance = aliasing.link(ctx, base.storage), table.of_tensor(base) + step
-    storage = Storage(replace(operand, strides=None), None, links, provenance, is_reshape)
-    return SymbolicTensor(eager.Tensor, storage)
+    def before_write(self, tensor: SymbolicTensor) -> None:
+        for alias in tensor.storage.aliases:
+            for assumption in self._by_storage.get(alias, ()):
+                if not self._guard_assumption(assumption):
+                    roots = [tensor, *self.ctx.frame_roots(), *self.ctx.heap.roots()]
+                    self._link_if_seen(assumption, self.ctx.heap.reachable(roots))
 
+    def before_exit(self, reached: Collection[SymbolicTensor]) -> None:
+        """Guards the assumptions that escape: real code may write one tensor and read another."""
+        seen = {alias for tensor in reached for alias in tensor.storage.aliases}
+        seen |= {x.storage for _, x in self.ctx.inputs.tensors.values() if self._by_storage}
+        for storage, view_assumptions in self._by_storage.items():
+            for assumption in view_assumptions if storage in seen else ():
+                is_pair = assumption.result is storage and not assumption.source.aliases.isdisjoint(
+                    seen
+                )
+                is_pair = is_pair and any(storage in x.storage.aliases for x in reached)
+                if (
+                    is_pair
+                    and not assumption.is_taken_again
+                    and not self._guard_assumption(assumption)
+                ):
+                    self._link_if_seen(assumption, reached)
 
-def before_write(ctx: Context, tensor: SymbolicTensor) -> None:
-    for alias in tensor.storage.aliases:
-        for doubt in ctx.view_assumptions.get(alias, ()):
-            if not _guard_doubt(ctx, doubt):
-                roots = [tensor, *ctx.frame_roots(), *ctx.heap.roots()]
-                _link_if_seen(ctx, doubt, ctx.heap.reachable(roots))
+    def _link_if_seen(self, assumption: ViewAssumption, visible: Iterable[Any]) -> None:
+        """Restarts to link the call's result to its argument, if both are still visible."""
+        last, sources = assumption.views[-1], assumption.source.aliases
+        has_source = any(source.origin for source in sources)
+        has_result = (
+            assumption.result is assumption.source and not assumption.is_taken_again
+        )  # The very tensor.
+        for x in visible:
+            if type(x) is SymbolicTensor:
+                is_result = (
+                    assumption.result is not assumption.source
+                    and assumption.result in x.storage.aliases
+                )
+                is_result = is_result or any(view is last for view in x.views)
+                has_result |= is_result
+                has_source |= not is_result and not sources.isdisjoint(x.storage.aliases)
+        if has_source and has_result:
+            self.ctx.speculation_log.restart("linked-reshape", assumption.site)
 
+    def guard_contiguity(self, tensor: SymbolicTensor) -> None:
+        storage = tensor.storage
+        if storage.may_be_strided or _may_be_strided(storage.contents, tensor.views):
+            words = "a view is contiguous, or is not, as it was"
+            if not self._guard(storage, storage.contents, tensor.views, _is_contiguous, words):
+                reason = "whether a tensor is contiguous depends on the path, or on a size"
+                raise Unsupported("unsupported-op", reason)
 
-def before_exit(ctx: Context, reached: Collection[SymbolicTensor]) -> None:
-    """Guards the assumptions that escape: real code may write one tensor and read another."""
-    seen = {alias for tensor in reached for alias in tensor.storage.aliases}
-    seen |= {x.storage for _, x in ctx.input_tensors.values() if ctx.view_assumptions}
-    for storage, view_assumptions in ctx.view_assumptions.items():
-        for doubt in view_assumptions if storage in seen else ():
-            is_pair = doubt.result is storage and not doubt.source.aliases.isdisjoint(seen)
-            is_pair = is_pair and any(storage in x.storage.aliases for x in reached)
-            if is_pair and not doubt.is_taken_again and not _guard_doubt(ctx, doubt):
-                _link_if_seen(ctx, doubt, reached)
+    def _guard_assumption(self, assumption: ViewAssumption) -> bool:
+        words = f"`{assumption.views[-1].kernel.name}` gives a view, or a copy, as it did"
+        return self._guard(
+            assumption.source, assumption.contents, assumption.views, _shares_memory, words
+        )
 
-
-def _link_if_seen(ctx: Context, doubt: ViewAssumption, visible: Iterable[Any]) -> None:
-    """Restarts to link the call's result to its argument, if both are still visible."""
-    last, sources = doubt.views[-1], doubt.source.aliases
-    has_source = any(source.origin for source in sources)
-    has_result = doubt.result is doubt.source and not doubt.is_taken_again  # The very tensor.
-    for x in visible:
-        if type(x) is SymbolicTensor:
-            is_result = doubt.result is not doubt.source and doubt.result in x.storage.aliases
-            is_result = is_result or any(view is last for view in x.views)
-            has_result |= is_result
-            has_source |= not is_result and not sources.isdisjoint(x.storage.aliases)
-    if has_source and has_result:
-        ctx.speculation_log.linked_reshapes.add(doubt.site)
-        raise Restart
-
-
-def guard_contiguity(ctx: Context, tensor: SymbolicTensor) -> None:
-    storage = tensor.storage
-    if storage.may_be_strided or _may_be_strided(storage.contents, tensor.views):
-        words = "a view is contiguous, or is not, as it was"
-        if not _guard(ctx, storage, storage.contents, tensor.views, _is_contiguous, words):
-            reason = "whether a tensor is contiguous depends on the path, or on a size"
-            raise Unsupported("unsupported-op", reason)
+    def _guard(
+        self,
+        storage: Storage,
+        contents: Operand,
+        views: tuple[ViewCall, ...],
+        question: Callable[[int, Any], bool],
+        words: str,
+    ) -> bool:
+        """Guards the answer to `question`. False if that is not known before the graph runs."""
+        ctx = self.ctx
+        arguments = [(view.args, view.kwargs) for view in views]
+        shapes = [contents.value.shape, *(view.base.value.shape for view in views)]
+        mentioned = sizes.symbols_in([shapes, arguments])
+        symbols = sorted(mentioned, key=lambda symbol: symbol.serial)
+        is_early = all(symbol in ctx.inputs.symbol_origins for symbol in symbols)
+        if storage.may_be_strided and (symbols or contents.strides is None):
+            return False
+        if not symbols or any(len(operands_in(nest)) > 1 for nest in arguments):
+            return not symbols
+        if not is_early:
+            if not (ctx.request.sizes_are_free and set(symbols) <= set(ctx.graph.body.binds)):
+                return False
+            answer = _answerer(contents, views, symbols, question)
+            return len({answer(contents.strides, *x) for x in _samples(symbols)} - {None}) < 2
+        if (key := (id(views), question)) in self._guarded:
+            return True
+        self._guarded[key] = views
+        answer = _answerer(contents, views, symbols, question)
+        strides, constant = contents.strides, ctx.guards.constant
+        known = answer(strides, *(symbol.hint for symbol in symbols))
+        origins = [ctx.inputs.symbol_origins[symbol]() for symbol in symbols]
+        codes = [constant(strides), *(origin.code for origin in origins)]
+        if strides and storage.origin:  # Those of an input vary with its sizes.
+            codes[0] = f"{constant(tuple)}({storage.origin.code}.strides)"
+        ctx.guards.require(f"{constant(answer)}({', '.join(codes)}) is {known}", words)
+        return True
 
 
 def may_be_strided(tensor: SymbolicTensor, operand: Operand, read: Reader = getattr) -> bool:
@@ -137,54 +197,12 @@ def _may_be_strided(contents: Operand, views: tuple[ViewCall, ...]) -> bool:
     return contents.strides is not None or not all(map(_keeps_contiguous, views))
 
 
-def _guard_doubt(ctx: Context, doubt: ViewAssumption) -> bool:
-    words = f"`{doubt.views[-1].kernel.name}` gives a view, or a copy, as it did"
-    return _guard(ctx, doubt.source, doubt.contents, doubt.views, _shares_memory, words)
-
-
 def _shares_memory(memory: int, tensor: Any) -> bool:
     return eager.memory_of(tensor) == memory
 
 
 def _is_contiguous(_: int, tensor: Any) -> bool:
     return bool(tensor.is_contiguous())
-
-
-def _guard(
-    ctx: Context,
-    storage: Storage,
-    contents: Operand,
-    views: tuple[ViewCall, ...],
-    question: Callable[[int, Any], bool],
-    words: str,
-) -> bool:
-    """Guards the answer to `question`. False if that is not known before the graph runs."""
-    arguments = [(view.args, view.kwargs) for view in views]
-    shapes = [contents.value.shape, *(view.base.value.shape for view in views)]
-    mentioned = sizes.symbols_in([shapes, arguments])
-    symbols = sorted(mentioned, key=lambda symbol: symbol.serial)
-    is_early = all(symbol in ctx.symbol_origins for symbol in symbols)
-    if storage.may_be_strided and (symbols or contents.strides is None):
-        return False
-    if not symbols or any(len(operands_in(nest)) > 1 for nest in arguments):
-        return not symbols
-    if not is_early:
-        if not (ctx.request.sizes_are_free and set(symbols) <= set(ctx.graph.body.binds)):
-            return False
-        answer = _answerer(contents, views, symbols, question)
-        return len({answer(contents.strides, *x) for x in _samples(symbols)} - {None}) < 2
-    if (key := (id(views), question)) in ctx.asked_views:
-        return True
-    ctx.asked_views[key] = views
-    answer = _answerer(contents, views, symbols, question)
-    strides, constant = contents.strides, ctx.guards.constant
-    known = answer(strides, *(symbol.hint for symbol in symbols))
-    origins = [ctx.symbol_origins[symbol]() for symbol in symbols]
-    codes = [constant(strides), *(origin.code for origin in origins)]
-    if strides and storage.origin:  # Those of an input vary with its sizes.
-        codes[0] = f"{constant(tuple)}({storage.origin.code}.strides)"
-    ctx.guards.require(f"{constant(answer)}({', '.join(codes)}) is {known}", words)
-    return True
 
 
 def _samples(symbols: list[Symbol]) -> list[list[int]]:

@@ -3,9 +3,8 @@
 from dataclasses import replace
 
 from oarlock.capture.breaks import Unsupported
-from oarlock.capture.state import aliasing, sharing, tensors
+from oarlock.capture.state import sharing, tensors
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.lifting import may_record_gradients
 from oarlock.capture.state.provenance import DETACHED
 from oarlock.capture.state.values import Storage, SymbolicTensor
 from oarlock.graph import Input, TensorType, Value
@@ -19,8 +18,8 @@ from oarlock.transforms.queries import is_control
 def move(ctx: Context, tensor: SymbolicTensor, value: Value) -> None:
     """Retapes a tensor in a new storage, since others on its memory keep their places."""
     operand = replace(tensors.operand_of(tensor), value=value, stop_gradient=False, taped_if=None)
-    links = aliasing.link(ctx, tensor.storage)
-    provenance = ctx.provenance.of_tensor(tensor, then=DETACHED)
+    links = ctx.aliases.link(tensor.storage)
+    provenance = ctx.aliases.provenance.of_tensor(tensor, then=DETACHED)
     storage = Storage(operand, None, links, provenance, sharing.may_be_strided(tensor, operand))
     ctx.heap.touch(tensor)
     tensor.storage, tensor.views, tensor.is_cut = storage, (), False
@@ -29,26 +28,26 @@ def move(ctx: Context, tensor: SymbolicTensor, value: Value) -> None:
 
 def stop_gradient(ctx: Context, tensor: SymbolicTensor) -> None:
     """`tensor.stop_gradient = True`, of one that the trace has made."""
-    aliasing.refuse_shared_object(ctx, tensor)
+    ctx.aliases.refuse_shared_object(tensor)
     ctx.heap.touch(tensor).is_cut = True
 
 
 def start_gradient(ctx: Context, tensor: SymbolicTensor) -> None:
     """`tensor.stop_gradient = False`."""
-    aliasing.refuse_shared_object(ctx, tensor)
+    ctx.aliases.refuse_shared_object(tensor)
     ctx.builder.location = ctx.user_location()
     if tensor.origin:
         _start_gradient_of_input(ctx, tensor)
         return
-    if ctx.speculation_log.real_leaves and ctx.site() in ctx.speculation_log.real_leaves:
+    if ctx.speculation_log.has("real-leaf", ctx.site()):
         reason = "this leaf is handed out after a write, a branch or a loop"
         raise Unsupported("autograd-state", reason)
     ctx.heap.touch(tensor).is_cut = False
     operand = tensors.operand_of(tensor)
     if operand.stop_gradient:
         move(ctx, tensor, value := leaf(operand.value))
-        ctx.leaves.append(tensor)
-        ctx.leaf_sites[value] = ctx.site()
+        ctx.autograd.leaves.append(tensor)
+        ctx.autograd.leaf_sites[value] = ctx.site()
 
 
 def is_leaf(tensor: SymbolicTensor) -> bool | None:
@@ -63,17 +62,17 @@ def _start_gradient_of_input(ctx: Context, tensor: SymbolicTensor) -> None:
     """Passes an input a second time, on the tape. Its flag is set once the graph has run."""
     storage, operand = tensor.storage, tensor.storage.contents
     assert storage.origin is not None
-    if ctx.heap.is_forked or storage in ctx.written_inputs:
+    if ctx.heap.is_forked or storage in ctx.effects.written_inputs:
         reason = f"`stop_gradient` of `{storage.origin.path}` is set on some paths, or late"
         raise Unsupported("autograd-state", reason)
     value = operand.value
     if ctx.request.sizes_are_free:  # A saved program has no tape around it.
         value = leaf(value)
     else:
-        passed = Input(None, may_record_gradients(ctx), operand.device)
+        passed = Input(None, ctx.inputs.may_record_gradients(), operand.device)
         value = ctx.graph.add_input(
             TensorType(value.dtype, value.shape), passed, storage.origin.path
         )
-        ctx.input_codes.append(f"{ctx.guards.constant(tape.on_tape)}({storage.origin.code})")
+        ctx.inputs.codes.append(f"{ctx.guards.constant(tape.on_tape)}({storage.origin.code})")
     storage.contents = replace(operand, value=value, stop_gradient=False)
-    ctx.started_inputs.append(storage)
+    ctx.effects.started_inputs.append(storage)

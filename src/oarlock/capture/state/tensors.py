@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from oarlock.capture.breaks import GuessRefused, Unsupported, will_raise
-from oarlock.capture.state import aliasing, backward_guards, kinds, lists, numbers, sharing
-from oarlock.capture.state.context import UNCHANGED, Context
-from oarlock.capture.state.lifting import fixed_array, grad_at_entry
+from oarlock.capture.state import kinds, lists, numbers
+from oarlock.capture.state.autograd import MEMBERS
+from oarlock.capture.state.context import Context
+from oarlock.capture.state.effects import UNCHANGED
 from oarlock.capture.state.provenance import Reader, is_plain_slice
 from oarlock.capture.state.values import Storage, SymbolicScalar, SymbolicTensor
 from oarlock.graph import DType, Node, Polynomial, Value, sizes
@@ -31,7 +32,7 @@ from oarlock.ops.operands import (
     Unrecordable,
     ViewCall,
 )
-from oarlock.ops.taping import before_writes, on_tape_of
+from oarlock.ops.taping import on_tape_of
 from oarlock.ops.traits import GETITEM, SETITEM, traits_of
 from oarlock.ops.write_back import write_through
 
@@ -43,8 +44,8 @@ def new_tensor(value: Value | Operand) -> SymbolicTensor:
 
 
 def is_grad_enabled(ctx: Context) -> bool:
-    mode = ctx.resolve(ctx.modes["grad"])
-    return grad_at_entry(ctx) if mode == UNCHANGED else mode == "on"
+    mode = ctx.resolve(ctx.effects.modes["grad"])
+    return ctx.inputs.grad_at_entry() if mode == UNCHANGED else mode == "on"
 
 
 def _apply_view(view: ViewCall, base: Operand, is_taped: bool) -> Operand:
@@ -102,7 +103,7 @@ class _Arguments:
         if issubclass(cls, list):
             return [self.convert(item) for item in list.__iter__(lists.contents(ctx, value))]
         if cls is np.ndarray and not value.dtype.hasobject:
-            return fixed_array(ctx, value)
+            return ctx.inputs.fixed_array(value)
         if kinds.is_constant(value) or (cls is host.Tensor and host.is_placeholder(value)):
             return value
         what = f"`{self.kernel.name}` is given a {cls.__name__}"
@@ -181,33 +182,25 @@ def _view_or_copy(
     ctx: Context, base: SymbolicTensor, call: ViewCall, result: SymbolicTensor
 ) -> SymbolicTensor:
     """The result of a kernel that gives either, as the strides allow."""
-    result = sharing.after_call(ctx, base, call, result, operand_of(result))
+    result = ctx.views.after_call(base, call, result, operand_of(result))
     if call.kernel.name != "Tensor.contiguous" or result is base:
         return result
     # Eager moves the tensor itself to the copy.
     reached = ctx.heap.reachable([*ctx.frame_roots(), *ctx.heap.roots()])
     visible = {x for x in reached if type(x) is SymbolicTensor}
-    twins = [x for x in aliasing.identities(ctx, base) - {base} if x.origin or x in visible]
+    twins = [x for x in ctx.aliases.identities(base) - {base} if x.origin or x in visible]
     if call.base.strides is not None or any(x.operand.strides is not None for x in twins):
-        aliasing.refuse_shared_object(ctx, base)
+        ctx.aliases.refuse_shared_object(base)
     if not base.origin and base not in visible:
         return result
     contents = replace(on_tape_of(call.base, result.operand), strides=None)
     if base.origin:
-        _move_input(ctx, base.storage, visible - {base})
+        ctx.effects.move_input(base.storage, visible - {base})
         base.storage.contents = contents
     else:
         result.storage.contents = result.seen = result.operand = contents
         ctx.heap.touch(base).become(result)
     return base
-
-
-def _move_input(ctx: Context, storage: Storage, others: set[SymbolicTensor]) -> None:
-    """Defers `contiguous` of an input until after the graph. Only a write or a view could tell."""
-    is_shared = any(storage in x.storage.aliases for x in others)
-    if is_shared or ctx.heap.is_forked or storage in ctx.written_inputs:
-        raise Unsupported("aliased-write", "`contiguous` moves an argument to new memory")
-    ctx.made_contiguous.append(storage)
 
 
 def _as_operand(ctx: Context, kernel: PaddleOp, tensor: Any, other: Any) -> Any:
@@ -228,7 +221,7 @@ def _as_break(arguments: _Arguments, refusal: Unrecordable) -> Unsupported:
     name = "unsupported-op"
     if isinstance(refusal, KernelRaises):
         name = "raises"
-        ctx.speculation_log.raising_kernels.add(arguments.kernel.name)
+        ctx.speculation_log.record("raising-kernel", arguments.kernel.name)
     shaping = sizes.symbols_in([operand.value.shape for operand in arguments.tensors])
     real = set() if ctx.request.sizes_are_free else {*ctx.graph.body.binds}
     return (Unsupported if shaping <= real else GuessRefused)(name, str(refusal))
@@ -253,7 +246,7 @@ def _reshape_in_place(
     if tensor.origin or is_shared:
         reason = f"`{kernel.name}` changes the shape or dtype of a tensor"
         raise Unsupported("aliased-write", reason)
-    aliasing.refuse_shared_object(ctx, tensor)
+    ctx.aliases.refuse_shared_object(tensor)
     result = call_kernel(ctx, kernel.name[:-1], tensor, *args, **kwargs)
     ctx.heap.touch(tensor).become(result)
     return tensor
@@ -283,11 +276,13 @@ def _new_view(
 ) -> SymbolicTensor:
     if is_plain_slice(view) and operand.value.shape == view.base.value.shape:
         view, operand = replace(view, is_whole=True), view.base
-    ctx.provenance.add_view(view)
+    ctx.aliases.provenance.add_view(view)
     tensor = SymbolicTensor(host.Tensor, base.storage, (*base.views, view), operand)
     if view.is_whole:  # A change to the flags or the shape of either shows in the other.
         tensor.is_cut = base.is_cut
-        ctx.merged_from[tensor] = ctx.merged_from[base] = aliasing.identities(ctx, base)
+        ctx.aliases.merged_from[tensor] = ctx.aliases.merged_from[base] = ctx.aliases.identities(
+            base
+        )
     return tensor
 
 
@@ -320,56 +315,33 @@ def _apply_writes(arguments: _Arguments, recording: Recording, grad_enabled: boo
     for old, new in recording.writes.items():
         is_taped = grad_enabled and not (old.stop_gradient and new.stop_gradient)
         tensor = arguments.tensors[old]
-        _check_write(ctx, tensor.storage, is_taped)
-        if is_taped and tensor in ctx.merged_from and not all(x.is_whole for x in tensor.views):
-            aliasing.refuse_shared_object(ctx, tensor)
-        if is_taped and ctx.leaf_sites and _is_leaf_lost(ctx, old, new):
+        ctx.effects.check_write(tensor.storage, is_taped)
+        ctx.aliases.refuse_shared_memory(tensor.storage)
+        if (
+            is_taped
+            and tensor in ctx.aliases.merged_from
+            and not all(x.is_whole for x in tensor.views)
+        ):
+            ctx.aliases.refuse_shared_object(tensor)
+        if is_taped and ctx.autograd.leaf_sites and ctx.autograd.is_leaf_lost(old, new):
             raise will_raise("a leaf that needs a gradient is written in place")
     for old, new in recording.writes.items():
         _write(ctx, arguments.tensors[old], new)
         if traits_of(arguments.kernel.name).is_versioned:
-            ctx.versioned_inputs.add(arguments.tensors[old].storage)
-
-
-def _is_leaf_lost(ctx: Context, old: Operand, new: Operand) -> bool:
-    place = before_writes(old.value)
-    return (
-        place in ctx.leaf_sites and not old.stop_gradient and before_writes(new.value) is not place
-    )
-
-
-def _check_write(ctx: Context, storage: Storage, is_taped: bool) -> None:
-    if storage.origin and is_taped and ctx.request.least_size:  # A file has no tape around it.
-        reason = f"an op in place puts `{storage.origin.path}` on the tape"
-        raise Unsupported("autograd-state", reason)
-    if storage.origin and storage in ctx.made_contiguous:
-        reason = f"`{storage.origin.path}` is written after `contiguous` has moved it"
-        raise Unsupported("aliased-write", reason)
-    if storage.origin and ctx.speculation_log.inputs_overlap:
-        reason = f"`{storage.origin.path}` is written, and shares memory with another input"
-        raise Unsupported("overlapping-inputs", reason)
-    aliasing.refuse_shared_memory(ctx, storage)
+            ctx.effects.versioned_inputs.add(arguments.tensors[old].storage)
 
 
 def _write(ctx: Context, tensor: SymbolicTensor, new: Operand) -> None:
     storage = tensor.storage
-    backward_guards.before_write(ctx, storage, backward_guards.MEMBERS)
-    sharing.before_write(ctx, tensor)
+    ctx.autograd.before_write(storage, MEMBERS)
+    ctx.views.before_write(tensor)
     bases = [storage.contents]
     for view in tensor.views[:-1]:
         bases.append(_apply_view(view, bases[-1], False))
     contents = new
     for view, base in zip(reversed(tensor.views), reversed(bases), strict=False):
         contents = write_through(view, base, contents)
-    if storage.origin and storage not in ctx.written_inputs:
-        ctx.written_inputs[storage] = storage.contents
-        ctx.heap.anchors.append(storage)
-    ctx.heap.touch(storage).contents = contents
+    ctx.effects.write(storage, contents)
     ctx.heap.touch(tensor)
     tensor.seen, tensor.operand = contents, new
     tensor.is_cut = tensor.is_cut and new.stop_gradient
-
-
-def real_tensor(ctx: Context, tensor: SymbolicTensor) -> Any:
-    """The input that a tensor with an origin stands for."""
-    return ctx.real_tensors[tensor]
