@@ -10,7 +10,7 @@ from paddle.distributed.fleet.utils import recompute
 from paddle.static import InputSpec
 
 import oarlock
-from oarlock.host import generator
+from oarlock.host import abi, eager
 from oarlock.runtime import dropout_masks
 
 DRAWS = ["dropout_masks"]
@@ -47,13 +47,14 @@ def test_the_bits_are_eagers_at_every_count(rate):
     paddle.seed(1)
     for count, words in zip(counts, masks, strict=True):
         bits = np.unpackbits(words.numpy().view("uint8"), bitorder="little")
-        assert bits[:count].tolist() == generator.eager_mask(count, rate).tolist()
+        assert bits[:count].tolist() == eager.dropout_mask(count, rate).tolist()
         assert not bits[count:].any()
     same(following, paddle.rand([2]), 0)
 
 
 def test_another_layout_of_the_generator_draws_by_paddles_kernel(monkeypatch):
-    monkeypatch.setattr(generator, "_SEED", 0)
+    monkeypatch.setattr(abi, "SEED", 0)
+    monkeypatch.setattr(abi.GENERATOR, "is_present", None)
     monkeypatch.setattr(dropout_masks, "_chosen_fill", dropout_masks._chosen_fill.__wrapped__)
     assert dropout_masks._chosen_fill() is dropout_masks._fill_eagerly
     agree(lambda x: F.dropout(x, 0.3), [(5, 67)])

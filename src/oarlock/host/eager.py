@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 from paddle.base import core
 
-from oarlock.graph import DType
+from oarlock.graph import DType, GraphFailure
 
 Tensor: Any = core.eager.Tensor
 CPU_GENERATOR: Any = core.default_cpu_generator()
@@ -104,3 +104,24 @@ def generators_restored() -> Iterator[None]:
         yield
     finally:
         restore()
+
+
+def rewinding_on_failure(run: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a graph so that a failure undoes its draws, which the eager run then makes."""
+
+    def run_or_rewind(*inputs: Any) -> Any:
+        restore = generator_restorer()
+        try:
+            return run(*inputs)
+        except GraphFailure:
+            restore()
+            raise
+
+    return run_or_rewind
+
+
+def dropout_mask(count: int, rate: float) -> Any:
+    """The flags of the elements that Paddle's dropout keeps, as an array."""
+    ones = filled([count], 1, DType.FLOAT32)
+    kept = core.eager.ops.dropout(ones, None, rate, False, "downgrade_in_infer", 0, False)
+    return np.asarray(kept.numpy(), bool)

@@ -1,7 +1,8 @@
 """The `grad` of a leaf, and what Paddle keeps about it in the leaf's `GradNodeAccumulation`.
 
 Python can see neither the node's hooks nor its mark that the gradient has been cleared, after which
-a backward pass replaces the gradient rather than adding to it. So both are read from memory.
+a backward pass replaces the gradient rather than adding to it. So both are read from memory,
+which `abi.LEAVES` must allow.
 """
 
 import ctypes
@@ -12,8 +13,16 @@ from weakref import WeakValueDictionary
 from paddle.base import core
 
 from oarlock.host import eager, tape, tensors
+from oarlock.host.abi import (
+    AUTOGRAD_META,
+    HOOK_COUNT,
+    IS_CLEARED,
+    LEAVES,
+    META_NODE,
+    REDUCE_HOOKS,
+    WORD,
+)
 from oarlock.host.errors import restore_in_caller, uninterrupted_entry
-from oarlock.host.memory import WORD
 
 KEPT: Final = "kept"
 ZEROED: Final = "zeroed"
@@ -24,11 +33,6 @@ FILLED: Final = "filled"
 run_backward = core.eager.run_backward
 bump_version = eager.Tensor._bump_inplace_version
 all_gradients, gradient_dtypes = core.eager.get_all_grads, core.eager.get_grads_types
-
-_META = object.__basicsize__ // WORD + 2  # The word of a tensor that has its `AutogradMeta`.
-_NODE = 3  # The word of that which has the node.
-_HOOK_COUNT, _REDUCE_HOOKS = 100, 117  # Words of the node: a size, and the start of a vector.
-_IS_CLEARED = 114 * WORD + 1  # A byte of the node.
 
 _WATCHED_ITEM = (
     "a hook or `retain_grads` watches an item of a list that a tensor's loop has built in "
@@ -44,8 +48,8 @@ _refusals: WeakValueDictionary[int, Any] = WeakValueDictionary()  # The hooks, b
 
 def node_of(x: Any) -> int:
     """The position of the first word of the node, or 0."""
-    meta = _words[id(x) // WORD + _META]
-    return meta and _words[meta // WORD + _NODE] // WORD
+    meta = _words[id(x) // WORD + AUTOGRAD_META]
+    return meta and _words[meta // WORD + META_NODE] // WORD
 
 
 def is_plain_leaf(x: Any) -> bool:
@@ -53,13 +57,13 @@ def is_plain_leaf(x: Any) -> bool:
     node = node_of(x)
     return not node or (
         x.is_leaf
-        and not _words[node + _HOOK_COUNT]
-        and _words[node + _REDUCE_HOOKS] == _words[node + _REDUCE_HOOKS + 1]
+        and not _words[node + HOOK_COUNT]
+        and _words[node + REDUCE_HOOKS] == _words[node + REDUCE_HOOKS + 1]
     )
 
 
 def is_plain_parameter(x: Any) -> bool:
-    return tensors.is_parameter(x) and is_supported() and is_plain_leaf(x)
+    return tensors.is_parameter(x) and LEAVES() and is_plain_leaf(x)
 
 
 def recipient(x: Any) -> int:
@@ -69,14 +73,14 @@ def recipient(x: Any) -> int:
     """
     node = node_of(x)
     if x.is_leaf:
-        return id(x) if node and _words[node + _HOOK_COUNT] else 0
+        return id(x) if node and _words[node + HOOK_COUNT] else 0
     return node if tape.is_bare(x) else id(x)
 
 
 def is_watched(node: int) -> bool:
     """Whether a hook, or the `paddle.grad` that is running, asks what reaches a node."""
     refusal = _refusals.get(node)
-    has_hooks = _words[node + _HOOK_COUNT] > (refusal.hook_count if refusal else 0)
+    has_hooks = _words[node + HOOK_COUNT] > (refusal.hook_count if refusal else 0)
     return has_hooks or node in map(node_of, tape.named_by_paddle_grad())
 
 
@@ -88,14 +92,10 @@ def refusing_hooks(rows: list[Any]) -> list[Any]:
 
 def refuse_hooks(x: Any, message: str) -> None:
     """Makes a backward pass raise if it finds the tensor watched."""
-    if (
-        not (x.stop_gradient or x.is_leaf)
-        and is_supported()
-        and (node := node_of(x)) not in _refusals
-    ):
+    if not (x.stop_gradient or x.is_leaf) and LEAVES() and (node := node_of(x)) not in _refusals:
         _refusals[node] = hook = partial(_refuse_hooks, node, message)
         x._register_grad_hook(hook)
-        _refusals[node].hook_count = _words[node + _HOOK_COUNT]  # These are the graph's own.
+        _refusals[node].hook_count = _words[node + HOOK_COUNT]  # These are the graph's own.
 
 
 @uninterrupted_entry
@@ -110,7 +110,7 @@ def _refuse_hooks(node: int, message: str, _: Any) -> None:
 
 def is_unmarked(leaf: Any) -> bool:
     node = node_of(leaf)
-    return not (node and _bytes[node * WORD + _IS_CLEARED])
+    return not (node and _bytes[node * WORD + IS_CLEARED])
 
 
 def accumulates(leaf: Any) -> bool:
@@ -120,26 +120,6 @@ def accumulates(leaf: Any) -> bool:
 
 def gradient_of(x: Any) -> Any:
     return x._grad_ivar()
-
-
-@cache
-def is_supported() -> bool:
-    """Whether this build of Paddle lays its nodes out as expected."""
-    leaf = tape.as_leaf(_ops.full([1], 0, core.DataType.FLOAT32, core.CPUPlace()))
-    with eager.grad_mode(True):
-        copy = leaf.clone()
-    meta = _words[id(leaf) // WORD + _META]
-    if meta < 2**16 or node_of(leaf) * WORD != tape.grad_fn(copy).next_functions[0].node_ptr():
-        return False
-    run_backward([copy], [], False, None)
-    seen = [accumulates(leaf), is_plain_leaf(leaf)]
-    leaf.clear_gradient()
-    hook = leaf._register_grad_hook(id)
-    seen += [accumulates(leaf), is_plain_leaf(leaf)]
-    leaf._remove_grad_hook(hook)
-    seen.append(is_plain_leaf(leaf))
-    leaf._register_backward_hook(tuple)
-    return [*seen, is_plain_leaf(leaf)] == [True, True, False, False, True, False]
 
 
 def leave(leaf: Any, old: str, new: Any, mark: str) -> None:
@@ -161,7 +141,7 @@ def leave(leaf: Any, old: str, new: Any, mark: str) -> None:
             leaf.clear_gradient(True)
         return
     if mark != KEPT and (node := node_of(leaf)) and leaf.is_leaf:
-        _bytes[node * WORD + _IS_CLEARED] = mark == CLEARED
+        _bytes[node * WORD + IS_CLEARED] = mark == CLEARED
 
 
 def as_gradient(x: Any) -> Any:

@@ -29,14 +29,11 @@ from paddle.base import core
 
 from oarlock.graph import DType
 from oarlock.host import eager
+from oarlock.host.abi import CONTEXT_NODE, NODE_CONTEXT, word_at
 from oarlock.host.errors import restore_in_caller, uninterrupted_entry
-from oarlock.host.memory import WORD, word_at
 
 PullBack: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 """From the gradients of the outputs to those of the inputs. None stands for no gradient."""
-
-_NODE = 19 * WORD  # Where a context keeps the address of its `GradNodePyLayer`.
-_CONTEXT = 115 * WORD  # Where that keeps the address of the context.
 
 _ops = core.eager.ops
 _PADDLE_GRAD = inspect.unwrap(paddle.grad).__code__
@@ -106,7 +103,7 @@ def _input_gradients(ctx: Any, grads: Sequence[Any]) -> list[Any]:
         anchor._register_grad_hook(hook)
     if entry.precondition:
         entry.precondition()
-    if _sent_zeros and (node := word_at(id(ctx) + _NODE).value) in _sent_zeros:
+    if _sent_zeros and (node := word_at(id(ctx) + CONTEXT_NODE).value) in _sent_zeros:
         _sent_zeros.discard(node)
         grads = tuple(map(_unless_negative_zeros, grads))
     try:
@@ -198,7 +195,7 @@ def _after_backward(ctx: Any, _: Any) -> None:
 
 
 def _restore_context(ctx: Any) -> None:
-    place = word_at(word_at(id(ctx) + _NODE).value + _CONTEXT)
+    place = word_at(word_at(id(ctx) + CONTEXT_NODE).value + NODE_CONTEXT)
     if not place.value:
         _keep(ctx)
         place.value = id(ctx)
@@ -225,6 +222,7 @@ def attach_bare(inputs: Sequence[Any], outputs: Sequence[Any], pull_back: PullBa
     """The outputs, on the tape. Grad mode must be on, and each input need a gradient.
 
     `pull_back` must not hold the outputs themselves. It is dropped once it can run no more.
+    The caller must have asked `abi.PYLAYERS`.
     """
     entry = _TapeEntry()
     entry.anchor = None  # In case of an interrupt.
@@ -266,21 +264,6 @@ def on_memory_of(view: Any, x: Any) -> Any:
 def hookable(bare: Any) -> Any:
     """A view of a node's output, whose hooks can change its gradient."""
     return _ops.reshape(bare, bare.shape)
-
-
-@cache
-def is_supported() -> bool:
-    """Whether this build of Paddle keeps a context and its node where this module expects them."""
-
-    class Probe(paddle.autograd.PyLayer):
-        @staticmethod
-        def forward(ctx: Any, x: Any) -> Any:
-            return x.clone(), id(ctx)
-
-    with eager.grad_mode(True):
-        output, ctx = Probe.apply(as_leaf(_zero()))
-    node = grad_fn(output).node_ptr()
-    return word_at(ctx + _NODE).value == node and word_at(node + _CONTEXT).value == ctx
 
 
 def on_tape(x: Any) -> Any:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from oarlock.codegen.llvm.builder import WORD, Function, Index, Int
 from oarlock.graph import DType, Shape
-from oarlock.host import exchange
+from oarlock.host import abi
+from oarlock.host.abi import TYPE
 from oarlock.rt.buffers import HEADER, TOO_LARGE, Status
 
 ANY = -(2**63)
@@ -12,10 +13,6 @@ ANY = -(2**63)
 
 THREAD, DEADLINE = range(2)
 """The words of a call's state: Python's thread while the GIL is released, and the next poll."""
-
-TUPLE_ITEMS = tuple.__basicsize__
-TYPE = 1
-"""The word of a Python object that has its type."""
 
 _NUMBERS = {DType.BOOL: -1, DType.INT64: -2, DType.FLOAT64: -3}
 _DLPACK_CPU = 1
@@ -38,7 +35,7 @@ def number_pattern(dtype: DType) -> list[int]:
 def tensor_pattern(dtype: DType, shape: Shape, strides: Shape | None) -> list[int]:
     """The pattern of a tensor. Its record is the data's address, the sizes and any strides."""
     words = [size if isinstance(size, int) else ANY for size in (*shape, *(strides or ()))]
-    kind = len(shape) | exchange.dtype_code(dtype) << 32
+    kind = len(shape) | abi.dtype_code(dtype) << 32
     return [kind, len(words), int(strides is None), *words]
 
 
@@ -83,20 +80,20 @@ def read_tensor(f: Function, tensor: Int, pattern: Int, record: Int) -> None:
     tensor_type = f.address_of("tensor_type")
     with f.when(tensor[TYPE].differs(tensor_type)):
         f.ret_if(f.call_int("PyType_IsSubtype", tensor[TYPE], tensor_type).equals(0), 1)
-    dense = (tensor + exchange.IMPLEMENTATION)[0]
+    dense = (tensor + abi.IMPLEMENTATION)[0]
     f.ret_if(dense.equals(0), 1)
     f.ret_if(dense[0].differs(f.address_of("dense_vtable")), 1)
     shape, strides, holder = (
-        dense + exchange.SHAPE,
-        dense + exchange.STRIDES,
-        dense + exchange.HOLDER,
+        dense + abi.SHAPE,
+        dense + abi.STRIDES,
+        dense + abi.HOLDER,
     )
-    rank, allocation = (shape + exchange.RANK).read(32), holder[0]
-    f.ret_if(((dense + exchange.DTYPE).read(32) * 2**32 + rank).differs(pattern[0]), 1)
+    rank, allocation = (shape + abi.RANK).read(32), holder[0]
+    f.ret_if(((dense + abi.DTYPE).read(32) * 2**32 + rank).differs(pattern[0]), 1)
     f.ret_if(allocation.equals(0), 1)
-    f.ret_if((allocation + exchange.ALLOCATION_DEVICE).read(8).differs(exchange.CPU), 1)
-    data = (allocation + exchange.ALLOCATION_DATA)[0]
-    record[0] = data + (dense + exchange.OFFSET)[0]
+    f.ret_if((allocation + abi.ALLOCATION_DEVICE).read(8).differs(abi.CPU), 1)
+    data = (allocation + abi.ALLOCATION_DATA)[0]
+    record[0] = data + (dense + abi.OFFSET)[0]
 
     def compare(position: Index) -> None:
         word = (rank > position).select(shape, strides - rank * WORD)[position]
@@ -129,8 +126,8 @@ def wrap(f: Function, cell: Int, kind: Int, shape: Int, size: Int, place: Int) -
     # A DLManagedTensorVersioned of version 1.0 with no deleter.
     managed = f.array([1, 0, 0, 0, cell[1], _DLPACK_CPU, kind, shape, strides, 0])
     f.ret_if(f.call_int("import_tensor", managed, place).differs(0), Status.RAISED)
-    allocation = ((place[0] + exchange.IMPLEMENTATION)[0] + exchange.HOLDER)[0]
-    deleter = allocation + exchange.ALLOCATION_DELETER
+    allocation = ((place[0] + abi.IMPLEMENTATION)[0] + abi.HOLDER)[0]
+    deleter = allocation + abi.ALLOCATION_DELETER
     with f.when(deleter[0].differs(0)):  # Paddle's own, which takes the address off its file.
         f.do(f"call void {deleter[0].pointer()}(i64 {allocation.name})")
     f.call("oarlock.retain", cell[0])
@@ -138,7 +135,7 @@ def wrap(f: Function, cell: Int, kind: Int, shape: Int, size: Int, place: Int) -
 
 
 def delete_allocation(f: Function, allocation: Int) -> None:
-    f.call("oarlock.release", (allocation + exchange.ALLOCATION_DATA)[0] - HEADER)
+    f.call("oarlock.release", (allocation + abi.ALLOCATION_DATA)[0] - HEADER)
 
 
 def drop_gil(f: Function, call: Int) -> None:

@@ -4,7 +4,7 @@ from functools import cache
 
 from oarlock.artifact import jit
 from oarlock.codegen.llvm.builder import Module
-from oarlock.host.exchange import exchange
+from oarlock.host.abi import exchange
 from oarlock.rt import boundary, buffers, caching_allocator, guard_pages, threads
 from oarlock.schedule.target import host_target
 

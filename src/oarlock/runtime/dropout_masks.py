@@ -18,8 +18,8 @@ from oarlock.codegen.cpu.sorting import bits_of
 from oarlock.codegen.llvm.builder import WORD, Function, Index, Int, Module, least
 from oarlock.codegen.llvm.vectors import Pointer, Span, Vector
 from oarlock.graph import DType
-from oarlock.host import eager, generator
-from oarlock.host.generator import ENGINE_WORDS
+from oarlock.host import abi, eager
+from oarlock.host.abi import ENGINE_WORDS
 from oarlock.host.kernels import PaddleOp
 from oarlock.ops.primitives.randomness import words_for
 from oarlock.schedule.target import host_target
@@ -55,19 +55,20 @@ DRAW_MASKS = PaddleOp("dropout_masks", _draw_masks, is_ordered=True)
 @cache
 def _chosen_fill() -> _Fill:
     """The routine that fills masks: native code, if it draws just what this Paddle does."""
-    if (address := generator.cpu_generator_address()) is None:
+    if not abi.GENERATOR():
         return _fill_eagerly
+    address = abi.generator_address()
     fill, count, outcomes = partial(_fill_natively, _routine(), address), 2 * ENGINE_WORDS + 5, []
     for candidate in (fill, _fill_eagerly):
         with eager.generators_restored():
             words = np.zeros(words_for(count), np.int32)
             candidate(words.ctypes.data, count, 0.3)
-            outcomes.append((words.tolist(), generator.eager_mask(count, 0.5).tolist()))
+            outcomes.append((words.tolist(), eager.dropout_mask(count, 0.5).tolist()))
     return fill if outcomes[0] == outcomes[1] else _fill_eagerly
 
 
 def _fill_eagerly(address: int, count: int, rate: float) -> None:
-    bits = np.packbits(generator.eager_mask(count, rate), bitorder="little")
+    bits = np.packbits(eager.dropout_mask(count, rate), bitorder="little")
     ctypes.memmove(address, bits.ctypes.data, bits.size)
 
 
@@ -97,10 +98,8 @@ def _routine() -> Callable[[int, int, int, int], None]:
 
 def _write_routine(function: Function) -> None:
     source, mask, count, threshold = function.integers()
-    state = source[generator.STATES] + source[generator.CURRENT_INDEX] * (
-        generator.STATE_WORDS * WORD
-    )
-    engine = state[generator.ENGINE]
+    state = source[abi.STATES] + source[abi.CURRENT_INDEX] * (abi.STATE_WORDS * WORD)
+    engine = state[abi.ENGINE]
     numbers = Pointer(function, DType.INT64, engine.pointer())
     flags = Pointer(function, DType.BOOL, function.alloca(_CHUNK // WORD).pointer())
     register = function.module.target.width(DType.INT64)

@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeAlias
 
 from oarlock.codegen.compiler import Artifact, compile_native, timed
 from oarlock.graph import Graph, Node, check_graph, is_checked
-from oarlock.host import gradients, tape
+from oarlock.host import abi
 from oarlock.host.collectives import keeping_receipts
-from oarlock.host.generator import rewinding_on_failure
+from oarlock.host.eager import rewinding_on_failure
 from oarlock.ops.calls import call
 from oarlock.ops.collectives import communicates
 from oarlock.runtime.dropout_masks import DRAW_MASKS
@@ -70,6 +70,8 @@ def compile_graph(
 def _compile_for(backend: Backend, graph: Graph, frozen: Mapping[int, Any] | None) -> Program:
     if backend == "paddle" or any(x.device != "cpu" for x in graph.inputs):
         return Program(replay(graph), graph, "", {})
+    if missing := abi.first_missing(abi.OBJECTS, abi.TENSORS):
+        return Program(replay(graph), graph, "", {}, replayed_because=str(missing))
     checked = _after(graph, keep_unread_failures)
     try:
         return _compile_frozen(checked, frozen) if frozen else _compile_natively(checked)
@@ -81,8 +83,8 @@ def _compile_natively(graph: Graph) -> Program:
     graph = _after(graph, partial(with_drawn_masks, draw=DRAW_MASKS))
     if not taped_results(graph):
         return _compile_forward(without_autograd(graph))
-    if not (tape.is_supported() and gradients.is_supported()):
-        raise NotDifferentiable("this build of Paddle lays its tape out in another way")
+    if missing := abi.first_missing(abi.PYLAYERS, abi.LEAVES):
+        raise NotDifferentiable(str(missing))
     seconds: dict[str, float] = {}
     with timed(seconds, "differentiate"):
         derivative, name = differentiated(graph)

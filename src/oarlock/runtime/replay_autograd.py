@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 
 from oarlock.graph import Block, GraphFailure, Node, Value
-from oarlock.host import eager, tape
+from oarlock.host import abi, eager, tape
 from oarlock.ops.autograd import custom_gradient, gradient
 from oarlock.ops.calls import call
 from oarlock.transforms.queries import free_values, made_by, reads
@@ -83,6 +83,8 @@ class _ReplayedPyLayer:
     def outputs(self) -> list[Any]:
         if not (self.taped and eager.is_grad_enabled()):
             return self.results
+        if not abi.PYLAYERS():
+            raise GraphFailure(str(abi.PYLAYERS), self.node.location)
         outputs = [x.clone() for x in self.results]  # One on a source's memory is taken as it.
         bare = tape.attach_bare(list(self.taped.values()), outputs, self.pull_back)
         return list(bare if self.node.attrs["is_pylayer"] else map(tape.hookable, bare))

@@ -17,6 +17,7 @@ from oarlock.api.explaining.timing import GRAPHS, GUARDS, Clock, HostCall, host_
 from oarlock.api.isolated_engine import CallTarget
 from oarlock.capture.breaks import Break
 from oarlock.graph import Graph, Location, format_graph
+from oarlock.host.abi import CAPABILITIES
 from oarlock.runtime import Program
 
 
@@ -179,6 +180,7 @@ class Report:
                 names = ", ".join(dict.fromkeys(call.name for call in backward.host_calls))
                 calls = _count(len(backward.host_calls), "host call") + f" ({names})" * bool(names)
                 lines.append(f"    Backward: {_count(backward.op_count, 'primitive')}, {calls}")
+        lines += [f"  {x}: {x.fallback}" for x in CAPABILITIES if x.is_present is False]
         lines += [self._time(), *self._by_line()]
         lines += ["Recompilations:"] * bool(self.recompilations)
         lines += [f"  {again}" for again in self.recompilations]

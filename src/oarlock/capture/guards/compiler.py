@@ -18,6 +18,7 @@ from oarlock.capture.guards.expr import Code
 from oarlock.capture.guards.guard_set import VARIABLE, Guard, Guards
 from oarlock.capture.guards.vm import GuardOpcode
 from oarlock.codegen.llvm.builder import WORD
+from oarlock.host import abi
 
 Checker: TypeAlias = tuple[Callable[..., tuple[Any, ...] | int], list[str]]
 """The guard function, and the description of the guard at each position."""
@@ -39,6 +40,9 @@ def compile_to_python(guards: Guards, parameters: Sequence[str], wanted: Sequenc
 
 
 def compile_for_vm(guards: Guards, parameters: Sequence[str], wanted: Sequence[str]) -> Checker:
+    """Falls back to Python if a layout that the guard VM reads is unknown."""
+    if abi.first_missing(abi.OBJECTS, abi.DICTS, abi.TENSORS):
+        return compile_to_python(guards, parameters, wanted)
     table = _GuardAssembler(guards, parameters)
     pending = collections.deque(guards.checks)
     while pending:

@@ -9,14 +9,13 @@ objects and belong to one call, so a step may run any Python code.
 
 import collections
 import enum
-import sys
 from collections.abc import Callable
 from functools import cache
 
 from oarlock.artifact import jit
 from oarlock.codegen.llvm.builder import WORD, Flag, Function, Index, Int, Module
-from oarlock.host import exchange
-from oarlock.rt.boundary import TUPLE_ITEMS, TYPE
+from oarlock.host import abi
+from oarlock.host.abi import TUPLE_ITEMS, TUPLE_SIZE, TYPE
 from oarlock.schedule.target import host_target
 
 
@@ -38,11 +37,6 @@ class GuardOpcode(enum.IntEnum):
 STEP_WORDS = 5
 STEP_COUNT, REGISTER_COUNT, ARGUMENT_COUNT, WANTED, STEPS = range(5)
 """The words of a table. A list, such as `WANTED`, is the byte offset of a count and operands."""
-
-_SIZE = _REFERENT = 2  # Words of a tuple and of a weak reference.
-_BYTES = 4  # Of a bytearray.
-_VERSION, _VALUES = 3, 5  # Of a dict.
-_SPLIT_DICTS_HAVE_VERSIONS = sys.version_info < (3, 13)
 
 
 def set_words(count: int) -> int:
@@ -114,9 +108,11 @@ class _GuardVM:
         f, tuple_type, differ = self.f, self.f.address_of("PyTuple_Type"), self.f.label()
         self.leave_if(a.equals(b), self.passed)
         self.leave_if(a[TYPE].differs(tuple_type) | b[TYPE].differs(tuple_type), differ)
-        self.leave_if(a[_SIZE].differs(b[_SIZE]), differ)
+        self.leave_if(a[TUPLE_SIZE].differs(b[TUPLE_SIZE]), differ)
         a_items, b_items = a + TUPLE_ITEMS, b + TUPLE_ITEMS
-        f.for_range(0, a[_SIZE], 1, lambda i: self.leave_if(a_items[i].differs(b_items[i]), differ))
+        f.for_range(
+            0, a[TUPLE_SIZE], 1, lambda i: self.leave_if(a_items[i].differs(b_items[i]), differ)
+        )
         f.jump(self.passed)
         f.begin(differ)
         result = f.call("PyObject_Vectorcall", rest[0], f.array([a, b]), 2, 0)
@@ -134,10 +130,10 @@ class _GuardVM:
         f = self.f
 
         def version() -> Int:
-            self.leave_if(a[_VERSION].equals(rest[1]), self.passed)
-            if _SPLIT_DICTS_HAVE_VERSIONS:
-                return a[_VERSION]
-            return a[_VALUES].equals(0).select(a[_VERSION], -1)
+            self.leave_if(a[abi.DICT_VERSION].equals(rest[1]), self.passed)
+            if abi.SPLIT_DICTS_HAVE_VERSIONS:
+                return a[abi.DICT_VERSION]
+            return a[abi.DICT_VALUES].equals(0).select(a[abi.DICT_VERSION], -1)
 
         is_plain = a[TYPE].equals(f.address_of("PyDict_Type"))
         is_ordered = a[TYPE].equals(f.address_of("ordered_dict_type"))
@@ -177,11 +173,11 @@ class _GuardVM:
         self.each_listed(rest[0], insert)
 
     def unwritten(self, a: Int, b: Int, rest: Int) -> None:
-        self.require(b[_REFERENT].equals(a))
-        dense = (a + exchange.IMPLEMENTATION)[0]
+        self.require(b[abi.REFERENT].equals(a))
+        dense = (a + abi.IMPLEMENTATION)[0]
         self.require(dense.differs(0))
         self.require(dense[0].equals(self.f.address_of("dense_vtable")))
-        self.require((dense + exchange.VERSION)[0].read(32).equals(rest[0]))
+        self.require((dense + abi.VERSION)[0].read(32).equals(rest[0]))
 
 
 def _put(items: Int, position: Index, item: Int) -> None:
@@ -190,7 +186,7 @@ def _put(items: Int, position: Index, item: Int) -> None:
 
 
 def check_guards(f: Function, bound: Int, arguments: Int, count: Int) -> None:
-    table = (bound + TUPLE_ITEMS)[0][_BYTES]
+    table = (bound + TUPLE_ITEMS)[0][abi.BYTEARRAY_BYTES]
     with f.when(count.differs(table[ARGUMENT_COUNT])):
         f.call_int("PyErr_BadArgument")
         f.ret(0)
@@ -217,6 +213,6 @@ def check_guards(f: Function, bound: Int, arguments: Int, count: Int) -> None:
 def entry_address() -> int:
     """Compiles the VM, once in a process."""
     module = Module(host_target()).with_routines(check_guards)
-    imports = exchange.exchange()._asdict() | {"ordered_dict_type": id(collections.OrderedDict)}
+    imports = abi.exchange()._asdict() | {"ordered_dict_type": id(collections.OrderedDict)}
     (name,) = module.functions
     return jit.link_forever([str(module)], imports, [name])[name]

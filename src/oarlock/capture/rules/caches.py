@@ -4,9 +4,7 @@ Guards look into the cache without calling the function. A hit is one more value
 miss is a break, so that the function runs in its place among the effects and random draws.
 """
 
-import ctypes
 import functools
-import gc
 import sys
 import types
 from typing import Any
@@ -23,32 +21,10 @@ from oarlock.capture.state.context import Context
 from oarlock.capture.state.keys import as_key, key_code
 from oarlock.capture.state.tensors import is_grad_enabled
 from oarlock.capture.state.values import SymbolicScalar
+from oarlock.host.abi import CACHES, CacheView, cached_result
 
 CachedFunction = type(functools.cache(len))
 _MOST_COLD_TRACES = 6  # Of a function whose cache keeps meeting new keys.
-
-
-class _CacheView:
-    """The table of a cached function, with keys and entries as in `_functoolsmodule.c`."""
-
-    def __init__(self, function: Any) -> None:
-        parts = gc.get_referents(function)
-        position = max(i for i, part in enumerate(parts) if type(part) is object)
-        self.table, self.wrapped, self.separator = parts[position - 2 : position + 1]
-        options = function.cache_parameters()
-        self.is_typed, self.is_bounded = options["typed"], options["maxsize"] is not None
-
-    def key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not (self.is_typed or kwargs) and len(args) == 1 and type(args[0]) in (int, str):
-            return args[0]
-        key = (*args, self.separator, *sum(kwargs.items(), ())) if kwargs else args
-        return (*key, *map(type, (*args, *kwargs.values()))) if self.is_typed else key
-
-
-def _result_in(link: Any) -> Any:
-    """The result in an entry of a bounded cache: the last word of a link of its list."""
-    address = id(link) + type(link).__basicsize__ - ctypes.sizeof(ctypes.py_object)
-    return ctypes.py_object.from_address(address).value
 
 
 @rule(method(CachedFunction, "__get__"))
@@ -68,9 +44,9 @@ def _argument(ctx: Context, value: Any) -> tuple[str, Any]:
 
 
 def call_cached(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if (entry := ctx.heap.outside.get(id(function))) is None:
+    if (entry := ctx.heap.outside.get(id(function))) is None or not CACHES():
         raise Unsupported("outside-state", "C code keeps the state of a cached function")
-    guards, cache = ctx.guards, _CacheView(ctx.inputs.pin(entry.origin, function))
+    guards, cache = ctx.guards, CacheView(ctx.inputs.pin(entry.origin, function))
     args_code, real_args = _argument(ctx, args)
     named = {name: _argument(ctx, value) for name, value in kwargs.items()}
     kwargs_code = "{" + ", ".join(f"{name!r}: {code}" for name, (code, _) in named.items()) + "}"
@@ -95,7 +71,10 @@ def call_cached(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict
         raise Unsupported("cache-miss", f"`{name}` has no result in its cache for these arguments")
     origin, result = guards.read(expr.Item(table, code), path), cache.table[key]
     if cache.is_bounded:
-        origin, result = guards.read(guards.call(_result_in, origin.code), path), _result_in(result)
+        origin, result = (
+            guards.read(guards.call(cached_result, origin.code), path),
+            cached_result(result),
+        )
     # The cache has to see the hit, which decides what it evicts.
     if ctx.heap.is_forked or whole_calls(ctx) or ctx.autograd.open_backwards:
         guards.read(guards.constant(function) + asking, path)
@@ -117,7 +96,7 @@ def _remember_miss(ctx: Context, function: Any, key: Any) -> None:
 def guard_misses(ctx: Context) -> None:
     guards = ctx.guards
     for function, key in ctx.speculation_log.sites("cache-miss"):
-        test = expr.HasKey(guards.constant(_CacheView(function).table), guards.constant(key), False)
+        test = expr.HasKey(guards.constant(CacheView(function).table), guards.constant(key), False)
         guards.require(test, "a cached function has not yet been called with these arguments")
 
 
@@ -125,7 +104,7 @@ def _hit(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     function(*args, **kwargs)
 
 
-def _is_of_library(function: Any, cache: _CacheView) -> bool:
+def _is_of_library(function: Any, cache: CacheView) -> bool:
     """Whether a library caches the function itself, as it does only with pure ones."""
     wrapped = cache.wrapped
     if type(wrapped) is not types.FunctionType or not is_library(wrapped.__code__):
@@ -133,7 +112,7 @@ def _is_of_library(function: Any, cache: _CacheView) -> bool:
     return getattr(sys.modules.get(wrapped.__module__), wrapped.__name__, None) is function
 
 
-def _call_now(ctx: Context, function: Any, cache: _CacheView, args: Any, kwargs: Any) -> Any:
+def _call_now(ctx: Context, function: Any, cache: CacheView, args: Any, kwargs: Any) -> Any:
     has_effects = ctx.heap.journalled or ctx.effects.written_inputs
     if has_effects and not _is_of_library(function, cache):
         raise Unsupported("outside-state", "a cached function is first called after other effects")

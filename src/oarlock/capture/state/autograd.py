@@ -17,8 +17,8 @@ from oarlock.capture.state import kinds, layout
 from oarlock.capture.state.speculation import Site
 from oarlock.capture.state.values import SymbolicTensor
 from oarlock.graph import Value
+from oarlock.host import abi, tape
 from oarlock.host import gradients as host
-from oarlock.host import tape
 from oarlock.host.gradients import CLEARED, FILLED, KEPT, ZEROED
 from oarlock.ops.operands import Operand
 from oarlock.ops.taping import before_writes
@@ -93,7 +93,7 @@ class AutogradState:
         if tensor not in self.gradients:
             if ctx.request.sizes_are_free:
                 raise Unsupported("autograd-state", "a saved program has no gradients")
-            if not host.is_supported() or (ctx.heap.is_forked and not tensor.origin):
+            if not abi.LEAVES() or (ctx.heap.is_forked and not tensor.origin):
                 reason = "the gradient of this tensor cannot be followed"
                 raise Unsupported("autograd-state", reason)
             ctx.heap.identify(tensor)

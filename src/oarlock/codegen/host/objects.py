@@ -8,6 +8,7 @@ from typing import NamedTuple
 from oarlock.codegen.host.frame_state import FrameState
 from oarlock.codegen.llvm.builder import WORD, Int
 from oarlock.graph import DType, Graph, Node, Size, Symbol, sizes
+from oarlock.host.abi import TUPLE_ITEMS
 from oarlock.rt import boundary
 from oarlock.rt.buffers import OWNER, Status
 from oarlock.schedule.steps import Action
@@ -26,7 +27,7 @@ class Objects:
         self.host_calls: list[HostCallSite] = []
 
     def callable(self, position: int) -> Int:
-        return (self.callables + boundary.TUPLE_ITEMS)[position]
+        return (self.callables + TUPLE_ITEMS)[position]
 
     def read_objects(
         self, objects: Int, patterns: list[list[int]], node: Node | None
@@ -73,7 +74,7 @@ class Objects:
         """The storage that holds a tuple of these tensors and sizes, and the tuple."""
         function, machine = self.function, self.machine
         new = function.call("PyTuple_New", len(views) + len(symbols))
-        holder, items = self.hold(new), new + boundary.TUPLE_ITEMS
+        holder, items = self.hold(new), new + TUPLE_ITEMS
         for position, view in enumerate(views):
             self.write_tensor(view, items + position * WORD)
         for position, symbol in enumerate(symbols, len(views)):
@@ -106,7 +107,7 @@ class Objects:
         machine.support("take_gil", machine.call_state)
         first, arguments = self.new_tuple(action.inputs, symbols)
         results = function.call("PyObject_Call", self.callable(len(self.host_calls)), arguments, 0)
-        second, tensors = self.hold(results), results + boundary.TUPLE_ITEMS
+        second, tensors = self.hold(results), results + TUPLE_ITEMS
         shapes = [storage.shape for storage in action.outputs]
         patterns = [boundary.tensor_pattern(s.dtype, s.shape, None) for s in action.outputs]
         records, starts = self.read_objects(tensors, patterns, node)
