@@ -102,6 +102,31 @@ def test_a_reshape_keeps_the_sizes_beside_an_empty_axis(tmp_path):
     survives(heads, [InputSpec([None, None, 4])], calls, tmp_path, ENGINES)
 
 
+@pytest.mark.parametrize("is_called", [False, True])
+def test_an_example_gives_the_sizes_that_no_made_up_one_fits(is_called, tmp_path):
+    weeks = oarlock.to_static(lambda x: x.reshape([-1, 7, 9]).sum(1), [InputSpec([None])])
+    example, other = paddle.to_tensor(data(63)), paddle.to_tensor(data(126))
+    if is_called:
+        weeks(example)
+    oarlock.save(weeks, tmp_path / "model", None if is_called else [example])
+    expected = weeks.dygraph_function(other)
+    np.testing.assert_allclose(oarlock.load(tmp_path / "model")(other), expected, atol=1e-5)
+
+
+def test_a_kernel_that_needs_many_picked_elements(tmp_path):
+    calls = [(data(count, 4),) for count in (20, 50)]
+    survives(lambda x: x[x > 0].topk(5)[0], ROWS, calls, tmp_path, ENGINES)
+
+
+def test_a_write_to_an_argument_does_not_hide_a_later_error(tmp_path):
+    def model(x):
+        x[0] = 0
+        return x + paddle.ones([7])
+
+    with pytest.raises(ValueError, match="Broadcast"):
+        oarlock.save(model, tmp_path / "model", ROWS)
+
+
 def test_a_loop_that_must_run_to_give_a_tensor_asserts_that(tmp_path):
     def last_state(x):
         state = None

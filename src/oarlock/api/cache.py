@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from oarlock import locks, progress
-from oarlock.api import logs
+from oarlock.api import hints, logs
 from oarlock.api.observer import Observer
 from oarlock.api.recompiling import what_changed
 from oarlock.api.specs import CallStructure, FunctionSpec
@@ -24,7 +24,6 @@ from oarlock.ops.execution import calls_watched
 from oarlock.runtime.collector import collecting_rarely
 from oarlock.runtime.probe_cache import load_probes
 from oarlock.runtime.program import Backend, Program, compile_graph
-from oarlock.runtime.real_tensor_propagation import RealTensorPropagation
 
 MOST_COMPILATIONS = 32
 """The limit for one segment. Calls that would need more run eagerly."""
@@ -237,11 +236,9 @@ class SegmentCache:
 
 
 def _trace(entry: CacheEntry, values: tuple[Any, ...], request: Request) -> Trace:
-    traced = trace(
-        entry.point, values, request, RealTensorPropagation if entry.is_respecialization else None
-    )
-    if entry.is_respecialization or not traced.stop or traced.stop.name != "raises":
-        return traced
-    # A kernel may have refused no more than the sizes or elements that were made up for it.
-    rehearsed = trace(entry.point, values, request, RealTensorPropagation)
-    return traced if rehearsed.stop == traced.stop else rehearsed
+    def attempt(candidate: hints.Candidate) -> hints.Attempt[Trace]:
+        traced = trace(entry.point, values, replace(request, hint_oracle=candidate.oracle))
+        raises = traced.stop and traced.stop.name == "raises"
+        return hints.Attempt(candidate, traced, traced.stop if raises else None)
+
+    return hints.search(hints.for_call(entry.is_respecialization), attempt)[0].outcome

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from oarlock.api.cache import CacheEntry, SegmentCache
+from oarlock.api.hints import MOST_RESPECIALIZATIONS
 from oarlock.api.specs import FunctionSpec, argument_leaves
 from oarlock.capture.breaks import Break
 from oarlock.capture.interpreter.eager import EagerMachine
@@ -16,10 +17,7 @@ from oarlock.capture.segments import ENTRY, Miss, Pause, ResumePoint
 from oarlock.graph import GraphFailure
 from oarlock.host.collectives import Receipt, replaying_receipts
 from oarlock.host.modes import checks_for_nan, is_static_value, refuse_static_mode, rules_out_graphs
-from oarlock.ops.inference.probing import stopping_before_unsafe_kernels
 from oarlock.ops.primitives import require
-
-MOST_RESPECIALIZATIONS = 3
 
 
 class Failed(NamedTuple):
@@ -120,14 +118,6 @@ class Engine(SegmentCache):
         engine = cls(spec, "paddle", full_graph=False)
         engine._checks_indices = True
         return engine
-
-    @classmethod
-    def run_on_made_up(
-        cls, spec: FunctionSpec, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        """Raises eager's error, unless the call first comes to a kernel that may not survive."""
-        with stopping_before_unsafe_kernels():
-            cls.index_checking(spec).run(function, args, kwargs)
 
     def _step(self, pause: Pause) -> tuple[CacheEntry, tuple[Any, ...]]:
         """Makes the call at a break for real."""

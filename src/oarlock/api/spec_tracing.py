@@ -1,21 +1,19 @@
 """Traces a function as one graph from specs alone, on arguments that are made up to fit them."""
 
-import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import paddle
 from paddle.static import InputSpec
 
+from oarlock.api import hints
 from oarlock.api.engine import Engine
 from oarlock.api.specs import (
     FunctionSpec,
     argument_leaves,
     as_specs,
     is_free,
-    map_arguments,
     specs_in,
 )
 from oarlock.capture.breaks import ConversionError
@@ -23,15 +21,7 @@ from oarlock.capture.state.inputs import Request
 from oarlock.capture.whole import WholeCall, WholeTrace, trace_whole
 from oarlock.graph import Graph, Symbol, TensorType, Value
 from oarlock.host import eager
-
-# Sizes to try for a free first axis, and for other free axes. Images start large: a map that the
-# strides have shrunk to one pixel would have the trace assume that it always is.
-_EXAMPLE_SIZES = ((4, 4), (32, 32), (96, 96), (224, 224))
-_IMAGE_SIZES = ((4, 96), (4, 224), (32, 32), (4, 4))
-_MOST_ELEMENTS = 2**27  # Of an example. With many free axes, a large one would fill the memory.
-
-# A size that was too small for the model says less than what a larger one met.
-_VAGUENESS = {"autograd-state": 1, "raises": 2}
+from oarlock.ops.inference.probing import stopping_before_unsafe_kernels
 
 
 class NamedInput(NamedTuple):
@@ -60,12 +50,6 @@ class SpecTrace:
         return {output_name(position): value for position, value in enumerate(results)}
 
 
-class _TraceFailure(NamedTuple):
-    error: ConversionError
-    size: int  # Of all the inputs together.
-    run: Callable[[], Any]
-
-
 def output_name(position: int) -> str:
     return f"output_{position}"
 
@@ -77,31 +61,60 @@ def trace_from_specs(
     input_spec: Sequence[Any],
     keywords: dict[str, Any] | None = None,
     for_saving: bool = False,
+    examples: Sequence[InputSpec] = (),
 ) -> SpecTrace:
     """Traces the function as one graph, in which every size that the specs leave open is free."""
     bound = () if instance is None else (instance,)
     nest = tuple(input_spec), keywords or {}
     _refuse_hidden_inputs(nest, for_saving)
     declared, name = list(specs_in(nest)), getattr(spec.dygraph_function, "__name__", "main")
-    failures = []
-    for args, kwargs in examples(nest, for_saving):
+
+    def attempt(candidate: hints.Candidate) -> hints.Attempt[SpecTrace | ConversionError]:
+        args, kwargs = hints.made_up_arguments(nest, candidate, for_saving)
         given = [x for x in argument_leaves((args, kwargs)) if isinstance(x, paddle.Tensor)]
         free_axes = {
             id(tensor): frozenset(axis for axis, size in enumerate(wanted.shape) if is_free(size))
             for tensor, wanted in zip(given, declared, strict=True)
         }
-        least = 0 if for_saving else 1
-        names = spec.positional_names
-        request = Request({}, free_axes, names, name, sizes_are_free=True, least_size=least)
+        request = Request(
+            {},
+            free_axes,
+            spec.positional_names,
+            name,
+            sizes_are_free=True,
+            least_size=0 if for_saving else 1,
+            hint_oracle=candidate.oracle,
+        )
         try:
             traced = trace_whole(WholeCall(function, (*bound, *args), kwargs, request))
         except ConversionError as error:
-            # Zeros may lead to an index that kills eager, as after a mask that picks nothing.
-            run = functools.partial(Engine.run_on_made_up, spec, function, (*bound, *args), kwargs)
-            failures.append(_TraceFailure(error, sum(int(x.size) for x in given), run))
-        else:
-            return _described(traced, given, declared)
-    raise _most_telling(failures)
+            return hints.Attempt(candidate, error, error.cause)
+        return hints.Attempt(candidate, _described(traced, given, declared), None)
+
+    attempts = hints.search(hints.for_specs(nest, examples, for_saving), attempt)
+    candidate, outcome, _ = attempts[0]
+    if isinstance(outcome, SpecTrace):
+        return outcome
+    largest = max(attempts, key=lambda refused: refused.candidate.elements).refusal
+    if outcome.cause.name == "raises":
+        args, kwargs = hints.made_up_arguments(nest, candidate, for_saving)
+        _raise_eagers_error(spec, function, (*bound, *args), kwargs)
+    elif largest and largest.name == "raises":
+        outcome.add_note(f"That was with small inputs. With larger ones: {largest}")
+    raise outcome
+
+
+def _raise_eagers_error(spec: FunctionSpec, function: Any, args: Any, kwargs: Any) -> None:
+    """Makes the call on made-up inputs, up to the first kernel that may not survive them."""
+    try:
+        # Zeros may lead to an index that kills eager, as after a mask that picks nothing.
+        with stopping_before_unsafe_kernels():
+            Engine.index_checking(spec).run(function, args, kwargs)
+    except Exception as error:
+        error.add_note(
+            "The inputs were zeros made from the input_spec, with a large size for None."
+        )
+        raise
 
 
 def _refuse_hidden_inputs(nest: Any, for_saving: bool) -> None:
@@ -114,54 +127,6 @@ def _refuse_hidden_inputs(nest: Any, for_saving: bool) -> None:
                     f"inputs cannot be nested in a {type(leaf).__name__}:"
                     " give an input_spec of plain lists, tuples and dicts"
                 )
-
-
-def examples(nest: Any, for_saving: bool = False) -> Iterator[Any]:
-    """Arguments that fit the specs, for trying in turn. Only their types matter."""
-
-    def shape_of(spec: Any, sizes: tuple[int, int]) -> tuple[int, ...]:
-        return tuple(sizes[axis > 0] if is_free(n) else n for axis, n in enumerate(spec.shape))
-
-    def example(leaf: Any, sizes: tuple[int, int], as_declared: bool) -> Any:
-        if not isinstance(leaf, InputSpec):
-            return leaf
-        tensor = paddle.zeros(shape_of(leaf, sizes), leaf.dtype)
-        tensor.stop_gradient = (
-            (leaf.stop_gradient and not for_saving)
-            or not as_declared
-            or not tensor.is_floating_point()
-        )
-        return tensor
-
-    specs = list(specs_in(nest))
-    options = _IMAGE_SIZES if any(len(spec.shape) == 4 for spec in specs) else _EXAMPLE_SIZES
-    distinct = {tuple(shape_of(spec, sizes) for spec in specs): sizes for sizes in options}
-    counts = {sizes: max(map(math.prod, shapes), default=0) for shapes, sizes in distinct.items()}
-    most = max(_MOST_ELEMENTS, min(counts.values()))
-    # A spec asks for gradients unless told otherwise, which few models mean.
-    # A saved model may be given an input that has them, and must then know where they stop.
-    for as_declared in (for_saving, not for_saving):
-        for sizes in (option for option, count in counts.items() if count <= most):
-            yield map_arguments(
-                functools.partial(example, sizes=sizes, as_declared=as_declared), nest
-            )
-
-
-def _most_telling(failures: list[_TraceFailure]) -> Exception:
-    """The most informative error among the failures: eager's own, if the trace foresaw one."""
-    best = min(failures, key=lambda f: (_VAGUENESS.get(f.error.cause.name, 0), -f.size))
-    largest = max(failures, key=lambda f: f.size).error.cause
-    if best.error.cause.name == "raises":
-        try:
-            best.run()
-        except Exception as error:
-            error.add_note(
-                "The inputs were zeros made from the input_spec, with a large size for None."
-            )
-            return error
-    elif largest.name == "raises":
-        best.error.add_note(f"That was with small inputs. With larger ones: {largest}")
-    return best.error
 
 
 def _described(traced: WholeTrace, given: list[Any], declared: list[InputSpec]) -> SpecTrace:

@@ -167,6 +167,10 @@ class CallStructure:
 
         return repr(map_arguments(brief, self._nest))
 
+    @property
+    def specs(self) -> list[InputSpec]:
+        return list(specs_in(self._nest))
+
     def arguments(self) -> Any:
         return map_arguments(lambda x: x.get() if type(x) is _WeakArgument else x, self._nest)
 

@@ -1,6 +1,6 @@
 """Why a trace has to stop, and what the user can do about it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from oarlock.graph import Location
 
@@ -38,6 +38,7 @@ class Break:
     name: str
     reason: str
     location: Location | None
+    blames_hint: bool = field(default=False, compare=False, repr=False)  # Of a size from data.
 
     @property
     def remedy(self) -> str:
@@ -67,6 +68,10 @@ class Unsupported(Exception):
 
 class GuessRefused(Unsupported):
     """A kernel raises on sizes of which some were guessed: they come from data, or from a spec."""
+
+    def __init__(self, name: str, reason: str, is_from_data: bool) -> None:
+        super().__init__(name, reason)
+        self.is_from_data = is_from_data
 
 
 def will_raise(reason: str) -> Unsupported:

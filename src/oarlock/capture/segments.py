@@ -35,7 +35,6 @@ from oarlock.capture.state.speculation import Restart, SpeculationLog
 from oarlock.capture.state.values import Unread
 from oarlock.capture.tracer import Tracer
 from oarlock.graph import Graph
-from oarlock.graph.builder import HintOracle
 from oarlock.ops.autograd import gradient
 from oarlock.transforms.dead_code import remove_dead_code
 
@@ -122,6 +121,8 @@ def attempts(request: Request, attempt: Callable[[Context], _T]) -> _T:
     speculation_log = SpeculationLog()
     while True:
         ctx = Context(request, speculation_log)
+        if request.hint_oracle:
+            ctx.builder.hint_oracle = request.hint_oracle(ctx.graph, ctx.inputs.real_values)
         try:
             with ctx.builder:
                 outcome = attempt(ctx)
@@ -134,21 +135,9 @@ def attempts(request: Request, attempt: Callable[[Context], _T]) -> _T:
         speculation_log.restarts += 1
 
 
-def trace(
-    point: ResumePoint,
-    values: Sequence[Any],
-    request: Request,
-    hint_oracle: Callable[..., HintOracle] | None = None,
-) -> Trace:
-    """Traces a segment. `hint_oracle` is made of the graph and a getter of its real inputs."""
-
-    def attempt(ctx: Context) -> Trace:
-        if hint_oracle:
-            ctx.builder.hint_oracle = hint_oracle(ctx.graph, lambda: ctx.inputs.real_values())
-        return Segment(ctx, point, values).compile()
-
+def trace(point: ResumePoint, values: Sequence[Any], request: Request) -> Trace:
     started = time.perf_counter()
-    traced = attempts(request, attempt)
+    traced = attempts(request, lambda ctx: Segment(ctx, point, values).compile())
     traced.seconds = time.perf_counter() - started
     return traced
 

@@ -17,11 +17,8 @@ from oarlock.capture.state import dicts, kinds, layout, lists, numbers, tensors
 from oarlock.capture.state.context import Context, tail
 from oarlock.capture.state.inputs import Request
 from oarlock.capture.state.values import Symbolic, SymbolicScalar, SymbolicTensor
-from oarlock.graph import Graph, Node, Value
-from oarlock.graph.builder import HintOracle
+from oarlock.graph import Graph, Value
 from oarlock.transforms.dead_code import remove_dead_code
-
-_MULTIPLE = 840  # Of every number up to 8.
 
 
 @dataclass(frozen=True)
@@ -54,7 +51,8 @@ def check_methods(methods: Sequence[WholeTrace]) -> None:
         if writer.changes_state:
             request = reader.call.request
             free_axes = {**request.free_axes, **writer.call.request.free_axes}
-            request = replace(request, history={}, free_axes=free_axes)
+            oracle = request.hint_oracle or writer.call.request.hint_oracle
+            request = replace(request, history={}, free_axes=free_axes, hint_oracle=oracle)
             trace_whole(reader.call._replace(request=request), between=writer.call)
 
 
@@ -65,17 +63,15 @@ def trace_whole(call: WholeCall, between: WholeCall | None = None) -> WholeTrace
     also after another call `between` the two.
     """
     request = call.request
-    raising_kernels: set[str] = set()
 
     def traced_call(ctx: Context, results: list[Value], call: WholeCall = call) -> Any:
         ending = Segment(ctx, ENTRY, (call.function, call.args, call.kwargs, None, None)).explore()
         if ending.stop:
-            raising_kernels.update(ctx.speculation_log.sites("raising-kernel"))
             raise ConversionError(ending.stop)
         return _structure(ctx, ending.result, results)
 
-    def attempt(ctx: Context, hint_oracle: HintOracle | None = None) -> WholeTrace:
-        ctx.builder.hint_oracle, is_saved = hint_oracle, request.least_size == 0
+    def attempt(ctx: Context) -> WholeTrace:
+        is_saved = request.least_size == 0
         for site in ctx.speculation_log.sites("unroll") if is_saved else ():
             cause = ctx.speculation_log.reason("unroll", site)
             if cause and not ctx.request.enters_loops and cause.name == "paths-disagree":
@@ -112,46 +108,25 @@ def trace_whole(call: WholeCall, between: WholeCall | None = None) -> WholeTrace
         changed = [real for real, _ in changes]
         return WholeTrace(graph, reals, structure, changed, call, changes_state)
 
-    def traced(hint_oracle: HintOracle | None = None) -> WholeTrace:
-        try:
-            return attempts(request, lambda ctx: attempt(ctx, hint_oracle))
-        except ConversionError as error:
-            if error.cause.name != "paths-disagree" or request.least_size:
-                raise
-        # With no trip of a loop, its result may still be None. No file can return that.
-        entering = replace(request, enters_loops=True)
-        try:
-            return attempts(entering, lambda ctx: attempt(ctx, hint_oracle))
-        except ConversionError as error:
-            if error.cause.name != "paths-disagree":
-                raise
-            # After `if length > self.cached_length`, only an empty input finds no table.
-            with contextlib.suppress(ConversionError):
-                filling = replace(entering, fills_caches=True)
-                trace = attempts(filling, lambda ctx: attempt(ctx, hint_oracle))
-                if trace.changes_state:
-                    return trace
-            raise
-
     try:
-        return traced()
+        return attempts(request, attempt)
     except ConversionError as error:
-        if error.cause.name == "raises" and "reshape" in raising_kernels:
-            with contextlib.suppress(ConversionError):
-                return traced(_Divisible())
+        if error.cause.name != "paths-disagree" or request.least_size:
+            raise
+    # With no trip of a loop, its result may still be None. No file can return that.
+    entering = replace(request, enters_loops=True)
+    try:
+        return attempts(entering, attempt)
+    except ConversionError as error:
+        if error.cause.name != "paths-disagree":
+            raise
+        # After `if length > self.cached_length`, only an empty input finds no table.
+        with contextlib.suppress(ConversionError):
+            filling = replace(entering, fills_caches=True)
+            trace = attempts(filling, attempt)
+            if trace.changes_state:
+                return trace
         raise
-
-
-class _Divisible:
-    """With no real call to go by, sizes from data are taken to split into short rows."""
-
-    def resolve_hints(self, node: Node) -> None:
-        for symbol in node.binds:
-            if symbol.low <= _MULTIPLE <= symbol.high:
-                symbol.expect(_MULTIPLE)
-
-    def tensor(self, value: Value) -> None:
-        return None
 
 
 @rule(RNGStatesTracker.rng_state)

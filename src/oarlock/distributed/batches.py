@@ -8,7 +8,7 @@ from paddle import Tensor
 from paddle.io.dataloader.collate import default_collate_fn
 from paddle.static import InputSpec
 
-from oarlock.api.spec_tracing import examples
+from oarlock.api import hints
 from oarlock.api.specs import as_specs
 from oarlock.distributed.steps import as_list
 from oarlock.ops.calls import leaves
@@ -53,7 +53,8 @@ class Splitter:
     def example(self, mode: str) -> Batch:
         if not (self.declared or self.seen):
             self.split("train", tuple(as_list(self._batch_of_loader())))
-        return _for(mode, next(examples(self.declared or self.seen)))
+        specs = self.declared or self.seen
+        return _for(mode, hints.made_up_arguments(specs, next(hints.for_specs(specs))))
 
     def _batch_of_loader(self) -> Any:
         """An example batch. Iterating the loader would move its sampler, on this rank alone."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 UNKNOWN_SIZE_HINT = 3
-"""What a size that depends on data is taken to be while compiling."""
+"""The placeholder hint of a size or an int that depends on data. `api.hints` has the policy."""
 
 _serials = itertools.count()
 

@@ -17,7 +17,7 @@ from oarlock.api.inspecting.programs import (
 )
 from oarlock.api.inspecting.rendering import render
 from oarlock.api.spec_tracing import SpecTrace, trace_from_specs
-from oarlock.api.specs import CallStructure, as_specs
+from oarlock.api.specs import CallStructure, as_specs, specs_in
 from oarlock.capture.breaks import ConversionError
 from oarlock.host import jit
 
@@ -43,12 +43,15 @@ class Introspection:
         keywords: Any = None,
         with_hook: bool = False,
         for_saving: bool = False,
+        examples: Any = None,
     ) -> SpecTrace:
         instance = self.class_instance
         function = type(instance).__call__ if with_hook and instance is not None else self._function
+        calls = self._engine.calls
+        sizes = list(specs_in(as_specs(examples))) or (calls[-1].specs if calls else [])
         with jit.dynamic_mode():
             return trace_from_specs(
-                function, instance, self._engine.spec, input_spec, keywords, for_saving
+                function, instance, self._engine.spec, input_spec, keywords, for_saving, sizes
             )
 
     def _program(self, input_spec: Any, keywords: Any, with_hook: bool) -> ConcreteProgram:

@@ -105,9 +105,12 @@ def trace_method(
     if isinstance(layer, TranslatedLayer) and function._engine.name in layer._saved:
         loaded = function._engine.name
         input_spec = layer._input_spec(loaded) if input_spec is None else input_spec
+    examples = [x for x in argument_leaves(input_spec) if isinstance(x, paddle.Tensor)]
     input_spec, pruned_to = _spec_to_trace(input_spec, function._engine.spec.input_spec)
     input_spec, keywords = _latest_call(function) if input_spec is None else (input_spec, {})
-    program = function._trace(as_specs(input_spec), keywords, with_hook, for_saving=True)
+    program = function._trace(
+        as_specs(input_spec), keywords, with_hook, for_saving=True, examples=examples
+    )
     if methods is not None:
         methods.append(program.whole)
     outputs = _chosen_outputs(program, output_spec)

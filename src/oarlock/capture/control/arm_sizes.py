@@ -1,6 +1,7 @@
-"""Traces each arm of a saved model at made-up sizes that take it.
+"""Hints for the arms of a test on sizes, which the hints around it take only one of.
 
-A compiled call can leave an arm to eager or to another graph. A saved model has only the one.
+A compiled call can leave an arm to eager or to another graph, and moves hints only when a kernel
+refuses them. A saved model has only the one graph, so each arm gets premises that take it.
 """
 
 import os
@@ -10,9 +11,10 @@ from itertools import combinations
 
 import paddle
 
+from oarlock.capture.breaks import GuessRefused, Unsupported
 from oarlock.capture.control.tree import Path, Split, ancestors
 from oarlock.capture.polyfills import iterators
-from oarlock.capture.state.context import Context, Fork
+from oarlock.capture.state.context import Context, Fork, Refused
 from oarlock.graph import Block, Condition, Symbol, TensorType, sizes
 from oarlock.graph.premises import (
     Hints,
@@ -27,6 +29,7 @@ from oarlock.ops import primitives as p
 _MOST_ELEMENTS = 2**26  # Of a tensor that other hints make larger. Probes allocate it.
 _GROWTHS = (8, 8)
 _MOST_RECENT = 3
+_MOST_DOUBLINGS = 4
 
 _WRAPPERS = tuple(os.path.dirname(x.__file__) + os.sep for x in (paddle.tensor, paddle.nn))
 _DIFFER_IF_EMPTY = ("cosine_similarity",)
@@ -93,21 +96,39 @@ def is_required(ctx: Context, split: Split) -> bool:
 
 def try_others(ctx: Context, path: Path) -> bool:
     """After a kernel has refused the hints, moves to others that take the same arm."""
-    premises, kept = _premises(path), _kept(ctx, path)
-    for attempt, hints in enumerate(_other_hints(ctx, path), 1):
-        is_new = any(symbol.hint != hint for symbol, hint in hints.items())
-        if attempt > path.guesses and is_new and hold_at(kept, hints) and _fit(ctx, path, hints):
-            path.guesses = attempt
+    premises, is_free = _premises(path), ctx.request.sizes_are_free
+    kept = _kept(ctx, path) if is_free else []
+    candidates = _other_hints(ctx, path) if is_free else _doubled_hints(ctx, path)
+    for attempt, hints in enumerate(candidates, 1):
+        if attempt <= path.guesses or all(symbol.hint == hint for symbol, hint in hints.items()):
+            continue
+        if not is_free:  # From now on, since a compiled graph has no premises.
+            for symbol, hint in hints.items():
+                symbol.expect(hint)
+        elif hold_at(kept, hints) and _fit(ctx, path, hints):
             path.facts[Premises] = replace(premises, hints={**premises.hints, **hints})
-            return True
+        else:
+            continue
+        path.guesses = attempt
+        return True
     return False
 
 
-def are_forced(path: Path) -> bool:
-    """Whether the tests on this path leave a size no choice, as `if n == 0` does."""
-    premises = _premises(path)
-    is_taken = all(condition.evaluate() for condition in premises.conditions)
-    return is_taken and any(
+def raises_surely(ctx: Context, path: Path, cause: Unsupported) -> bool:
+    """A kernel may refuse only the guessed sizes, or a trip that the hints have no row for."""
+    if isinstance(cause, Refused):  # It is some path behind this one that raises.
+        return False
+    if isinstance(cause, GuessRefused):
+        if ctx.request.sizes_are_free:
+            return _are_forced(_premises(path))
+        if all(test.evaluate() for test in _tests(path)):
+            return False
+    return not any(split.is_of_iterator for split in ancestors(path))
+
+
+def _are_forced(premises: Premises) -> bool:
+    """Whether the tests leave a size no choice, as `if n == 0` does."""
+    return all(condition.evaluate() for condition in premises.conditions) and any(
         symbol.hint == 0 or premises.imply(sizes.equal(symbol.size, symbol.hint))
         for symbol in sizes.symbols_in(premises.conditions)
     )
@@ -120,6 +141,27 @@ def annotate(ctx: Context) -> None:
             traced = (ctx.premises.get(block, Premises()) for block in node.blocks)
             premises = [replace(x, hints={**ctx.builder.displaced, **x.hints}) for x in traced]
             node.attrs = {**node.attrs, "premises": tuple(premises)}
+
+
+def _tests(path: Path) -> list[Condition]:
+    """The conditions on sizes that lead to this path, innermost first."""
+    splits = ancestors(path)
+    children: list[Path | Split] = [path, *splits]
+    return [
+        split.condition if child is split.children[0] else split.condition.negated()
+        for child, split in zip(children, splits, strict=False)
+        if split.condition
+    ]
+
+
+def _doubled_hints(ctx: Context, path: Path) -> list[Hints]:
+    """Under `if count > 100`, sizes from data that are large enough."""
+    for test in (test for test in _tests(path) if not test.evaluate()):
+        guessed = sizes.symbols_in(test) - {*ctx.graph.body.binds, *ctx.inputs.symbol_origins}
+        ladder = ({s: max(s.hint, 1) << power for s in guessed} for power in range(1, 16))
+        if larger := next((hints for hints in ladder if hold_at([test], hints)), None):
+            return [larger] * _MOST_DOUBLINGS  # The path's next turn finds other tests unmet.
+    return []
 
 
 def _other_hints(ctx: Context, path: Path) -> Iterator[Hints]:

@@ -14,7 +14,6 @@ from typing import Any, NoReturn
 from oarlock.capture.breaks import Break, GuessRefused, Unsupported
 from oarlock.capture.control import arm_sizes
 from oarlock.capture.control.branches import MergeFailure, close
-from oarlock.capture.control.hint_retries import guess_again, raises_surely
 from oarlock.capture.control.tree import RAISES, Outcome, Path, Split, Tree, ancestors, serials
 from oarlock.capture.forecasts import LoopRun
 from oarlock.capture.interpreter.flow import NaturalLoop
@@ -56,7 +55,8 @@ class Body:
 def describe(ctx: Context, problem: Unsupported) -> Break:
     if isinstance(problem, Refused):
         return problem.cause
-    return Break(problem.name, problem.reason, ctx.user_location())
+    blames_hint = isinstance(problem, GuessRefused) and problem.is_from_data
+    return Break(problem.name, problem.reason, ctx.user_location(), blames_hint)
 
 
 class Exploration:
@@ -156,10 +156,8 @@ class Exploration:
 
     def _break_under_fork(self, path: Path, cause: Unsupported, call: TailCall) -> None:
         top = path.state.frames[-1]
-        is_made_up = isinstance(cause, GuessRefused) and self.ctx.request.sizes_are_free
-        retry = arm_sizes.try_others if is_made_up else guess_again
-        is_sure = arm_sizes.are_forced(path) if is_made_up else raises_surely(path, cause)
-        if isinstance(cause, GuessRefused) and retry(self.ctx, path):
+        is_sure = arm_sizes.raises_surely(self.ctx, path, cause)
+        if isinstance(cause, GuessRefused) and arm_sizes.try_others(self.ctx, path):
             path.retry = call
         elif _is_doomed(top, top.pc - 1) or (cause.name == "raises" and is_sure):
             self._end(path, cause.reason)

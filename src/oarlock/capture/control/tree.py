@@ -34,7 +34,7 @@ class Path:
     ends_trip: bool = False  # It has come back to the header of a loop.
     is_past_stop: bool = False  # It has already waited where it stands.
     is_parked: bool = False  # It has come to the end of what is being explored.
-    guesses: int = 0  # How often it has had hints raised.
+    guesses: int = 0  # How many candidates for other hints it has used up.
 
     def order(self) -> tuple[int, ...]:
         frames = self.state.frames

@@ -18,6 +18,7 @@ from oarlock.capture.state.overflow import IntBounds
 from oarlock.capture.state.speculation import SpeculationLog
 from oarlock.capture.state.values import Origin, Storage, SymbolicScalar, SymbolicTensor, Unread
 from oarlock.graph import DType, Graph, Input, Size, Symbol, TensorType, Value
+from oarlock.graph.builder import HintOracle
 from oarlock.host import eager, gradients, jit, tensors
 from oarlock.host.optimizers import varying_attributes
 from oarlock.ops.operands import Operand
@@ -40,6 +41,7 @@ class Request:
     least_size: int = 1  # Of a free axis. A compiled call with an empty one gets another graph.
     enters_loops: bool = False  # The graph may fail where an empty input would skip a loop.
     fills_caches: bool = False  # The same for an `if`, such as one that builds a table.
+    hint_oracle: Callable[..., HintOracle] | None = None  # Made of a graph and its real inputs.
     thawed: set[int] | None = None  # If given, weights are frozen unless their `id` is in it.
 
 

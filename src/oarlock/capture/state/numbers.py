@@ -21,14 +21,13 @@ from oarlock.graph import (
     Value,
     sizes,
 )
+from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
 from oarlock.ops import primitives as p
 
 BUILTIN_KINDS: dict[type, type] = {np.bool_: bool, np.int64: int, np.float64: float}
 """The NumPy scalars that a graph can compute, with the Python number that holds the same."""
 DTYPES: dict[type, DType] = {bool: DType.BOOL, int: DType.INT64, float: DType.FLOAT64}
 DTYPES |= {kind: DTYPES[builtin] for kind, builtin in BUILTIN_KINDS.items()}
-DATA_HINT = 3
-"""The hint of a number that comes from data, where some value is needed."""
 
 
 def integer(size: Size) -> Any:
@@ -43,7 +42,7 @@ def flag(condition: Condition) -> Any:
 
 
 def late_size(value: Value, hint: int | None = None, low: float = -math.inf) -> Size:
-    symbol = Symbol(DATA_HINT if hint is None else hint, low)
+    symbol = Symbol(UNKNOWN_SIZE_HINT if hint is None else hint, low)
     p.bind_size(p.cast(value, DType.INT64), symbol)
     return symbol.size
 

@@ -18,7 +18,6 @@ EntryKind = Literal[
     "linked-reshape",  # See `state.sharing`.
     "real-leaf",  # See `reconstruct.autograd_meta`.
     "cache-miss",  # Of a cached function and a key.
-    "raising-kernel",  # The kernel of this name refused its arguments.
     # The rest hold for the whole trace, and have no site.
     "provenance",  # See `state.provenance`.
     "trip-provenance",  # Provenance that also tells the trips of a loop apart.

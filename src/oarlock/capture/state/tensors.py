@@ -217,14 +217,12 @@ def _as_operand(ctx: Context, kernel: PaddleOp, tensor: Any, other: Any) -> Any:
 
 
 def _as_break(arguments: _Arguments, refusal: Unrecordable) -> Unsupported:
-    ctx = arguments.ctx
-    name = "unsupported-op"
-    if isinstance(refusal, KernelRaises):
-        name = "raises"
-        ctx.speculation_log.record("raising-kernel", arguments.kernel.name)
+    ctx, name = arguments.ctx, "raises" if isinstance(refusal, KernelRaises) else "unsupported-op"
     shaping = sizes.symbols_in([operand.value.shape for operand in arguments.tensors])
-    real = set() if ctx.request.sizes_are_free else {*ctx.graph.body.binds}
-    return (Unsupported if shaping <= real else GuessRefused)(name, str(refusal))
+    is_from_data = not shaping <= {*ctx.graph.body.binds}
+    if is_from_data or (shaping and ctx.request.sizes_are_free):
+        return GuessRefused(name, str(refusal), is_from_data)
+    return Unsupported(name, str(refusal))
 
 
 def _keep_checked(nodes: list[Node]) -> None:
