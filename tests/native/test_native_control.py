@@ -10,7 +10,7 @@ from graphs import agree, branch, compare, loop, native, sample, tensor, trace
 
 from oarlock.graph import DType, GraphFailure, ListType, Symbol, TensorType, current_builder, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import Slot, call
+from oarlock.ops.calls import PaddleCall, Slot, call
 
 F32, I64 = DType.FLOAT32, DType.INT64
 
@@ -22,7 +22,7 @@ def number(value):
 def host(function, inputs, types, *more, binds=()):
     kernel = SimpleNamespace(name="mock", function=function, is_ordered=False)
     args = (*map(Slot, range(len(inputs))), *more)
-    attrs = {"kernel": kernel, "args": args, "kwargs": {}, "results": tuple(range(len(types)))}
+    attrs = PaddleCall(kernel, args, {}, tuple(range(len(types)))).attrs
     return current_builder().add(call, inputs, types, attrs, binds=binds).outputs
 
 

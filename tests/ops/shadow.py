@@ -9,7 +9,7 @@ import paddle
 from oarlock.graph import Builder, DType, Graph, Input, Symbol, TensorType, check_graph
 from oarlock.host import eager
 from oarlock.host.kernels import kernel_of
-from oarlock.ops.calls import call, leaves, map_nest
+from oarlock.ops.calls import call, called_name, leaves, map_nest
 from oarlock.ops.inference.recording import record
 from oarlock.ops.operands import Operand, Result, Scalar
 
@@ -127,7 +127,7 @@ def copy_of(tensor):
 
 
 def host_calls(graph):
-    return [node.attrs["kernel"].name for node in graph.body.walk() if node.op is call]
+    return [called_name(node) for node in graph.body.walk() if node.op is call]
 
 
 def assert_same(actual, expected, tolerance=None):

@@ -23,7 +23,7 @@ from oarlock.graph import (
 )
 from oarlock.host.kernels import PaddleOp
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import Slot, call
+from oarlock.ops.calls import PaddleCall, Slot, call
 from oarlock.runtime.replay import replay
 from oarlock.transforms.dead_code import remove_dead_code
 from oarlock.transforms.simplify import simplify
@@ -126,7 +126,7 @@ def test_branch_keeps_its_effects_and_loses_unused_results(builder):
 
     def noisy():
         kernel = PaddleOp("print", seen.append, is_ordered=True)
-        builder.add(call, [x], [], {"kernel": kernel, "args": (Slot(0),), "kwargs": {}})
+        builder.add(call, [x], [], PaddleCall(kernel, (Slot(0),), {}).attrs)
         return [p.exp(x)]
 
     branch(flag, noisy, lambda: [p.log(x)])

@@ -18,7 +18,7 @@ from oarlock.capture.state.heap import OutsideObject
 from oarlock.capture.state.values import Origin, Storage, SymbolicTensor, Unread
 from oarlock.graph import Location, Node, TensorType, Value
 from oarlock.host import tensors as host
-from oarlock.ops.calls import call
+from oarlock.ops.calls import call, call_of
 from oarlock.transforms.value_numbering import ValueNumbering
 
 
@@ -227,7 +227,7 @@ def _has_type(real: Any, value: Value) -> bool:
 
 def _draws_in(nodes: list[Node]) -> Callable[[Node], bool]:
     """A copy of a node shares its attributes."""
-    draws = {id(x.attrs) for x in nodes if x.op is call and x.attrs["kernel"].is_ordered}
+    draws = {id(x.attrs) for x in nodes if x.op is call and call_of(x).op.is_ordered}
     return lambda node: id(node.attrs) in draws
 
 

@@ -1,7 +1,7 @@
 """The C functions of Paddle that compute tensors from their arguments and from nothing else."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -11,6 +11,8 @@ from paddle.base import core
 
 from oarlock.host.eager import grad_mode
 
+GETITEM, SETITEM = "Tensor._getitem_dygraph", "Tensor._setitem_dygraph"
+
 
 @dataclass(frozen=True)
 class PaddleOp:
@@ -19,6 +21,11 @@ class PaddleOp:
     name: str
     function: Callable[..., Any]
     is_ordered: bool = False
+
+    def bind(self, args: Sequence[Any]) -> dict[str, Any]:
+        """The positional arguments by the names of their parameters. None for those not given."""
+        names = parameter_names(self.name)
+        return dict.fromkeys(names) | dict(zip(names, args, strict=False))
 
     def __repr__(self) -> str:
         return self.name
@@ -119,6 +126,22 @@ def is_op(function: Any) -> bool:
 def kernel_named(name: str) -> PaddleOp:
     """A kernel by its name: `"cast"`, `"Tensor.__gt__"`, `"legacy.roi_align"`."""
     return _tables()[0][name]
+
+
+@cache
+def _parameters() -> dict[str, list[str]]:
+    return core.eager.ops.get_core_ops_args_info() | {
+        GETITEM: ["x", "subscript"],
+        SETITEM: ["x", "subscript", "value"],
+        "Tensor.copy_": ["x", "source", "blocking"],
+        "multiclass_nms": ["bboxes", "scores"],
+    }
+
+
+def parameter_names(name: str) -> Sequence[str]:
+    """The names of an op's parameters. A legacy op takes its tensors as today's op does."""
+    name = name.removeprefix("legacy.")
+    return _parameters().get(name) or _parameters().get(name.removesuffix("_"), ())
 
 
 @cache

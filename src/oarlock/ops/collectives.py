@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 from oarlock.graph import Block, Node
 from oarlock.host.collectives import Collective
-from oarlock.ops.calls import call
+from oarlock.ops.calls import call, call_of
 
 
 def is_collective(node: Node) -> bool:
-    return node.op is call and type(node.attrs["kernel"]) is Collective
+    return node.op is call and type(call_of(node).op) is Collective
 
 
 def communicates(nodes: Iterable[Node]) -> bool:

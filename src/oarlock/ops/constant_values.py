@@ -10,7 +10,7 @@ import numpy as np
 
 from oarlock.graph import Condition, Polynomial, TensorType, Value, current_builder, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import call
+from oarlock.ops.calls import call, call_of
 from oarlock.ops.formula_table import expand
 
 _MOST_ELEMENTS = 16
@@ -68,7 +68,7 @@ class _ConstantEvaluator:
             return np.array(node.attrs["size"], object)
         if node.op is call:
             self.steps += _STEPS_OF_A_CALL
-            expansion = expand(node.attrs, node.inputs)
+            expansion = expand(call_of(node), node.inputs)
             return expansion and self.contents(expansion[1][node.outputs.index(value)])
         if not isinstance(node.op, p.Primitive) or sizes.symbols_in(node.attrs):
             return None

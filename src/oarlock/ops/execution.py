@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from oarlock.graph import GraphFailure, Node, Polynomial, Symbol, sizes
 from oarlock.host.eager import Tensor
-from oarlock.ops.calls import Slot, leaves
+from oarlock.ops.calls import Slot, call_of, leaves
 from oarlock.ops.traits import traits_of
 
 Sizes: TypeAlias = Mapping[Symbol, int]
@@ -34,10 +34,10 @@ def bind_call(node: Node, may_write: bool = False) -> BoundCall:
     It changes none of its inputs unless it `may_write`, though an output may share memory with
     one. An input that is passed on as a Python number may be anything with `item()`.
     """
-    kernel = node.attrs["kernel"]
-    function, check = kernel.function, traits_of(kernel.name).check
-    get_args, get_kwargs = _getter(node.attrs["args"]), _getter(node.attrs["kwargs"])
-    results, writes = node.attrs.get("results", ()), node.attrs.get("writes", ())
+    call = call_of(node)
+    function, check = call.op.function, traits_of(call.op.name).check
+    get_args, get_kwargs = _getter(call.args), _getter(call.kwargs)
+    results, writes = call.results, call.writes
 
     def run(inputs: list[Any], symbols: Sizes) -> list[Any]:
         if writes and not may_write:

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from oarlock.graph import Block, Node, Shape, Value, current_builder
-from oarlock.ops.calls import fill_slots, leaves
+from oarlock.ops.calls import PaddleCall, fill_slots, leaves
 from oarlock.ops.primitives.base import OperandsRefused
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -95,12 +95,12 @@ def applied(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str,
         raise Declined from refusal
 
 
-def expand(attrs: dict[str, Any], inputs: Sequence[Value]) -> tuple[list[Node], list[Value]] | None:
+def expand(call: PaddleCall, inputs: Sequence[Value]) -> tuple[list[Node], list[Value]] | None:
     """The nodes and outputs that a call stands for. They are added to no block."""
-    function = formula_for(attrs["kernel"].name)
+    function = formula_for(call.op.name)
     if function is None:
         return None
-    args, kwargs = fill_slots((attrs["args"], attrs["kwargs"]), inputs)
+    args, kwargs = fill_slots((call.args, call.kwargs), inputs)
     builder = current_builder()
     assumed = len(builder.graph.conditions)
     try:
@@ -109,7 +109,6 @@ def expand(attrs: dict[str, Any], inputs: Sequence[Value]) -> tuple[list[Node], 
     except Declined:
         del builder.graph.conditions[assumed:]
         return None
-    results = attrs.get("results", ())
-    written = [value for position, value in enumerate(values) if position not in results]
-    outputs = [values[position] for position in results]
-    return block.nodes, outputs + written[: len(attrs.get("writes", ()))]
+    written = [value for position, value in enumerate(values) if position not in call.results]
+    outputs = [values[position] for position in call.results]
+    return block.nodes, outputs + written[: len(call.writes)]

@@ -2,24 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from oarlock.graph import Node, Value, current_builder
-from oarlock.host.kernels import kernel_named
+from oarlock.host.kernels import PaddleOp, kernel_named
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import Slot, call, leaves
+from oarlock.ops.calls import (
+    IntegerEdges,
+    PaddleCall,
+    Slot,
+    amend_call,
+    call,
+    call_of,
+    called_name,
+    leaves,
+)
 from oarlock.ops.operands import Operand
-from oarlock.ops.traits import GETITEM, SETITEM
-
-
-class IntegerEdges(NamedTuple):
-    """The positions of a call's integer and bool inputs and outputs that gradients pass through.
-
-    A call has them as its attribute `integer_edges`, unless there are none.
-    """
-
-    inputs: tuple[int, ...] = ()
-    outputs: tuple[int, ...] = ()
 
 
 def is_inexact(value: Value) -> bool:
@@ -27,7 +25,7 @@ def is_inexact(value: Value) -> bool:
 
 
 def integer_edges(node: Node) -> IntegerEdges | None:
-    return node.attrs.get("integer_edges")
+    return call_of(node).integer_edges if node.op is call else None
 
 
 def mark_integer_edges(node: Node, inputs: Sequence[int], outputs: Sequence[int]) -> None:
@@ -37,7 +35,7 @@ def mark_integer_edges(node: Node, inputs: Sequence[int], outputs: Sequence[int]
         tuple(i for i in outputs if not is_inexact(node.outputs[i])),
     )
     if inputs and outputs and any(edges):
-        node.attrs["integer_edges"] = edges
+        amend_call(node, integer_edges=edges)
 
 
 def mark_recorded_call(
@@ -47,8 +45,7 @@ def mark_recorded_call(
 
     A subscript gets no gradient. Nor do the indices that follow the values of `topk` pass any.
     """
-    is_subscripted = node.attrs["kernel"].name in (GETITEM, SETITEM)
-    subscript = leaves(node.attrs["args"][1]) if is_subscripted else []
+    subscript = leaves(call_of(node).arguments.get("subscript"))
     indices = {x.index for x in subscript if type(x) is Slot}
     inputs = [i for i, x in enumerate(operands) if type(x) is Operand and not x.stop_gradient]
     outputs = [i for i, taped in enumerate(is_taped) if taped]
@@ -70,8 +67,7 @@ def off_tape(value: Value) -> Value:
 
 
 def is_overwritten(value: Value) -> bool:
-    node = value.node
-    return node is not None and node.op is call and node.attrs["kernel"].name == "overwritten"
+    return called_name(value.node) == "overwritten"
 
 
 def before_writes(value: Value) -> Value:
@@ -100,9 +96,12 @@ def on_tape_of(old: Operand, new: Operand) -> Operand:
     """A write that the tape did not see: gradients flow on as if to the old contents."""
     value = new.value
     if _may_carry_gradient(old):
-        kernel = kernel_named("overwritten")
-        attrs = {"kernel": kernel, "args": (Slot(0), Slot(1)), "kwargs": {}, "results": (0,)}
-        node = current_builder().add(call, [old.value, value], [old.value.type], attrs)
+        write = PaddleCall(kernel_named("overwritten"), (Slot(0), Slot(1)), {}, results=(0,))
+        node = write.emit([old.value, value], [old.value.type])
         mark_integer_edges(node, [0], [0])
         value = node.output
     return replace(old, value=value)
+
+
+def has_sparse_gradient(op: PaddleOp, args: Sequence[Any]) -> bool:
+    return op.name == "embedding" and op.bind(args)["sparse"] is True

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias
 
+from oarlock.host.kernels import GETITEM, SETITEM
 from oarlock.ops import hazards
 from oarlock.ops.subscripts import picks_after_new_axis, picks_from_reversed, slices_in
-
-GETITEM, SETITEM = "Tensor._getitem_dygraph", "Tensor._setitem_dygraph"
 
 Args: TypeAlias = tuple[Any, ...]
 AxisTest: TypeAlias = Callable[[tuple[int, ...], int], bool]

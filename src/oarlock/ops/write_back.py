@@ -5,14 +5,14 @@ from typing import Any
 
 from oarlock.graph import DType, sizes
 from oarlock.host.eager import PADDLE_DTYPES, place_of
-from oarlock.host.kernels import PaddleOp, kernel_named
+from oarlock.host.kernels import GETITEM, SETITEM, PaddleOp, kernel_named
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import leaves, map_nest
 from oarlock.ops.inference.recording import record
 from oarlock.ops.operands import Operand, Recording, Result, Scalar, ViewCall
 from oarlock.ops.subscripts import slices_in
 from oarlock.ops.taping import cut, on_tape_of
-from oarlock.ops.traits import GETITEM, SETITEM, traits_of
+from oarlock.ops.traits import traits_of
 
 _INVERSES = {"as_real": "as_complex", "as_complex": "as_real"}
 

@@ -10,7 +10,7 @@ from oarlock.graph import Graph, Node, check_graph, is_checked
 from oarlock.host import abi
 from oarlock.host.collectives import keeping_receipts
 from oarlock.host.eager import rewinding_on_failure
-from oarlock.ops.calls import call
+from oarlock.ops.calls import call, call_of
 from oarlock.ops.collectives import communicates
 from oarlock.runtime.dropout_masks import DRAW_MASKS
 from oarlock.runtime.frozen import while_alive, worth_copying
@@ -60,7 +60,7 @@ def compile_graph(
     `frozen` has tensors by the position of an input. Native code may keep their present values.
     """
     program = _compile_for(backend, graph, frozen)
-    if any(node.op is call and node.attrs["kernel"].is_ordered for node in graph.body.walk()):
+    if any(node.op is call and call_of(node).op.is_ordered for node in graph.body.walk()):
         program = replace(program, run=rewinding_on_failure(program.run))
     if communicates(graph.body.nodes):
         return replace(program, run=keeping_receipts(program.run))

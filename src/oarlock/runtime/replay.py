@@ -24,7 +24,7 @@ from oarlock.host import eager, tape
 from oarlock.host.kernels import kernel_named
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import custom_gradient, gradient, leaf
-from oarlock.ops.calls import Slot, call, leaves, map_nest
+from oarlock.ops.calls import call, call_of, map_nest
 from oarlock.ops.execution import bind_call
 from oarlock.runtime.replay_autograd import custom_gradient_step, take_gradient
 from oarlock.transforms.queries import reads
@@ -206,7 +206,7 @@ def _unify(
 
 def _call_step(node: Node) -> Step:
     run = bind_call(node)
-    slots = [x for x in leaves((node.attrs["args"], node.attrs["kwargs"])) if type(x) is Slot]
+    slots = call_of(node).slots()
     as_tensors = {slot.index for slot in slots if not slot.is_number}
     converted = [i for i in as_tensors if getattr(node.inputs[i].node, "op", None) is not call]
     expected = [(eager.PADDLE_DTYPES[x.dtype], list(x.shape)) for x in node.outputs]

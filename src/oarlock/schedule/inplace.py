@@ -10,7 +10,7 @@ from itertools import product
 
 from oarlock.graph import Block, Graph, Value, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import call
+from oarlock.ops.calls import call, call_of
 from oarlock.schedule.fusion import FusedOp, Group
 from oarlock.schedule.steps import Action
 from oarlock.schedule.views import Buffer, View
@@ -90,7 +90,7 @@ def _may_alias(steps: Sequence[Group | Action]) -> Iterator[tuple[View, Buffer]]
                 yield from zip(action.inputs, block.params, strict=True)
                 yield from zip(results, block.params, strict=False)
         if node.op is call:  # A result may be a view. What the kernel writes to is a copy.
-            yield from product(action.inputs, action.outputs[: len(node.attrs.get("results", ()))])
+            yield from product(action.inputs, action.outputs[: len(call_of(node).results)])
         elif node.op in (p.list_append, p.list_item):
             yield from product(action.inputs, action.outputs)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from oarlock.graph import Block, Graph, Node, TensorType, Value
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import call
+from oarlock.ops.calls import call, call_of
 from oarlock.ops.collectives import is_collective
 from oarlock.schedule.fusion import Group
 from oarlock.schedule.inplace import overwritten, sink_updates, store_in_place
@@ -69,7 +69,7 @@ class _Scheduler:
 
     def action(self, node: Node, operands: list[View], steps: StepCollector) -> Action:
         if is_collective(node):  # It fills the very buffers that it is given.
-            writes = node.attrs["writes"]
+            writes = call_of(node).writes
             operands = [steps.writable(x) if i in writes else x for i, x in enumerate(operands)]
         if node.op is call:
             operands = [view if view.is_tensor else steps.whole(view) for view in operands]

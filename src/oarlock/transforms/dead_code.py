@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from oarlock.graph import Block, Graph, Node, Symbol, Value, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import call
+from oarlock.ops.calls import called_name
 from oarlock.transforms.failures import can_raise, is_tried, with_failures_ordered
 from oarlock.transforms.queries import is_control
 from oarlock.transforms.rewriting import Rewriter
@@ -33,8 +33,7 @@ def keep_unread_failures(graph: Graph) -> Graph:
 
     After lowering, the program's indices cannot always be told from those that formulas make.
     """
-    calls = (node for node in graph.body.walk() if node.op is call)
-    fills = {node for node in calls if node.attrs["kernel"].name in _READING_ONLY_TYPE}
+    fills = {node for node in graph.body.walk() if called_name(node) in _READING_ONLY_TYPE}
     if not fills:
         return graph
     unread = set(_unused(graph.body, _Liveness(graph, fills).live))

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from oarlock.graph import Block, DType, Graph, Node, TensorType, Value, sizes
 from oarlock.host.kernels import PaddleOp
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import Slot, call
+from oarlock.ops.calls import PaddleCall, Slot, amend_call, call, call_of, called_name
 from oarlock.ops.formulas import expand
 from oarlock.ops.primitives.elementwise import FLOATS
 from oarlock.ops.primitives.randomness import words_for
 from oarlock.transforms.rewriting import Rewriter, cast_shape
 
-_RATES = {"dropout": 2, "rnn": 5}
+_RATES = {"dropout": "p", "rnn": "dropout_prob"}
 """Where each kernel takes its rate. Its mask has the shape of its first result."""
 
 
@@ -25,16 +25,14 @@ def with_drawn_masks(graph: Graph, draw: PaddleOp) -> Graph:
 
 
 def _drops(node: Node) -> bool:
-    if node.op is not call or not node.attrs["kernel"].is_ordered:
-        return False
-    return node.attrs["kernel"].name in _RATES and node.inputs[0].dtype in FLOATS
+    return called_name(node) in _RATES and call.is_ordered(node) and node.inputs[0].dtype in FLOATS
 
 
 def _stops_draws(node: Node) -> bool:
     """Whether a later draw must stay after it, for the order of draws or for its sizes."""
     if node.binds or node.op is p.require:
         return True
-    is_random = node.op is call and node.attrs["kernel"].is_ordered
+    is_random = node.op is call and call_of(node).op.is_ordered
     return is_random or any(_stops_draws(inner) for block in node.blocks for inner in block.nodes)
 
 
@@ -55,18 +53,19 @@ class _Splitting(Rewriter):
     def _split(self, node: Node) -> Sequence[Value]:
         count, inputs = sizes.product(node.outputs[0].shape), self.mapped(node.inputs)
         words = Value(TensorType(DType.INT32, (words_for(count),)))
-        attrs = node.attrs | {"kwargs": {**node.attrs["kwargs"], "mask": Slot(len(inputs))}}
-        if (expansion := expand(attrs, [*inputs, words])) is None:
+        dropout = call_of(node)
+        masked = dropout._replace(kwargs={**dropout.kwargs, "mask": Slot(len(inputs))})
+        if (expansion := expand(masked, [*inputs, words])) is None:
             return self.copy(node)
         nodes, outputs = expansion
         if any(inner.op is p.unpack_bits for inner in nodes):
-            rate = node.attrs["args"][_RATES[node.attrs["kernel"].name]]
+            rate = dropout.arguments[_RATES[dropout.op.name]]
             draw = self._open_draw(type(rate) is not Slot or inputs[rate.index].node is None)
             if type(rate) is Slot:
                 draw.inputs.append(inputs[rate.index])
                 rate = Slot(len(draw.inputs) - 1, is_number=True)
-            draw.attrs["args"] += ((count, rate),)
-            draw.attrs["results"] += (len(draw.outputs),)
+            pairs = (*call_of(draw).args, (count, rate))
+            amend_call(draw, args=pairs, results=tuple(range(len(pairs))))
             draw.outputs.append(words)
             words.node = draw
         self.builder.block.nodes += nodes
@@ -76,9 +75,9 @@ class _Splitting(Rewriter):
         """The call that the next mask joins."""
         block = self.builder.block
         barrier = self.barriers.get(block)
-        if may_move and barrier and barrier.attrs.get("kernel") is self.draw:
+        if may_move and barrier and barrier.op is call and call_of(barrier).op is self.draw:
             return barrier
-        attrs = {"kernel": self.draw, "args": (), "kwargs": {}, "results": ()}
+        attrs = PaddleCall(self.draw, (), {}).attrs
         self.barriers[block] = draw = Node(call, [], attrs, location=self.builder.location)
         earliest = block.nodes.index(barrier) + 1 if barrier else 0
         block.nodes.insert(earliest if may_move else len(block.nodes), draw)

@@ -7,11 +7,10 @@ except Exception: ...
 """
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
 
 from oarlock.graph import Block, Builder, DType, Graph, Node, Value, current_builder
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import call
+from oarlock.ops.calls import amend_call, call, call_of, set_ordered
 from oarlock.ops.formulas import expand
 from oarlock.ops.primitives.elementwise import COMPUTABLE
 from oarlock.ops.safe_kernels import never_raises
@@ -40,11 +39,11 @@ def can_raise(node: Node, given: Collection[Value] = ()) -> bool:
 def mark_as_tried(node: Node) -> None:
     """Marks a call whose failure even a saved model keeps. There it raises, having no handler."""
     if node.op is call and not call.is_ordered(node):
-        node.attrs["is_tried"] = True
+        amend_call(node, is_tried=True)
 
 
 def is_tried(node: Node) -> bool:
-    return "is_tried" in node.attrs
+    return node.op is call and call_of(node).is_tried
 
 
 def calls_made_to_raise(graph: Graph) -> list[Node]:
@@ -58,14 +57,14 @@ def with_failures_ordered(graph: Graph, nodes: Collection[Node]) -> Graph:
 
 
 def _call_can_raise(node: Node) -> bool:
-    kernel = node.attrs["kernel"]
+    kernel = call_of(node).op
     sizes_vary = bool(node.used_symbols() or node.binds)
     if never_raises(kernel, sizes_vary) or kernel.name.endswith("_grad"):
         return False
     if any(value.dtype not in COMPUTABLE for value in (*node.inputs, *node.outputs)):
         return True
     with Builder(Graph(body=Block(binds=tuple(node.used_symbols())))):
-        expansion = expand(node.attrs, node.inputs)
+        expansion = expand(call_of(node), node.inputs)
     if expansion is None:
         return True
     # A loop of a formula, as in an RNN, makes its own indices and lists.
@@ -108,7 +107,7 @@ class _Ordering(Lowering):
         outputs = super().rewrite(node)
         for new in added[start:]:
             if new.op is call:
-                new.attrs = new.attrs | {"kernel": replace(new.attrs["kernel"], is_ordered=True)}
+                set_ordered(new)
             elif can_raise(new, given):
                 _check_operands(new)
         return outputs

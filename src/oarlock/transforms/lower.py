@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from oarlock.graph import Condition, Graph, Node, Polynomial, Value, sizes
-from oarlock.ops.calls import call
+from oarlock.ops.calls import call, call_of
 from oarlock.ops.formulas import expand
 from oarlock.ops.primitives.elementwise import COMPUTABLE
 from oarlock.transforms.rewriting import Rewriter, cast_shape
@@ -24,7 +24,7 @@ class Lowering(Rewriter):
             return self.copy(node)
         if any(value.dtype not in COMPUTABLE for value in (*node.inputs, *node.outputs)):
             return self.copy(node)
-        expansion = expand(node.attrs, self.mapped(node.inputs))
+        expansion = expand(call_of(node), self.mapped(node.inputs))
         conditions = expansion and _when_alike(expansion[1], node)
         if expansion is None or conditions is None:
             return self.copy(node)

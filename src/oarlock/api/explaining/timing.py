@@ -14,6 +14,7 @@ from oarlock.capture.rules.output import take_log
 from oarlock.capture.segments import Pause, Trace
 from oarlock.graph import Graph, Location, Node
 from oarlock.host import eager
+from oarlock.ops.calls import called_name
 from oarlock.ops.collectives import communicates
 from oarlock.ops.execution import BoundCall
 
@@ -32,7 +33,7 @@ class HostCall:
 
 
 def host_call_of(node: Node) -> HostCall:
-    return HostCall(node.attrs["kernel"].name, node.location)
+    return HostCall(called_name(node), node.location)
 
 
 class Clock(Observer):

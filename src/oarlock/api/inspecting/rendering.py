@@ -8,7 +8,7 @@ from typing import Any
 
 from oarlock.graph import Block, Graph, Node, Polynomial, Symbol, Value, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import Slot, call, map_nest
+from oarlock.ops.calls import Slot, call, call_of, called_name, map_nest
 
 _OPERATORS = {
     **{"add": "+", "sub": "-", "mul": "*", "truediv": "/", "div": "/", "floordiv": "//"},
@@ -130,8 +130,8 @@ class Renderer:
         if node.op is not call:
             name, args, kwargs = node.op.name, [self.name(x) for x in node.inputs], node.attrs
         else:
-            name, kwargs = node.attrs["kernel"].name, node.attrs["kwargs"]
-            args = [self.show(argument, node.inputs) for argument in node.attrs["args"]]
+            name, kwargs = called_name(node), call_of(node).kwargs
+            args = [self.show(argument, node.inputs) for argument in call_of(node).args]
         method = name.removeprefix("Tensor.").strip("_")
         if method not in _OPERATORS and method[1:] in _OPERATORS and name.endswith("__"):
             method, args = method[1:], args[::-1]

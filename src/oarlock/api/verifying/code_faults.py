@@ -27,7 +27,7 @@ from oarlock.graph import (
     sizes,
 )
 from oarlock.host import eager
-from oarlock.ops.calls import attribute_key, call, map_nest
+from oarlock.ops.calls import attribute_key, call, called_name, map_nest
 from oarlock.ops.execution import BoundCall
 from oarlock.runtime.program import compile_graph
 
@@ -41,7 +41,7 @@ class Culprit(NamedTuple):
 
 
 def op_name(node: Node) -> str:
-    name = node.attrs["kernel"].name if node.op is call else node.op.name
+    name = called_name(node) or node.op.name
     return name.removeprefix("Tensor.").removesuffix("_dygraph").strip("_")
 
 

@@ -16,7 +16,8 @@ from oarlock.host.parallel import take_gradient
 from oarlock.host.tensors import is_parameter
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import GradientOperands, gradient, leaf
-from oarlock.ops.calls import call
+from oarlock.ops.calls import call, call_of
+from oarlock.ops.taping import has_sparse_gradient
 from oarlock.transforms.autodiff.activity import ancestors, gradient_inputs, sure_ancestors
 
 add_rule(method(Tensor, "_grad_ivar"), gradients.read)
@@ -172,5 +173,4 @@ def _leave_to_paddle(ctx: Context, name: str, reason: str) -> None:
 
 
 def _has_sparse_gradient(node: Node) -> bool:
-    is_lookup = node.op is call and node.attrs["kernel"].name == "embedding"
-    return is_lookup and node.attrs["args"][-1] is True
+    return node.op is call and has_sparse_gradient(call_of(node).op, call_of(node).args)

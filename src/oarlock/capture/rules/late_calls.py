@@ -18,7 +18,7 @@ from oarlock.capture.state.values import SymbolicScalar
 from oarlock.graph import TensorType
 from oarlock.host import eager, tensors
 from oarlock.host.kernels import PaddleOp
-from oarlock.ops.calls import Slot, call
+from oarlock.ops.calls import PaddleCall, Slot, call
 
 _TEXT_MAKERS = {
     *map(id, (str, repr, opcodes.build_string, operator.add, operator.iadd, str.join)),
@@ -108,10 +108,8 @@ def _number(ctx: Context, function: Any, args: tuple[Any, ...]) -> SymbolicScala
 
     ctx.builder.location = ctx.user_location()
     inputs = [numbers.as_value(ctx, x) for x in args]
-    attrs = {
-        "kernel": PaddleOp(f"python.{function.__name__}", run, True),  # Ordered, as it may raise.
-        "args": tuple(Slot(index, True) for index in range(len(args))),
-        **{"kwargs": {}, "results": (0,), "writes": ()},
-    }
+    op = PaddleOp(f"python.{function.__name__}", run, True)  # Ordered, as it may raise.
+    slots = tuple(Slot(index, True) for index in range(len(args)))
+    attrs = PaddleCall(op, slots, {}, results=(0,)).attrs
     value = ctx.builder.add(call, inputs, [TensorType(dtype, ())], attrs).output
     return numbers.as_kind(numbers.from_data(ctx, value, hint), kind)

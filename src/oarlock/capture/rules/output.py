@@ -18,7 +18,7 @@ from oarlock.capture.state.context import Context
 from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor
 from oarlock.host import tensors as host
 from oarlock.host.kernels import PaddleOp
-from oarlock.ops.calls import Slot, call, map_nest
+from oarlock.ops.calls import PaddleCall, Slot, call, map_nest
 
 _DEEPEST = 20
 _log = threading.local()
@@ -91,9 +91,9 @@ def _log_in_graph(
         copies = map_nest(lambda x: _copy(x, next(flags)) if type(x) is host.Tensor else x, real)
         vars(_log).setdefault("events", []).append((caller, function, _finished(copies), kwargs))
 
-    attrs = {"kernel": PaddleOp(function.__name__, note, True), "args": map_nest(slot, args)}
+    logging = PaddleCall(PaddleOp(function.__name__, note, True), map_nest(slot, args), {})
     ctx.builder.location = ctx.user_location()
-    ctx.builder.add(call, inputs, [], {**attrs, "kwargs": {}, "results": (), "writes": ()})
+    ctx.builder.add(call, inputs, [], logging.attrs)
     ctx.effects.logs_in_graph = True
 
 

@@ -20,12 +20,11 @@ from oarlock.capture.breaks import Unsupported
 from oarlock.capture.state.values import Provenance, Storage, SymbolicTensor
 from oarlock.graph import DType, Polynomial, Value, sizes
 from oarlock.host import eager
-from oarlock.host.kernels import kernel_named
+from oarlock.host.kernels import GETITEM, kernel_named
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import leaves, map_nest
 from oarlock.ops.operands import Operand, Scalar, ViewCall
 from oarlock.ops.subscripts import addressed_axes
-from oarlock.ops.traits import GETITEM
 
 Reader: TypeAlias = Callable[[Any, str], Any]
 """Gives the fields of objects, on the path that is meant."""

@@ -17,10 +17,11 @@ from oarlock.capture.state.speculation import Site
 from oarlock.capture.state.values import Storage, SymbolicTensor
 from oarlock.graph import Polynomial, Symbol, sizes
 from oarlock.host import eager
+from oarlock.host.kernels import GETITEM
 from oarlock.ops.calls import leaves, map_nest, operands_in
 from oarlock.ops.operands import Operand, Scalar, ViewCall
 from oarlock.ops.subscripts import addressed_axes
-from oarlock.ops.traits import GETITEM, traits_of
+from oarlock.ops.traits import traits_of
 
 if TYPE_CHECKING:
     from oarlock.capture.state.context import Context

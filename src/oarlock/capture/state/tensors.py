@@ -18,9 +18,9 @@ from oarlock.capture.state.values import Storage, SymbolicScalar, SymbolicTensor
 from oarlock.graph import DType, Node, Polynomial, Value, sizes
 from oarlock.host import tensors as host
 from oarlock.host.collectives import Collective
-from oarlock.host.kernels import PaddleOp, kernel_named
+from oarlock.host.kernels import GETITEM, SETITEM, PaddleOp, kernel_named
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import call, leaves, map_nest
+from oarlock.ops.calls import call, call_of, leaves, map_nest, set_ordered
 from oarlock.ops.formula_table import expand
 from oarlock.ops.inference.recording import record
 from oarlock.ops.operands import (
@@ -33,7 +33,7 @@ from oarlock.ops.operands import (
     ViewCall,
 )
 from oarlock.ops.taping import on_tape_of
-from oarlock.ops.traits import GETITEM, SETITEM, traits_of
+from oarlock.ops.traits import traits_of
 from oarlock.ops.write_back import write_through
 
 
@@ -228,8 +228,8 @@ def _as_break(arguments: _Arguments, refusal: Unrecordable) -> Unsupported:
 def _keep_checked(nodes: list[Node]) -> None:
     """Keeps host calls alive: a type may fit only the hints, and is checked only by a run."""
     for node in nodes:
-        if node.op is call and expand(node.attrs, node.inputs) is None:
-            node.attrs["kernel"] = replace(node.attrs["kernel"], is_ordered=True)
+        if node.op is call and expand(call_of(node), node.inputs) is None:
+            set_ordered(node)
 
 
 _RESHAPING = {"reshape_", "squeeze_", "unsqueeze_", "flatten_", "transpose_", "cast_"}

@@ -9,7 +9,7 @@ import numpy as np
 from oarlock.graph import DType, Node
 from oarlock.host.eager import dtype_of
 from oarlock.host.signatures import REQUIRED, OpParameter, OpSignature, signature_of
-from oarlock.ops.calls import call, fill_slots
+from oarlock.ops.calls import call, call_of, fill_slots
 from oarlock.ops.formula_table import ALIASES
 
 # The old functions that detection models call, under the names of today's ops.
@@ -38,9 +38,8 @@ def bound(node: Node) -> Bound | None:
     """The node's arguments by name, or None unless one pure op of a program can stand for it."""
     if node.op is not call:
         return None
-    name = node.attrs["kernel"].name
-    args, kwargs = fill_slots((node.attrs["args"], node.attrs["kwargs"]), node.inputs)
-    results, writes = node.attrs.get("results", ()), node.attrs.get("writes", ())
+    op, args, kwargs, results, writes, *_ = call_of(node)
+    name, (args, kwargs) = op.name, fill_slots((args, kwargs), node.inputs)
     kwargs.pop("name", None)
     is_redirected = kwargs.pop("out", None) is not None or name.endswith("_")
     if writes and name == "batch_norm":

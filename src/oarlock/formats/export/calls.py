@@ -8,7 +8,7 @@ import numpy as np
 from oarlock.graph import DType, Node, Polynomial, Symbol, TensorType, Value, current_builder
 from oarlock.host.kernels import kernel_named
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import Slot, call, map_nest
+from oarlock.ops.calls import PaddleCall, Slot, map_nest
 from oarlock.ops.formula_table import Declined, only_if
 from oarlock.ops.operands import Scalar
 
@@ -32,9 +32,8 @@ def add_call(name: str, type: Any, *args: Any, binds: Sequence[Symbol] = ()) -> 
         inputs.append(leaf.value if isinstance(leaf, Scalar) else leaf)
         return Slot(len(inputs) - 1)
 
-    attrs = {"kernel": kernel_named(name), "args": map_nest(slot, args), "kwargs": {}}
-    attrs |= {"results": (0,), "writes": ()}
-    return current_builder().add(call, inputs, [type], attrs, binds=binds).output
+    payload = PaddleCall(kernel_named(name), map_nest(slot, args), {}, results=(0,))
+    return payload.emit(inputs, [type], binds).output
 
 
 def call_like(node: Node, name: str, *args: Any) -> Value:

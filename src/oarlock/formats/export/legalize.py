@@ -17,9 +17,9 @@ from oarlock.formats.export.subscripts import read, subscript_of_another_dtype, 
 from oarlock.formats.files.program import INTERPOLATIONS
 from oarlock.graph import DType, Node, Polynomial, TensorType, Value
 from oarlock.host.eager import dtype_of
+from oarlock.host.kernels import GETITEM, SETITEM
 from oarlock.ops import primitives as p
-from oarlock.ops import traits
-from oarlock.ops.calls import Slot, call, fill_slots
+from oarlock.ops.calls import Slot, call_of, called_name, fill_slots
 from oarlock.ops.formula_table import only_if
 from oarlock.ops.formulas.arithmetic import promoted
 from oarlock.ops.operands import Scalar
@@ -51,18 +51,18 @@ _PROMOTING = {
 
 class Legalization(Rewriter):
     def rewrite(self, node: Node) -> Sequence[Value]:
-        name = node.attrs["kernel"].name if node.op is call else ""
+        name = called_name(node)
         rule = _RULES.get(name) or _RULES.get(name.removesuffix("_"))
-        if name in (traits.GETITEM, traits.SETITEM) and node.inputs[0].dtype not in COMPUTABLE:
+        if name in (GETITEM, SETITEM) and node.inputs[0].dtype not in COMPUTABLE:
             rule = subscript_of_another_dtype
         rule = rule or (_function_of_integers if name and _widens_integers(node) else None)
         if rule is None or len(node.outputs) != 1:
             return self.copy(node)
         if any(
-            key != "name" and (key, x) != ("out", None) for key, x in node.attrs["kwargs"].items()
+            key != "name" and (key, x) != ("out", None) for key, x in call_of(node).kwargs.items()
         ):
             return self.copy(node)
-        args = fill_slots(node.attrs["args"], self.mapped(node.inputs))
+        args = fill_slots(call_of(node).args, self.mapped(node.inputs))
         if (value := unless_declined(rule, node, *args)) is None:
             return self.copy(node)
         return [value] if value.type == node.output.type else cast_shape([value], node)
@@ -137,7 +137,7 @@ def _filled(node: Node, value: Any) -> Value:
 def _reshape(node: Node, x: Value, shape: Any = None, *_: Any) -> Value:
     """A reshape to the traced shape. A request with 0 stays, as it spares computing free sizes."""
     only_if(not node.binds and not open_tests(node))
-    if node.attrs["kernel"].name == "reshape" and isinstance(shape, list | tuple):
+    if called_name(node) == "reshape" and isinstance(shape, list | tuple):
         free = sum(not isinstance(size, int) for size in node.output.shape)
         only_if(free < 2 or any(type(size) is not int for size in shape))
     return x if x.type == node.output.type else p.reshape.emit(x, shape=node.output.shape)
@@ -154,7 +154,7 @@ def _interpolation(node: Node, x: Value, *options: Any) -> Value:
     if size is None and not sizes and any(isinstance(n, Polynomial | Scalar) for n in wanted):
         sizes = [p.reshape(as_dtype(DType.INT32, n), [1]) for n in wanted[5 - x.rank :]]
         options = (None, sizes, scale, layout, -1, -1, -1, *options[7:])
-    name = node.attrs["kernel"].name
+    name = called_name(node)
     dtype = x.dtype.widened if name == "nearest_interp" else x.dtype
     wide = TensorType(dtype, node.output.shape)
     return as_dtype(x.dtype, add_call(name, wide, as_dtype(dtype, x), *options, binds=node.binds))
@@ -162,12 +162,12 @@ def _interpolation(node: Node, x: Value, *options: Any) -> Value:
 
 def _widens_integers(node: Node) -> bool:
     """Whether eager casts an integer argument first, as for `sqrt`. A program does not."""
-    is_unary = node.attrs["args"] == (Slot(0),) and len(node.outputs) == 1
+    is_unary = call_of(node).args == (Slot(0),) and len(node.outputs) == 1
     return is_unary and node.output.dtype.is_float and node.inputs[0].dtype.is_integer
 
 
 def _function_of_integers(node: Node, x: Value) -> Value:
-    return call_like(node, node.attrs["kernel"].name, as_dtype(node.output.dtype, x))
+    return call_like(node, called_name(node), as_dtype(node.output.dtype, x))
 
 
 def _cast(node: Node, x: Value, dtype: Any) -> Value:
@@ -217,6 +217,6 @@ _RULES: dict[str, Callable[..., Value]] = {
     "exponential_": _exponential,
     "dropout": _dropout,
     "assign_value_": _assign_value,
-    traits.GETITEM: read,
-    traits.SETITEM: write,
+    GETITEM: read,
+    SETITEM: write,
 }

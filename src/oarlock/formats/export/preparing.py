@@ -10,6 +10,7 @@ from oarlock.formats.export.squeezes import tests_left_to_engine
 from oarlock.graph import Condition, Graph, Node, Value, sizes
 from oarlock.graph.premises import holds_unless_empty
 from oarlock.ops import primitives as p
+from oarlock.ops.calls import called_name
 from oarlock.transforms.autodiff import without_autograd
 from oarlock.transforms.dead_code import remove_dead_code
 from oarlock.transforms.failures import calls_made_to_raise
@@ -46,7 +47,7 @@ def prepared(
     A format that `is_imperative` can write to an input, and settles ranks as it runs.
     """
     for node in calls_made_to_raise(traced.graph):  # Engines prune such an op.
-        name = node.attrs["kernel"].name
+        name = called_name(node)
         raise not_exportable(f"`{name}` is called only for its exception", node.location)
     source = traced.graph if is_imperative else _without_writes(traced)
     spelled = remove_dead_code(Legalization(without_autograd(source)).run())
@@ -79,7 +80,7 @@ def _without_writes(traced: Traced) -> Graph:
 
 def _is_native_only(node: Node) -> bool:
     """Whether the op's formula lays images out in primitives that only native code has."""
-    return any(word in node.attrs["kernel"].name for word in ("conv", "pool"))
+    return any(word in called_name(node) for word in ("conv", "pool"))
 
 
 def _drop_idle_conditions(graph: Graph) -> None:

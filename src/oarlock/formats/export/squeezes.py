@@ -2,17 +2,17 @@
 
 from oarlock.formats.errors import not_exportable
 from oarlock.graph import Condition, Graph, Node, Value, sizes
-from oarlock.ops.calls import Slot, call, leaves
+from oarlock.ops.calls import Slot, call, call_of, called_name, leaves
 
 _FOR_ANY_RANK = ("matmul", "add", "subtract", "multiply", "divide", "scale", "cast")
 
 
 def open_tests(node: Node) -> set[Condition]:
     """The conditions that a size is not 1, for each that the trace saw a `squeeze` keep."""
-    if node.op is not call or node.attrs["kernel"].name != "squeeze":
+    if called_name(node) != "squeeze":
         return set()
     shape = node.inputs[0].shape
-    named = [axis for axis in leaves(node.attrs["args"][1:]) if type(axis) is int]
+    named = [axis for axis in leaves(call_of(node).args[1:]) if type(axis) is int]
     kept = {shape[axis] for axis in named} if named and shape else set(shape)
     tests = (Condition(size - 1, "!=") for size in kept & set(node.output.shape))
     return {test for test in tests if test.decided() is None}
@@ -43,8 +43,8 @@ def _suits_any_rank(value: Value, graph: Graph) -> bool:
         if reached.intersection(node.inputs):
             if node.op is not call or node not in graph.body.nodes:
                 return False
-            is_unary = node.attrs["args"] == (Slot(0),) and node.outputs[0].shape == value.shape
-            if not (is_unary or node.attrs["kernel"].name in _FOR_ANY_RANK):
+            is_unary = call_of(node).args == (Slot(0),) and node.outputs[0].shape == value.shape
+            if not (is_unary or called_name(node) in _FOR_ANY_RANK):
                 return False
             reached.update(node.outputs)
             value = node.outputs[0]

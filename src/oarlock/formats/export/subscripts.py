@@ -10,6 +10,7 @@ from oarlock.formats.files.program import ENDLESS
 from oarlock.graph import DType, Node, Polynomial, Symbol, TensorType, Value, current_builder
 from oarlock.graph.sizes import UNKNOWN_SIZE_HINT, at_least, bounds
 from oarlock.ops import primitives as p
+from oarlock.ops.calls import amend_call, called_name
 from oarlock.ops.formula_table import Declined, only_if
 from oarlock.ops.operands import Scalar
 from oarlock.ops.primitives.elementwise import COMPUTABLE
@@ -109,7 +110,7 @@ def write(node: Node, x: Value, subscript: Any, value: Any) -> Value:
 
 def subscript_of_another_dtype(node: Node, x: Value, subscript: Any, *written: Any) -> Value:
     """A subscript in a dtype that has a formula. It only moves elements, so any will do."""
-    name, dtype, shape = node.attrs["kernel"].name, x.dtype, node.output.shape
+    name, dtype, shape = called_name(node), x.dtype, node.output.shape
     if not written and (sliced := unless_declined(read, node, x, subscript)) is not None:
         return sliced
     only_if(not node.binds)
@@ -120,7 +121,7 @@ def subscript_of_another_dtype(node: Node, x: Value, subscript: Any, *written: A
         made = add_call(name, TensorType(first.dtype, shape), first, subscript, *others)
         assert made.node is not None
         if written:
-            made.node.attrs |= {"results": (), "writes": (0,)}
+            amend_call(made.node, results=(), writes=(0,))
         spelled = unless_declined(write if written else read, made.node, first, subscript, *others)
         return made if spelled is None else spelled
 

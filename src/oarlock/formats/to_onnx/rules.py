@@ -13,7 +13,7 @@ from onnx import helper
 from oarlock.formats.to_onnx.nodes import ELEMENT_TYPES, NodeWriter, may_be_empty
 from oarlock.graph import DType, Node, Value, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import leaves
+from oarlock.ops.calls import call_of, called_name, leaves
 from oarlock.ops.formula_table import only_if
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -206,7 +206,7 @@ def layer_norm(w: NodeWriter, node: Node, x: Value, *arguments: Any) -> str:
 @rule("batch_norm")
 def batch_norm(w: NodeWriter, node: Node, x: Value, mean: Value, *arguments: Any) -> str:
     variance, scale, bias, _, _, epsilon, layout, _, _ = arguments
-    only_if(not node.attrs["writes"] and layout.startswith("NC") and None not in (scale, bias))
+    only_if(not call_of(node).writes and layout.startswith("NC") and None not in (scale, bias))
     return w.op("BatchNormalization", x, scale, bias, mean, variance, epsilon=float(epsilon))
 
 
@@ -255,7 +255,7 @@ def position_of(w: NodeWriter, node: Node, x: Value, axis: Any, *options: Any) -
     keepdims, flatten, dtype = options
     fixed(axis)
     only_if(not flatten and x.rank > 0 and x.dtype is DType.FLOAT32)
-    kind = "ArgMax" if node.attrs["kernel"].name == "argmax" else "ArgMin"
+    kind = "ArgMax" if called_name(node) == "argmax" else "ArgMin"
     worst = np.float32(-np.inf if kind == "ArgMax" else np.inf)
     numbers = w.op("Where", w.op("IsNaN", x), worst, x)  # Eager passes over NaN.
     return w.cast(w.op(kind, numbers, axis=axis, keepdims=int(keepdims)), dtype)

@@ -16,7 +16,7 @@ from oarlock.formats.to_onnx.nodes import ELEMENT_TYPES, NodeWriter
 from oarlock.formats.to_onnx.primitives import PRIMITIVES
 from oarlock.formats.to_onnx.rules import RULES
 from oarlock.graph import Block, ListType, Node, Size, Type
-from oarlock.ops.calls import call
+from oarlock.ops.calls import called_name
 from oarlock.ops.formula_table import Declined
 
 _MOST_AXES = 32
@@ -43,7 +43,7 @@ class OnnxWriter(NodeWriter):
     primitives = PRIMITIVES
 
     def why_declined(self, node: Node) -> str:
-        name = node.attrs["kernel"].name if node.op is call else node.op.name
+        name = called_name(node) or node.op.name
         how = " with these arguments" if name in RULES else ""
         return f"`{name}`{how} has no form in ONNX opset {self.opset}"
 

@@ -10,7 +10,7 @@ from oarlock.formats.to_paddle.ops import OpWriter, padded_var, var_of
 from oarlock.formats.to_paddle.primitives import PRIMITIVES
 from oarlock.graph import MOST_AXES, Block, DType, Node, Polynomial, TensorType, Type, Value, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import call, leaves
+from oarlock.ops.calls import called_name, leaves
 from oarlock.ops.formula_table import Declined
 from oarlock.ops.operands import Scalar
 
@@ -35,8 +35,7 @@ class PaddleWriter(OpWriter):
     is_in_loop = False
 
     def why_declined(self, node: Node) -> str:
-        if node.op is call:
-            name = node.attrs["kernel"].name
+        if name := called_name(node):
             return f"`{name}` with these arguments has no form in Paddle's files"
         if any(x.rank > MOST_AXES for x in node.outputs):
             return f"a step needs more than the {MOST_AXES} axes that Paddle's tensors can have"

@@ -5,9 +5,9 @@ from typing import Any
 
 from oarlock.graph import Polynomial, TensorType, Value, current_builder, sizes
 from oarlock.host.collectives import Collective, filled_by
-from oarlock.host.kernels import PaddleOp, attribute_positions
+from oarlock.host.kernels import GETITEM, PaddleOp, attribute_positions
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import Slot, call, leaves, map_nest, operands_in
+from oarlock.ops.calls import PaddleCall, Slot, call, called_name, leaves, map_nest, operands_in
 from oarlock.ops.constant_values import known_elements
 from oarlock.ops.inference.probing import Probe, ProbedTensor, ProbeResult
 from oarlock.ops.inference.result_shapes import result_shapes
@@ -24,11 +24,12 @@ from oarlock.ops.taping import (
     all_or_none_taped,
     cut,
     detached,
+    has_sparse_gradient,
     is_overwritten,
     mark_recorded_call,
     on_tape_of,
 )
-from oarlock.ops.traits import GETITEM, traits_of
+from oarlock.ops.traits import traits_of
 
 
 def record(
@@ -47,7 +48,7 @@ def record(
         return _record_collective(kernel, args, kwargs)
     if kernel.name == "as_strided":
         _check_window(*args)
-    if kernel.name == "embedding" and args[-1] is True and grad_enabled:
+    if has_sparse_gradient(kernel, args) and grad_enabled:
         _check_sparse_table(args[1])
     if kwargs.get("out") is not None and grad_enabled:
         _check_untaped(kernel, operands_in((args, kwargs)))
@@ -129,10 +130,10 @@ def _record_collective(
     def slot(leaf: Any) -> Any:
         return Slot(operands.index(leaf)) if type(leaf) is Operand else leaf
 
-    attrs = {"kernel": kernel, "args": map_nest(slot, args), "kwargs": map_nest(slot, kwargs)}
-    attrs |= {"results": (), "writes": tuple(map(operands.index, filled))}
-    inputs, types = list(map(detached, operands)), [x.value.type for x in filled]
-    pairs = zip(filled, current_builder().add(call, inputs, types, attrs).outputs, strict=True)
+    writes = tuple(map(operands.index, filled))
+    collective = PaddleCall(kernel, map_nest(slot, args), map_nest(slot, kwargs), writes=writes)
+    node = collective.emit(map(detached, operands), [x.value.type for x in filled])
+    pairs = zip(filled, node.outputs, strict=True)
     return Recording(None, {x: on_tape_of(x, replace(x, value=new)) for x, new in pairs})
 
 
@@ -154,14 +155,9 @@ def _add_node(probe: Probe, outcome: ProbeResult, positions: tuple[int, ...]) ->
     if kernel.is_ordered and draws and not draws(probe.args):
         kernel = replace(kernel, is_ordered=False)
     written = [probe.operands[index] for index in outcome.writes]
-    attrs = {
-        "kernel": kernel,
-        "args": map_nest(slot, probe.args),
-        "kwargs": map_nest(slot, probe.kwargs),
-        "results": positions,
-        "writes": tuple(slots[operand].index for operand in written),
-    }
-    shapes, fresh = result_shapes(probe, attrs, [given.value for given in slots])
+    args, kwargs = map_nest(slot, (probe.args, probe.kwargs))
+    payload = PaddleCall(kernel, args, kwargs, positions, tuple(slots[x].index for x in written))
+    shapes, fresh = result_shapes(probe, payload, [given.value for given in slots])
     returned = leaves(outcome.result)
     results = [returned[position] for position in positions]
     types = [TensorType(x.dtype, shape) for x, shape in zip(results, shapes, strict=True)]
@@ -174,7 +170,7 @@ def _add_node(probe: Probe, outcome: ProbeResult, positions: tuple[int, ...]) ->
     cuts_all = any(is_inexact) and not any(is_taped)
     untaped = set(probe.operands if cuts_all else (probe.operands[i] for i in outcome.unreached))
     inputs = [detached(x) if type(x) is Operand and x in untaped else x.value for x in slots]
-    node = current_builder().add(call, inputs, types, attrs, binds=fresh)
+    node = payload.emit(inputs, types, fresh)
     mark_recorded_call(node, [None if x in untaped else x for x in slots], is_taped, outcome.result)
     return [
         p.detach(value) if inexact and not taped and not cuts_all else value
@@ -198,7 +194,7 @@ def _check_window(x: Operand, shape: Any = (), strides: Any = (), offset: Any = 
     """Refuses an `as_strided` that may read outside its operand, which is all a graph has."""
     node = x.value.node
     is_whole = x.strides is None and (
-        node is None or (node.op is call and not traits_of(node.attrs["kernel"].name).is_window)
+        node is None or (node.op is call and not traits_of(called_name(node)).is_window)
     )
     numbers = [*shape, *strides, offset]
     if is_whole and all(isinstance(number, int | Polynomial) for number in numbers):

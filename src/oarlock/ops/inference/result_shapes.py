@@ -21,14 +21,13 @@ from oarlock.graph import (
     sizes,
 )
 from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
-from oarlock.host.kernels import attribute_positions
+from oarlock.host.kernels import GETITEM, attribute_positions
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import Slot, attribute_key, fill_slots, leaves, operands_in
+from oarlock.ops.calls import PaddleCall, Slot, attribute_key, fill_slots, leaves, operands_in
 from oarlock.ops.formula_table import SHAPE_RULES, Declined, applied
 from oarlock.ops.formulas import expand
 from oarlock.ops.inference.probing import Probe, ProbedTensor
 from oarlock.ops.operands import KernelRaises, Scalar, Unrecordable
-from oarlock.ops.traits import GETITEM
 
 Shapes: TypeAlias = list[tuple[int, ...]]
 
@@ -47,10 +46,10 @@ _derivations: WeakKeyDictionary[Builder, dict[Any, _Derived | None]] = WeakKeyDi
 
 
 def result_shapes(
-    probe: Probe, attrs: dict[str, Any], inputs: Sequence[Value]
+    probe: Probe, call: PaddleCall, inputs: Sequence[Value]
 ) -> tuple[list[Shape], list[Symbol]]:
     """The shapes of the call's results, and the symbols among them that only a run settles."""
-    seen = _shapes_seen(probe, attrs["results"])
+    seen = _shapes_seen(probe, call.results)
     arguments = leaves((probe.args, probe.kwargs))
     known = [arguments, [value.shape for value in inputs], list(probe.elements.values())]
     symbols = sizes.symbols_in(known)
@@ -59,19 +58,19 @@ def result_shapes(
     if not seen or not (symbols or has_numbers or has_mask or sized_by_data):
         return list(seen), []
     if has_numbers or probe.elements:
-        derived = _derive(attrs, inputs, seen)
+        derived = _derive(call, inputs, seen)
     else:
-        key = attribute_key(attrs), *(value.type for value in inputs)
+        key = attribute_key(call), *(value.type for value in inputs)
         derivations = _derivations.setdefault(current_builder(), {})
         if key not in derivations:
-            derivations[key] = _derive(attrs, inputs, seen)
+            derivations[key] = _derive(call, inputs, seen)
         derived = derivations[key]
     fresh: list[Symbol] = []
     if derived is not None:
         for condition in derived.conditions:
             current_builder().require(condition)
         return _renamed(derived, fresh), fresh
-    fitted = _by_probes(probe, attrs["results"], seen, known, has_numbers or has_mask)
+    fitted = _by_probes(probe, call.results, seen, known, has_numbers or has_mask)
     is_guess = None in probe.elements.values()
 
     def settled(size: Size | None, shape: tuple[int, ...], axis: int) -> Size:
@@ -101,16 +100,16 @@ def _shapes_seen(probe: Probe, positions: Sequence[int]) -> Shapes:
     return [returned[position].shape for position in positions]
 
 
-def _derive(attrs: dict[str, Any], inputs: Sequence[Value], seen: Shapes) -> _Derived | None:
+def _derive(call: PaddleCall, inputs: Sequence[Value], seen: Shapes) -> _Derived | None:
     """The shapes by the kernel's formula or its shape rule, if they are those that eager showed."""
     source = current_builder().graph
     with Builder(Graph(body=Block(binds=source.body.binds))) as scratch:
         # A rule holds for all sizes, where a formula may assume that a window divides them.
-        nodes, shapes = scratch.block.nodes, _by_rule(attrs, inputs)
+        nodes, shapes = scratch.block.nodes, _by_rule(call, inputs)
         if any(sizes.hint(size) < 1 for size in leaves(shapes)) and not _agree(shapes, seen):
             # Eager rounds toward zero here, and probes would take the result for a constant.
-            raise KernelRaises(f"`{attrs['kernel'].name}` raises or has a window beyond its input")
-        if not shapes and (expansion := expand(attrs, inputs)) is not None:
+            raise KernelRaises(f"`{call.op.name}` raises or has a window beyond its input")
+        if not shapes and (expansion := expand(call, inputs)) is not None:
             nodes, shapes = expansion[0], [value.shape for value in expansion[1][: len(seen)]]
     inner = {symbol for node in nodes for symbol in node.binds}
     if list(map(len, shapes)) != list(map(len, seen)) or not (inner or _agree(shapes, seen)):
@@ -120,21 +119,21 @@ def _derive(attrs: dict[str, Any], inputs: Sequence[Value], seen: Shapes) -> _De
     return _Derived(shapes, scratch.graph.conditions + outer, inner)
 
 
-def _by_rule(attrs: dict[str, Any], inputs: Sequence[Value]) -> list[Shape]:
-    rule = SHAPE_RULES.get(attrs["kernel"].name)
-    if rule is None or attrs["kwargs"] or _has_varying_attribute(attrs):
+def _by_rule(call: PaddleCall, inputs: Sequence[Value]) -> list[Shape]:
+    rule = SHAPE_RULES.get(call.op.name)
+    if rule is None or call.kwargs or _has_varying_attribute(call):
         return []
     try:
-        shapes = applied(rule, fill_slots(attrs["args"], inputs), {})
+        shapes = applied(rule, fill_slots(call.args, inputs), {})
     except Declined:
         return []
     return shapes if all(isinstance(size, int | Polynomial) for size in leaves(shapes)) else []
 
 
-def _has_varying_attribute(attrs: dict[str, Any]) -> bool:
+def _has_varying_attribute(call: PaddleCall) -> bool:
     """Whether an attribute, such as a stride, is a value of the graph, which rules cannot use."""
-    positions = attribute_positions(attrs["kernel"].name)
-    settings = [x for position, x in enumerate(attrs["args"]) if position in positions]
+    positions = attribute_positions(call.op.name)
+    settings = [x for position, x in enumerate(call.args) if position in positions]
     return any(type(x) is Slot and not x.is_number for x in leaves(settings))
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from oarlock.graph import Node, Value, current_builder, sizes
+from oarlock.graph import Node, Value, sizes
 from oarlock.host import eager, tape
 from oarlock.host.kernels import PaddleOp, kernel_named
-from oarlock.ops.calls import Slot, call
+from oarlock.ops.calls import PaddleCall, Slot, call_of, called_name
 from oarlock.ops.execution import bind_call
-from oarlock.ops.taping import integer_edges, mark_integer_edges
+from oarlock.ops.taping import has_sparse_gradient, integer_edges, mark_integer_edges
 from oarlock.ops.traits import traits_of
 from oarlock.transforms.autodiff import integer_calls
 from oarlock.transforms.autodiff.activity import NotDifferentiable
@@ -24,28 +24,27 @@ _GRAD_KERNELS: dict[str, tuple[int, bool]] = {
 
 def pull_back(node: Node, grads: dict[int, Value], wanted: list[int]) -> list[Value]:
     """The gradients of the inputs at `wanted`, given those of some outputs by position."""
-    kernel, args = node.attrs["kernel"], node.attrs["args"]
-    if kernel.is_ordered:
-        raise NotDifferentiable(f"`{kernel.name}` draws random numbers")
-    if kernel.name == "embedding" and args[-1] is True:
+    op, args, kwargs, *_ = call_of(node)
+    if op.is_ordered:
+        raise NotDifferentiable(f"`{op.name}` draws random numbers")
+    if has_sparse_gradient(op, args):
         raise NotDifferentiable("the gradient of `embedding` is sparse")
-    count, needs_result = _GRAD_KERNELS.get(kernel.name, (0, False))
+    count, needs_result = _GRAD_KERNELS.get(op.name, (0, False))
     fits = args[:count] == tuple(map(Slot, range(count))) and len(node.inputs) == count
-    if kernel.name == "cast":
+    if op.name == "cast":
         inputs, results = [grads[0]], tuple(wanted)
         args = Slot(0), eager.PADDLE_DTYPES[node.inputs[0].dtype]
-    elif count and fits and not node.attrs["kwargs"]:
+    elif count and fits and not kwargs:
         inputs = [*node.inputs, *node.outputs[:needs_result], grads[0]]
-        kernel = kernel_named(f"{kernel.name}_grad")
+        op = kernel_named(f"{op.name}_grad")
         args, results = (*map(Slot, range(len(inputs))), *args[count:]), tuple(wanted)
     else:
         inputs = [*node.inputs, *grads.values()]
         symbols = sorted(sizes.symbols_in(node.attrs), key=lambda symbol: symbol.serial)
-        kernel = PaddleOp(f"{kernel.name}_grad", _Rerun(node, list(grads), wanted, symbols))
+        op = PaddleOp(f"{op.name}_grad", _Rerun(node, list(grads), wanted, symbols))
         args = ([*map(Slot, range(len(inputs)))], [symbol.size for symbol in symbols])
         results = tuple(range(len(wanted)))
-    attrs = {"kernel": kernel, "args": args, "kwargs": {}, "results": results}
-    new = current_builder().add(call, inputs, [node.inputs[i].type for i in wanted], attrs)
+    new = PaddleCall(op, args, {}, results).emit(inputs, [node.inputs[i].type for i in wanted])
     if integer_edges(node):  # For a derivative of higher order.
         taped = [i for i in range(len(inputs)) if i in wanted or i >= len(inputs) - len(grads)]
         mark_integer_edges(new, taped, range(len(wanted)))
@@ -53,15 +52,16 @@ def pull_back(node: Node, grads: dict[int, Value], wanted: list[int]) -> list[Va
 
 
 def is_integer_gradient(node: Node) -> bool:
-    return bool(integer_edges(node)) and type(node.attrs["kernel"].function) is _Rerun
+    return bool(integer_edges(node)) and type(call_of(node).op.function) is _Rerun
 
 
 def in_primitives(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
     """What a node that `is_integer_gradient` computes, if it needs no gradient of its own."""
-    rerun = node.attrs["kernel"].function
+    rerun = call_of(node).op.function
+    assert type(rerun) is _Rerun
     if len(rerun.given) > 1:
         return None
-    return integer_calls.pull_back(rerun.attrs, inputs[:-1], inputs[-1], rerun.wanted)
+    return integer_calls.pull_back(rerun.call, inputs[:-1], inputs[-1], rerun.wanted)
 
 
 class _Rerun:
@@ -69,9 +69,9 @@ class _Rerun:
 
     def __init__(self, node: Node, given: list[int], wanted: list[int], symbols: Any) -> None:
         self.run: Callable[..., list[Any]] = bind_call(node)
-        self.attrs = node.attrs
+        self.call = call_of(node)
         self.count, self.given, self.wanted, self.symbols = len(node.inputs), given, wanted, symbols
-        self.starts = {*wanted, 0} if traits_of(node.attrs["kernel"].name).tapes_first else wanted
+        self.starts = {*wanted, 0} if traits_of(called_name(node)).tapes_first else wanted
 
     def __call__(self, tensors: Sequence[Any], values: Sequence[int]) -> list[Any]:
         seeds = tensors[self.count :]

@@ -5,10 +5,10 @@ Eager computes such a gradient in the integer dtype, so a cast back to a float t
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
 
 from oarlock.graph import DType, Node, Value, current_builder
 from oarlock.ops import primitives as p
+from oarlock.ops.calls import PaddleCall
 from oarlock.ops.formulas import expand
 
 _MOVEMENTS = (p.cast, p.reshape, p.transpose, p.strided_slice, p.concat)
@@ -20,11 +20,11 @@ _BARRIERS = (p.detach, p.less, p.less_equal, p.equal)
 
 
 def pull_back(
-    attrs: dict[str, Any], inputs: Sequence[Value], grad: Value, wanted: Sequence[int]
+    call: PaddleCall, inputs: Sequence[Value], grad: Value, wanted: Sequence[int]
 ) -> list[Value] | None:
     """The gradients of the inputs at `wanted` of a call with one result. None if it declines."""
     inputs = [p.reshape.emit(x, shape=x.shape) for x in inputs]  # One value may be given twice.
-    expansion = expand(attrs, inputs)
+    expansion = expand(call, inputs)
     if expansion is None or [x.type for x in expansion[1]] != [grad.type]:
         return None
     nodes, (output,) = expansion

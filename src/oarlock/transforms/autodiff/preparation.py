@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from oarlock.graph import Block, Graph, Node, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import custom_gradient, gradient, leaf, optimization_barrier, snapshot
-from oarlock.ops.calls import call
+from oarlock.ops.calls import call, call_of, called_name
 from oarlock.ops.formulas.idioms import instead_of
 from oarlock.ops.primitives.elementwise import FLOATS, NUMBERS
 from oarlock.ops.taping import integer_edges, is_inexact
@@ -100,7 +100,7 @@ class _Preparation(Lowering):
         if any(x.dtype not in NUMBERS for x in node.outputs):
             # Equal calls must not be merged, since their gradients could not be added.
             inputs = list(map(optimization_barrier, inputs))
-        return self.builder.add(call, inputs, types, node.attrs, binds=node.binds).outputs
+        return call_of(node).emit(inputs, types, node.binds).outputs
 
     def _arm(self, block: Block) -> Block:
         """Copies an arm with barriers: as a `select`, the other side would get zeros, not none."""
@@ -118,4 +118,4 @@ class _Preparation(Lowering):
             return False
         maker = viewed(new).node
         is_exposed = maker is None or maker.op in (optimization_barrier, snapshot)
-        return is_exposed and not traits_of(old.node.attrs["kernel"].name).is_window
+        return is_exposed and not traits_of(called_name(old.node)).is_window

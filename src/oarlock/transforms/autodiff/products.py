@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 from oarlock.graph import Block, Node, Value
-from oarlock.ops.calls import Slot, call, leaves
+from oarlock.ops.calls import call_of, called_name
 from oarlock.ops.primitives.elementwise import FLOATS
 from oarlock.transforms.autodiff.activity import (
     differentiable_outputs,
@@ -27,10 +27,9 @@ Sources: TypeAlias = dict[Value, frozenset[int]]
 
 
 def _factors(node: Node) -> list[Value]:
-    if node.op is not call or (name := node.attrs["kernel"].name) not in _PRODUCTS | _POWERS:
+    if (name := called_name(node)) not in _PRODUCTS | _POWERS:
         return []
-    slots = leaves((node.attrs["args"], node.attrs["kwargs"]))
-    tensors = [node.inputs[x.index] for x in slots if type(x) is Slot and not x.is_number]
+    tensors = [node.inputs[x.index] for x in call_of(node).slots() if not x.is_number]
     is_scaling = name in _PRODUCTS and len(tensors) < 2  # By a number, which is another op.
     return [] if is_scaling else [x for x in tensors if x.dtype in FLOATS]
 
