@@ -9,6 +9,7 @@ A page's blocks run in order, in one namespace and one temporary folder.
 """
 
 import ast
+import copy
 import doctest
 import functools
 import re
@@ -24,7 +25,7 @@ import pytest
 import oarlock
 from oarlock.capture.breaks import REMEDIES
 from oarlock.cli.main import main
-from oarlock.ops.formula_table import FORMULAS
+from oarlock.ops.registry import OP_DEFS
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "oarlock"
@@ -71,7 +72,7 @@ def empty_folder(tmp_path, monkeypatch):
     """Also puts back what an example may set for the whole process."""
     monkeypatch.chdir(tmp_path)
     threads = oarlock.get_num_threads()
-    with mock.patch.dict(FORMULAS):
+    with mock.patch.dict(OP_DEFS, {name: copy.copy(x) for name, x in OP_DEFS.items()}):
         yield
     oarlock.set_num_threads(threads)
     oarlock.uninstall()

@@ -13,7 +13,7 @@ from oarlock.capture.reconstruct import effects
 from oarlock.capture.rules import table
 from oarlock.capture.state.tensors import call_kernel
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import FORMULAS
+from oarlock.ops.formulas import op_def
 from oarlock.ops.formulas.idioms import with_gradient_of
 from oarlock.runtime import program
 from oarlock.transforms.rewriting import Rewriter
@@ -130,7 +130,7 @@ def test_shape_that_the_call_changes_in_place_is_put_back():
 
 
 def test_wrong_formula_is_a_fault_of_code_generation(monkeypatch):
-    monkeypatch.setitem(FORMULAS, "relu", lambda x: p.select(x > 0, x, x * 0.01))
+    monkeypatch.setattr(op_def("relu"), "formula", lambda x: p.select(x > 0, x, x * 0.01))
     net = Net()
     before = state_of(net)
     verdict = oarlock.verify(net, sample(8, 4))
@@ -146,20 +146,20 @@ def test_wrong_gradient_is_found_in_a_loop_on_a_tensor(monkeypatch):
             x = F.relu(x)
         return x
 
-    right = FORMULAS["relu"]
-    monkeypatch.setitem(FORMULAS, "relu", lambda x: with_gradient_of(right(x), x * 2))
+    right = op_def("relu").formula
+    monkeypatch.setattr(op_def("relu"), "formula", lambda x: with_gradient_of(right(x), x * 2))
     verdict = oarlock.verify(f, sample(6, grad=True))
     assert blamed(verdict) == ("code generation", "relu", "x = F.relu(x)")
     assert list(verdict.differences) == ["the gradient of `x`"]
 
 
 def test_wrong_statistics_are_found_though_the_result_is_right(monkeypatch):
-    right = FORMULAS["batch_norm"]
+    right = op_def("batch_norm").formula
 
     def without_momentum(x, mean, variance, scale, bias, is_test, momentum, *rest):
         return right(x, mean, variance, scale, bias, is_test, 0.5, *rest)
 
-    monkeypatch.setitem(FORMULAS, "batch_norm", without_momentum)
+    monkeypatch.setattr(op_def("batch_norm"), "formula", without_momentum)
     with paddle.no_grad():
         verdict = oarlock.verify(Net(), sample(8, 4))
     assert blamed(verdict) == ("code generation", "batch_norm", "h = self.norm(self.fc(x))")

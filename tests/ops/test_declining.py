@@ -4,7 +4,7 @@ import paddle
 import pytest
 
 import oarlock
-from oarlock.ops.formula_table import FORMULAS, SHAPE_RULES
+from oarlock.ops.formulas import op_def
 
 
 def host_calls(function, *args):
@@ -17,19 +17,19 @@ def host_calls(function, *args):
 
 @pytest.mark.parametrize("fault", [lambda x: len(3), lambda x: 2.0**9999], ids=["type", "overflow"])
 def test_fault_of_a_formula_shows(monkeypatch, fault):
-    monkeypatch.setitem(FORMULAS, "tanh", fault)
+    monkeypatch.setattr(op_def("tanh"), "formula", fault)
     with pytest.raises(oarlock.ConversionError, match="compiling raised"):
         oarlock.to_static(lambda x: x.tanh())(paddle.ones([2]))
 
 
 def test_fault_of_a_shape_rule_shows(monkeypatch):
-    monkeypatch.setitem(SHAPE_RULES, "tanh", lambda x: len(3))
+    monkeypatch.setattr(op_def("tanh"), "shape_rule", lambda x: len(3))
     with pytest.raises(oarlock.ConversionError, match="compiling raised TypeError"):
         oarlock.to_static(lambda x: x.tanh(), [paddle.static.InputSpec([None])])(paddle.ones([2]))
 
 
 def test_arguments_without_a_parameter_are_declined(monkeypatch):
-    monkeypatch.setitem(FORMULAS, "tril", lambda x: x)
+    monkeypatch.setattr(op_def("tril"), "formula", lambda x: x)
     assert host_calls(lambda x: paddle.tril(x, 1), paddle.ones([3, 3])) == ["tril"]
 
 

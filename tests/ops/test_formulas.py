@@ -10,7 +10,7 @@ from shadow import Shadow, assert_same, host_calls
 from oarlock.graph import check_graph
 from oarlock.host.kernels import kernel_named
 from oarlock.ops.calls import leaves
-from oarlock.ops.formula_table import FORMULAS, SHAPE_RULES
+from oarlock.ops.registry import OP_DEFS
 from oarlock.runtime import compile_graph
 from oarlock.runtime.replay import replay
 from oarlock.transforms.lower import lower
@@ -39,10 +39,13 @@ def transposed(x):
     return x.T.contiguous().T if isinstance(x, paddle.Tensor) and x.ndim > 1 else x
 
 
-def test_formulas_and_shape_rules_name_real_kernels():
+def test_definitions_name_real_ops_and_parameters():
     lacking = {"linear_v2"} if paddle.__version__ == "3.3.0" else set()
-    for name in {*FORMULAS, *SHAPE_RULES} - lacking:
-        assert kernel_named(name).name == name
+    for name in OP_DEFS.keys() - lacking:
+        definition = OP_DEFS[name]
+        named = {*definition.state, *definition.learn_together, *(definition.counts or ())}
+        named |= {definition.scores, definition.dropout_rate} - {None}
+        assert named <= kernel_named(name).bind(()).keys()
 
 
 @every_sample

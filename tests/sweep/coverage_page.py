@@ -10,8 +10,8 @@ from pathlib import Path
 from docstrings import examples
 from forked import FAULTS, TRIALS, outcomes
 
-from oarlock.ops.formula_table import FORMULAS
-from oarlock.ops.formulas import formula_for
+from oarlock.ops.formulas import op_def
+from oarlock.ops.registry import OP_DEFS
 
 SHORTFALLS = Path(__file__).with_name("shortfalls.json")
 PAGE = Path(__file__).parents[2] / "docs" / "coverage.md"
@@ -84,11 +84,11 @@ def _counts(results, known):
 def _lists(results, known):
     hosted = {name for own in results["values"].values() for name in own.get("host_calls", ())}
     yield "\n## Native\n\nThese kernels have a formula, by their names in `paddle._C_ops`.\n"
-    yield _paragraph(FORMULAS)
+    yield _paragraph(name for name, definition in OP_DEFS.items() if definition.formula)
     yield "These of them were host calls for the dtype or the arguments of some example.\n"
-    yield _paragraph(filter(formula_for, hosted))
+    yield _paragraph(name for name in hosted if op_def(name).formula)
     yield "## Host calls\n\nThese kernels of the examples stay in the graph, and run on Paddle.\n"
-    yield _paragraph(name for name in hosted if not formula_for(name))
+    yield _paragraph(name for name in hosted if not op_def(name).formula)
     yield "## Breaks\n\nThe break may come from another line of the example than the name's own.\n"
     yield "| Cause | In the example of |\n|---|---|"
     for cause, names in _grouped(

@@ -10,7 +10,7 @@ from paddle.vision import models
 from workloads import WORKLOADS, Loss
 
 import oarlock
-from oarlock.ops.formula_table import FORMULAS
+from oarlock.ops.formulas import op_def
 
 LOGITS, LABELS = data(6, 4), np.array([0, 3, -100, 1, 1, 2])
 SHARES = np.abs(data(6, 4, seed=1)).clip(0.05, 0.95)
@@ -135,7 +135,7 @@ def test_batch_norm_updates_its_statistics_once_a_call():
     ],
 )
 def test_paddles_gradient_kernel_serves_where_no_formula_does(monkeypatch, kernel, make, shape):
-    monkeypatch.delitem(FORMULAS, kernel)
+    monkeypatch.setattr(op_def(kernel), "formula", None)
     agree(make, (data(*shape),), host_calls=[kernel, f"{kernel}_grad"])
 
 

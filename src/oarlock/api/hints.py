@@ -27,7 +27,7 @@ from oarlock.graph import Graph, Node, Symbol, Value, sizes
 from oarlock.graph.builder import HintOracle
 from oarlock.host import eager
 from oarlock.host.kernels import kernel_of
-from oarlock.ops.calls import call
+from oarlock.ops.calls import call, call_of
 from oarlock.runtime.replay import as_tensor, step_of
 
 MOST_RESPECIALIZATIONS = 3
@@ -196,5 +196,5 @@ class RealTensorPropagation:
 def _has_effects(node: Node) -> bool:
     """Whether it has effects, such as printing. Paddle's kernels have none but random draws."""
     if node.op is call:
-        return node.op.is_ordered(node) and kernel_of(node.attrs["kernel"].function) is None
+        return node.op.is_ordered(node) and kernel_of(call_of(node).op.function) is None
     return any(_has_effects(inner) for block in node.blocks for inner in block.nodes)

@@ -22,6 +22,11 @@ class PaddleOp:
     function: Callable[..., Any]
     is_ordered: bool = False
 
+    @property
+    def is_in_place(self) -> bool:
+        """Whether it writes to the operands that it returns."""
+        return self.name.endswith("_") and not self.name.endswith("__")
+
     def bind(self, args: Sequence[Any]) -> dict[str, Any]:
         """The positional arguments by the names of their parameters. None for those not given."""
         names = parameter_names(self.name)

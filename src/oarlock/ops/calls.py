@@ -40,6 +40,7 @@ class PaddleCall(NamedTuple):
     results: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()
     integer_edges: IntegerEdges | None = None
+    is_gradient: bool = False  # Differentiation made it.
     is_tried: bool = False  # It stands under a `try`, so even a saved model keeps its failure.
 
     @property

@@ -11,7 +11,7 @@ import numpy as np
 from oarlock.graph import Condition, Polynomial, TensorType, Value, current_builder, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import call, call_of
-from oarlock.ops.formula_table import expand
+from oarlock.ops.registry import expand
 
 _MOST_ELEMENTS = 16
 _MOST_STEPS = 200

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from oarlock.graph import GraphFailure, Node, Polynomial, Symbol, sizes
 from oarlock.host.eager import Tensor
 from oarlock.ops.calls import Slot, call_of, leaves
-from oarlock.ops.traits import traits_of
+from oarlock.ops.formulas import op_def
 
 Sizes: TypeAlias = Mapping[Symbol, int]
 Getter: TypeAlias = Callable[[Sequence[Any], Sizes], Any]
@@ -35,7 +35,7 @@ def bind_call(node: Node, may_write: bool = False) -> BoundCall:
     one. An input that is passed on as a Python number may be anything with `item()`.
     """
     call = call_of(node)
-    function, check = call.op.function, traits_of(call.op.name).check
+    function, check = call.op.function, op_def(call.op.name).check
     get_args, get_kwargs = _getter(call.args), _getter(call.kwargs)
     results, writes = call.results, call.writes
 

@@ -85,11 +85,12 @@ def cut(x: Operand) -> Operand:
     return replace(x, value=detached(x), stop_gradient=True)
 
 
-def all_or_none_taped(args: tuple[Any, ...], positions: tuple[int, ...]) -> tuple[Any, ...]:
-    """Takes the tensors at these positions off the tape, unless all of them are on it."""
-    if all(type(args[i]) is Operand and not args[i].stop_gradient for i in positions):
-        return args
-    return tuple(cut(x) if i in positions and type(x) is Operand else x for i, x in enumerate(args))
+def all_or_none_taped(args: dict[str, Any], names: tuple[str, ...]) -> tuple[Any, ...]:
+    """The arguments, with the named tensors taken off the tape unless all of them are on it."""
+    tensors = {name: args[name] for name in names if type(args[name]) is Operand}
+    if len(tensors) < len(names) or any(x.stop_gradient for x in tensors.values()):
+        args = args | {name: cut(x) for name, x in tensors.items()}
+    return tuple(args.values())
 
 
 def on_tape_of(old: Operand, new: Operand) -> Operand:

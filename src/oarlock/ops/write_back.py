@@ -8,11 +8,11 @@ from oarlock.host.eager import PADDLE_DTYPES, place_of
 from oarlock.host.kernels import GETITEM, SETITEM, PaddleOp, kernel_named
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import leaves, map_nest
+from oarlock.ops.formulas import op_def
 from oarlock.ops.inference.recording import record
 from oarlock.ops.operands import Operand, Recording, Result, Scalar, ViewCall
 from oarlock.ops.subscripts import slices_in
 from oarlock.ops.taping import cut, on_tape_of
-from oarlock.ops.traits import traits_of
 
 _INVERSES = {"as_real": "as_complex", "as_complex": "as_real"}
 
@@ -51,7 +51,7 @@ def _written_back(view: ViewCall, base: Operand, part: Operand) -> Operand:
     name, shape = view.kernel.name, list(base.value.shape)
     if 0 in part.value.shape:
         return base
-    if traits_of(name).is_reshape:
+    if op_def(name).is_reshape:
         # A size from data was made up anew for `base`, and its hint may not fit `part`.
         return run("reshape", part, list(view.base.value.shape))
     if name == GETITEM and not _has_varying_bounds(view.args[1]):

@@ -6,12 +6,12 @@ from typing import TypeAlias
 from oarlock.graph import Block, Graph, Node, Symbol, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import called_name
+from oarlock.ops.formulas import op_def
 from oarlock.transforms.failures import can_raise, is_tried, with_failures_ordered
 from oarlock.transforms.queries import is_control
 from oarlock.transforms.rewriting import Rewriter
 
 _Item: TypeAlias = Node | Value | Symbol
-_READING_ONLY_TYPE = ("full_like", "zeros_like", "ones_like", "empty_like")
 
 
 def remove_dead_code(graph: Graph, keeps_failures: bool = False) -> Graph:
@@ -33,7 +33,7 @@ def keep_unread_failures(graph: Graph) -> Graph:
 
     After lowering, the program's indices cannot always be told from those that formulas make.
     """
-    fills = {node for node in graph.body.walk() if called_name(node) in _READING_ONLY_TYPE}
+    fills = {node for node in graph.body.walk() if op_def(called_name(node)).reads_only_type}
     if not fills:
         return graph
     unread = set(_unused(graph.body, _Liveness(graph, fills).live))

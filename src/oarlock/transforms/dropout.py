@@ -10,13 +10,10 @@ from oarlock.graph import Block, DType, Graph, Node, TensorType, Value, sizes
 from oarlock.host.kernels import PaddleOp
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import PaddleCall, Slot, amend_call, call, call_of, called_name
-from oarlock.ops.formulas import expand
+from oarlock.ops.formulas import expand, op_def
 from oarlock.ops.primitives.elementwise import FLOATS
 from oarlock.ops.primitives.randomness import words_for
 from oarlock.transforms.rewriting import Rewriter, cast_shape
-
-_RATES = {"dropout": "p", "rnn": "dropout_prob"}
-"""Where each kernel takes its rate. Its mask has the shape of its first result."""
 
 
 def with_drawn_masks(graph: Graph, draw: PaddleOp) -> Graph:
@@ -25,7 +22,9 @@ def with_drawn_masks(graph: Graph, draw: PaddleOp) -> Graph:
 
 
 def _drops(node: Node) -> bool:
-    return called_name(node) in _RATES and call.is_ordered(node) and node.inputs[0].dtype in FLOATS
+    if not op_def(called_name(node)).dropout_rate or call_of(node).op.is_in_place:
+        return False
+    return call.is_ordered(node) and node.inputs[0].dtype in FLOATS
 
 
 def _stops_draws(node: Node) -> bool:
@@ -59,7 +58,7 @@ class _Splitting(Rewriter):
             return self.copy(node)
         nodes, outputs = expansion
         if any(inner.op is p.unpack_bits for inner in nodes):
-            rate = dropout.arguments[_RATES[dropout.op.name]]
+            rate = dropout.arguments[op_def(dropout.op.name).dropout_rate or ""]
             draw = self._open_draw(type(rate) is not Slot or inputs[rate.index].node is None)
             if type(rate) is Slot:
                 draw.inputs.append(inputs[rate.index])

@@ -10,10 +10,10 @@ from collections.abc import Collection, Iterable, Sequence
 
 from oarlock.graph import Block, Builder, DType, Graph, Node, Value, current_builder
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import amend_call, call, call_of, set_ordered
-from oarlock.ops.formulas import expand
+from oarlock.ops.calls import amend_call, call, call_of, called_name, set_ordered
+from oarlock.ops.formulas import expand, op_def
 from oarlock.ops.primitives.elementwise import COMPUTABLE
-from oarlock.ops.safe_kernels import never_raises
+from oarlock.ops.registry import INFALLIBLE, TOTAL
 from oarlock.transforms.lower import Lowering
 from oarlock.transforms.queries import VIEWS, may_fail
 
@@ -57,9 +57,9 @@ def with_failures_ordered(graph: Graph, nodes: Collection[Node]) -> Graph:
 
 
 def _call_can_raise(node: Node) -> bool:
-    kernel = call_of(node).op
+    safety = op_def(called_name(node)).safety
     sizes_vary = bool(node.used_symbols() or node.binds)
-    if never_raises(kernel, sizes_vary) or kernel.name.endswith("_grad"):
+    if (INFALLIBLE if sizes_vary else TOTAL) in safety or call_of(node).is_gradient:
         return False
     if any(value.dtype not in COMPUTABLE for value in (*node.inputs, *node.outputs)):
         return True

@@ -14,8 +14,8 @@ from oarlock.graph import Polynomial
 from oarlock.host import tensors as host
 from oarlock.host.kernels import PaddleOp
 from oarlock.ops import primitives as p
+from oarlock.ops.formulas import op_def
 from oarlock.ops.operands import Operand
-from oarlock.ops.traits import traits_of
 from oarlock.transforms.failures import mark_as_tried
 
 
@@ -24,7 +24,7 @@ def call(ctx: Context, kernel: PaddleOp, function: Any, args: Any, kwargs: dict[
         return _join_growing(ctx, kernel.name == "stack", *args)
     if kernel.name == "unbind" and (axis := _free_axis(ctx, *args)) is not None:
         return TailCall(tensor_polyfills.unbind, (args[0], axis), {})
-    if ctx.request.checks_indices and (check := traits_of(kernel.name).check):
+    if ctx.request.checks_indices and (check := op_def(kernel.name).check):
         return TailCall(checked_call, (check, function, *args), kwargs)
     nodes = ctx.builder.block.nodes
     start = len(nodes)

@@ -19,9 +19,9 @@ from oarlock.graph import Polynomial, Symbol, sizes
 from oarlock.host import eager
 from oarlock.host.kernels import GETITEM
 from oarlock.ops.calls import leaves, map_nest, operands_in
+from oarlock.ops.formulas import op_def
 from oarlock.ops.operands import Operand, Scalar, ViewCall
 from oarlock.ops.subscripts import addressed_axes
-from oarlock.ops.traits import traits_of
 
 if TYPE_CHECKING:
     from oarlock.capture.state.context import Context
@@ -68,7 +68,7 @@ class ViewAssumptions:
 
     def _linked(self, base: SymbolicTensor, call: ViewCall, operand: Operand) -> SymbolicTensor:
         """A result that may or may not share the memory of `base`, as after a branch."""
-        table, is_reshape = self.ctx.aliases.provenance, traits_of(call.kernel.name).is_reshape
+        table, is_reshape = self.ctx.aliases.provenance, op_def(call.kernel.name).is_reshape
         table.add_view(call)
         step = table.of_view(call) if is_reshape else (CONTIGUOUS,) * table.is_enabled
         links, provenance = self.ctx.aliases.link(base.storage), table.of_tensor(base) + step
@@ -186,7 +186,7 @@ def _keeps_contiguous(view: ViewCall) -> bool:
     if view.is_whole:
         return True
     if view.kernel.name != GETITEM:
-        return traits_of(view.kernel.name).is_reshape
+        return op_def(view.kernel.name).is_reshape
     shape = view.base.value.shape
     axes = addressed_axes(view.args[1], len(shape))
     items = [item for axis, item in axes if item is not None and shape[axis] != 1]

@@ -21,7 +21,7 @@ from oarlock.host.collectives import Collective
 from oarlock.host.kernels import GETITEM, SETITEM, PaddleOp, kernel_named
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import call, call_of, leaves, map_nest, set_ordered
-from oarlock.ops.formula_table import expand
+from oarlock.ops.formulas import op_def
 from oarlock.ops.inference.recording import record
 from oarlock.ops.operands import (
     KernelRaises,
@@ -32,8 +32,8 @@ from oarlock.ops.operands import (
     Unrecordable,
     ViewCall,
 )
+from oarlock.ops.registry import expand
 from oarlock.ops.taping import on_tape_of
-from oarlock.ops.traits import traits_of
 from oarlock.ops.write_back import write_through
 
 
@@ -172,7 +172,7 @@ def call_kernel(ctx: Context, kernel: PaddleOp | str, /, *args: Any, **kwargs: A
         raise
     ctx.work += 1
     result = _results(recording, arguments, real_args, real_kwargs)
-    if traits_of(kernel.name).copies_if_needed:
+    if op_def(kernel.name).copies_if_needed:
         view = ViewCall(kernel, real_args, real_kwargs, real_args[0], 0)
         return _view_or_copy(ctx, arguments.tensors[view.base], view, result)
     return result
@@ -325,7 +325,7 @@ def _apply_writes(arguments: _Arguments, recording: Recording, grad_enabled: boo
             raise will_raise("a leaf that needs a gradient is written in place")
     for old, new in recording.writes.items():
         _write(ctx, arguments.tensors[old], new)
-        if traits_of(arguments.kernel.name).is_versioned:
+        if op_def(arguments.kernel.name).is_versioned:
             ctx.effects.versioned_inputs.add(arguments.tensors[old].storage)
 
 

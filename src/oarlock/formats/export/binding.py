@@ -1,16 +1,17 @@
 """Gives names to the arguments of a recorded call, as the op has them in a program."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from oarlock.graph import DType, Node
+from oarlock.graph import Node
 from oarlock.host.eager import dtype_of
+from oarlock.host.kernels import parameter_names
 from oarlock.host.signatures import REQUIRED, OpParameter, OpSignature, signature_of
 from oarlock.ops.calls import call, call_of, fill_slots
-from oarlock.ops.formula_table import ALIASES
+from oarlock.ops.formulas import op_def
+from oarlock.ops.registry import ALIASES
 
 # The old functions that detection models call, under the names of today's ops.
 _LEGACY = {
@@ -42,8 +43,8 @@ def bound(node: Node) -> Bound | None:
     name, (args, kwargs) = op.name, fill_slots((args, kwargs), node.inputs)
     kwargs.pop("name", None)
     is_redirected = kwargs.pop("out", None) is not None or name.endswith("_")
-    if writes and name == "batch_norm":
-        results = (*results, 1, 2)
+    if writes and (state := op_def(name).state):
+        results = (*results, *map(parameter_names(name).index, state))
     elif writes and is_redirected and not results:
         results = tuple(range(len(writes)))
     elif writes:
@@ -57,9 +58,9 @@ def bound(node: Node) -> Bound | None:
         if name == "distribute_fpn_proposals":  # Its index came before the counts of the levels.
             levels = kwargs["max_level"] - kwargs["min_level"] + 1
             results = tuple(2 * levels if i == levels else i - (i > levels) for i in results)
-    elif name in _PUBLIC_FORMS:
+    elif public_form := op_def(name).public_form:
         keywords = {ALIASES.get(key, key): value for key, value in kwargs.items()}
-        args, kwargs = _PUBLIC_FORMS[name](*args, **keywords), {}
+        args, kwargs = public_form(*args, **keywords), {}
     arguments = by_name(signature, args, kwargs)
     return None if arguments is None else Bound(signature, arguments, results)
 
@@ -102,36 +103,3 @@ def _legacy_arguments(signature: OpSignature, args: Any) -> tuple[Any, dict[str,
     pairs = zip(args[start::2], args[start + 1 :: 2], strict=True)
     kwargs = {names.get(key.replace("_", "").lower(), key): value for key, value in pairs}
     return [item for item in args[:start] if not isinstance(item, int)], kwargs
-
-
-def _position_of_extreme(
-    x: Any, axis: Any = None, keepdim: Any = False, dtype: Any = None, name: Any = None
-) -> tuple[Any, ...]:
-    return x, 0 if axis is None else axis, keepdim, axis is None, dtype or DType.INT64
-
-
-def _sum(
-    x: Any, axis: Any = None, dtype: Any = None, keepdim: Any = False, name: Any = None
-) -> tuple[Any, ...]:
-    if isinstance(dtype, bool):
-        dtype, keepdim = keepdim or None, dtype
-    return x, axis, dtype, keepdim
-
-
-def _hierarchical_sigmoid(*args: Any) -> tuple[Any, ...]:
-    """Paddle passes one flag more than the op reads."""
-    return args[:8]
-
-
-def _gelu(x: Any, approximate: Any = False, name: Any = None) -> tuple[Any, ...]:
-    return x, approximate in (True, "tanh")
-
-
-# The C functions that read their arguments as the public API does, and not as the op.
-_PUBLIC_FORMS: dict[str, Callable[..., tuple[Any, ...]]] = {
-    "argmax": _position_of_extreme,
-    "argmin": _position_of_extreme,
-    "sum": _sum,
-    "hsigmoid_loss": _hierarchical_sigmoid,
-    "gelu": _gelu,
-}

@@ -9,8 +9,8 @@ from oarlock.graph import DType, Node, Polynomial, Symbol, TensorType, Value, cu
 from oarlock.host.kernels import kernel_named
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import PaddleCall, Slot, map_nest
-from oarlock.ops.formula_table import Declined, only_if
 from oarlock.ops.operands import Scalar
+from oarlock.ops.registry import Declined, only_if
 
 
 def unless_declined(rule: Callable[..., Value], *args: Any) -> Value | None:

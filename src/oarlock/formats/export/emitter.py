@@ -25,8 +25,8 @@ from oarlock.graph import (
 )
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import call
-from oarlock.ops.formula_table import Declined
 from oarlock.ops.operands import Scalar
+from oarlock.ops.registry import Declined
 
 Handle = TypeVar("Handle")
 

@@ -20,10 +20,10 @@ from oarlock.host.eager import dtype_of
 from oarlock.host.kernels import GETITEM, SETITEM
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import Slot, call_of, called_name, fill_slots
-from oarlock.ops.formula_table import only_if
 from oarlock.ops.formulas.arithmetic import promoted
 from oarlock.ops.operands import Scalar
 from oarlock.ops.primitives.elementwise import COMPUTABLE
+from oarlock.ops.registry import only_if
 from oarlock.transforms.rewriting import Rewriter, cast_shape
 
 _OPERATORS = {

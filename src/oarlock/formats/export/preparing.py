@@ -11,6 +11,7 @@ from oarlock.graph import Condition, Graph, Node, Value, sizes
 from oarlock.graph.premises import holds_unless_empty
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import called_name
+from oarlock.ops.formulas import op_def
 from oarlock.transforms.autodiff import without_autograd
 from oarlock.transforms.dead_code import remove_dead_code
 from oarlock.transforms.failures import calls_made_to_raise
@@ -79,8 +80,7 @@ def _without_writes(traced: Traced) -> Graph:
 
 
 def _is_native_only(node: Node) -> bool:
-    """Whether the op's formula lays images out in primitives that only native code has."""
-    return any(word in called_name(node) for word in ("conv", "pool"))
+    return op_def(called_name(node)).is_native_only
 
 
 def _drop_idle_conditions(graph: Graph) -> None:

@@ -11,9 +11,9 @@ from oarlock.graph import DType, Node, Polynomial, Symbol, TensorType, Value, cu
 from oarlock.graph.sizes import UNKNOWN_SIZE_HINT, at_least, bounds
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import amend_call, called_name
-from oarlock.ops.formula_table import Declined, only_if
 from oarlock.ops.operands import Scalar
 from oarlock.ops.primitives.elementwise import COMPUTABLE
+from oarlock.ops.registry import Declined, only_if
 from oarlock.ops.subscripts import addressed_axes, is_mask
 
 

@@ -10,7 +10,7 @@ from oarlock.formats.to_onnx.rules import fixed, rule
 from oarlock.formats.to_onnx.terms import Term
 from oarlock.graph import DType, Node, Size, Value
 from oarlock.graph.sizes import maximum, minimum, product
-from oarlock.ops.formula_table import only_if
+from oarlock.ops.registry import only_if
 
 _LARGEST_GROWTH = math.log(1000 / 16)  # Of a proposal over its anchor.
 

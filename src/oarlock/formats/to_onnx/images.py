@@ -10,8 +10,8 @@ from oarlock.formats.to_onnx.rules import fixed, rule
 from oarlock.formats.to_onnx.terms import Term
 from oarlock.graph import DType, Node, Shape, Size, Value
 from oarlock.graph.sizes import minimum
-from oarlock.ops.formula_table import only_if
 from oarlock.ops.formulas.sliding import Sliding, spatial_shape
+from oarlock.ops.registry import only_if
 
 
 def in_layout(w: NodeWriter, x: Value, layout: str, compute: Callable[[str], str]) -> str:

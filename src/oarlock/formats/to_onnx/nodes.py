@@ -22,8 +22,8 @@ from oarlock.graph import (
 )
 from oarlock.graph.sizes import bounds, minimum, product
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import only_if
 from oarlock.ops.operands import Scalar
+from oarlock.ops.registry import only_if
 
 ELEMENT_TYPES = {
     dtype: getattr(TensorProto, {"float32": "FLOAT", "float64": "DOUBLE"}.get(dtype, dtype.name))

@@ -7,7 +7,7 @@ import numpy as np
 from oarlock.formats.to_onnx.nodes import NodeWriter
 from oarlock.formats.to_onnx.rules import rule
 from oarlock.graph import DType, Node, Value
-from oarlock.ops.formula_table import only_if
+from oarlock.ops.registry import only_if
 
 # ONNX's op for each kind of cell, and where its gates stand among Paddle's.
 _CELLS: dict[str, tuple[str, list[int]]] = {

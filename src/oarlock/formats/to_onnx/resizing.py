@@ -11,9 +11,9 @@ from oarlock.formats.to_onnx.rules import rule
 from oarlock.formats.to_onnx.terms import Term
 from oarlock.graph import DType, Node, Value
 from oarlock.graph.sizes import bounds, equal, minimum
-from oarlock.ops.formula_table import only_if
 from oarlock.ops.formulas.arguments import spatial_axes
 from oarlock.ops.formulas.sliding import spatial_shape
+from oarlock.ops.registry import only_if
 
 _EXACT_SCALES = [2.0**power for power in range(-5, 6)]
 _ROUNDING = 2.0**-24  # The most by which rounding to float32 changes a number, relatively.

@@ -14,7 +14,7 @@ from oarlock.formats.to_onnx.nodes import ELEMENT_TYPES, NodeWriter, may_be_empt
 from oarlock.graph import DType, Node, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import call_of, called_name, leaves
-from oarlock.ops.formula_table import only_if
+from oarlock.ops.registry import only_if
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 

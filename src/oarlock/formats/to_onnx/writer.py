@@ -17,7 +17,7 @@ from oarlock.formats.to_onnx.primitives import PRIMITIVES
 from oarlock.formats.to_onnx.rules import RULES
 from oarlock.graph import Block, ListType, Node, Size, Type
 from oarlock.ops.calls import called_name
-from oarlock.ops.formula_table import Declined
+from oarlock.ops.registry import Declined
 
 _MOST_AXES = 32
 

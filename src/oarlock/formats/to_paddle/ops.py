@@ -25,8 +25,8 @@ from oarlock.graph import (
 from oarlock.host import eager
 from oarlock.host.signatures import OpParameter, OpSignature, signature_of
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import Declined
 from oarlock.ops.operands import Scalar
+from oarlock.ops.registry import Declined
 
 _MOST_LISTED_ELEMENTS = 1024  # A larger constant goes among the weights.
 _STORED_DTYPES = {"i32": DType.INT32, "i64": DType.INT64, "bool": DType.BOOL}

@@ -11,8 +11,8 @@ from oarlock.formats.to_paddle.primitives import PRIMITIVES
 from oarlock.graph import MOST_AXES, Block, DType, Node, Polynomial, TensorType, Type, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import called_name, leaves
-from oarlock.ops.formula_table import Declined
 from oarlock.ops.operands import Scalar
+from oarlock.ops.registry import Declined
 
 
 def has_form(node: Node) -> bool:

@@ -14,6 +14,7 @@ from oarlock.host import eager
 from oarlock.host.kernels import kernel_named
 from oarlock.host.signatures import REQUIRED, OpParameter, OpSignature, signature_of
 from oarlock.host.weights import NO_DTYPE
+from oarlock.ops.formulas import op_def
 
 
 class CallWriter:
@@ -45,9 +46,10 @@ class CallWriter:
         if len(signature.results) == 1:
             return [call]
         results = self.source.let(call)
-        if name == "batch_norm":  # It updates its statistics in place.
+        if state := op_def(name).state:  # Eager updates it in place.
             self.source.do(results)
-            return [f"{results}[0]", *arguments[1:3]]
+            named = zip(signature.parameters, arguments, strict=True)
+            return [f"{results}[0]", *(text for p, text in named if p.name in state)]
         return [f"{results}[{position}]" for position in range(len(signature.results))]
 
     def argument(self, operation: Operation, signature: OpSignature, parameter: OpParameter) -> str:

@@ -1,7 +1,6 @@
-"""Paddle's ops as formulas over primitives, a module per family."""
+"""The definitions of Paddle's ops, most with a formula over primitives, a module per family."""
 
-from oarlock.ops.formula_table import expand, formula_for
-from oarlock.ops.formulas import (  # noqa: F401  (Importing a family registers its formulas.)
+from oarlock.ops.formulas import (  # noqa: F401  (Importing a family defines its ops.)
     activations,
     arithmetic,
     convolution,
@@ -9,6 +8,7 @@ from oarlock.ops.formulas import (  # noqa: F401  (Importing a family registers 
     factories,
     functions,
     gathering,
+    host_ops,
     losses,
     masks,
     matrices,
@@ -26,5 +26,6 @@ from oarlock.ops.formulas import (  # noqa: F401  (Importing a family registers 
     subscripting,
     warping,
 )
+from oarlock.ops.registry import expand, op_def
 
-__all__ = ["expand", "formula_for"]
+__all__ = ["expand", "op_def"]

@@ -10,9 +10,9 @@ from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
 from oarlock.host.eager import dtype_of
 from oarlock.ops import primitives as p
 from oarlock.ops.constant_values import known_elements
-from oarlock.ops.formula_table import Declined, only_if
 from oarlock.ops.operands import Scalar
 from oarlock.ops.primitives.elementwise import COMPUTABLE
+from oarlock.ops.registry import Declined, only_if
 
 
 def same(a: Size, b: Size) -> bool:

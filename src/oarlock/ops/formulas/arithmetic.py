@@ -10,7 +10,6 @@ import numpy as np
 
 from oarlock.graph import DType, Polynomial, Value
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import as_constant, as_dtype, as_number
 from oarlock.ops.formulas.idioms import (
     as_float,
@@ -21,6 +20,16 @@ from oarlock.ops.formulas.idioms import (
     with_gradient_of,
 )
 from oarlock.ops.operands import Scalar
+from oarlock.ops.registry import (
+    INFALLIBLE,
+    SAFE,
+    SAFE_IF_FITTING,
+    TOTAL,
+    define,
+    formula,
+    only_if,
+    with_legacy,
+)
 
 Binary: TypeAlias = Callable[[Value, Value], Value]
 
@@ -107,54 +116,63 @@ def _ignoring_nan(pick: Binary) -> Binary:
     return lambda x, y: p.select(is_nan(x), y, p.select(is_nan(y), x, pick(x, y)))
 
 
-def _define(kernel: str, combine: Binary, method: str = "", reflected: str = "") -> None:
+def _binary(
+    name: str, combine: Binary, method: str = "", reflected: str = "", **facts: Any
+) -> None:
     def on_tensors(x: Value, y: Value) -> Value:
         return combine(*promoted(x, y, by_rank=combine is not _floor_divide))
 
-    formula(kernel)(on_tensors)
+    facts.setdefault("safety", SAFE | TOTAL)
+    formula(name, **facts)(on_tensors)
     if method:
-        formula(f"Tensor.{method}")(lambda x, y: on_tensors(*_operands(x, y)))
+        formula(f"Tensor.{method}", **facts)(lambda x, y: on_tensors(*_operands(x, y)))
     if reflected:
-        formula(f"Tensor.{reflected}")(lambda x, y: on_tensors(*_operands(x, y)[::-1]))
+        formula(f"Tensor.{reflected}", **facts)(lambda x, y: on_tensors(*_operands(x, y)[::-1]))
 
 
-_define("add", _add, "__add__", "__radd__")
-_define("subtract", p.subtract, "__sub__", "__rsub__")
-_define("multiply", _multiply)
-_define("divide", _divide)
-_define("floor_divide", _floor_divide, "__floordiv__", "__rfloordiv__")
-_define("remainder", _remainder, "__mod__", "__rmod__")
-_define("elementwise_pow", p.power, reflected="__rpow__")
-_define("equal", _equal, "__eq__")
-_define("not_equal", lambda x, y: ~_equal(x, y), "__ne__")
-_define("less_than", operator.lt, "__lt__")
-_define("less_equal", operator.le, "__le__")
-_define("greater_than", operator.gt, "__gt__")
-_define("greater_equal", operator.ge, "__ge__")
-_define("maximum", p.maximum)
-_define("minimum", p.minimum)
-_define("fmax", _ignoring_nan(lambda x, y: p.select(x >= y, x, y)))
-_define("fmin", _ignoring_nan(lambda x, y: p.select(x <= y, x, y)))
-_define("logical_and", _logical(p.bit_and))
-_define("logical_or", _logical(p.bit_or))
-_define("logical_xor", _logical(p.bit_xor))
-_define("bitwise_and", p.bit_and)
-_define("bitwise_or", p.bit_or)
-_define("bitwise_xor", p.bit_xor)
-_define("heaviside", lambda x, y: p.select(p.equal(x, 0), y, p.cast(x > 0, x.dtype)))
+_DIVISION: dict[str, Any] = {"safety": SAFE, "safe_integer": 1}
 
-formula("bitwise_not")(lambda x: ~x)
-formula("logical_not")(lambda x: ~p.cast(x, DType.BOOL))
+_binary("add", _add, "__add__", "__radd__")
+_binary("subtract", p.subtract, "__sub__", "__rsub__")
+_binary("multiply", _multiply)
+_binary("divide", _divide, **_DIVISION)
+_binary("floor_divide", _floor_divide, "__floordiv__", "__rfloordiv__", **_DIVISION)
+_binary("remainder", _remainder, "__mod__", "__rmod__", **_DIVISION)
+_binary("elementwise_pow", p.power, reflected="__rpow__")
+_binary("equal", _equal, "__eq__")
+_binary("not_equal", lambda x, y: ~_equal(x, y), "__ne__")
+_binary("less_than", operator.lt, "__lt__")
+_binary("less_equal", operator.le, "__le__")
+_binary("greater_than", operator.gt, "__gt__")
+_binary("greater_equal", operator.ge, "__ge__")
+_binary("maximum", p.maximum)
+_binary("minimum", p.minimum)
+_binary("fmax", _ignoring_nan(lambda x, y: p.select(x >= y, x, y)))
+_binary("fmin", _ignoring_nan(lambda x, y: p.select(x <= y, x, y)))
+_binary("logical_and", _logical(p.bit_and))
+_binary("logical_or", _logical(p.bit_or))
+_binary("logical_xor", _logical(p.bit_xor))
+_binary("bitwise_and", p.bit_and)
+_binary("bitwise_or", p.bit_or)
+_binary("bitwise_xor", p.bit_xor)
+_binary(
+    "heaviside",
+    lambda x, y: p.select(p.equal(x, 0), y, p.cast(x > 0, x.dtype)),
+    safety=SAFE_IF_FITTING,
+)
+
+formula("bitwise_not", safety=INFALLIBLE)(lambda x: ~x)
+formula("logical_not", safety=INFALLIBLE)(lambda x: ~p.cast(x, DType.BOOL))
 
 
-@formula("Tensor.__mul__", "Tensor.__rmul__")
+@formula("Tensor.__mul__", "Tensor.__rmul__", safety=SAFE | TOTAL)
 def multiply(x: Value, other: Any) -> Value:
     product = _multiply(*promoted(*_operands(x, other)))
     # Eager's kernel for a number adds a bias of zero, which turns -0.0 into 0.0.
     return product + 0 if _python_kind(other) else product
 
 
-@formula("Tensor.__truediv__", "Tensor.__div__")
+@formula("Tensor.__truediv__", "Tensor.__div__", **_DIVISION)
 def divide(x: Value, other: Any) -> Value:
     if _python_kind(other):
         x = as_float(x)
@@ -162,19 +180,19 @@ def divide(x: Value, other: Any) -> Value:
     return _divide(*promoted(*_operands(x, other)))
 
 
-@formula("Tensor.__rtruediv__", "Tensor.__rdiv__")
+@formula("Tensor.__rtruediv__", "Tensor.__rdiv__", **_DIVISION)
 def divide_into(x: Value, other: Any) -> Value:
     x, y = promoted(*_operands(as_float(x) if _python_kind(other) else x, other))
     return _divide(y, x)
 
 
-@formula("Tensor.__pow__")
+@formula("Tensor.__pow__", safety=SAFE | TOTAL)
 def raise_to(x: Value, other: Any) -> Value:
     x, exponent = _operands(x, other)
     return power(x, other) if _python_kind(other) else p.power(*promoted(x, exponent))
 
 
-@formula("pow")
+@formula("pow", safety=INFALLIBLE)
 def power(x: Value, y: Any) -> Value:
     if isinstance(y, Scalar | Value | Polynomial):
         return p.power(x, as_number(y, x.dtype))
@@ -189,50 +207,50 @@ def power(x: Value, y: Any) -> Value:
     return p.power(x, as_number(y, x.dtype))
 
 
-@formula("scale")
+@formula("scale", safety=INFALLIBLE)
 def scale(x: Value, scale: Any, bias: Any, bias_after_scale: bool) -> Value:
     factor, offset = as_number(scale, x.dtype), as_number(bias, x.dtype)
     return x * factor + offset if as_constant(bias_after_scale) else (x + offset) * factor
 
 
-@formula("increment")
+@formula("increment", safety=SAFE_IF_FITTING)
 def increment(x: Value, value: Any) -> Value:
     return x + p.cast(as_number(value, DType.FLOAT32), x.dtype)
 
 
-@formula("add_n")
+@formula("add_n", safety=SAFE_IF_FITTING)
 def add_n(inputs: list[Value]) -> Value:
     return reduce(p.add, inputs)
 
 
-@formula("cast")
+@formula("cast", safety=INFALLIBLE)
 def cast(x: Value, dtype: Any) -> Value:
     return p.cast(x, as_dtype(dtype))
 
 
-@formula("where")
+@formula("where", safety=SAFE_IF_FITTING | TOTAL)
 def where(condition: Value, x: Value, y: Value) -> Value:
     return p.select(condition, *promoted(x, y))
 
 
-@formula("masked_fill")
+@formula("masked_fill", safety=SAFE_IF_FITTING)
 def masked_fill(x: Value, mask: Value, value: Value) -> Value:
     return p.select(mask, value, x)
 
 
-@formula("clip")
+@formula("clip", safety=SAFE)
 def clip(x: Value, min: Any, max: Any) -> Value:
     low, high = as_number(min, x.dtype), as_number(max, x.dtype)
     p.check(~(high < low), "the bounds of `clip` are out of order")
     return clipped(x, low, high)
 
 
-@formula("lerp")
+@formula("lerp", safety=SAFE_IF_FITTING)
 def lerp(x: Value, y: Value, weight: Value) -> Value:
     return x + p.detach(weight) * (y - x)
 
 
-@formula("isclose")
+@formula("isclose", safety=SAFE_IF_FITTING)
 def isclose(
     x: Value, y: Value, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
 ) -> Value:
@@ -243,6 +261,14 @@ def isclose(
     return is_close | (is_nan(x) & is_nan(y)) if as_constant(equal_nan) else is_close
 
 
-@formula("overwritten")
+@formula("overwritten", safety=SAFE_IF_FITTING)
 def overwritten(old: Value, new: Value) -> Value:
     return with_gradient_of(new, old) if old.dtype.is_float else new
+
+
+define("complex", "copysign", "nextafter", "equal_all", safety=SAFE | TOTAL)
+define("bitwise_left_shift", "bitwise_right_shift", safety=SAFE | TOTAL)
+define("atan2", safety=TOTAL)
+define(*with_legacy("trunc_divide", "fused_elementwise_div"), "div_scale", safe_integer=1)
+define(*(f"legacy.elementwise_{op}" for op in ("div", "floordiv", "mod")), safe_integer=1)
+define("divide_grad", "remainder_grad", safe_integer=1)

@@ -5,7 +5,6 @@ from typing import Any
 
 from oarlock.graph import Shape, Size, Value, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if, shape_rule
 from oarlock.ops.formulas.arguments import as_constant, as_sizes, at_least, same, static
 from oarlock.ops.formulas.idioms import move_axis, swap_last_axes
 from oarlock.ops.formulas.sliding import (
@@ -21,6 +20,7 @@ from oarlock.ops.formulas.sliding import (
     window_counts,
 )
 from oarlock.ops.primitives.convolution import transformed_filters
+from oarlock.ops.registry import SAFE_IF_FITTING, TOTAL, GradKernel, formula, only_if, shape_rule
 
 _NARROW = 8
 _TRANSPOSED = ("conv2d_transpose", "conv3d_transpose", "depthwise_conv2d_transpose")
@@ -98,6 +98,26 @@ def _spans(weight: Value, dilations: Sequence[int]) -> list[Size]:
     return [gap * (size - 1) + 1 for size, gap in zip(weight.shape[2:], dilations, strict=True)]
 
 
+def _check_windows(x: Any, weight: Any, *options: Any) -> None:
+    """Checks that a window fits. With channels last, an empty convolution divides by zero."""
+    strides, paddings, algorithm, first, second, layout = options[:6]
+    if not layout.endswith("C") or algorithm == "SAME":
+        return
+    dilations = first if isinstance(first, list | tuple) else second  # The other is the groups.
+    totals = total_paddings(paddings, len(strides), algorithm)
+    for axis, size in enumerate(x.shape[1:-1]):
+        span = dilations[axis] * (weight.shape[2 + axis] - 1) + 1
+        if span - size - totals[axis] >= strides[axis]:
+            raise IndexError(f"a window of {span} does not fit an axis of size {size}")
+
+
+_FORWARD: dict[str, Any] = {
+    "safety": SAFE_IF_FITTING | TOTAL,
+    "check": _check_windows,
+    "is_native_only": True,
+}
+
+
 @shape_rule("conv2d")
 def convolved_shape(x: Value, weight: Value, *options: Any) -> list[Shape]:
     strides, paddings, algorithm, dilations, _, layout = options
@@ -106,7 +126,7 @@ def convolved_shape(x: Value, weight: Value, *options: Any) -> list[Shape]:
     return [laid_out(x, layout, spatial, weight.shape[0])]
 
 
-@formula("conv2d")
+@formula("conv2d", **_FORWARD, grad_kernel=GradKernel(2))
 def convolution(
     x: Value,
     weight: Value,
@@ -147,12 +167,17 @@ def shape_with_groups_first(x: Value, weight: Value, *options: Any) -> list[Shap
     return convolved_shape(x, weight, *_as_for_conv2d(options))
 
 
-@formula("depthwise_conv2d", "conv3d")
+@formula("depthwise_conv2d", **_FORWARD)
+@formula("conv3d", **_FORWARD, grad_kernel=GradKernel(2))
 def convolution_with_groups_first(x: Value, weight: Value, *options: Any) -> Value:
     return convolution(x, weight, *_as_for_conv2d(options))
 
 
-@shape_rule("depthwise_conv2d_bias", "depthwise_conv3d_bias")
+@shape_rule(
+    "depthwise_conv2d_bias",
+    "depthwise_conv3d_bias",
+    check=lambda x, weight, _, *options: _check_windows(x, weight, *options),
+)
 def shape_with_bias(x: Value, weight: Value, bias: Any, *options: Any) -> list[Shape]:
     return shape_with_groups_first(x, weight, *options)
 
@@ -189,7 +214,14 @@ def _contributions(image: Value, weight: Value, groups: int) -> Value:
     return p.reshape(move_axis(patches, 0, patches.rank - 2), (*lead, *taps, groups * outputs))
 
 
-@formula(*_TRANSPOSED)
+@formula(
+    "conv2d_transpose",
+    "conv3d_transpose",
+    safety=SAFE_IF_FITTING | TOTAL,
+    is_native_only=True,
+    grad_kernel=GradKernel(2),
+)
+@formula("depthwise_conv2d_transpose", safety=SAFE_IF_FITTING, is_native_only=True)
 def transposed_convolution(x: Value, weight: Value, *options: Any) -> Value:
     strides, paddings, extra, wanted, algorithm, groups, dilations, layout = options
     groups = as_constant(groups)

@@ -8,8 +8,8 @@ from oarlock.graph import Shape, Value
 from oarlock.host import eager
 from oarlock.host.kernels import kernel_named
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if, shape_rule
 from oarlock.ops.formulas.idioms import positions
+from oarlock.ops.registry import define, formula, on_axis, only_if, shape_rule, with_legacy
 
 
 @formula("legacy.anchor_generator")
@@ -36,3 +36,32 @@ def yolo_shapes(x: Value, sizes: Value, anchors: Any, classes: int, *_: Any) -> 
 @shape_rule("roi_align")
 def aligned_shape(x: Value, boxes: Value, _: Any, height: int, width: int, *__: Any) -> list[Shape]:
     return [(boxes.shape[0], x.shape[1], height, width)]
+
+
+# Data decides the rows of a table of boxes, while a vector has a count for each image.
+_ROWS = on_axis(-2)
+_BOXES: dict[str, Any] = {"checks_its_sizes": True, "sized_by_data": _ROWS}
+
+define(*with_legacy("yolo_box", "yolo_box_head", "yolo_box_post"), checks_its_sizes=True)
+define(
+    *with_legacy("roi_align", "roi_pool", "psroi_pool"),
+    checks_its_sizes=True,
+    counts=("boxes_num", "boxes"),
+)
+define(*with_legacy("nms"), sized_by_data=on_axis(0))
+define(*with_legacy("matrix_nms"), "legacy.multiclass_nms", **_BOXES, scores="scores")
+define(*with_legacy("multiclass_nms3"), **_BOXES, scores="scores", counts=("rois_num", "bboxes"))
+define(*with_legacy("generate_proposals"), "legacy.generate_proposals_v2", **_BOXES)
+define(
+    *with_legacy("collect_fpn_proposals"),
+    **_BOXES,
+    counts=("multi_level_rois_num", "multi_level_scores"),
+)
+define(
+    *with_legacy("distribute_fpn_proposals"),
+    checks_its_sizes=True,
+    # The table with one column has the place of each box that was given.
+    sized_by_data=lambda shape, axis: shape[-1] != 1 and _ROWS(shape, axis),
+    counts=("rois_num", "fpn_rois"),
+)
+define("yolo_loss", "legacy.yolov3_loss", safe_float=0.5)  # A box at 1 lies beyond the grid.

@@ -1,12 +1,12 @@
 """Tensors made from sizes and numbers, and copies."""
 
 import math
+from operator import itemgetter
 from typing import Any
 
 from oarlock.graph import DType, Polynomial, Size, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.constant_values import known_elements
-from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import (
     as_constant,
     as_dtype,
@@ -17,45 +17,72 @@ from oarlock.ops.formulas.arguments import (
     has_open_sign,
 )
 from oarlock.ops.formulas.idioms import check_all, instead_of, positions
+from oarlock.ops.registry import (
+    INFALLIBLE,
+    SAFE,
+    SAFE_IF_FITTING,
+    TOTAL,
+    define,
+    formula,
+    on_every_axis,
+    only_if,
+)
 
 
 def _on_cpu(place: Any) -> None:
     only_if(place is None or str(place).startswith(("Place(cpu", "Place(undefined")))
 
 
-@formula("full")
+@formula("full", safety=SAFE | TOTAL)
 def full(shape: Any, value: Any, dtype: Any, place: Any = None) -> Value:
     _on_cpu(place)
     return p.broadcast(as_number(value, as_dtype(dtype)), as_sizes(shape))
 
 
-@formula("full_like")
+@formula("full_like", safety=INFALLIBLE, reads_only_type=True)
 def full_like(x: Value, value: Any, dtype: Any = None, place: Any = None) -> Value:
     _on_cpu(place)
     return p.broadcast(as_number(value, as_dtype(dtype, x.dtype)), x.shape)
 
 
-formula("full_")(lambda x, shape, value, dtype, place=None: full(shape, value, dtype, place))
-formula("full_with_tensor")(lambda value, shape, dtype: full(shape, value, dtype))
-formula("zeros", "empty")(lambda shape, dtype, place=None: full(shape, 0, dtype, place))
-formula("ones")(lambda shape, dtype, place=None: full(shape, 1, dtype, place))
-formula("zeros_like", "empty_like")(lambda x, dtype=None, place=None: full_like(x, 0, dtype, place))
-formula("ones_like")(lambda x, dtype=None, place=None: full_like(x, 1, dtype, place))
-formula("fill")(lambda x, value: instead_of(x, full_like(x, value)))
+formula("full_", safety=SAFE | TOTAL)(
+    lambda x, shape, value, dtype, place=None: full(shape, value, dtype, place)
+)
+formula("full_with_tensor", safety=SAFE_IF_FITTING)(
+    lambda value, shape, dtype: full(shape, value, dtype)
+)
+formula("zeros", "empty", safety=SAFE | TOTAL)(
+    lambda shape, dtype, place=None: full(shape, 0, dtype, place)
+)
+formula("ones", safety=SAFE | TOTAL)(lambda shape, dtype, place=None: full(shape, 1, dtype, place))
+formula("zeros_like", "empty_like", safety=INFALLIBLE, reads_only_type=True)(
+    lambda x, dtype=None, place=None: full_like(x, 0, dtype, place)
+)
+formula("ones_like", safety=INFALLIBLE, reads_only_type=True)(
+    lambda x, dtype=None, place=None: full_like(x, 1, dtype, place)
+)
+formula("fill", safety=INFALLIBLE)(lambda x, value: instead_of(x, full_like(x, value)))
 
-formula("assign", "Tensor.clone", "Tensor.contiguous")(lambda x: x)
-formula("assign_out_")(lambda x, output: x)
-formula("Tensor.copy_")(lambda x, source, blocking=True: source)
+formula("assign", "Tensor.clone", safety=INFALLIBLE)(lambda x: x)
+formula("Tensor.contiguous", safety=INFALLIBLE, copies_if_needed=True, grad_mode=True)(lambda x: x)
+formula("assign_out_", safety=SAFE_IF_FITTING)(lambda x, output: x)
+formula(
+    "Tensor.copy_",
+    safety=SAFE_IF_FITTING,
+    grad_mode=False,
+    writes=itemgetter("x"),
+    is_versioned=False,
+)(lambda x, source, blocking=True: source)
 
 
-@formula("shape64")
+@formula("shape64", safety=INFALLIBLE)
 def shape64(x: Value) -> Value:
     only_if(x.rank > 0)
     return p.concat([p.reshape(p.size_value(size), [1]) for size in x.shape], 0)
 
 
-formula("shape")(lambda x: p.cast(shape64(x), DType.INT32))
-formula("numel")(lambda x: p.size_value(sizes.product(x.shape)))
+formula("shape", safety=INFALLIBLE)(lambda x: p.cast(shape64(x), DType.INT32))
+formula("numel", safety=INFALLIBLE)(lambda x: p.size_value(sizes.product(x.shape)))
 
 
 def _count_of_steps(start: Value, end: Value, step: Value) -> Size:
@@ -80,7 +107,13 @@ def _count_of_steps(start: Value, end: Value, step: Value) -> Size:
     return as_size(p.cast(-p.floor((start - end) / step), DType.INT64))
 
 
-@formula("arange")
+_RANGE: dict[str, Any] = {
+    "sized_by_data": on_every_axis,
+    "sizes": itemgetter("start", "end", "step"),
+}
+
+
+@formula("arange", safety=SAFE_IF_FITTING, **_RANGE)
 def arange(start: Any, end: Any, step: Any, dtype: Any, place: Any) -> Value:
     _on_cpu(place)
     start, end, step = (as_number(x, as_dtype(dtype)) for x in (start, end, step))
@@ -92,7 +125,7 @@ def arange(start: Any, end: Any, step: Any, dtype: Any, place: Any) -> Value:
     return p.running_sum(p.select(p.equal(index, 0), start, step), axis=0)
 
 
-@formula("linspace")
+@formula("linspace", safety=SAFE_IF_FITTING, sizes=itemgetter("number"))
 def linspace(start: Any, stop: Any, number: Any, dtype: Any, place: Any) -> Value:
     _on_cpu(place)
     dtype, count = as_dtype(dtype), as_size(number, low=1)
@@ -111,7 +144,7 @@ def _above_diagonal(shape: tuple[Size, ...]) -> Value:
     return positions(shape, len(shape) - 1) - positions(shape, len(shape) - 2)
 
 
-@formula("eye")
+@formula("eye", safety=SAFE | TOTAL)
 def eye(num_rows: Any, num_columns: Any, dtype: Any, place: Any) -> Value:
     _on_cpu(place)
     rows, columns = as_size(num_rows), as_size(num_columns)
@@ -119,19 +152,25 @@ def eye(num_rows: Any, num_columns: Any, dtype: Any, place: Any) -> Value:
     return p.cast(p.equal(_above_diagonal(shape), 0), as_dtype(dtype))
 
 
-@formula("tril")
+@formula("tril", safety=SAFE | TOTAL)
 def tril(x: Value, diagonal: Any = 0) -> Value:
     return p.select(_above_diagonal(x.shape) <= as_number(diagonal, DType.INT64), x, 0)
 
 
-@formula("triu")
+@formula("triu", safety=SAFE | TOTAL)
 def triu(x: Value, diagonal: Any = 0) -> Value:
     return p.select(_above_diagonal(x.shape) >= as_number(diagonal, DType.INT64), x, 0)
 
 
-@formula("one_hot")
+@formula("one_hot", safety=SAFE_IF_FITTING)
 def one_hot(x: Value, num_classes: Any) -> Value:
     shape = (*x.shape, as_size(num_classes))
     labels = p.reshape(p.cast(x, DType.INT64), (*x.shape, 1))
     check_all((labels >= 0) & (labels < shape[-1]), "a label of `one_hot` is out of range")
     return p.cast(p.equal(labels, positions(shape, x.rank)), DType.FLOAT32)
+
+
+define("range_v2", **_RANGE)
+define("legacy.range", "legacy.range_v2", sized_by_data=on_every_axis)
+define("logspace", sizes=itemgetter("num"))
+define("tril_indices", "triu_indices", safety=SAFE | TOTAL)

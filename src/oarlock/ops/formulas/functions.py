@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 
 from oarlock.graph import DType, Value
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import as_constant, as_number, as_setting
 from oarlock.ops.formulas.idioms import (
     as_float,
@@ -19,16 +18,17 @@ from oarlock.ops.formulas.idioms import (
     log1p,
     with_gradient_of,
 )
+from oarlock.ops.registry import INFALLIBLE, define, formula, only_if
 
 Unary: TypeAlias = Callable[[Value], Value]
 
 
-def _real(kernel: str, function: Unary) -> None:
-    formula(kernel)(lambda x: function(as_float(x)))
+def _real(name: str, function: Unary) -> None:
+    formula(name, safety=INFALLIBLE)(lambda x: function(as_float(x)))
 
 
-def _rounding(kernel: str, function: Unary) -> None:
-    formula(kernel)(lambda x: function(x) if x.dtype.is_float else x)
+def _rounding(name: str, function: Unary) -> None:
+    formula(name, safety=INFALLIBLE)(lambda x: function(x) if x.dtype.is_float else x)
 
 
 def _flat(x: Value, value: Value) -> Value:
@@ -71,10 +71,10 @@ _rounding("ceil", lambda x: _flat(x, -p.floor(-x)))
 _rounding("trunc", lambda x: p.select(x < 0, -p.floor(-x), p.floor(x)))
 _rounding("rint", p.rint)
 
-formula("abs")(lambda x: p.absolute(x))
-formula("square")(lambda x: x * x)
-formula("isnan")(is_nan)
-formula("isfinite")(is_finite)
+formula("abs", safety=INFALLIBLE)(lambda x: p.absolute(x))
+formula("square", safety=INFALLIBLE)(lambda x: x * x)
+formula("isnan", safety=INFALLIBLE)(is_nan)
+formula("isfinite", safety=INFALLIBLE)(is_finite)
 
 
 def _logarithm(x: Value, base: int) -> Value:
@@ -83,32 +83,36 @@ def _logarithm(x: Value, base: int) -> Value:
     return p.cast(p.log(p.cast(x, DType.FLOAT64)) * (1 / math.log(base)), x.dtype)
 
 
-@formula("isinf")
+@formula("isinf", safety=INFALLIBLE)
 def isinf(x: Value) -> Value:
     return p.equal(p.absolute(x), math.inf) if x.dtype.is_float else filled(x.shape, 0, DType.BOOL)
 
 
-@formula("sign")
+@formula("sign", safety=INFALLIBLE)
 def sign(x: Value) -> Value:
     unit = p.cast(x > 0, x.dtype) - p.cast(x < 0, x.dtype)
     return _flat(x, p.select(is_nan(x), x, unit))
 
 
-@formula("round")
+@formula("round", safety=INFALLIBLE)
 def round_(x: Value, decimals: Any = 0) -> Value:
     only_if(as_constant(decimals) == 0)
     return _flat(x, p.rint(x)) if x.dtype.is_float else x
 
 
-@formula("stanh")
+@formula("stanh", safety=INFALLIBLE)
 def stanh(x: Value, scale_a: Any, scale_b: Any) -> Value:
     return as_setting(scale_b, x.dtype) * p.tanh(as_setting(scale_a, x.dtype) * x)
 
 
-@formula("logit")
+@formula("logit", safety=INFALLIBLE)
 def logit(x: Value, eps: Any) -> Value:
     if eps := as_constant(eps):
         only_if(eps <= 0.5)
         low, high = as_number(eps, x.dtype), as_number(1 - eps, x.dtype)
         x = clipped(x, low, high)
     return p.log(x / (1 - x))
+
+
+define("acos", "acosh", "asin", "asinh", "atan", "angle", "conj", "real", "imag", safety=INFALLIBLE)
+define("digamma", "lgamma", "gammaln", "erfinv", "i0", "i0e", "i1", "i1e", safety=INFALLIBLE)

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from oarlock.graph import DType, Shape, Size, Value, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import only_if
 from oarlock.ops.primitives.elementwise import straight_through
 from oarlock.ops.primitives.movement import narrow as narrow
+from oarlock.ops.registry import only_if
 
 
 def filled(shape: Sequence[Size], number: float, dtype: DType) -> Value:

@@ -1,10 +1,10 @@
 """The losses that have kernels of their own. Paddle composes the others from simpler ops."""
 
+from collections.abc import Callable
 from typing import Any
 
 from oarlock.graph import DType, Shape, Value
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if, shape_rule
 from oarlock.ops.formulas.activations import clipped_logits, logsigmoid, shifted_logits
 from oarlock.ops.formulas.arguments import as_axis, as_number, as_setting
 from oarlock.ops.formulas.idioms import (
@@ -15,6 +15,16 @@ from oarlock.ops.formulas.idioms import (
     replaced,
     with_gradient_of,
     zero_if_none,
+)
+from oarlock.ops.registry import (
+    SAFE_IF_FITTING,
+    Arguments,
+    define,
+    formula,
+    on_every_axis,
+    only_if,
+    shape_rule,
+    with_legacy,
 )
 
 
@@ -31,7 +41,7 @@ def _total(x: Value) -> Value:
     return p.reshape(p.reduce_sum(x, range(x.rank)), ())
 
 
-@formula("cross_entropy_with_softmax")
+@formula("cross_entropy_with_softmax", safety=SAFE_IF_FITTING)
 def cross_entropy_with_softmax(
     x: Value,
     label: Value,
@@ -62,7 +72,7 @@ def cross_entropy_with_softmax(
     return softmax, p.select(is_ignored, 0, loss)
 
 
-@formula("nll_loss")
+@formula("nll_loss", safety=SAFE_IF_FITTING)
 def nll_loss(
     x: Value, label: Value, weight: Value | None, ignore_index: Any, reduction: str
 ) -> tuple[Value, Value]:
@@ -79,7 +89,7 @@ def nll_loss(
     return _total(losses) / divisor, count
 
 
-@formula("bce_loss")
+@formula("bce_loss", safety=SAFE_IF_FITTING)
 def bce_loss(x: Value, label: Value) -> Value:
     check_all((x >= 0) & (x <= 1), "an input of `bce_loss` is not between 0 and 1")
     label, fixed = p.detach(label), p.detach(x)
@@ -91,7 +101,7 @@ def bce_loss(x: Value, label: Value) -> Value:
     return with_gradient_of(loss, p.select(is_ordinary, smooth, x * ((fixed - label) * 1e12)))
 
 
-@formula("sigmoid_cross_entropy_with_logits")
+@formula("sigmoid_cross_entropy_with_logits", safety=SAFE_IF_FITTING)
 def sigmoid_cross_entropy_with_logits(
     x: Value, label: Value, pos_weight: Value | None, normalize: bool, ignore_index: Any
 ) -> Value:
@@ -106,7 +116,7 @@ def sigmoid_cross_entropy_with_logits(
     )
 
 
-@formula("huber_loss")
+@formula("huber_loss", safety=SAFE_IF_FITTING)
 def huber_loss(x: Value, label: Value, delta: Any) -> Value:
     width, error = as_setting(delta, x.dtype), label - x
     size = p.absolute(error)
@@ -115,7 +125,7 @@ def huber_loss(x: Value, label: Value, delta: Any) -> Value:
     return p.select(is_near, 0.5 * near * near, width * (size - 0.5 * width))
 
 
-@formula("kldiv_loss")
+@formula("kldiv_loss", safety=SAFE_IF_FITTING)
 def kldiv_loss(x: Value, label: Value, reduction: str, log_target: bool) -> Value:
     only_if(reduction == "none")
     label = p.detach(label)
@@ -124,19 +134,32 @@ def kldiv_loss(x: Value, label: Value, reduction: str, log_target: bool) -> Valu
     return p.select(label <= 0, 0, label * (p.log(p.select(label <= 0, 1, label)) - x))
 
 
-@formula("log_loss")
+@formula("log_loss", safety=SAFE_IF_FITTING)
 def log_loss(x: Value, label: Value, epsilon: Any) -> Value:
     margin, label = as_setting(epsilon, x.dtype), p.detach(label)
     return -(label * p.log(x + margin)) - (1 - label) * p.log(1 - x + margin)
 
 
-@formula("label_smooth")
+@formula("label_smooth", safety=SAFE_IF_FITTING)
 def label_smooth(label: Value, prior_dist: Value | None, epsilon: Any) -> Value:
     only_if(prior_dist is None)
     share = as_number(epsilon, DType.FLOAT32)
     return p.cast(1 - share, label.dtype) * label + p.cast(share / label.shape[-1], label.dtype)
 
 
-@shape_rule("warpctc")
+def _needing(name: str, *lengths: str) -> Callable[[Arguments], str | None]:
+    reason = f"`{name}` is given no lengths"
+    return lambda args: reason if any(args[key] is None for key in lengths) else None
+
+
+@shape_rule("warpctc", refusal=_needing("warpctc", "logits_length", "labels_length"))
 def ctc_shape(logits: Value, *_: Any) -> list[Shape]:
     return [(logits.shape[1], 1)]
+
+
+# These read the last step of each sequence, so a length must not be 0.
+define(*with_legacy("warpctc", "warprnnt", "edit_distance"), safe_integer=1)
+define(*with_legacy("viterbi_decode"), safe_integer=1, sized_by_data=on_every_axis)
+define("edit_distance", refusal=_needing("edit_distance", "hypslength", "refslength"))
+
+define("hsigmoid_loss", public_form=lambda *args: args[:8])  # Paddle passes one flag too many.

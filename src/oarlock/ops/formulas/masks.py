@@ -5,7 +5,6 @@ from typing import Any
 from oarlock.graph import DType, Value, sizes
 from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import (
     as_axis,
     as_constant,
@@ -16,6 +15,16 @@ from oarlock.ops.formulas.arguments import (
     same,
 )
 from oarlock.ops.formulas.idioms import check_all, filled, flat, insert_axis, take
+from oarlock.ops.registry import (
+    SAFE,
+    SAFE_IF_FITTING,
+    TOTAL,
+    define,
+    formula,
+    on_axis,
+    on_every_axis,
+    only_if,
+)
 
 
 def _total(counts: Value) -> Value:
@@ -29,7 +38,7 @@ def true_places(mask: Value) -> Value:
     return p.nonzero(flags, computed_size(_total(flags), hint))
 
 
-@formula("nonzero")
+@formula("nonzero", safety=SAFE | TOTAL, sized_by_data=on_axis(0))
 def nonzero(x: Value) -> Value:
     only_if(x.rank > 0 and 0 not in x.shape)
     rest, columns = insert_axis(true_places(p.cast(x, DType.BOOL)), 1), []
@@ -41,13 +50,13 @@ def nonzero(x: Value) -> Value:
     return p.concat([rest, *reversed(columns)], 1)
 
 
-@formula("masked_select")
+@formula("masked_select", safety=SAFE_IF_FITTING, sized_by_data=on_axis(0))
 def masked_select(x: Value, mask: Value) -> Value:
     shape = p.broadcast_shapes(x.shape, mask.shape)
     return p.gather(flat(p.broadcast(x, shape)), [true_places(p.broadcast(mask, shape))])
 
 
-@formula("sequence_mask")
+@formula("sequence_mask", safety=SAFE_IF_FITTING, sized_by_data=on_axis(-1))
 def sequence_mask(x: Value, max_len: Any, dtype: Any) -> Value:
     only_if(x.dtype.is_integer)
     lengths, longest = p.cast(x, DType.INT64), as_size(max_len, low=1)
@@ -58,7 +67,7 @@ def sequence_mask(x: Value, max_len: Any, dtype: Any) -> Value:
     return p.cast(p.iota(longest) < insert_axis(lengths, x.rank), as_dtype(dtype))
 
 
-@formula("repeat_interleave_with_tensor_index")
+@formula("repeat_interleave_with_tensor_index", safety=SAFE_IF_FITTING, sized_by_data=on_every_axis)
 def repeat_each(x: Value, repeats: Value, axis: Any, output_size: Any = -1) -> Value:
     only_if(x.rank > 0 and repeats.rank == 1 and as_constant(output_size) == -1)
     axis, repeats = as_axis(axis, x.rank), p.cast(repeats, DType.INT64)
@@ -67,3 +76,7 @@ def repeat_each(x: Value, repeats: Value, axis: Any, output_size: Any = -1) -> V
     count, ends = as_size(_total(repeats)), p.running_sum(repeats, axis=0)
     marks = p.scatter(filled([count + 1], 0, DType.INT64), p.constant(1, DType.INT64), [ends], True)
     return take(x, p.running_sum(p.strided_slice(marks, [0], [1], [count]), axis=0), axis)
+
+
+define("legacy.where_index", "legacy.masked_select", sized_by_data=on_axis(0))
+define("legacy.sequence_mask", sized_by_data=on_axis(-1))

@@ -4,14 +4,14 @@ from typing import Any
 
 from oarlock.graph import Value, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import as_axis, as_constant, as_setting, same
 from oarlock.ops.formulas.idioms import drop_axes, insert_axis, move_axis, narrow, untransposed
+from oarlock.ops.registry import SAFE_IF_FITTING, formula, only_if
 
 _ANY_AXIS = 9  # Asks `cross` for the first axis of size 3.
 
 
-@formula("diagonal")
+@formula("diagonal", safety=SAFE_IF_FITTING, is_window=True)
 def diagonal(x: Value, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Value:
     rows, columns, offset = as_axis(axis1, x.rank), as_axis(axis2, x.rank), as_constant(offset)
     down, right = max(-offset, 0), max(offset, 0)
@@ -22,13 +22,13 @@ def diagonal(x: Value, offset: Any = 0, axis1: Any = 0, axis2: Any = 1) -> Value
     return p.transpose(picked, [*range(1, picked.rank), 0])
 
 
-@formula("trace")
+@formula("trace", safety=SAFE_IF_FITTING)
 def trace(x: Value, offset: Any, axis1: Any, axis2: Any) -> Value:
     line = diagonal(x, offset, axis1, axis2)
     return drop_axes(p.reduce_sum(line, [line.rank - 1]), [line.rank - 1])
 
 
-@formula("diag_embed")
+@formula("diag_embed", safety=SAFE_IF_FITTING)
 def diag_embed(x: Value, offset: Any, axis1: Any, axis2: Any, padding: Any = 0) -> Value:
     only_if(x.rank > 0)
     offset, rank = as_constant(offset), x.rank + 1
@@ -41,12 +41,12 @@ def diag_embed(x: Value, offset: Any, axis1: Any, axis2: Any, padding: Any = 0) 
     return untransposed(squares, order)
 
 
-@formula("diag")
+@formula("diag", safety=SAFE_IF_FITTING)
 def diag(x: Value, offset: Any, padding: Any) -> Value:
     return diagonal(x, offset) if x.rank == 2 else diag_embed(x, offset, 0, 1, padding)
 
 
-@formula("kron")
+@formula("kron", safety=SAFE_IF_FITTING)
 def kron(x: Value, y: Value) -> Value:
     rank = max(x.rank, y.rank)
     outer, inner = ((1,) * (rank - factor.rank) + factor.shape for factor in (x, y))
@@ -55,7 +55,7 @@ def kron(x: Value, y: Value) -> Value:
     return p.reshape(x * y, [a * b for a, b in zip(outer, inner, strict=True)])
 
 
-@formula("cross")
+@formula("cross", safety=SAFE_IF_FITTING)
 def cross(x: Value, y: Value, axis: Any) -> Value:
     only_if(x.rank == y.rank and all(map(same, x.shape, y.shape)))
     if as_constant(axis) == _ANY_AXIS:
@@ -66,7 +66,7 @@ def cross(x: Value, y: Value, axis: Any) -> Value:
     return p.concat([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)], axis)
 
 
-@formula("bilinear")
+@formula("bilinear", safety=SAFE_IF_FITTING)
 def bilinear(x: Value, y: Value, weight: Value, bias: Value | None) -> Value:
     outputs, rows, columns = weight.shape
     halves = p.matmul(x, p.reshape(move_axis(weight, 1, 0), (rows, outputs * columns)))

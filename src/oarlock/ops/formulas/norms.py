@@ -5,9 +5,9 @@ from typing import Any
 
 from oarlock.graph import Value, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import as_constant, as_setting, at_least, channel_axis, static
 from oarlock.ops.formulas.idioms import along, average, flat, replaced
+from oarlock.ops.registry import SAFE_IF_FITTING, Arguments, formula, only_if
 
 
 def _inverse_deviation(variance: Value, epsilon: Any) -> Value:
@@ -26,7 +26,7 @@ def _per_channel(x: Value, axis: int, scale: Value | None, bias: Value | None) -
     return x if bias is None else x + along(bias, axis, x.rank)
 
 
-@formula("layer_norm")
+@formula("layer_norm", safety=SAFE_IF_FITTING)
 def layer_norm(
     x: Value, scale: Value | None, bias: Value | None, epsilon: Any, begin: Any
 ) -> Value:
@@ -37,13 +37,15 @@ def layer_norm(
     return y if bias is None else y + p.reshape(bias, x.shape[begin:])
 
 
-@formula("instance_norm")
+@formula(
+    "instance_norm", safety=SAFE_IF_FITTING, learn_together=("scale", "bias"), tapes_first=True
+)
 def instance_norm(x: Value, scale: Value | None, bias: Value | None, epsilon: Any) -> Value:
     only_if(x.rank > 2)
     return _per_channel(_standardised(x, range(2, x.rank), epsilon)[0], 1, scale, bias)
 
 
-@formula("group_norm")
+@formula("group_norm", safety=SAFE_IF_FITTING)
 def group_norm(
     x: Value, scale: Value | None, bias: Value | None, epsilon: Any, groups: int, layout: str
 ) -> Value:
@@ -53,7 +55,20 @@ def group_norm(
     return _per_channel(p.reshape(y, x.shape), axis, scale, bias)
 
 
-@formula("batch_norm")
+def _updated_statistics(args: Arguments) -> tuple[Any, ...]:
+    is_fixed = args["use_global_stats"] or (args["is_test"] and not args["trainable_statistics"])
+    return () if is_fixed else (args["mean"], args["variance"])
+
+
+@formula(
+    "batch_norm",
+    safety=SAFE_IF_FITTING,
+    state=("mean", "variance"),
+    writes=_updated_statistics,
+    is_versioned=False,
+    scratch=slice(1, None),
+    learn_together=("scale", "bias"),
+)
 def batch_norm(
     x: Value,
     mean: Value,

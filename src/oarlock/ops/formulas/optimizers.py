@@ -1,25 +1,26 @@
 """The updates of optimizers. Each gives the new contents of its arguments, in their order."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from oarlock.graph import Value
+from oarlock.graph import Shape, Value
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import as_constant, as_number, as_setting
 from oarlock.ops.formulas.idioms import flat
+from oarlock.ops.registry import SAFE_IF_FITTING, define, formula, only_if
 
 
 def _alike(param: Value, *others: Value | None) -> bool:
     return param.dtype.is_float and all(x is None or x.type == param.type for x in others)
 
 
-@formula("sgd_")
+@formula("sgd_", safety=SAFE_IF_FITTING, is_versioned=False)
 def sgd(param: Value, rate: Value, grad: Value, master: Value | None, _: bool) -> Value:
     only_if(master is None and _alike(param, grad))
     return param - as_number(rate, param.dtype) * grad
 
 
-@formula("momentum_")
+@formula("momentum_", safety=SAFE_IF_FITTING, is_versioned=False)
 def momentum(
     param: Value,
     grad: Value,
@@ -41,7 +42,7 @@ def momentum(
     return param - (grad + velocity * mu if use_nesterov else velocity) * rate, velocity
 
 
-@formula("adam_")
+@formula("adam_", safety=SAFE_IF_FITTING, is_versioned=False)
 def adam(
     param: Value,
     grad: Value,
@@ -75,7 +76,7 @@ def adam(
     return [param, *moments, beta1 * power1, beta2 * power2]
 
 
-@formula("adamw_")
+@formula("adamw_", safety=SAFE_IF_FITTING, is_versioned=False)
 def adamw(param: Value, grad: Value, rate: Value, *rest: Any) -> list[Value]:
     *state, ratio, decay, with_decay = rest[:13]
     if as_constant(with_decay):
@@ -85,7 +86,7 @@ def adamw(param: Value, grad: Value, rate: Value, *rest: Any) -> list[Value]:
     return adam(param, grad, rate, *state, *rest[13:])
 
 
-@formula("merged_momentum_")
+@formula("merged_momentum_", safety=SAFE_IF_FITTING, is_versioned=False)
 def merged_momentum(*arguments: Any) -> list[Any]:
     *lists, masters, mu, nesterov, methods, decays, _, rescale = arguments
     only_if(not masters and len({*map(len, (*lists, methods, decays))}) == 1)
@@ -96,7 +97,7 @@ def merged_momentum(*arguments: Any) -> list[Any]:
     return list(zip(*updates, strict=True))
 
 
-@formula("merged_adam_")
+@formula("merged_adam_", safety=SAFE_IF_FITTING, is_versioned=False)
 def merged_adam(*arguments: Any) -> list[Any]:
     *lists, masters, beta1, beta2, epsilon, multi_precision, shares_powers, amsgrad = arguments
     lists = [column or [None] * len(lists[0]) for column in lists]
@@ -107,9 +108,19 @@ def merged_adam(*arguments: Any) -> list[Any]:
     return list(zip(*updates, strict=True))
 
 
-@formula("clip_by_norm")
+@formula("clip_by_norm", safety=SAFE_IF_FITTING)
 def clip_by_norm(x: Value, most: Any) -> Value:
     only_if(x.dtype.is_float)
     most, line = as_setting(most, x.dtype), flat(x)
     norm = p.reshape(p.sqrt(p.reduce_sum(line * line, [0])), ())
     return x * p.select(norm <= most, 1, most / norm)
+
+
+def _state_fits(shapes: Sequence[Shape]) -> bool:
+    """Whether an update may go through a parameter and its state element by element."""
+    first = shapes[0]
+    return 0 not in first and shapes[1] == first and {*shapes} <= {first, (1,), ()}
+
+
+define("rmsprop_", "adagrad_", "lamb_", is_safe_at=_state_fits, is_versioned=False)
+define("adadelta_", "adamax_", "nadam_", "radam_", is_safe_at=_state_fits)

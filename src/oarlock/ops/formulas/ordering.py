@@ -5,7 +5,6 @@ from typing import Any
 
 from oarlock.graph import DType, Size, Value
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import as_axis, as_constant, as_size, at_least, same, static
 from oarlock.ops.formulas.idioms import (
     drop_axes,
@@ -16,6 +15,7 @@ from oarlock.ops.formulas.idioms import (
     take_along,
 )
 from oarlock.ops.primitives.sequences import Method
+from oarlock.ops.registry import SAFE, SAFE_IF_FITTING, TOTAL, formula, only_if
 
 
 def _ranked(x: Value, axis: int, count: Size, descending: Any, method: Method) -> Value:
@@ -32,7 +32,7 @@ def _top(x: Value, axis: int, k: Any, largest: Any, method: Method) -> Value:
     return _ranked(x, axis, count, largest, method)
 
 
-@formula("argsort")
+@formula("argsort", safety=SAFE | TOTAL)
 def argsort(x: Value, axis: Any, descending: Any, stable: Any) -> list[Value]:
     only_if(x.rank > 0)
     axis = as_axis(axis, x.rank)
@@ -41,14 +41,14 @@ def argsort(x: Value, axis: Any, descending: Any, stable: Any) -> list[Value]:
     return [take_along(x, places, axis), places]
 
 
-@formula("topk")
+@formula("topk", safety=SAFE | TOTAL)
 def topk(x: Value, k: Any, axis: Any, largest: Any, is_sorted: Any) -> list[Value]:
     axis = as_axis(axis, x.rank)
     places = _top(x, axis, k, largest, "top" if as_constant(is_sorted) else "unsorted top")
     return [take_along(x, places, axis), places]
 
 
-@formula("kthvalue")
+@formula("kthvalue", safety=SAFE_IF_FITTING)
 def kthvalue(x: Value, k: Any, axis: Any, keepdim: Any) -> list[Value]:
     axis = as_axis(axis, x.rank)
     places = _top(x, axis, k, False, "unsorted top")
@@ -57,7 +57,7 @@ def kthvalue(x: Value, k: Any, axis: Any, keepdim: Any) -> list[Value]:
     return results if as_constant(keepdim) else [drop_axes(result, [axis]) for result in results]
 
 
-@formula("searchsorted")
+@formula("searchsorted", safety=SAFE_IF_FITTING)
 def searchsorted(sequence: Value, values: Value, out_int32: Any, right: Any) -> Value:
     """Eager's bisection, step for step, so that a sequence out of order gives its answer too."""
     only_if(sequence.rank > 0 and sequence.dtype == values.dtype)

@@ -5,8 +5,8 @@ from typing import Any
 
 from oarlock.graph import Value, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.sliding import Sliding, as_ints, crop_image
+from oarlock.ops.registry import SAFE_IF_FITTING, formula, only_if
 
 
 def _sliding(taps: Any, strides: Any, paddings: Any, dilations: Any) -> Sliding:
@@ -17,7 +17,7 @@ def _sliding(taps: Any, strides: Any, paddings: Any, dilations: Any) -> Sliding:
     )
 
 
-@formula("unfold")
+@formula("unfold", safety=SAFE_IF_FITTING)
 def unfold(x: Value, *options: Sequence[int]) -> Value:
     """Each channel counts as an image of its own, which keeps the user's layout throughout."""
     only_if(x.dtype.is_float and 0 not in x.shape)
@@ -28,7 +28,7 @@ def unfold(x: Value, *options: Sequence[int]) -> Value:
     return p.reshape(p.transpose(windows, [0, 3, 4, 1, 2, 5]), shape)
 
 
-@formula("fold")
+@formula("fold", safety=SAFE_IF_FITTING)
 def fold(x: Value, output_sizes: Any, *options: Sequence[int]) -> Value:
     only_if(0 not in x.shape)
     sliding, spatial = _sliding(*options), as_ints(output_sizes, 1)

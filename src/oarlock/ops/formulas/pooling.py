@@ -7,7 +7,6 @@ import numpy as np
 
 from oarlock.graph import DType, Shape, Size, Value, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if, shape_rule
 from oarlock.ops.formulas.arguments import as_sizes, same, spatial_axes
 from oarlock.ops.formulas.idioms import along, average, drop_axes, insert_axis, replaced, take
 from oarlock.ops.formulas.sliding import (
@@ -20,6 +19,7 @@ from oarlock.ops.formulas.sliding import (
     tap_axes,
     window_counts,
 )
+from oarlock.ops.registry import SAFE_IF_FITTING, TOTAL, GradKernel, formula, only_if, shape_rule
 
 _LOWEST = float(np.finfo("float32").min)
 """What eager's maximum starts from, in float64 too."""
@@ -125,7 +125,13 @@ def pooled_shape(x: Value, window: Any, strides: Any, paddings: Any, *options: A
     return [laid_out(x, layout, spatial)]
 
 
-@formula("pool2d", "pool3d")
+@formula(
+    "pool2d",
+    "pool3d",
+    safety=SAFE_IF_FITTING | TOTAL,
+    is_native_only=True,
+    grad_kernel=GradKernel(1, takes_result=True),
+)
 def pool(x: Value, window: Any, strides: Any, paddings: Any, *options: Any) -> Value:
     ceil_mode, exclusive, layout, kind, is_global, is_adaptive, algorithm = options
     only_if(kind in ("max", "avg"))
@@ -153,7 +159,9 @@ def shapes_with_places(x: Value, *options: Any) -> list[Shape]:
     return 2 * pooled_shape(x, *window, ceil_mode, True, "NCHW", "max", is_global, is_adaptive, "")
 
 
-@formula("max_pool2d_with_index", "max_pool3d_with_index")
+@formula(
+    "max_pool2d_with_index", "max_pool3d_with_index", safety=SAFE_IF_FITTING, is_native_only=True
+)
 def maximum_and_place(
     x: Value, window: Any, strides: Any, paddings: Any, *options: Any
 ) -> list[Value]:

@@ -4,13 +4,13 @@ from typing import Any
 
 from oarlock.graph import Size, Value, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import as_constant, as_setting, same
 from oarlock.ops.formulas.idioms import drop_axes, insert_axis, swap_last_axes, zero_if_none
 from oarlock.ops.formulas.matrices import diagonal
+from oarlock.ops.registry import SAFE, SAFE_IF_FITTING, TOTAL, formula, only_if
 
 
-@formula("matmul")
+@formula("matmul", safety=SAFE | TOTAL)
 def matmul(x: Value, y: Value, transpose_x: Any = False, transpose_y: Any = False) -> Value:
     only_if(isinstance(y, Value) and min(x.rank, y.rank) > 0)
     a = insert_axis(x, 0) if x.rank == 1 else swap_last_axes(x) if as_constant(transpose_x) else x
@@ -20,16 +20,18 @@ def matmul(x: Value, y: Value, transpose_x: Any = False, transpose_y: Any = Fals
     return drop_axes(product, vector_axes)
 
 
-formula("bmm", "mv", "Tensor.__matmul__")(lambda x, y: matmul(x, y))
+formula("bmm", "mv", safety=SAFE_IF_FITTING)(lambda x, y: matmul(x, y))
+formula("Tensor.__matmul__", safety=SAFE | TOTAL)(lambda x, y: matmul(x, y))
 
 
-@formula("linear", "linear_v2")
+@formula("linear", safety=SAFE | TOTAL)
+@formula("linear_v2")
 def linear(x: Value, weight: Value, bias: Value | None, transpose_weight: Any = False) -> Value:
     product = matmul(x, weight, False, transpose_weight)
     return product if bias is None else product + bias
 
 
-@formula("addmm", "baddbmm")
+@formula("addmm", "baddbmm", safety=SAFE_IF_FITTING)
 def addmm(addend: Value, x: Value, y: Value, beta: Any, alpha: Any) -> Value:
     # BLAS ignores a term whose factor is zero, NaN and all.
     only_if(alpha != 0 and as_constant(beta) != 0)
@@ -37,7 +39,7 @@ def addmm(addend: Value, x: Value, y: Value, beta: Any, alpha: Any) -> Value:
     return product + addend * as_setting(beta, x.dtype)
 
 
-@formula("dot")
+@formula("dot", safety=SAFE_IF_FITTING)
 def dot(x: Value, y: Value) -> Value:
     only_if(x.rank == y.rank > 0 and all(map(same, x.shape, y.shape)))
     return drop_axes(p.reduce_sum(x * y, [x.rank - 1]), [x.rank - 1])
@@ -69,7 +71,7 @@ def _unrepeated(x: Value, labels: str, other: dict[str, Size]) -> tuple[Value, s
     return drop_axes(x, axes), "".join(label for i, label in enumerate(labels) if i not in axes)
 
 
-@formula("einsum")
+@formula("einsum", safety=SAFE_IF_FITTING, scratch=slice(1, None))
 def einsum(operands: list[Value], equation: str) -> Value:
     given, _, result = equation.replace(" ", "").partition("->")
     terms = given.split(",")

@@ -5,10 +5,10 @@ from typing import Any, TypeAlias
 
 from oarlock.graph import Block, DType, ListType, Shape, Value, current_builder
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if, shape_rule
 from oarlock.ops.formulas.activations import mask_factors, relu, upscaled
 from oarlock.ops.formulas.arguments import as_constant, at_least, same
 from oarlock.ops.formulas.idioms import drop_axes, insert_axis, narrow, swap_last_axes
+from oarlock.ops.registry import SAFE_IF_FITTING, formula, only_if, shape_rule
 
 Cell: TypeAlias = Callable[[Value, Value, list[Value]], list[Value]]
 """The next state, from the input's share of the gates, the state's share, and the state."""
@@ -82,7 +82,13 @@ def rnn_shapes(x: Value, pre_state: list[Value], *options: Any) -> list[Shape]:
     return [(*x.shape[:2], (1 + is_bidirectional) * states[0][2]), *states]
 
 
-@formula("rnn")
+@formula(
+    "rnn",
+    safety=SAFE_IF_FITTING,
+    draws=lambda args: args["is_test"] is not True and args["dropout_prob"] != 0,
+    dropout_rate="dropout_prob",
+    scratch=slice(1, 2),
+)
 def rnn(
     x: Value,
     pre_state: list[Value],

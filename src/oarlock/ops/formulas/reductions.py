@@ -7,7 +7,6 @@ from typing import Any
 
 from oarlock.graph import DType, Value
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import (
     as_axes,
     as_axis,
@@ -25,6 +24,7 @@ from oarlock.ops.formulas.idioms import (
     positions,
     with_gradient_of,
 )
+from oarlock.ops.registry import SAFE, SAFE_IF_FITTING, TOTAL, formula, only_if
 
 Fold = Callable[[Value, Sequence[int]], Value]
 
@@ -71,23 +71,33 @@ _FOLDS: dict[str, Fold] = {
     "all": lambda x, axes: p.reduce_min(p.cast(x, DType.BOOL), axes),
     "any": lambda x, axes: p.reduce_max(p.cast(x, DType.BOOL), axes),
     "logsumexp": _needing_elements(_logsumexp),
-    "frobenius_norm": lambda x, axes: _root(p.reduce_sum(x * x, axes)),
 }
-for _kernel, _fold in _FOLDS.items():
-    formula(_kernel)(partial(_reduced, _fold))
+for _name, _fold in _FOLDS.items():
+    formula(_name, safety=SAFE | TOTAL)(partial(_reduced, _fold))
 
-formula("mean_all")(lambda x: _reduced(average, x))
-formula("squared_l2_norm")(lambda x: p.reduce_sum(flat(x * x), [0]))
+formula("frobenius_norm", safety=SAFE_IF_FITTING)(
+    partial(_reduced, lambda x, axes: _root(p.reduce_sum(x * x, axes)))
+)
+formula("mean_all", safety=SAFE_IF_FITTING)(lambda x: _reduced(average, x))
+formula("squared_l2_norm", safety=SAFE_IF_FITTING)(lambda x: p.reduce_sum(flat(x * x), [0]))
 
 
-@formula("allclose")
+@formula("allclose", safety=SAFE_IF_FITTING)
 def allclose(
     x: Value, y: Value, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
 ) -> Value:
     return _reduced(p.reduce_min, isclose(x, y, rtol, atol, equal_nan))
 
 
-@formula("sum")
+def _sum_arguments(
+    x: Any, axis: Any = None, dtype: Any = None, keepdim: Any = False, name: Any = None
+) -> tuple[Any, ...]:
+    if isinstance(dtype, bool):
+        dtype, keepdim = keepdim or None, dtype
+    return x, axis, dtype, keepdim
+
+
+@formula("sum", safety=SAFE | TOTAL, public_form=_sum_arguments)
 def sum_(x: Value, axis: Any = None, dtype: Any = None, keepdim: Any = False) -> Value:
     if isinstance(dtype, bool):  # The third argument may also be `keepdim`, as in PyTorch.
         dtype, keepdim = keepdim or None, dtype
@@ -113,11 +123,21 @@ def _position_of(
     return p.reshape(first, (1,) * rank) if axis is None or rank == 0 else first
 
 
-formula("argmax")(partial(_position_of, p.reduce_max))
-formula("argmin")(partial(_position_of, p.reduce_min))
+def _extreme_arguments(
+    x: Any, axis: Any = None, keepdim: Any = False, dtype: Any = None, name: Any = None
+) -> tuple[Any, ...]:
+    return x, 0 if axis is None else axis, keepdim, axis is None, dtype or DType.INT64
 
 
-@formula("p_norm")
+formula("argmax", safety=SAFE | TOTAL, public_form=_extreme_arguments)(
+    partial(_position_of, p.reduce_max)
+)
+formula("argmin", safety=SAFE | TOTAL, public_form=_extreme_arguments)(
+    partial(_position_of, p.reduce_min)
+)
+
+
+@formula("p_norm", safety=SAFE_IF_FITTING)
 def p_norm(x: Value, porder: Any, axis: Any, epsilon: Any, keepdim: Any, asvector: Any) -> Value:
     order = as_constant(porder)
     only_if(x.dtype.is_float and (order >= 0 or order == -math.inf))

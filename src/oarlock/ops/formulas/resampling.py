@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from functools import partial, reduce
+from operator import itemgetter
 from typing import Any
 
 from oarlock.graph import DType, Shape, Size, Value, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if, shape_rule
 from oarlock.ops.formulas.arguments import (
     as_constant,
     as_items,
@@ -18,6 +18,7 @@ from oarlock.ops.formulas.arguments import (
 )
 from oarlock.ops.formulas.idioms import along, take, untransposed
 from oarlock.ops.formulas.movement import repeated
+from oarlock.ops.registry import SAFE_IF_FITTING, formula, only_if, shape_rule
 
 _BLENDINGS = ("linear", "bilinear", "trilinear", "bicubic")
 _SHARPNESS = -0.75  # Of the cubic kernel.
@@ -101,7 +102,10 @@ class _Resizing:
         return list(reversed(self.axes) if new >= old else self.axes)
 
 
-@formula("nearest_interp")
+_SIZES = itemgetter("out_size", "size_tensor", "scale_tensor")
+
+
+@formula("nearest_interp", safety=SAFE_IF_FITTING, sizes=_SIZES)
 def nearest_interp(x: Value, *options: Any) -> Value:
     resizing = _Resizing(x, options)
     if resizing.is_copy:
@@ -170,4 +174,4 @@ def _blended(method: str, x: Value, *options: Any) -> Value:
 
 
 for _method in _BLENDINGS:
-    formula(f"{_method}_interp")(partial(_blended, _method))
+    formula(f"{_method}_interp", safety=SAFE_IF_FITTING, sizes=_SIZES)(partial(_blended, _method))

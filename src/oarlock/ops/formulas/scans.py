@@ -5,10 +5,10 @@ from typing import Any
 
 from oarlock.graph import Value
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import as_axis, as_constant
 from oarlock.ops.formulas.idioms import flat
 from oarlock.ops.primitives.sequences import backwards
+from oarlock.ops.registry import SAFE, TOTAL, formula, only_if
 
 
 def _running(scan: p.Scan, x: Value, axis: Any, exclusive: Any, reverse: Any) -> Value:
@@ -19,10 +19,10 @@ def _running(scan: p.Scan, x: Value, axis: Any, exclusive: Any, reverse: Any) ->
     return scan(x, axis=axis)
 
 
-@formula("cumsum")
+@formula("cumsum", safety=SAFE | TOTAL)
 def cumsum(x: Value, axis: Any, flatten: Any, exclusive: Any, reverse: Any) -> Value:
     x = flat(x) if as_constant(flatten) else x
     return _running(p.running_sum, x, axis, exclusive, reverse)
 
 
-formula("cumprod")(partial(_running, p.running_prod))
+formula("cumprod", safety=SAFE | TOTAL)(partial(_running, p.running_prod))

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from oarlock.graph import Shape, Size, Value, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import only_if
 from oarlock.ops.formulas.arguments import (
     as_constant,
     as_items,
@@ -15,6 +14,7 @@ from oarlock.ops.formulas.arguments import (
 )
 from oarlock.ops.formulas.idioms import move_axis
 from oarlock.ops.primitives.images import Ints
+from oarlock.ops.registry import only_if
 
 
 def as_image(x: Value, layout: str) -> Value:

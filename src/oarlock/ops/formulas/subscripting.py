@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from oarlock.graph import DType, Shape, Size, Value, current_builder, sizes
 from oarlock.graph.premises import holds_unless_empty
+from oarlock.host.eager import Tensor
+from oarlock.host.kernels import GETITEM, SETITEM
 from oarlock.ops import primitives as p
 from oarlock.ops.constant_values import known_elements
-from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import (
     as_axis,
     as_constant,
@@ -31,7 +33,14 @@ from oarlock.ops.formulas.idioms import (
 )
 from oarlock.ops.formulas.masks import true_places
 from oarlock.ops.operands import Scalar
-from oarlock.ops.subscripts import addressed_axes, is_mask, picks_after_new_axis
+from oarlock.ops.registry import SAFE_IF_FITTING, Arguments, formula, only_if
+from oarlock.ops.subscripts import (
+    addressed_axes,
+    is_mask,
+    picks_after_new_axis,
+    picks_from_reversed,
+    slices_in,
+)
 
 _ENDLESS = 2**31 - 1  # What callers of `slice` pass for "to the end".
 
@@ -180,13 +189,47 @@ def _fitting(mask: Any, x: Value, axis: int) -> Value:
     return mask
 
 
-@formula("Tensor._getitem_dygraph")
+def _check_range(index: Any, size: int) -> None:
+    array = index.numpy() if isinstance(index, Tensor) else index
+    if isinstance(array, np.ndarray) and array.dtype.kind in "iu" and array.size:
+        for extreme in (int(array.min()), int(array.max())):
+            if not -size <= extreme < size:
+                raise IndexError(f"index {extreme} is out of range for an axis of size {size}")
+
+
+def _check_subscript(x: Any, subscript: Any, *_: Any, **__: Any) -> None:
+    shape = x.shape
+    for axis, item in addressed_axes(subscript, len(shape)):
+        # Paddle itself checks an index with no axes, which it reads as a Python int.
+        if getattr(item, "shape", None) and axis < len(shape):
+            _check_range(item, shape[axis])
+
+
+def _unsafe_read(args: Arguments) -> str | None:
+    is_unsafe = picks_from_reversed(args["subscript"])
+    return "a tensor index stands beside a reversed slice" if is_unsafe else None
+
+
+def _unsafe_write(args: Arguments) -> str | None:
+    if picks_after_new_axis(args["subscript"]):
+        return "a tensor index stands after `None` in a write"
+    return _unsafe_read(args)
+
+
+_SUBSCRIPTED: dict[str, Any] = {
+    "safety": SAFE_IF_FITTING,
+    "sizes": lambda args: slices_in(args["subscript"]),
+    "check": _check_subscript,
+}
+
+
+@formula(GETITEM, **_SUBSCRIPTED, refusal=_unsafe_read, is_window=True)
 def getitem(x: Value, subscript: Any) -> Value:
     x, subscript, _ = _unmasked(x, subscript)
     return _Selection(x.shape, subscript).read(x)
 
 
-@formula("Tensor._setitem_dygraph")
+@formula(SETITEM, **_SUBSCRIPTED, refusal=_unsafe_write, writes=itemgetter("x"))
 def setitem(x: Value, subscript: Any, value: Any, accumulate: bool = False) -> Value:
     if isinstance(value, np.ndarray):
         only_if(value.dtype.kind in "bif")
@@ -227,7 +270,15 @@ def _is_everything(item: Any) -> bool:
     return isinstance(item, slice) and item.start is item.stop is item.step is None
 
 
-@formula("index_put")
+def _check_index_put(*args: Any, **kwargs: Any) -> None:
+    x: Any = args[0] if args else kwargs.get("x", kwargs.get("input"))
+    indices = args[1] if len(args) > 1 else kwargs["indices"]
+    for axis, item in addressed_axes(tuple(indices), len(x.shape)):
+        if axis < len(x.shape):
+            _check_range(item, x.shape[axis])
+
+
+@formula("index_put", safety=SAFE_IF_FITTING, check=_check_index_put)
 def index_put(x: Value, indices: Sequence[Value], value: Value, accumulate: bool = False) -> Value:
     only_if(all(index.rank for index in indices))
     return setitem(x, tuple(indices), value, as_constant(accumulate))
@@ -241,12 +292,12 @@ def _slices(x: Value, axes: Any, starts: Any, ends: Any, strides: Any) -> tuple[
     return tuple(subscript)
 
 
-@formula("strided_slice")
+@formula("strided_slice", safety=SAFE_IF_FITTING, is_window=True)
 def strided_slice(x: Value, axes: Any, starts: Any, ends: Any, strides: Any) -> Value:
     return getitem(x, _slices(x, axes, starts, ends, strides))
 
 
-@formula("set_value_with_tensor")
+@formula("set_value_with_tensor", safety=SAFE_IF_FITTING)
 def set_value(x: Value, value: Value, starts: Any, ends: Any, steps: Any, *options: Any) -> Value:
     axes, dropped, added = options
     only_if(not added and value.rank + len(dropped) == x.rank)
@@ -255,7 +306,7 @@ def set_value(x: Value, value: Value, starts: Any, ends: Any, steps: Any, *optio
     return setitem(x, _slices(x, axes, starts, ends, steps), value)
 
 
-@formula("slice")
+@formula("slice", safety=SAFE_IF_FITTING, is_window=True)
 def slice_(x: Value, axes: Any, starts: Any, ends: Any, flags: Any, decrease_axis: Any) -> Value:
     part = strided_slice(x, axes, starts, ends, [1] * len(axes))
     only_if(all(axis >= 0 and part.shape[axis] == 1 for axis in decrease_axis))

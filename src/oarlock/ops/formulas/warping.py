@@ -7,10 +7,10 @@ from typing import Any
 
 from oarlock.graph import DType, Size, Value
 from oarlock.ops import primitives as p
-from oarlock.ops.formula_table import formula, only_if
 from oarlock.ops.formulas.arguments import as_constant, as_sizes, at_least, same
 from oarlock.ops.formulas.idioms import along, clipped, drop_axes, narrow, positions
 from oarlock.ops.formulas.sliding import as_image, from_image
+from oarlock.ops.registry import SAFE_IF_FITTING, formula, only_if
 
 
 def _pixels(image: Value, batch: Value, places: Sequence[Value]) -> Value:
@@ -51,7 +51,7 @@ def _in_pixels(at: Value, size: Size, padding: str, aligns: bool) -> Value:
     return clipped(at, 0, last) if padding == "border" else at
 
 
-@formula("grid_sample")
+@formula("grid_sample", safety=SAFE_IF_FITTING)
 def grid_sample(
     x: Value,
     grid: Value,
@@ -80,7 +80,7 @@ def _spread(count: Size, aligns: bool, dtype: DType) -> Value:
     return index * (2 / total) - (total - 1) / total
 
 
-@formula("affine_grid")
+@formula("affine_grid", safety=SAFE_IF_FITTING)
 def affine_grid(theta: Value, shape: Any, aligns: bool) -> Value:
     batch, _, *spatial = as_sizes(shape, low=1)
     count = len(spatial)

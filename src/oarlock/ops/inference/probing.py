@@ -34,12 +34,10 @@ from oarlock.host import eager, isolation, modes, tape
 from oarlock.host.kernels import PaddleOp, kernel_named
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import leaves, map_nest, operands_in
-from oarlock.ops.formula_table import applied
-from oarlock.ops.formulas import formula_for
+from oarlock.ops.formulas import op_def
 from oarlock.ops.operands import KernelRaises, Operand, Scalar, Unrecordable
 from oarlock.ops.primitives.elementwise import COMPUTABLE
-from oarlock.ops.safe_kernels import is_safe, is_safe_if_fitting, without_dropout
-from oarlock.ops.traits import Traits, traits_of
+from oarlock.ops.registry import SAFE, SAFE_IF_FITTING, Arguments, OpDef, applied
 
 MOST_CACHED = 4096
 
@@ -104,15 +102,19 @@ class Probe:
         return operands_in((self.args, self.kwargs))
 
     @property
-    def traits(self) -> Traits:
-        return traits_of(self.kernel.name)
+    def definition(self) -> OpDef:
+        return op_def(self.kernel.name)
+
+    @cached_property
+    def arguments(self) -> Arguments:
+        return self.kernel.bind(self.args)
 
     @cached_property
     def outcome(self) -> ProbeResult:
         """The result. Raises Unrecordable if the kernel fails, or does what no node can."""
-        if _is_in_place(self.kernel) and any(map(_is_tensor, leaves(self.args))):
+        if self.kernel.is_in_place and any(map(_is_tensor, leaves(self.args))):
             raise Unrecordable(f"`{self.kernel.name}` writes to a tensor that has no elements yet")
-        if reason := self.traits.refusal(self.args):
+        if (refusal := self.definition.refusal) and (reason := refusal(self.arguments)):
             raise Unrecordable(reason)
         if self.symbols is not None and self._may_trust_its_sizes():
             raise Unrecordable(f"`{self.kernel.name}` is not tried at other sizes")
@@ -137,9 +139,9 @@ class Probe:
 
     def _may_trust_its_sizes(self) -> bool:
         """Whether it may die on sizes that do not fit, as many with labels or lengths do."""
-        name, data = self.kernel.name, [x for x in self.operands if x not in self.elements]
+        data = [x for x in self.operands if x not in self.elements]
         has_indices = len(data) > 1 and any(x.value.dtype.is_integer for x in data)
-        return has_indices and formula_for(name) is None and not self.traits.checks_its_sizes
+        return has_indices and not (self.definition.formula or self.definition.checks_its_sizes)
 
     def _concrete(self) -> "Probe":
         """The same probe with plain numbers for sizes, and with no ties to the graph."""
@@ -171,11 +173,11 @@ class Probe:
 
     def _is_safe(self) -> bool:
         """Whether the kernel checks its operands, or else its formula finds that they fit."""
-        if is_safe(self.kernel, [x.value.shape for x in self.operands]):
+        definition, shapes = self.definition, [x.value.shape for x in self.operands]
+        if SAFE in definition.safety or (definition.is_safe_at and definition.is_safe_at(shapes)):
             return True
-        function = formula_for(self.kernel.name)
-        is_empty = any(0 in x.value.shape for x in self.operands)
-        if function is None or is_empty or not is_safe_if_fitting(self.kernel):
+        is_empty = any(0 in shape for shape in shapes)
+        if definition.formula is None or is_empty or SAFE_IF_FITTING not in definition.safety:
             return False
 
         def as_value(leaf: Any) -> Any:
@@ -186,10 +188,12 @@ class Probe:
             shape = tuple(map(self.size, leaf.value.shape))
             return p.constant(np.resize(np.array(elements), shape), leaf.value.dtype)
 
-        args = without_dropout(self.kernel, self.args)
+        args = self.args
+        if definition.dropout_rate:  # Its mask is drawn later. Sizes fit alike without one.
+            args = tuple((self.arguments | {definition.dropout_rate: 0.0}).values())
         try:
             with Builder(Graph()):
-                applied(function, *map_nest(as_value, (args, self.kwargs)))
+                applied(definition.formula, *map_nest(as_value, (args, self.kwargs)))
         except Exception:  # A formula may rely on what the kernel would have refused.
             return False
         return True
@@ -240,11 +244,12 @@ class Probe:
             return self._observed(make)
 
     def _observed(self, make: Callable[[Operand], Any]) -> ProbeResult:
-        name, check = self.kernel.name, self.traits.check
-        kernel = kernel_named(self.traits.stand_in) if self.traits.stand_in else self.kernel
-        declared = operands_in([self.traits.writes(self.args), self.kwargs.get("out")])
+        name, check = self.kernel.name, self.definition.check
+        kernel = kernel_named(self.definition.stand_in) if self.definition.stand_in else self.kernel
+        hidden = self.definition.writes and self.definition.writes(self.arguments)
+        declared = operands_in([hidden, self.kwargs.get("out")])
         # Only a kernel that has no formula can surprise us with a write.
-        is_unknown = formula_for(name) is None
+        is_unknown = self.definition.formula is None
         restored = eager.generators_restored() if self.kernel.is_ordered else nullcontext()
         try:
             dummies = {operand: self._dummy(operand, make(operand)) for operand in self.operands}
@@ -267,13 +272,13 @@ class Probe:
         if _is_tensor(result) and not eager.is_plain(result):
             raise Unrecordable(f"`{name}` gives a tensor that is not dense, or has no elements")
         unreached = self._unreached(nodes, result)
-        if scratch := self.traits.scratch:
+        if scratch := self.definition.scratch:
             result = list(result)
             result[scratch] = [None] * len(result[scratch])
         result = map_nest(lambda leaf: self._describe(leaf, tensors), result)
         written = {self.operands.index(operand) for operand in declared}
         written.update(i for i, old in enumerate(contents) if old != tensors[i].numpy().tobytes())
-        if _is_in_place(self.kernel):
+        if self.kernel.is_in_place:
             returned = [leaf for leaf in leaves(result) if type(leaf) is ProbedTensor]
             aliased = {i for leaf in returned for i in (leaf.same_as, leaf.view_of)}
             written.update([i for i in aliased if i is not None] or [0])
@@ -291,7 +296,7 @@ class Probe:
     def _argument(self, leaf: Any, dummies: dict[Operand, Any]) -> Any:
         if type(leaf) is Operand:
             return dummies[leaf]
-        if type(leaf) is np.ndarray and leaf.dtype.kind in "iu" and self.traits.check:
+        if type(leaf) is np.ndarray and leaf.dtype.kind in "iu" and self.definition.check:
             return np.zeros_like(leaf)  # A fatal index is reported when the graph runs.
         return self._number(leaf)
 
@@ -304,7 +309,7 @@ class Probe:
             array = (np.arange(count) == 0).reshape(shape) * self.size(rows.value.shape[0])
         elif (element := self._only_safe_element(dtype)) is not None:
             return eager.filled(shape, element, dtype, operand.device)
-        elif self.traits.scores is not None and operand in self._operands_at(self.traits.scores):
+        elif self.definition.scores and operand in self._operands_at(self.definition.scores):
             array = np.broadcast_to(np.arange(shape[-1]) < UNKNOWN_SIZE_HINT, shape)
         elif dtype is DType.BOOL:
             picked = min(count, UNKNOWN_SIZE_HINT) - abs(self.nudge)
@@ -316,19 +321,19 @@ class Probe:
             return eager.filled(shape, 0 if is_zero else 1, dtype, operand.device)
         return eager.from_array(array, operand.device).astype(eager.PADDLE_DTYPES[dtype])
 
-    def _operands_at(self, position: int) -> list[Operand]:
-        return operands_in(self.args[position : position + 1])
+    def _operands_at(self, parameter: str) -> list[Operand]:
+        return operands_in(self.arguments[parameter])
 
     def _counted_by(self, operand: Operand) -> Operand | None:
         """If the operand has counts, the one whose rows they must add up to."""
-        if self.traits.counts is None:
+        if self.definition.counts is None:
             return None
-        return dict(zip(*map(self._operands_at, self.traits.counts), strict=False)).get(operand)
+        return dict(zip(*map(self._operands_at, self.definition.counts), strict=False)).get(operand)
 
     def _only_safe_element(self, dtype: DType) -> float | None:
         if dtype.is_integer:
-            return self.traits.safe_integer
-        return self.traits.safe_float if dtype.is_float else None
+            return self.definition.safe_integer
+        return self.definition.safe_float if dtype.is_float else None
 
     def _dummy(self, operand: Operand, dummy: Any) -> Any:
         """The tensor, put on the tape and laid out as the operand is."""
@@ -367,11 +372,6 @@ def _computable(dtype: DType) -> DType:
     if dtype in COMPUTABLE:
         return dtype
     return DType.INT32 if dtype.is_integer else DType.FLOAT32
-
-
-def _is_in_place(kernel: PaddleOp) -> bool:
-    """Whether the kernel writes to the operands that it returns."""
-    return kernel.name.endswith("_") and not kernel.name.endswith("__")
 
 
 def _is_tensor(leaf: Any) -> bool:

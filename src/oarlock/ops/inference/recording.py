@@ -9,6 +9,7 @@ from oarlock.host.kernels import GETITEM, PaddleOp, attribute_positions
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import PaddleCall, Slot, call, called_name, leaves, map_nest, operands_in
 from oarlock.ops.constant_values import known_elements
+from oarlock.ops.formulas import op_def
 from oarlock.ops.inference.probing import Probe, ProbedTensor, ProbeResult
 from oarlock.ops.inference.result_shapes import result_shapes
 from oarlock.ops.operands import (
@@ -29,7 +30,6 @@ from oarlock.ops.taping import (
     mark_recorded_call,
     on_tape_of,
 )
-from oarlock.ops.traits import traits_of
 
 
 def record(
@@ -52,10 +52,11 @@ def record(
         _check_sparse_table(args[1])
     if kwargs.get("out") is not None and grad_enabled:
         _check_untaped(kernel, operands_in((args, kwargs)))
-    if (mode := traits_of(kernel.name).grad_mode) is not None:
-        grad_enabled = mode
-    if grad_enabled:
-        args = all_or_none_taped(args, traits_of(kernel.name).learn_together)
+    definition = op_def(kernel.name)
+    if definition.grad_mode is not None:
+        grad_enabled = definition.grad_mode
+    if grad_enabled and definition.learn_together:
+        args = all_or_none_taped(kernel.bind(args), definition.learn_together)
     elements = {x: known_elements(x.value) for x in _size_operands(kernel, args, kwargs)}
     return _record_probed(Probe(kernel, args, kwargs, grad_enabled, elements))
 
@@ -67,7 +68,8 @@ def _size_operands(
     numbers = [args[i] for i in attribute_positions(kernel.name) if i < len(args)]
     numbers += [kwargs.get("axis"), kwargs.get("dim")]
     integers = [x for x in operands_in(numbers) if x.value.dtype.is_integer]
-    return operands_in(traits_of(kernel.name).sizes(args)) + integers
+    size_arguments = op_def(kernel.name).sizes
+    return operands_in(size_arguments and size_arguments(kernel.bind(args))) + integers
 
 
 def _record_probed(probe: Probe) -> Recording:
@@ -113,7 +115,9 @@ def _record_probed(probe: Probe) -> Recording:
 
 
 def _takes_a_view(probe: Probe) -> bool:
-    return probe.traits.is_window and (probe.kernel.name != GETITEM or gives_a_view(probe.args[1]))
+    return probe.definition.is_window and (
+        probe.kernel.name != GETITEM or gives_a_view(probe.arguments["subscript"])
+    )
 
 
 def _record_collective(
@@ -151,8 +155,8 @@ def _add_node(probe: Probe, outcome: ProbeResult, positions: tuple[int, ...]) ->
             return slots.setdefault(leaf, Slot(len(slots), True, leaf.hint))
         return slots.setdefault(leaf, Slot(len(slots))) if type(leaf) is Operand else leaf
 
-    kernel, draws = probe.kernel, probe.traits.draws
-    if kernel.is_ordered and draws and not draws(probe.args):
+    kernel, draws = probe.kernel, probe.definition.draws
+    if kernel.is_ordered and draws and not draws(probe.arguments):
         kernel = replace(kernel, is_ordered=False)
     written = [probe.operands[index] for index in outcome.writes]
     args, kwargs = map_nest(slot, (probe.args, probe.kwargs))
@@ -194,7 +198,7 @@ def _check_window(x: Operand, shape: Any = (), strides: Any = (), offset: Any = 
     """Refuses an `as_strided` that may read outside its operand, which is all a graph has."""
     node = x.value.node
     is_whole = x.strides is None and (
-        node is None or (node.op is call and not traits_of(called_name(node)).is_window)
+        node is None or (node.op is call and not op_def(called_name(node)).is_window)
     )
     numbers = [*shape, *strides, offset]
     if is_whole and all(isinstance(number, int | Polynomial) for number in numbers):

@@ -24,10 +24,10 @@ from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
 from oarlock.host.kernels import GETITEM, attribute_positions
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import PaddleCall, Slot, attribute_key, fill_slots, leaves, operands_in
-from oarlock.ops.formula_table import SHAPE_RULES, Declined, applied
-from oarlock.ops.formulas import expand
+from oarlock.ops.formulas import expand, op_def
 from oarlock.ops.inference.probing import Probe, ProbedTensor
 from oarlock.ops.operands import KernelRaises, Scalar, Unrecordable
+from oarlock.ops.registry import Declined, applied
 
 Shapes: TypeAlias = list[tuple[int, ...]]
 
@@ -54,7 +54,7 @@ def result_shapes(
     known = [arguments, [value.shape for value in inputs], list(probe.elements.values())]
     symbols = sizes.symbols_in(known)
     has_numbers = None in probe.elements.values() or any(type(x) is Scalar for x in arguments)
-    has_mask, sized_by_data = _has_mask_subscript(probe), probe.traits.sized_by_data
+    has_mask, sized_by_data = _has_mask_subscript(probe), probe.definition.sized_by_data
     if not seen or not (symbols or has_numbers or has_mask or sized_by_data):
         return list(seen), []
     if has_numbers or probe.elements:
@@ -91,7 +91,7 @@ def result_shapes(
 
 
 def _has_mask_subscript(probe: Probe) -> bool:
-    subscript = probe.args[1] if probe.kernel.name == GETITEM else ()
+    subscript = probe.arguments["subscript"] if probe.kernel.name == GETITEM else ()
     return any(x.value.dtype is DType.BOOL for x in operands_in(subscript))
 
 
@@ -120,7 +120,7 @@ def _derive(call: PaddleCall, inputs: Sequence[Value], seen: Shapes) -> _Derived
 
 
 def _by_rule(call: PaddleCall, inputs: Sequence[Value]) -> list[Shape]:
-    rule = SHAPE_RULES.get(call.op.name)
+    rule = op_def(call.op.name).shape_rule
     if rule is None or call.kwargs or _has_varying_attribute(call):
         return []
     try:

@@ -8,18 +8,10 @@ from oarlock.host import eager, tape
 from oarlock.host.kernels import PaddleOp, kernel_named
 from oarlock.ops.calls import PaddleCall, Slot, call_of, called_name
 from oarlock.ops.execution import bind_call
+from oarlock.ops.formulas import op_def
 from oarlock.ops.taping import has_sparse_gradient, integer_edges, mark_integer_edges
-from oarlock.ops.traits import traits_of
 from oarlock.transforms.autodiff import integer_calls
 from oarlock.transforms.autodiff.activity import NotDifferentiable
-
-# The arguments of each `*_grad` kernel are so many of the forward ones, the result if it is
-# listed here, its gradient, and the rest of the forward arguments.
-_GRAD_KERNELS: dict[str, tuple[int, bool]] = {
-    **dict.fromkeys(["conv2d", "conv3d"], (2, False)),
-    **dict.fromkeys(["conv2d_transpose", "conv3d_transpose"], (2, False)),
-    **dict.fromkeys(["pool2d", "pool3d"], (1, True)),
-}
 
 
 def pull_back(node: Node, grads: dict[int, Value], wanted: list[int]) -> list[Value]:
@@ -29,7 +21,7 @@ def pull_back(node: Node, grads: dict[int, Value], wanted: list[int]) -> list[Va
         raise NotDifferentiable(f"`{op.name}` draws random numbers")
     if has_sparse_gradient(op, args):
         raise NotDifferentiable("the gradient of `embedding` is sparse")
-    count, needs_result = _GRAD_KERNELS.get(op.name, (0, False))
+    count, needs_result = op_def(op.name).grad_kernel or (0, False)
     fits = args[:count] == tuple(map(Slot, range(count))) and len(node.inputs) == count
     if op.name == "cast":
         inputs, results = [grads[0]], tuple(wanted)
@@ -44,7 +36,8 @@ def pull_back(node: Node, grads: dict[int, Value], wanted: list[int]) -> list[Va
         op = PaddleOp(f"{op.name}_grad", _Rerun(node, list(grads), wanted, symbols))
         args = ([*map(Slot, range(len(inputs)))], [symbol.size for symbol in symbols])
         results = tuple(range(len(wanted)))
-    new = PaddleCall(op, args, {}, results).emit(inputs, [node.inputs[i].type for i in wanted])
+    gradient = PaddleCall(op, args, {}, results, is_gradient=op.name != "cast")
+    new = gradient.emit(inputs, [node.inputs[i].type for i in wanted])
     if integer_edges(node):  # For a derivative of higher order.
         taped = [i for i in range(len(inputs)) if i in wanted or i >= len(inputs) - len(grads)]
         mark_integer_edges(new, taped, range(len(wanted)))
@@ -71,7 +64,7 @@ class _Rerun:
         self.run: Callable[..., list[Any]] = bind_call(node)
         self.call = call_of(node)
         self.count, self.given, self.wanted, self.symbols = len(node.inputs), given, wanted, symbols
-        self.starts = {*wanted, 0} if traits_of(called_name(node)).tapes_first else wanted
+        self.starts = {*wanted, 0} if op_def(called_name(node)).tapes_first else wanted
 
     def __call__(self, tensors: Sequence[Any], values: Sequence[int]) -> list[Any]:
         seeds = tensors[self.count :]

@@ -6,10 +6,10 @@ from oarlock.graph import Block, Graph, Node, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import custom_gradient, gradient, leaf, optimization_barrier, snapshot
 from oarlock.ops.calls import call, call_of, called_name
+from oarlock.ops.formulas import op_def
 from oarlock.ops.formulas.idioms import instead_of
 from oarlock.ops.primitives.elementwise import FLOATS, NUMBERS
 from oarlock.ops.taping import integer_edges, is_inexact
-from oarlock.ops.traits import traits_of
 from oarlock.transforms.autodiff.activity import propagate_activity, sure_ancestors
 from oarlock.transforms.autodiff.lists import ListCounting, is_list
 from oarlock.transforms.autodiff.products import factors_behind
@@ -118,4 +118,4 @@ class _Preparation(Lowering):
             return False
         maker = viewed(new).node
         is_exposed = maker is None or maker.op in (optimization_barrier, snapshot)
-        return is_exposed and not traits_of(called_name(old.node)).is_window
+        return is_exposed and not op_def(called_name(old.node)).is_window
