@@ -13,9 +13,7 @@ from oarlock.capture.interpreter.frames import Frame
 from oarlock.capture.state import tensors
 from oarlock.capture.state.heap import Changes
 from oarlock.capture.state.layout import ObjectSnapshot
-from oarlock.capture.state.values import (
-    SymbolicTensor,
-)
+from oarlock.capture.state.values import SymbolicTensor
 from oarlock.ops.operands import Operand
 
 

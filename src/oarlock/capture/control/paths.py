@@ -15,9 +15,9 @@ from oarlock.capture.breaks import Break, GuessRefused, Unsupported
 from oarlock.capture.control import arm_sizes
 from oarlock.capture.control.branches import MergeFailure, close
 from oarlock.capture.control.tree import RAISES, Outcome, Path, Split, Tree, ancestors, serials
-from oarlock.capture.forecasts import LoopRun
 from oarlock.capture.interpreter.flow import NaturalLoop
 from oarlock.capture.interpreter.frames import Frame
+from oarlock.capture.limits import LoopRun
 from oarlock.capture.state.context import Context, Fork, Refused, TailCall
 from oarlock.capture.state.speculation import Site
 from oarlock.graph import Condition

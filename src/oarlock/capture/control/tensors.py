@@ -42,9 +42,8 @@ def _new_storage(merger: Merger, given: dict[int, SymbolicTensor]) -> Storage:
     read = {side: partial(merger.slot, side) for side in given}
     operands = {side: merger.operand(side, x) for side, x in given.items()}
     sources = [read[side](x, "storage") for side, x in given.items()]
-    provenances = {
-        side: ctx.aliases.provenance.of_tensor(x, read[side]) for side, x in given.items()
-    }
+    table = ctx.aliases.provenance
+    provenances = {side: table.of_tensor(x, read[side]) for side, x in given.items()}
     strided = [sharing.may_be_strided(x, operands[side], read[side]) for side, x in given.items()]
     storage = Storage(
         _merge_operands(join, operands.get(0), operands.get(1)),
@@ -56,7 +55,7 @@ def _new_storage(merger: Merger, given: dict[int, SymbolicTensor]) -> Storage:
     join.is_widened |= storage.may_be_strided != strided[0]
     widen_by_links(join, sources[0].aliases, storage.links)
     if join.is_back_edge:
-        ctx.aliases.provenance.back_edges.setdefault(sources[0], set()).add(sources[-1])
+        table.back_edges.setdefault(sources[0], set()).add(sources[-1])
     return storage
 
 

@@ -31,7 +31,7 @@ from oarlock.capture.interpreter.instructions import (
     rotate,
     swap,
 )
-from oarlock.capture.polyfills import exceptions, opcodes, patterns
+from oarlock.capture.polyfills import exceptions, opcodes
 from oarlock.capture.polyfills.markers import ABSENT, DONE, NULL
 
 _VERSION = sys.version_info[:2]
@@ -85,9 +85,9 @@ _FIXED: dict[str, list[Step]] = {
     "GET_YIELD_FROM_ITER": [apply(iter, 1)],
     "GET_LEN": [copy(1), apply(len, 1)],
     "LIST_TO_TUPLE": [apply(tuple, 1)],
-    "MATCH_MAPPING": [copy(1), apply(patterns.is_mapping, 1)],
-    "MATCH_SEQUENCE": [copy(1), apply(patterns.is_sequence, 1)],
-    "MATCH_KEYS": [copy(2), copy(2), apply(patterns.match_keys, 2)],
+    "MATCH_MAPPING": [copy(1), apply(opcodes.is_mapping, 1)],
+    "MATCH_SEQUENCE": [copy(1), apply(opcodes.is_sequence, 1)],
+    "MATCH_KEYS": [copy(2), copy(2), apply(opcodes.match_keys, 2)],
     "FORMAT_SIMPLE": [apply(format, 1)],
     "FORMAT_WITH_SPEC": [apply(format, 2)],
     "LOAD_ASSERTION_ERROR": [const(AssertionError)],
@@ -341,7 +341,7 @@ class _BytecodeTranslator:
         return [const(counts & 255), const(counts >> 8), apply(opcodes.unpack, 3), EXPLODE]
 
     def match_class(self, count: int, _: Any) -> list[Step]:
-        return [const(count), apply(patterns.match_class, 4)]
+        return [const(count), apply(opcodes.match_class, 4)]
 
     def convert_value(self, conversion: int, _: Any) -> list[Step]:
         return [apply(_CONVERSIONS[conversion], 1)]

@@ -27,16 +27,13 @@ class AutogradMeta:
 
     def maker(self, value: Value) -> Callable[[Any], Any] | None:
         """A function that puts a taped result on the tape. None if the derivative does that."""
-        ctx = self.ctx
-        if (
-            not (ctx.autograd.gradients or ctx.autograd.leaf_sites)
-            or value in ctx.autograd.leaf_sites
-        ):
+        autograd = self.ctx.autograd
+        if not (autograd.gradients or autograd.leaf_sites) or value in autograd.leaf_sites:
             return None
         origins = self._origins(value)
-        if leaves := origins & ctx.autograd.leaf_sites.keys():
+        if leaves := origins & autograd.leaf_sites.keys():
             # A `grad` is kept for the tensor that was made, and not for one that may be it.
-            loses_grad = ctx.autograd.has_run_backward and before_writes(value) not in leaves
+            loses_grad = autograd.has_run_backward and before_writes(value) not in leaves
             if loses_grad or not self._active.isdisjoint(origins - leaves):
                 self._leave_to_eager(leaves)
             self._remade |= leaves
@@ -65,9 +62,8 @@ class AutogradMeta:
 
     def _leave_to_eager(self, leaves: set[Value]) -> None:
         """Restarts to make these leaves at breaks, so each is an input and stays one object."""
-        self.ctx.speculation_log.restart(
-            "real-leaf", *map(self.ctx.autograd.leaf_sites.get, leaves)
-        )
+        sites = (self.ctx.autograd.leaf_sites[leaf] for leaf in leaves)
+        self.ctx.speculation_log.restart("real-leaf", *sites)
 
     def _origins(self, value: Value) -> set[Value]:
         """The values that define the tensors which `value` may be, or which a list holds."""

@@ -10,12 +10,7 @@ from oarlock.capture.rules.output import take_log
 from oarlock.capture.state import gradients, kinds, layout, set_order
 from oarlock.capture.state.effects import UNCHANGED
 from oarlock.capture.state.heap import OutsideObject
-from oarlock.capture.state.values import (
-    Choice,
-    Storage,
-    SymbolicTensor,
-    Unread,
-)
+from oarlock.capture.state.values import Choice, Storage, SymbolicTensor, Unread
 from oarlock.host import eager
 from oarlock.host import tensors as host
 from oarlock.host.gradients import bump_version, leave
@@ -24,15 +19,11 @@ from oarlock.ops.taping import off_tape
 
 def update_inputs(script: Script) -> None:
     """Writes back mutated inputs. It comes first, since other tensors may be views of them."""
-    ctx = script.ctx
-    script.lines += [
-        f"{x.origin.code}.stop_gradient = False" for x in ctx.effects.started_inputs if x.origin
-    ]
-    script.lines += [
-        f"{x.origin.code}.contiguous()" for x in ctx.effects.made_contiguous if x.origin
-    ]
-    positions = {param: position for position, param in enumerate(ctx.graph.body.params)}
-    for storage, before in ctx.effects.written_inputs.items():
+    effects, code = script.ctx.effects, script.lines
+    code += [f"{x.origin.code}.stop_gradient = False" for x in effects.started_inputs if x.origin]
+    code += [f"{x.origin.code}.contiguous()" for x in effects.made_contiguous if x.origin]
+    positions = {param: position for position, param in enumerate(script.ctx.graph.body.params)}
+    for storage, before in effects.written_inputs.items():
         if storage.origin and storage.contents is not before:
             _write_back(script, storage, storage.origin.code, positions[before.value])
 

@@ -5,9 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.values import (
-    SymbolicTensor,
-)
+from oarlock.capture.state.values import SymbolicTensor
 from oarlock.graph import Value
 
 

@@ -19,12 +19,7 @@ from oarlock.capture.state.provenance import (
     is_scalar,
     view_taker,
 )
-from oarlock.capture.state.values import (
-    DynamicList,
-    Provenance,
-    Storage,
-    SymbolicTensor,
-)
+from oarlock.capture.state.values import DynamicList, Provenance, Storage, SymbolicTensor
 from oarlock.graph import DType, Polynomial, TensorType, Value
 from oarlock.host import eager, tape
 from oarlock.host.gradients import refusing_hooks

@@ -1,6 +1,7 @@
 """Backward passes that the user wrote, as blocks of a `custom_gradient` node.
 
 The polyfills trace such code in line. These rules then cut its nodes out of the graph.
+`recompute` is traced in line too, and its nodes are marked so that their results are not stored.
 """
 
 import dis
@@ -19,22 +20,23 @@ from oarlock.capture.rules.containers import members
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, rule
 from oarlock.capture.rules.table import replace as replace_by
 from oarlock.capture.rules.whole_calls import as_a_whole, whole_calls
-from oarlock.capture.state import taping, tensors
+from oarlock.capture.state import layout, taping, tensors
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.effect_detector import EffectDetector
 from oarlock.capture.state.values import Storage, SymbolicTensor
 from oarlock.graph import Block, Node, Value
 from oarlock.host import tape
 from oarlock.host import tensors as host
 from oarlock.ops.autograd import Presence, TracedBackward, custom_gradient, leaf
 from oarlock.ops.calls import call
-from oarlock.ops.collectives import is_collective
+from oarlock.ops.collectives import communicates, is_collective
 from oarlock.transforms.queries import is_control, reads
 
 _MOST_OPTIONAL_GRADIENTS = 3
 """Without zeros for absent gradients, the backward is traced for each set that may be present."""
 
+
 add_rule_with(tape.apply_pylayer, as_a_whole, polyfills.apply)
+add_rule_with(tape.recompute, as_a_whole, polyfills.recompute)
 replace_by(paddle.static.nn.static_pylayer, polyfills.static_pylayer)
 
 
@@ -157,7 +159,7 @@ def _open_backward(ctx: Context, handle: int) -> Any:
     custom.params = [Value(result.type) for result in custom.results]
     for tensor, param in zip(custom.taped, custom.params, strict=True):
         taping.move(ctx, tensor, param)
-    custom.watch = EffectDetector(ctx, custom.outputs)
+    custom.watch = _EffectDetector(ctx, custom.outputs)
     ctx.autograd.open_backwards.append((len(ctx.frames), whole_calls(ctx)[0]))
     grads: list[Any] = []
     for tensor in _tensors_in(ctx, tuple(custom.outputs)):
@@ -252,3 +254,55 @@ def _before_earlier_hooks(block: Block, value: Value) -> Value:
     new.inputs, earlier[0].inputs = [source, source], [value, value]
     block.nodes[:] = [*(x for x in block.nodes if x not in earlier), *earlier]
     return earlier[-1].output
+
+
+@rule(polyfills.open_recompute)
+def _open_recompute(ctx: Context) -> int:
+    ctx.autograd.handles.append(_EffectDetector(ctx))
+    return len(ctx.autograd.handles) - 1
+
+
+@rule(polyfills.close_recompute)
+def _close_recompute(ctx: Context, handle: int, repeats_draws: bool) -> None:
+    watch = ctx.autograd.handles[handle]
+    # Eager has them a second time, in the backward pass.
+    if watch.has_seen_effects(ctx) or communicates(watch.nodes()):
+        raise Unsupported("autograd-state", "a function under `recompute` has effects")
+    calls = (x for x in Block(nodes=watch.nodes()).walk() if x.op is call)
+    if not repeats_draws and any(map(call.is_ordered, calls)):
+        raise Unsupported("autograd-state", "`recompute` draws new random numbers in its backward")
+    for node in watch.nodes():
+        node.location = node.location and node.location._replace(is_recomputed=True)
+
+
+class _EffectDetector:
+    """A snapshot to detect side effects by. The polyfill makes it where the code starts."""
+
+    def __init__(self, ctx: Context, roots: Any = ()) -> None:
+        heap, self.block = ctx.heap, ctx.builder.block
+        self.start, self.counts = len(self.block.nodes), _count_effects(ctx)
+        self.journalled = set(heap.journalled)
+        reached = heap.reachable([*roots, *ctx.frame_roots(ctx.frames[:-1]), *heap.roots()])
+        self.states = [(x, layout.snapshot(x)) for x in reached if heap.is_mutable(x)]
+
+    def has_seen_effects(self, ctx: Context) -> bool:
+        new = [x for key, x in ctx.heap.journalled.items() if key not in self.journalled]
+        return (
+            _count_effects(ctx) != self.counts
+            or any(x.fields or x.written or x.removed for x in new)
+            or any(x.mirror is not None and _ids(x.mirror) != _ids(x.original) for x in new)
+            or any(_ids(*before) != _ids(*layout.snapshot(x)) for x, before in self.states)
+            or any(x.op is call and not x.outputs for x in Block(nodes=self.nodes()).walk())
+        )
+
+    def nodes(self) -> Any:
+        return self.block.nodes[self.start :]
+
+
+def _count_effects(ctx: Context) -> tuple[int, ...]:
+    return len(ctx.effects.events), len(ctx.effects.written_inputs), len(ctx.autograd.gradients)
+
+
+def _ids(*containers: Any) -> list[int]:
+    parts = ([*x, *x.values()] if type(x) is dict else x or () for x in containers)
+    return [id(item) for part in parts for item in part]

@@ -95,15 +95,9 @@ def _backward(ctx: Context, outputs: Any, seeds: Any, retain_graph: Any, path: A
 def _leaves(ctx: Context) -> dict[Value, SymbolicTensor]:
     """The tensors at which the tape may end, by what they hold now."""
     known = [*(tensor for _, tensor in ctx.inputs.tensors.values()), *ctx.autograd.leaves]
-    return {
-        x.storage.contents.value: x
-        for x in known
-        if not (
-            x.is_cut
-            or x.storage.contents.stop_gradient
-            or x.first_value in ctx.autograd.gradient_values
-        )
-    }
+    taped = (x for x in known if not (x.is_cut or x.storage.contents.stop_gradient))
+    grads = ctx.autograd.gradient_values
+    return {x.storage.contents.value: x for x in taped if x.first_value not in grads}
 
 
 def _sure_leaves(

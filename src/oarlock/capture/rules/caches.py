@@ -53,8 +53,7 @@ def call_cached(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict
     real_kwargs = {name: value for name, (_, value) in named.items()}
 
     name = getattr(cache.wrapped, "__name__", "a cached function")
-    ctx.inputs.folds[name] += 1
-    path = f"{name}(...) #{ctx.inputs.folds[name]}"
+    path = ctx.inputs.call_path(name)
     key, table = cache.key(real_args, real_kwargs), guards.constant(cache.table)
     is_fixed = kinds.is_constant((*args, *kwargs.values()))
     computed = f"{guards.constant(cache.key)}({args_code}, {kwargs_code})"
@@ -80,9 +79,8 @@ def call_cached(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict
         guards.read(guards.constant(function) + asking, path)
     else:
         ctx.effects.events.append((_hit, function, args, dict(kwargs)))
-    return ctx.inputs.lift(
-        origin, result, varies=SymbolicScalar in map(type, (*args, *kwargs.values()))
-    )
+    varies = SymbolicScalar in map(type, (*args, *kwargs.values()))
+    return ctx.inputs.lift(origin, result, varies)
 
 
 def _remember_miss(ctx: Context, function: Any, key: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from oarlock.capture.rules import conversions, shapes  # noqa: F401 - General rules come first.
+from oarlock.capture.rules import conversions, sequences  # noqa: F401 - General rules come first.
 from oarlock.capture.rules.containers import stored
 from oarlock.capture.rules.elements import to_list
 from oarlock.capture.rules.table import FOLLOW, method, rule_within
@@ -90,9 +90,8 @@ def _same_programs(ctx: Context, /, *_: Any) -> TailCall:
 @rule_within(_MEMO_KEEPERS, id)
 def _memo_key(ctx: Context, value: Any, /) -> Any:
     """`id` for the memo of `deepcopy`, which only tells objects apart and is private."""
-    if ctx.speculation_log.has("ids-escape") or (
-        type(value) is SymbolicTensor and value.storage.links
-    ):
+    is_linked = type(value) is SymbolicTensor and value.storage.links
+    if is_linked or ctx.speculation_log.has("ids-escape"):
         return FOLLOW
     ctx.heap.identify(value)
     ctx.heap.traced_ids.add(id(ctx.heap.keep(value)))

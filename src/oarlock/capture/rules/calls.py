@@ -14,13 +14,7 @@ from oarlock.capture.guards.guard_set import brief
 from oarlock.capture.interpreter.arguments import bind_arguments, default_of
 from oarlock.capture.interpreter.bytecode import UnknownOpcode
 from oarlock.capture.interpreter.eager import LiveGenerator
-from oarlock.capture.interpreter.frames import (
-    Frame,
-    Routine,
-    Scope,
-    ignore_code,
-    routine_of,
-)
+from oarlock.capture.interpreter.frames import Frame, Routine, Scope, ignore_code, routine_of
 from oarlock.capture.polyfills import generators, opcodes
 from oarlock.capture.polyfills.markers import ABSENT, NULL
 from oarlock.capture.rules import attributes, caches, kernels, metadata

@@ -9,7 +9,7 @@ import weakref
 from typing import Any
 
 from oarlock.capture.breaks import Unsupported, will_raise
-from oarlock.capture.polyfills import copying, protocols
+from oarlock.capture.polyfills import library, protocols
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules.attributes import special
 from oarlock.capture.rules.containers import drained, members
@@ -162,7 +162,7 @@ def _reduce(ctx: Context, instance: Any, protocol: Any, /) -> Any:
     is_plain = kinds.native_base(cls) in (object, list, dict, tuple) and not layout.fields_of(cls)
     if not is_plain or lookup(ctx, cls, "__getnewargs_ex__") is not ABSENT:
         return FOLLOW
-    return tail(copying.reduce_object, instance)
+    return tail(library.reduce_object, instance)
 
 
 @rule(method(object, "__getstate__"))
@@ -176,10 +176,10 @@ def _state(ctx: Context, instance: Any, /) -> Any:
     return None if table is None else dicts.entries_of(ctx, table) or None
 
 
-replace(method(set, "__reduce__"), copying.reduce_set)
-replace(method(collections.OrderedDict, "__reduce__"), copying.reduce_ordered_dict)
-replace(method(collections.defaultdict, "__reduce__"), copying.reduce_default_dict)
-replace(method(collections.deque, "__reduce__"), copying.reduce_deque)
+replace(method(set, "__reduce__"), library.reduce_set)
+replace(method(collections.OrderedDict, "__reduce__"), library.reduce_ordered_dict)
+replace(method(collections.defaultdict, "__reduce__"), library.reduce_default_dict)
+replace(method(collections.deque, "__reduce__"), library.reduce_deque)
 
 
 @rule(method(BaseException, "with_traceback"))

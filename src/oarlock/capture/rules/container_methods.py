@@ -7,19 +7,9 @@ from typing import Any, NamedTuple
 from oarlock.capture.breaks import Unsupported, will_raise
 from oarlock.capture.polyfills import builtins, iterators, sequences
 from oarlock.capture.polyfills.markers import ABSENT
-from oarlock.capture.rules.containers import (
-    drained,
-    expect,
-    members,
-    readable_set,
-    stored,
-)
+from oarlock.capture.rules.containers import drained, expect, members, readable_set, stored
 from oarlock.capture.rules.folding import natively
-from oarlock.capture.rules.table import (
-    add_rule_with,
-    method,
-    rule,
-)
+from oarlock.capture.rules.table import add_rule_with, method, rule
 from oarlock.capture.state import kinds, lists, numbers, set_order
 from oarlock.capture.state.context import Context, tail
 from oarlock.capture.state.keys import as_key

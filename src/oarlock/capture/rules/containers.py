@@ -5,11 +5,7 @@ from typing import Any
 
 from oarlock.capture.breaks import will_raise
 from oarlock.capture.polyfills import builtins, opcodes
-from oarlock.capture.rules.table import (
-    FOLLOW,
-    method,
-    rule,
-)
+from oarlock.capture.rules.table import FOLLOW, method, rule
 from oarlock.capture.state import dicts, kinds, layout, lists, set_order
 from oarlock.capture.state.context import Context, TailCall, tail
 from oarlock.capture.state.objects import lookup

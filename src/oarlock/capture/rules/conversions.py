@@ -11,14 +11,7 @@ from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.rules.attributes import special
 from oarlock.capture.rules.containers import drained, members
 from oarlock.capture.rules.folding import NotPlain, fold
-from oarlock.capture.rules.table import (
-    FOLLOW,
-    add_rule,
-    add_rule_with,
-    method,
-    replace,
-    rule,
-)
+from oarlock.capture.rules.table import FOLLOW, add_rule, add_rule_with, method, replace, rule
 from oarlock.capture.state import arithmetic, kinds, numbers
 from oarlock.capture.state.context import Context, tail
 from oarlock.capture.state.kinds import is_data, type_of

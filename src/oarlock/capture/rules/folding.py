@@ -158,10 +158,7 @@ def fold(
         arrays.note_views(ctx, viewed, varies)
     if varies:
         is_value = kinds.is_constant(result)
-        ctx.inputs.folds[reader.name] += 1  # Names the result alike in every compilation.
-        origin = ctx.guards.read(
-            code, f"{reader.name}(...) #{ctx.inputs.folds[reader.name]}", is_value
-        )
+        origin = ctx.guards.read(code, ctx.inputs.call_path(reader.name), is_value)
         return ctx.inputs.lift(origin, result, reader.has_varying)
     if not _is_plain_result(result):
         raise Unsupported("unknown-function", f"`{reader.name}` gives a {type(result).__name__}")

@@ -288,13 +288,9 @@ def _is_same_value(ctx: Context, a: Any, b: Any) -> bool:
     left, right = numbers.specialize(ctx, a), numbers.specialize(ctx, b)
     if not (kinds.same_atom(left, right) and _has_copies(left)):
         return kinds.same_atom(left, right)
+    lifted = ctx.inputs.lifted.items()
     firsts, seconds = (
-        [
-            place
-            for code, lifted in ctx.inputs.lifted.items()
-            for place in _places(value, code, lifted)
-        ]
-        for value in (a, b)
+        [place for code, x in lifted for place in _places(value, code, x)] for value in (a, b)
     )
     if a is b:  # Found in one place only, it may have been compared with a literal.
         firsts, seconds = firsts[:1], firsts[1:]

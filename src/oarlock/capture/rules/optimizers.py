@@ -25,17 +25,14 @@ def _make_state(ctx: Context, optimizer: Any, pairs: Any, /, *_: Any, **__: Any)
     are_inputs = all(type(x) is SymbolicTensor and x.origin for x in params)
     if id(optimizer) not in ctx.heap.outside or not are_inputs:
         raise Unsupported("outside-state", "an optimizer or its parameters are made in this call")
-    if any(
-        x.storage in ctx.effects.written_inputs and x.operand.value.dtype not in FLOATS
-        for x in params
-    ):
+    written = ctx.effects.written_inputs
+    if any(x.storage in written and x.operand.value.dtype not in FLOATS for x in params):
         raise Unsupported("autograd-state", "a master weight may be due after a write")
     real = [ctx.inputs.real_tensors[x] for x in params if not x.operand.stop_gradient]
     options = {key: x for key, x in (group or {}).items() if kinds.is_constant(x)}
     if host.make_state(optimizer, options | {"params": real} if group else real):
-        ctx.inputs.is_outdated |= any(
-            id(x) in ctx.heap.outside for x in host.state_tables(optimizer)
-        )
+        tables = host.state_tables(optimizer)
+        ctx.inputs.is_outdated |= any(id(table) in ctx.heap.outside for table in tables)
     return FOLLOW
 
 

@@ -26,9 +26,8 @@ def _set_grad_enabled(ctx: Context, enabled: Any, /) -> Any:
         ctx.speculation_log.restart("enables-gradients")
     is_changed = enabled is not ctx.inputs.grad_at_entry()
     # Words, since two paths that differ here must stay apart rather than merge into a flag.
-    ctx.heap.touch(ctx.effects.modes)["grad"] = (
-        ("on" if enabled else "off") if is_changed else UNCHANGED
-    )
+    mode = "on" if enabled else "off"
+    ctx.heap.touch(ctx.effects.modes)["grad"] = mode if is_changed else UNCHANGED
     return None
 
 

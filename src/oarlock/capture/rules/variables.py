@@ -83,12 +83,11 @@ def _globals(ctx: Context, /) -> Any:
 
 @rule(super)
 def _super(ctx: Context, /, *args: Any) -> Any:
-    args = (
-        args or ctx.frames[-1].super_arguments(lambda c: _read_cell(ctx, ctx.inputs.read(c))) or ()
-    )
+    read = ctx.inputs.read
+    args = args or ctx.frames[-1].super_arguments(lambda cell: _read_cell(ctx, read(cell))) or ()
     if len(args) != 2 or not issubclass(type(args[0]), type):
         raise will_raise("`super` has no class or no instance")
-    start, owner = args[0], ctx.resolve(ctx.inputs.read(args[1]))
+    start, owner = args[0], ctx.resolve(read(args[1]))
     is_on_class = issubclass(type(owner), type) and start in kinds.mro(owner)
     cls = owner if is_on_class else type_of(owner)
     if start not in kinds.mro(cls):

@@ -10,7 +10,6 @@ import paddle
 
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.polyfills import tensors as polyfills
-from oarlock.capture.polyfills import wrappers
 from oarlock.capture.rules.folding import fold_constants
 from oarlock.capture.rules.metadata import stops_gradient
 from oarlock.capture.rules.table import FOLLOW, add_rule, method, replace, rule
@@ -21,8 +20,8 @@ from oarlock.graph import DType
 from oarlock.host import tensors as host
 from oarlock.host.kernels import kernel_named
 
-replace(paddle.narrow, wrappers.narrow)
-replace(paddle.nn.utils.parameters_to_vector, wrappers.parameters_to_vector)
+replace(paddle.narrow, polyfills.narrow)
+replace(paddle.nn.utils.parameters_to_vector, polyfills.parameters_to_vector)
 
 
 @rule(paddle.metric.accuracy)
@@ -35,7 +34,7 @@ def _accuracy(
     total: Any = None,
     name: Any = None,
 ) -> Any:
-    return tail(wrappers.accuracy, input, label, k) if correct is total is None else FOLLOW
+    return tail(polyfills.accuracy, input, label, k) if correct is total is None else FOLLOW
 
 
 @rule(paddle._C_ops.assign_value_, kernel_named("assign_value_").function)

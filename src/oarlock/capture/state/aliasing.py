@@ -71,7 +71,7 @@ class Aliases:
     def _visible(self, suspects: Iterable[Storage | SymbolicTensor]) -> Iterator[Any]:
         """All that the code can reach, and those of the suspects that the caller has."""
         yield from (suspect for suspect in suspects if suspect.origin)
-        yield from self.ctx.heap.reachable([*self.ctx.frame_roots(), *self.ctx.heap.roots()])
+        yield from self.ctx.reachable()
 
     def _refuse(self, storages: frozenset[Storage], deed: str) -> NoReturn:
         reason = f"{deed} that may or may not be another one, depending on the path"

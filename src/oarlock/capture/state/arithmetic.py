@@ -28,12 +28,7 @@ from oarlock.capture.state.numbers import (
     specialize,
 )
 from oarlock.capture.state.values import SymbolicScalar
-from oarlock.graph import (
-    DType,
-    Size,
-    Value,
-    sizes,
-)
+from oarlock.graph import DType, Size, Value, sizes
 from oarlock.ops import primitives as p
 
 _ON_SIZES: dict[str, Any] = {
@@ -107,9 +102,8 @@ def compute(ctx: Context, name: str, *operands: Any) -> Any:
     number = from_data(ctx, result, _hint(name, operands))
     if name == "and" and number.size is not None:
         masks = [x for x in operands if type(x) is int and x >= 0]
-        ctx.inputs.bounds.magnitudes |= {
-            symbol: x for x in masks for symbol in sizes.symbols_in(number.size)
-        }
+        for mask in masks:
+            ctx.inputs.bounds.note_bound(number.size, mask)
     return number
 
 
@@ -260,13 +254,10 @@ def _is_position(ctx: Context) -> bool:
 
 def _divided(ctx: Context, name: str, result: SymbolicScalar, a: Size, b: Size) -> Any:
     """A quotient or a remainder that is not known to be small."""
-    if (
-        name == "floordiv"
-        and ctx.inputs.bounds.has_wide_ints
-        and not sizes.at_least(b, 0).decided()
-    ):
+    bounds = ctx.inputs.bounds
+    if name == "floordiv" and bounds.has_wide_ints and not sizes.at_least(b, 0).decided():
         _check_range(as_value(ctx, integer(a), float), overflow.LIMIT)  # The least int, by -1.
-    is_safe = ctx.inputs.bounds.divides_safely(a // b, a)
+    is_safe = bounds.divides_safely(a // b, a)
     if is_early(ctx, result):
         return result if is_safe else _in_python(ctx, result)
     if is_safe and name == "floordiv":
@@ -278,11 +269,9 @@ def _divided(ctx: Context, name: str, result: SymbolicScalar, a: Size, b: Size) 
         quotient = p.floor_divide(dividend, divisor)
         value = quotient if name == "floordiv" else dividend - quotient * divisor
         ctx.facts[key] = late(value, result.hint)
-        bound = ctx.inputs.bounds.magnitude(a if name == "floordiv" else b)
+        bound = bounds.magnitude(a if name == "floordiv" else b)
         if bound < overflow.LIMIT:
-            ctx.inputs.bounds.magnitudes |= dict.fromkeys(
-                sizes.symbols_in(ctx.facts[key].size), bound
-            )
+            bounds.note_bound(ctx.facts[key].size, bound)
     return ctx.facts[key]
 
 

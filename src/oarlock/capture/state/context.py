@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -89,6 +89,10 @@ class Context:
 
     def frame_roots(self, frames: list[Frame] | None = None) -> list[Any]:
         return [value for frame in frames or self.frames for value in frame.save()]
+
+    def reachable(self, *more: Any) -> Iterator[Any]:
+        """All that the traced code can still reach, and all that is reached from `more`."""
+        return self.heap.reachable([*more, *self.frame_roots(), *self.heap.roots()])
 
     def refusal(self) -> Break | None:
         """Why the instruction at hand must not fork, if it must not."""

@@ -12,11 +12,7 @@ from oarlock.capture.state.context import Context
 from oarlock.capture.state.heap import OutsideObject
 from oarlock.capture.state.keys import is_new, key_code
 from oarlock.capture.state.lists import original_members
-from oarlock.capture.state.values import (
-    GLOBALS,
-    Origin,
-    may_be_absent,
-)
+from oarlock.capture.state.values import GLOBALS, Origin, may_be_absent
 
 
 def item_path(origin: Origin, key: Any) -> str:

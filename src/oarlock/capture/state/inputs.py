@@ -60,7 +60,7 @@ class Inputs:
         self.symbol_origins: dict[Symbol, Callable[[], Origin]] = {}
         self.bounds = IntBounds(self.guards, graph, self.symbol_origins)
         self.lookups: dict[tuple[int, str], Any] = {}  # Attributes of classes, by `id` and name.
-        self.folds: collections.Counter[str] = collections.Counter()  # Calls that guards repeat.
+        self._calls: collections.Counter[str] = collections.Counter()
         self.is_outdated = False  # It has read what has since been changed for real.
 
     def lift(self, origin: Origin, value: Any, varies: bool = False) -> Any:
@@ -107,14 +107,13 @@ class Inputs:
         if entry := self.heap.outside.get(id(array)):
             guards, origin = self.guards, entry.origin
             if self._has_changed(f"elements of {origin.path}", hash(array.tobytes())):
-                raise Unsupported(
-                    "outside-state", f"the elements of the array `{origin.path}` change"
-                )
+                reason = f"the elements of the array `{origin.path}` change"
+                raise Unsupported("outside-state", reason)
             test = guards.call(_same_array, origin.code, guards.constant(array.copy()))
             guards.require(test, f"the elements of {origin.path} are the same")
         return array.copy()
 
-    def require_type(self, origin: Origin, cls: type) -> None:
+    def _require_type(self, origin: Origin, cls: type) -> None:
         test = expr.HasType(origin.code, self.guards.constant(cls))
         self.guards.require(test, f"{origin.path} is a {brief(cls)}")
 
@@ -138,7 +137,7 @@ class Inputs:
         if cls is bool or kinds.is_scalar(value):
             if not varies and not self._has_changed(origin.path, value):
                 return self.require_equal(origin, value)
-            self.require_type(origin, cls)
+            self._require_type(origin, cls)
             if cls is int:
                 return SymbolicScalar(int, value, size=self.early_symbol(origin, value).size)
             return SymbolicScalar(cls, value, origin=origin)
@@ -152,7 +151,7 @@ class Inputs:
             return self.pin(origin, value)
         if cls is tuple and kinds.is_constant(value) and not self._has_changed(origin.path, value):
             return self.require_equal(origin, value)
-        self.require_type(origin, cls)
+        self._require_type(origin, cls)
         if cls in kinds.BOUND_BUILTINS:
             return self._lift_bound_builtin(origin, value)
         if (parts := kinds.parts_of(value)) is not None:
@@ -162,9 +161,8 @@ class Inputs:
         elif issubclass(cls, tuple) and kinds.native_base(cls) is tuple:
             value = self._lift_tuple_with_attributes(origin, value)
         elif issubclass(cls, tensors.Tensor):
-            test = expr.Is(
-                self.guards.call(tensors.graph_dtype, origin.code), self.guards.constant(None)
-            )
+            dtype = self.guards.call(tensors.graph_dtype, origin.code)
+            test = expr.Is(dtype, self.guards.constant(None))
             self.guards.require(test, f"{origin.path} is not a dense tensor")
         for name in varying_attributes(value):
             self.history[f"{origin.path}.{name}"] = _VARIES
@@ -175,14 +173,10 @@ class Inputs:
         """Whether compilations have found different values at the path, this one included."""
         history = self.history
         before = history.setdefault(path, value)
-        if type(before) is tuple and type(value) is tuple and not kinds.same_atom(before, value):
-            for index, item in enumerate(before):
+        is_comparable = before is not _VARIES and type(before) is type(value)
+        if is_comparable and not kinds.same_atom(before, value):
+            for index, item in enumerate(before if type(before) is tuple else ()):
                 history.setdefault(f"{path}[{index}]", item)
-        if (
-            before is not _VARIES
-            and type(before) is type(value)
-            and not kinds.same_atom(before, value)
-        ):
             history[path] = _VARIES
         return history[path] is _VARIES
 
@@ -245,7 +239,7 @@ class Inputs:
 
     def _lift_tensor(self, origin: Origin, tensor: Any) -> SymbolicTensor:
         """Lifts a tensor as an input. The graph guards its dtype, shape, strides and device."""
-        self.require_type(origin, type(tensor))
+        self._require_type(origin, type(tensor))
         guards, real_shape = self.guards, list(tensor.shape)
         shape: list[Size] = list(real_shape)
         free = self._free_axes(origin, tensor, real_shape)
@@ -303,6 +297,11 @@ class Inputs:
             if len(codes) > 1:
                 words = f"no two of the {len(codes)} {cls.__name__} objects are one"
                 self.guards.require(expr.Distinct(codes), words)
+
+    def call_path(self, name: str) -> str:
+        """A path for the result of a call that guards repeat, alike in every compilation."""
+        self._calls[name] += 1
+        return f"{name}(...) #{self._calls[name]}"
 
     def real_values(self) -> dict[Value, Any]:
         inputs = {tensor.first_value: real for real, tensor in self.tensors.values()}

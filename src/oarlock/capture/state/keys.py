@@ -6,11 +6,7 @@ from oarlock.capture.breaks import Unsupported
 from oarlock.capture.state import kinds, numbers
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.objects import lookup
-from oarlock.capture.state.values import (
-    SymbolicScalar,
-    SymbolicTensor,
-    TensorName,
-)
+from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor, TensorName
 
 
 def as_key(ctx: Context, key: Any) -> Any:

@@ -54,13 +54,12 @@ def runs_user_code(value: Any) -> bool:
 
 def start_segment(ctx: Context, frames: list[Frame]) -> None:
     """After a break, finds the objects to watch, and keeps a result that is about to be stored."""
+    watched = ctx.effects.finalizable
     for frame in frames:
         values = map(_real, frame.save())
-        ctx.effects.finalizable += [
-            x for x in values if type(x) is LiveGenerator or runs_user_code(x)
-        ]
+        watched += [x for x in values if type(x) is LiveGenerator or runs_user_code(x)]
         kept = [_real(frame.locals[slot]) for slot in frame.kept]
-        ctx.effects.finalizable += filter(weakref.getweakrefcount, kept)
+        watched += filter(weakref.getweakrefcount, kept)
     top = frames[-1]
     op, slot, _, _ = top.routine.instructions[top.pc]
     if op == "store" and top.stack and _is_finalized(_real(top.stack[-1])):
@@ -114,9 +113,7 @@ def break_if_dropped(ctx: Context, call: Sequence[Any]) -> None:
         if not is_traced or needs_closing(ctx.machine.get_field(value, "_position")):
             raise _dropped(value)
         if not ctx.heap.is_forked:
-            ctx.effects.finalizable = [
-                other for other in ctx.effects.finalizable if other is not value
-            ]
+            ctx.effects.finalizable = [x for x in ctx.effects.finalizable if x is not value]
 
 
 def before_overwrite(old: Any) -> None:

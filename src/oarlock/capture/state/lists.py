@@ -11,10 +11,7 @@ from oarlock.capture.state.autograd import MEMBERS
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.heap import OutsideObject
 from oarlock.capture.state.keys import as_key
-from oarlock.capture.state.values import (
-    DynamicList,
-    Unread,
-)
+from oarlock.capture.state.values import DynamicList, Unread
 
 
 def original_members(ctx: Context, entry: OutsideObject) -> list[Any]:

@@ -65,7 +65,7 @@ def from_data(ctx: Context, value: Value, hint: Any = None) -> SymbolicScalar:
         # A check after each step of each counter would bloat a saved model.
         ctx.inputs.bounds.has_wide_ints |= not ctx.request.sizes_are_free
     elif number.size is not None:
-        ctx.inputs.bounds.magnitudes |= dict.fromkeys(symbols_of(number), 256**value.dtype.itemsize)
+        ctx.inputs.bounds.note_bound(number.size, 256**value.dtype.itemsize)
     return number
 
 
@@ -191,7 +191,7 @@ def size_of(ctx: Context, number: Any) -> Size:
         is_flag = value.dtype is DType.BOOL
         ctx.facts[key] = late_size(value, int(number.hint), 0 if is_flag else -math.inf)
         if is_flag:
-            ctx.inputs.bounds.magnitudes |= dict.fromkeys(sizes.symbols_in(ctx.facts[key]), 1)
+            ctx.inputs.bounds.note_bound(ctx.facts[key], 1)
     return ctx.facts[key]
 
 

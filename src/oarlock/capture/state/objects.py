@@ -11,10 +11,7 @@ from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.state import kinds, layout, lifetimes
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.heap import OutsideObject
-from oarlock.capture.state.values import (
-    GLOBALS,
-    Origin,
-)
+from oarlock.capture.state.values import GLOBALS, Origin
 
 
 def get_field(ctx: Context, owner: Any, field: Any) -> Any:
@@ -49,9 +46,8 @@ def original_field(ctx: Context, entry: OutsideObject, field: Any) -> Any:
         code = expr.Attribute(origin.code, name)
     else:
         code = guards.call(layout.get_field, origin.code, guards.constant(field))
-    return ctx.inputs.lift(
-        guards.read(code, origin.path if is_cell else f"{origin.path}.{name}"), value
-    )
+    path = origin.path if is_cell else f"{origin.path}.{name}"
+    return ctx.inputs.lift(guards.read(code, path), value)
 
 
 def set_field(ctx: Context, owner: Any, field: Any, value: Any) -> None:
@@ -137,7 +133,8 @@ def guarded_mro(ctx: Context, cls: type) -> tuple[type, ...]:
 def lookup(ctx: Context, cls: type, name: str, after: type | None = None) -> Any:
     """An attribute of a class as its MRO gives it, before any descriptor acts; or ABSENT."""
     key = id(cls), name
-    if after is None and key in ctx.inputs.lookups and not ctx.autograd.open_backwards:
+    is_in_backward = ctx.autograd.open_backwards
+    if after is None and key in ctx.inputs.lookups and not is_in_backward:
         return ctx.inputs.lookups[key]
     bases, is_settled = guarded_mro(ctx, cls), after is None
     attribute = ABSENT
@@ -149,9 +146,7 @@ def lookup(ctx: Context, cls: type, name: str, after: type | None = None) -> Any
             attribute = ctx.present(entry.fields[name])
         else:
             attribute = original_class_attribute(ctx, base, name)
-        if ctx.autograd.open_backwards and not (
-            kinds.is_immutable_class(base) or name.startswith("__")
-        ):
+        if is_in_backward and not (kinds.is_immutable_class(base) or name.startswith("__")):
             ctx.autograd.note_read(base, name, attribute)
         if attribute is not ABSENT:
             break

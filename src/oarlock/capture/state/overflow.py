@@ -27,8 +27,8 @@ class IntBounds:
         self, guards: Guards, graph: Graph, origins: Mapping[Symbol, Callable[[], Origin]]
     ) -> None:
         self.guards, self.graph, self.origins = guards, graph, origins
-        self.magnitudes: dict[Symbol, int] = {}  # Known bounds on absolute values.
-        self.shapes: set[frozenset[Symbol]] = set()  # The symbols of each shape that was read.
+        self._magnitudes: dict[Symbol, int] = {}  # Known bounds on absolute values.
+        self._shapes: set[frozenset[Symbol]] = set()  # The symbols of each shape that was read.
         self.has_wide_ints = False  # Any other symbol may be near the limit of an int64.
 
     def stays_small(self, size: Size) -> bool:
@@ -45,28 +45,31 @@ class IntBounds:
             return False
         for symbol in outside:
             code, path = self.origins[symbol]()
-            self.magnitudes[symbol] = min(limit, self.magnitudes.get(symbol, limit))
+            self._magnitudes[symbol] = min(limit, self._magnitudes.get(symbol, limit))
             self.guards.require(f"{-limit} <= {code} <= {limit}", f"abs({path}) <= {limit}")
         return True
 
+    def note_bound(self, size: Size | None, bound: int) -> None:
+        """Records a bound on the absolute value of each symbol in the size."""
+        self._magnitudes |= dict.fromkeys(sizes.symbols_in(size), bound)
+
     def note_shape(self, shape: Shape) -> None:
         symbols = (size.symbol for size in shape if isinstance(size, Polynomial))
-        self.shapes.add(frozenset(symbol for symbol in symbols if symbol and symbol.low >= 0))
+        self._shapes.add(frozenset(symbol for symbol in symbols if symbol and symbol.low >= 0))
 
     def magnitude(self, size: Size, unknown: int | None = None) -> int:
         """A bound on the absolute value. `unknown` is that of a symbol which nothing bounds."""
         unknown = unknown or (2**63 if self.has_wide_ints else LIMIT)
         symbols = sizes.symbols_in(size)
-        limits = {symbol: self.magnitudes.get(symbol, unknown) for symbol in symbols}
+        limits = {symbol: self._magnitudes.get(symbol, unknown) for symbol in symbols}
         if not symbols:
             return _largest(size, limits)
-        shapes = [*self.shapes, *(sizes.symbols_in(x.type.shape) for x in self.graph.body.params)]
+        shapes = [*self._shapes, *(sizes.symbols_in(x.type.shape) for x in self.graph.body.params)]
         axes = symbols.intersection(frozenset().union(*shapes))
         bound = _largest(size, limits | dict.fromkeys(axes, _MOST_ELEMENTS))
         # The sizes of one tensor cannot all be large at once.
-        if any(axes <= shape for shape in shapes) and all(
-            _degree(size, axis) == 1 for axis in axes
-        ):
+        is_of_one = any(axes <= shape for shape in shapes)
+        if is_of_one and all(_degree(size, axis) == 1 for axis in axes):
             return min(bound, _largest(size, limits | dict.fromkeys(axes, 1)) * _MOST_ELEMENTS)
         return bound
 

@@ -55,13 +55,11 @@ class ViewAssumptions:
         source = base.storage
         if not source.may_be_strided and not _may_be_strided(source.contents, base.views):
             return result
-        if self.ctx.speculation_log.has("linked-reshape", self.ctx.site()):
+        if self.ctx.speculation_log.has("linked-reshape", site := self.ctx.site()):
             return self._linked(base, call, operand)
         is_view = len(result.views) > len(base.views)
         views = result.views if is_view else (*base.views, call)
-        assumption = ViewAssumption(
-            source, source.contents, views, result.storage, is_view, self.ctx.site()
-        )
+        assumption = ViewAssumption(source, source.contents, views, result.storage, is_view, site)
         for storage in {source, result.storage}:
             self._by_storage.setdefault(storage, []).append(assumption)
         return result
@@ -79,8 +77,7 @@ class ViewAssumptions:
         for alias in tensor.storage.aliases:
             for assumption in self._by_storage.get(alias, ()):
                 if not self._guard_assumption(assumption):
-                    roots = [tensor, *self.ctx.frame_roots(), *self.ctx.heap.roots()]
-                    self._link_if_seen(assumption, self.ctx.heap.reachable(roots))
+                    self._link_if_seen(assumption, self.ctx.reachable(tensor))
 
     def before_exit(self, reached: Collection[SymbolicTensor]) -> None:
         """Guards the assumptions that escape: real code may write one tensor and read another."""
@@ -88,30 +85,22 @@ class ViewAssumptions:
         seen |= {x.storage for _, x in self.ctx.inputs.tensors.values() if self._by_storage}
         for storage, view_assumptions in self._by_storage.items():
             for assumption in view_assumptions if storage in seen else ():
-                is_pair = assumption.result is storage and not assumption.source.aliases.isdisjoint(
-                    seen
-                )
-                is_pair = is_pair and any(storage in x.storage.aliases for x in reached)
-                if (
-                    is_pair
-                    and not assumption.is_taken_again
-                    and not self._guard_assumption(assumption)
-                ):
+                if assumption.is_taken_again or assumption.source.aliases.isdisjoint(seen):
+                    continue
+                is_result = assumption.result is storage
+                is_reached = is_result and any(storage in x.storage.aliases for x in reached)
+                if is_reached and not self._guard_assumption(assumption):
                     self._link_if_seen(assumption, reached)
 
     def _link_if_seen(self, assumption: ViewAssumption, visible: Iterable[Any]) -> None:
         """Restarts to link the call's result to its argument, if both are still visible."""
         last, sources = assumption.views[-1], assumption.source.aliases
         has_source = any(source.origin for source in sources)
-        has_result = (
-            assumption.result is assumption.source and not assumption.is_taken_again
-        )  # The very tensor.
+        is_copy = assumption.result is not assumption.source
+        has_result = not is_copy and not assumption.is_taken_again  # The very tensor.
         for x in visible:
             if type(x) is SymbolicTensor:
-                is_result = (
-                    assumption.result is not assumption.source
-                    and assumption.result in x.storage.aliases
-                )
+                is_result = is_copy and assumption.result in x.storage.aliases
                 is_result = is_result or any(view is last for view in x.views)
                 has_result |= is_result
                 has_source |= not is_result and not sources.isdisjoint(x.storage.aliases)

@@ -186,8 +186,7 @@ def _view_or_copy(
     if call.kernel.name != "Tensor.contiguous" or result is base:
         return result
     # Eager moves the tensor itself to the copy.
-    reached = ctx.heap.reachable([*ctx.frame_roots(), *ctx.heap.roots()])
-    visible = {x for x in reached if type(x) is SymbolicTensor}
+    visible = {x for x in ctx.reachable() if type(x) is SymbolicTensor}
     twins = [x for x in ctx.aliases.identities(base) - {base} if x.origin or x in visible]
     if call.base.strides is not None or any(x.operand.strides is not None for x in twins):
         ctx.aliases.refuse_shared_object(base)
@@ -278,9 +277,8 @@ def _new_view(
     tensor = SymbolicTensor(host.Tensor, base.storage, (*base.views, view), operand)
     if view.is_whole:  # A change to the flags or the shape of either shows in the other.
         tensor.is_cut = base.is_cut
-        ctx.aliases.merged_from[tensor] = ctx.aliases.merged_from[base] = ctx.aliases.identities(
-            base
-        )
+        aliases = ctx.aliases
+        aliases.merged_from[tensor] = aliases.merged_from[base] = aliases.identities(base)
     return tensor
 
 
