@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import operator
 import os
+import re
 import tempfile
 from functools import cache
 from typing import NamedTuple
@@ -174,6 +175,8 @@ def _catches(program, calls):
 
 def _has_guessed(program, engine, failure):
     """A wrong guess at a size from data, or that an int is an int64, is a known way to eager."""
+    if "is unused on this path" in failure.reason and "create_graph=True" in program.source():
+        return True  # A constant derivative has no derivative, where eager's may have zeros.
     if "int64" in failure.reason and "2**61" in program.source():
         return True
     nodes = (node for own in engine.compilations for node in own.trace.graph.body.walk())
@@ -236,6 +239,9 @@ def examine(program, note=lambda: None):
         if isinstance(error, IndexError) and "out of range for an axis" in str(error):
             return Outcome(counts=("invalid",))  # Eager does not check all indices.
         fault = f"{type(error).__name__}: {str(error).strip()[:600]}"
+        # A file may assert how its sizes relate, but not that an input has elements.
+        if program.engine in EXPORTS and re.search(r"the model needs (?!x\S+ >= 1\b)", fault):
+            return refused
         if any(words in fault for words in _KNOWN_REFUSALS):
             return refused
         if program.engine in EXPORTS:  # They have many words for an index that is out of range.

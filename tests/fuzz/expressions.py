@@ -322,6 +322,8 @@ def drawing(w, x):
 def fallible(w, x):
     """An op that eager checks, and that is likely to raise at some calls and not at others."""
     axis, count = w.axis(x), w.dim()
+    if not all(map(min, x.dims)):  # Eager checks no elements for an empty result.
+        return w.pick(f"{x}[{w.pick(0, 2)}]", f"{x} + {w.new([count], x.dtype)}")
     picks = w.indices([count], x.dims[axis], STRAY)
     divisor = w.new(x.dims[-1:], "int64", pattern="blank")
     diagonal = f"paddle.diag({w.new([w.fixed(2)], w.real, 0, 0, 'blank')}.abs())"

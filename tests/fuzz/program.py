@@ -58,6 +58,13 @@ class Program:
         names = self.names("x") + self.names("w")
         return any(self.given[name].pattern in OUTLIERS for name in names)
 
+    @property
+    def may_swap_zeros(self):
+        """Whether it has a derivative for which zeros and no gradient are a known difference."""
+        orders = self.source().count("create_graph=True")
+        has_blocks = bool(re.search(r"\b(if|for|while) ", self.source()))
+        return orders > 1 or (orders == 1 and has_blocks)
+
     def without_handlers(self):
         """The same program, but what it would catch is raised."""
         lines = tuple(line.replace("except Exception:", "except ():") for line in self.lines)
@@ -176,7 +183,8 @@ class Subject:
                 if program.makes_leaf(name) and not y.stop_gradient
             }
             for name, x in (held | leaves).items():
-                seen[f"whether {name} has a gradient"] = x.grad is not None
+                if not program.may_swap_zeros:
+                    seen[f"whether {name} has a gradient"] = x.grad is not None
                 seen[f"gradient of {name}"] = paddle.zeros_like(x) if x.grad is None else x.grad
         seen["the generator's next draws"] = paddle.randint(0, 2**30, [2])
         seen |= held | {f"log {i}": x for i, x in enumerate(layer.log)} | {"count": layer.count}
