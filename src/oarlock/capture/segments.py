@@ -100,9 +100,9 @@ class Trace:
         make_checker = compiler.compile_for_vm if is_native else compiler.compile_to_python
         check, why = make_checker(guards, parameters, wanted)
         body = [
-            f"found = check({', '.join(parameters)})",
-            "if type(found) is int: return Miss(why[found])",
-            f"[{', '.join(wanted)}] = found",
+            f"checked = check({', '.join(parameters)})",
+            "if type(checked) is int: return Miss(why[checked])",
+            f"[{', '.join(wanted)}] = checked",
             *self.lines,
         ]
         source = f"def segment({', '.join(parameters)}):\n" + "".join(f"    {x}\n" for x in body)

@@ -267,20 +267,23 @@ class Inputs:
             needs_defined_grad=needs_defined_grad,
             is_parameter=is_parameter,
         )
-        value = self.graph.add_input(TensorType(dtype, tuple(shape)), passed, origin.path)
-        self.codes.append(origin.code)
+        value = self.add(origin, TensorType(dtype, tuple(shape)), passed)
         storage = Storage(Operand(value, strides, tensor.stop_gradient, device), origin)
         lifted = SymbolicTensor(type(tensor), storage)
         self.tensors[id(tensor)] = tensor, lifted
         self.real_tensors[lifted] = tensor
         return lifted
 
+    def add(self, origin: Origin, input_type: TensorType, passed: Input) -> Value:
+        """Adds an input to the graph, which each call gets from the origin."""
+        self.codes.append(origin.code)
+        return self.graph.add_input(input_type, passed, origin.path)
+
     def pass_number(self, origin: Origin, dtype: DType, symbol: Symbol | None = None) -> Value:
         key = symbol or origin.code
         if key not in self.numbers:
             passed = Input(is_number=True, symbol=symbol)
-            self.numbers[key] = self.graph.add_input(TensorType(dtype, ()), passed, origin.path)
-            self.codes.append(origin.code)
+            self.numbers[key] = self.add(origin, TensorType(dtype, ()), passed)
         return self.numbers[key]
 
     def guard_identities(self) -> None:

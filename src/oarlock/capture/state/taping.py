@@ -70,9 +70,8 @@ def _start_gradient_of_input(ctx: Context, tensor: SymbolicTensor) -> None:
         value = leaf(value)
     else:
         passed = Input(None, ctx.inputs.may_record_gradients(), operand.device)
-        value = ctx.graph.add_input(
-            TensorType(value.dtype, value.shape), passed, storage.origin.path
-        )
-        ctx.inputs.codes.append(f"{ctx.guards.constant(tape.on_tape)}({storage.origin.code})")
+        code = f"{ctx.guards.constant(tape.on_tape)}({storage.origin.code})"
+        origin = storage.origin._replace(code=code)
+        value = ctx.inputs.add(origin, TensorType(value.dtype, value.shape), passed)
     storage.contents = replace(operand, value=value, stop_gradient=False)
     ctx.effects.started_inputs.append(storage)
