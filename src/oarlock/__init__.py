@@ -15,7 +15,7 @@ from oarlock.api.switch import install, uninstall
 from oarlock.api.verifying.verdict import verify
 from oarlock.capture.breaks import ConversionError
 from oarlock.marker import ignore_module, not_to_static
-from oarlock.rt.threads import get_num_threads, set_num_threads
+from oarlock.runtime.platform import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 __all__ = [

@@ -51,13 +51,13 @@ def test_signals_wait_from_the_first_write_to_an_input():
             weight.scale_(0.5)
 
     weights = [paddle.ones([300, 400 + i]) for i in range(3)]
-    before, after = entry_code(update, *weights).split("call i64 @oarlock.poll(")
-    assert "call i64 @oarlock.parallel_for(" not in before
-    assert after.count("call i64 @oarlock.parallel_for(") == 3
+    before, after = entry_code(update, *weights).split("call i64 @oarlock_poll(")
+    assert "call i64 @oarlock_parallel_for(" not in before
+    assert after.count("call i64 @oarlock_parallel_for(") == 3
 
 
 def test_tiny_call_does_not_look_for_signals():
-    assert "oarlock.poll" not in entry_code(lambda x: x.tanh().sum(), paddle.ones([8]))
+    assert "oarlock_poll" not in entry_code(lambda x: x.tanh().sum(), paddle.ones([8]))
 
 
 def exit_code_of_child(action):

@@ -36,7 +36,7 @@ def on_one_and_more(step):
 
 def shared_kernels(function, *args):
     (graph,) = oarlock.explain(function, *args).graphs
-    return graph.llvm_ir.count("call i64 @oarlock.parallel_for(")
+    return graph.llvm_ir.count("call i64 @oarlock_parallel_for(")
 
 
 FUNCTIONS = {

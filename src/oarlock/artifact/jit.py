@@ -124,6 +124,11 @@ def link_forever(
     return keep_forever(link(objects, imports, exports))
 
 
+def c_function(name: str) -> int:
+    """The address of a function of CPython or of the C library."""
+    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+
+
 def builtin(address: int, state: tuple[Any, ...]) -> Callable[..., Any]:
     """A Python function of native code that takes `state`, an argument array and its length."""
     definition = _MethodDefinition(b"run", address, _METH_FASTCALL, None)

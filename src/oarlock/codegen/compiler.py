@@ -3,32 +3,16 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from oarlock import progress
 from oarlock.artifact import jit
-from oarlock.codegen.host.frame_state import FailureSite
-from oarlock.codegen.host.objects import HostCallSite
+from oarlock.artifact.format import Artifact, DeclaredTensor
 from oarlock.codegen.host.program import HostCodegen
 from oarlock.codegen.llvm.builder import Module
-from oarlock.graph import Graph
-from oarlock.ops.primitives import Array
+from oarlock.graph import Graph, Shape
 from oarlock.schedule.plan import plan
 from oarlock.schedule.scheduler import schedule
 from oarlock.schedule.target import Target
-
-
-@dataclass(frozen=True)
-class Artifact:
-    """Object code and its metadata. It holds no address: the linker resolves all by name."""
-
-    llvm_ir: str
-    objects: list[bytes]
-    constants: dict[str, Array]
-    failures: list[FailureSite]  # By status minus one.
-    host_calls: list[HostCallSite]
-    arena_bytes: int
-    cell_count: int
 
 
 @contextmanager
@@ -51,12 +35,20 @@ def compile_native(graph: Graph, target: Target, seconds: dict[str, float]) -> A
     with timed(seconds, "llvm"):
         objects = [jit.object_code(text, target, optimise) for text, optimise in texts]
     machine = driver.machine
+    inputs = [
+        DeclaredTensor(x.dtype, _text(x.shape), _text(how.strides or ()) or None, how.is_number)
+        for x, how in zip(graph.body.params, graph.inputs, strict=True)
+    ]
     return Artifact(
         "\n".join(text for text, _ in texts),
         objects,
-        {name: storage.origin for storage, name in machine.constants.items()},
+        [storage.origin for storage in machine.constants],
+        inputs,
+        [DeclaredTensor(x.dtype, _text(x.shape)) for x in graph.body.results],
         machine.failures,
-        driver.objects.host_calls,
-        machine.arena.size if machine.uses_arena else 0,
-        machine.cells.count,
+        machine.host_calls,
     )
+
+
+def _text(shape: Shape) -> list[int | str]:
+    return [size if isinstance(size, int) else str(size) for size in shape]

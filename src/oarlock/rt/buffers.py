@@ -5,31 +5,19 @@ the length of a list. Whatever a call owns is in a cell of its workspace, so a f
 Routines that allocate return a `Status`.
 """
 
-import enum
-
 from oarlock.codegen.llvm import atomics
 from oarlock.codegen.llvm.builder import WORD, Function, Index, Int, greatest
+from oarlock.rt.interface import WORKSPACE, Status
 
 HEADER = 64
 """A buffer's fields take so many bytes, just before its elements, which are aligned alike."""
 
 REFERENCES, ALLOCATION, CAPACITY, OWNER, ITEMS, COUNT, ITEM_WORDS, ALLOCATED = range(8)
-"""`OWNER` is a Python object that holds the elements. An item of a list is a cell, then sizes."""
+"""`OWNER` is a client's object that holds the elements. A list's item is a cell, then sizes."""
 
 CELL = 2 * WORD
 
-IDLE_WORKSPACE, ARENA_BYTES, CELL_COUNT = range(3)
-"""The words of a program's state. A workspace has its cells below and its arena above it."""
-
 TOO_LARGE = 2**60
-
-
-class Status(enum.IntEnum):
-    """What a routine returns. Positive numbers stand for the failures of a graph."""
-
-    DONE = 0
-    NO_MEMORY = -1
-    RAISED = -2
 
 
 def retain(f: Function, buffer: Int) -> None:
@@ -41,20 +29,18 @@ def release(f: Function, buffer: Int) -> None:
     f.ret_if(buffer.equals(0), 0)
     f.ret_if(atomics.add(buffer, -1) > 1, 0)  # Tensors give their buffers back from any thread.
     with f.when(buffer[OWNER].differs(0)):
-        lock = f.call_int("PyGILState_Ensure")
-        f.call("Py_DecRef", buffer[OWNER])
-        f.call("PyGILState_Release", lock)
+        (buffer + HEADER)[0].call(buffer[OWNER])
     with f.when(buffer[ITEMS].differs(0)):
-        f.for_range(0, buffer[COUNT], 1, lambda i: f.call("oarlock.release", _item(buffer, i)[0]))
+        f.for_range(0, buffer[COUNT], 1, lambda i: f.call("oarlock_release", _item(buffer, i)[0]))
         f.call("free", buffer[ITEMS])
-    routine = "oarlock.free_pages" if f.module.target.is_guarded else "oarlock.free"
+    routine = "oarlock_free_pages" if f.module.target.is_guarded else "oarlock_free"
     f.call(routine, buffer[ALLOCATION], buffer[ALLOCATED])
 
 
 def clear(f: Function, cell: Int) -> None:
     buffer = cell[0]
     cell[0] = 0
-    f.call("oarlock.release", buffer)
+    f.call("oarlock_release", buffer)
 
 
 def times(f: Function, a: Int, b: Int) -> None:
@@ -74,9 +60,9 @@ def floor_divide(f: Function, a: Int, b: Int) -> None:
 def allocate(f: Function, cell: Int, size: Int) -> None:
     """Fills an empty cell with a new buffer."""
     if f.module.target.is_guarded:
-        buffer = allocation = f.call("oarlock.alloc_pages", total := size + HEADER)
+        buffer = allocation = f.call("oarlock_alloc_pages", total := size + HEADER)
     else:
-        allocation = f.call("oarlock.alloc", total := size + 2 * HEADER)
+        allocation = f.call("oarlock_alloc", total := size + 2 * HEADER)
         buffer = (allocation + (HEADER - 1)) & -HEADER
     f.ret_if(allocation.equals(0), Status.NO_MEMORY)
     fields: list[Index] = [1, allocation, size, 0, 0, 0, 0, total]
@@ -88,12 +74,12 @@ def allocate(f: Function, cell: Int, size: Int) -> None:
 def reserve(f: Function, cell: Int, size: Int) -> None:
     """Makes room in a cell that keeps its buffer from call to call."""
     if f.module.target.is_guarded:
-        f.call("oarlock.clear", cell)
-        f.ret(f.call("oarlock.allocate", cell, size))
+        f.call("oarlock_clear", cell)
+        f.ret(f.call("oarlock_allocate", cell, size))
     with f.when(cell[0].differs(0)):
         f.ret_if(cell[0][CAPACITY] >= size, Status.DONE)
-        f.call("oarlock.clear", cell)
-    f.ret(f.call("oarlock.allocate", cell, size + size // 8))
+        f.call("oarlock_clear", cell)
+    f.ret(f.call("oarlock_allocate", cell, size + size // 8))
 
 
 def make_unique(f: Function, cell: Int, size: Int, most_references: Int) -> None:
@@ -101,15 +87,15 @@ def make_unique(f: Function, cell: Int, size: Int, most_references: Int) -> None
     old, data = cell[0], cell[1]
     with f.when(old.differs(0)):
         f.ret_if(old[OWNER].equals(0) & (old[REFERENCES] <= most_references), Status.DONE)
-    f.ret_if(f.call("oarlock.allocate", cell, size).differs(0), Status.NO_MEMORY)
+    f.ret_if(f.call("oarlock_allocate", cell, size).differs(0), Status.NO_MEMORY)
     f.call("memcpy", cell[1], data, size)
-    f.call("oarlock.release", old)
+    f.call("oarlock_release", old)
 
 
-def adopt(f: Function, cell: Int, owner: Int, data: Int) -> None:
-    """Fills an empty cell with elements that a Python object holds."""
-    f.ret_if(f.call("oarlock.allocate", cell, 0).differs(0), Status.NO_MEMORY)
-    f.call("Py_IncRef", owner)
+def adopt(f: Function, cell: Int, owner: Int, data: Int, drop: Int) -> None:
+    """Fills an empty cell with elements that `owner` holds. The buffer itself holds `drop`."""
+    f.ret_if(f.call("oarlock_allocate", cell, WORD).differs(0), Status.NO_MEMORY)
+    cell[1][0] = drop
     cell[0][OWNER], cell[1] = owner, data
 
 
@@ -126,16 +112,16 @@ def append(f: Function, cell: Int, new: Int, words: Int) -> None:
     old, length = cell[0], cell[1]
     is_last = f.replace_if(old.differs(0), old.differs(0), lambda: old[COUNT].equals(length))
     with f.when(~is_last):
-        f.ret_if(f.call("oarlock.allocate", cell, 0).differs(0), Status.NO_MEMORY)
+        f.ret_if(f.call("oarlock_allocate", cell, 0).differs(0), Status.NO_MEMORY)
         cell[0][ITEM_WORDS], cell[1] = words, 0
 
         def keep(position: Index) -> None:
-            with f.when(f.call("oarlock.append", cell, _item(old, position), words).differs(0)):
-                f.call("oarlock.release", old)
+            with f.when(f.call("oarlock_append", cell, _item(old, position), words).differs(0)):
+                f.call("oarlock_release", old)
                 f.ret(Status.NO_MEMORY)
 
         f.for_range(0, length, 1, keep)
-        f.call("oarlock.release", old)
+        f.call("oarlock_release", old)
     buffer = cell[0]
     with f.when(buffer[CAPACITY].equals(length)):
         capacity = greatest(length * 2, 8)
@@ -143,7 +129,7 @@ def append(f: Function, cell: Int, new: Int, words: Int) -> None:
         f.ret_if(items.equals(0), Status.NO_MEMORY)
         buffer[ITEMS], buffer[CAPACITY] = items, capacity
     f.call("memcpy", _item(buffer, length), new, words * WORD)
-    f.call("oarlock.retain", new[0])
+    f.call("oarlock_retain", new[0])
     buffer[COUNT] = cell[1] = length + 1
 
 
@@ -188,34 +174,26 @@ def join(f: Function, cell: Int, axis: Int, itemsize: Int, result: Int) -> None:
     f.for_carried(0, product(_item(buffer, 0), 0, axis), 1, [result], copy_all)
 
 
-def _cell_bytes(state: Int) -> Int:
-    """The bytes of a workspace's cells, with one more, the lowest, for its own buffer."""
-    return (state[CELL_COUNT] * CELL + (CELL + HEADER - 1)) & -HEADER
+def open_workspace(f: Function, context: Int, layout: Int) -> None:
+    """The context's workspace, or 0 without memory: cells below the address, the arena above.
+
+    `layout` has the count of cells and the bytes of the arena.
+    """
+    below = (layout[0] * CELL + (HEADER - 1)) & -HEADER
+    with f.when(context[WORKSPACE].equals(0)):
+        cell = f.alloca(2)
+        f.ret_if(f.call("oarlock_allocate", cell, below + layout[1]).differs(0), 0)
+        f.call("memset", cell[1], 0, below)
+        context[WORKSPACE], cell[0][COUNT] = cell[0], below // CELL
+    f.ret(context[WORKSPACE] + HEADER + below)
 
 
-def open_workspace(f: Function, state: Int) -> None:
-    """Takes the idle workspace, which the GIL guards, or a new one. Returns 0 without memory."""
-    idle = state[IDLE_WORKSPACE]
-    state[IDLE_WORKSPACE] = 0
-    f.ret_if(idle.differs(0), idle)
-    cell, below = f.alloca(2), _cell_bytes(state)
-    f.ret_if(f.call("oarlock.allocate", cell, below + state[ARENA_BYTES]).differs(0), 0)
-    f.call("memset", cell[1], 0, below)
-    cell[1][0] = cell[0]
-    f.ret(cell[1] + below)
-
-
-def close_workspace(f: Function, state: Int, workspace: Int) -> None:
-    with f.when(state[IDLE_WORKSPACE].differs(0)):
-        f.call("oarlock.destroy_workspace", state, state[IDLE_WORKSPACE])
-    state[IDLE_WORKSPACE] = workspace
-
-
-def destroy_workspace(f: Function, state: Int, workspace: Int) -> None:
-    f.ret_if(workspace.equals(0), 0)
-    cells = state[CELL_COUNT]
-    f.for_range(0, cells, 1, lambda i: f.call("oarlock.clear", workspace - (i + 1) * CELL))
-    f.call("oarlock.clear", workspace - _cell_bytes(state))
+def close(f: Function, context: Int) -> None:
+    """Frees the context's workspace, and all that its cells hold."""
+    buffer = context[WORKSPACE]
+    f.ret_if(buffer.equals(0), 0)
+    f.for_range(0, buffer[COUNT], 1, lambda i: f.call("oarlock_clear", buffer + HEADER + i * CELL))
+    f.call("oarlock_clear", context + WORKSPACE * WORD)
 
 
 ROUTINES = (
@@ -233,6 +211,5 @@ ROUTINES = (
     measure_join,
     join,
     open_workspace,
-    close_workspace,
-    destroy_workspace,
+    close,
 )

@@ -18,9 +18,7 @@ _BUSY, _COUNT, _BYTES, _ENTRIES = range(4)  # An entry is an address and a size,
 
 def _lock(f: Function) -> tuple[Int, Int]:
     """Tries to lock the table. Returns it, and whether it was busy already."""
-    words = _ENTRIES + 2 * MOST_CACHED
-    f.module.declarations["cached"] = f"@cached = internal global [{words} x i64] zeroinitializer"
-    table = f.address_of("cached")
+    table = f.static("cached", _ENTRIES + 2 * MOST_CACHED)
     return table, atomics.swap(table, 1, "acquire")
 
 

@@ -1,20 +1,11 @@
-"""The routines that all programs share, compiled once in a process."""
+"""The runtime library: the routines that all programs share. It needs only the C library."""
 
-from functools import cache
-
-from oarlock.artifact import jit
 from oarlock.codegen.llvm.builder import Module
-from oarlock.host.abi import exchange
-from oarlock.rt import boundary, buffers, caching_allocator, guard_pages, threads
-from oarlock.schedule.target import host_target
+from oarlock.rt import buffers, caching_allocator, checks, guard_pages, threads
+from oarlock.schedule.target import Target
 
 
-@cache
-def support_addresses() -> dict[str, int]:
-    """The address of each routine. Its arguments are words, and by default it returns 0."""
-    memory = guard_pages if host_target().is_guarded else caching_allocator
-    routines = (*buffers.ROUTINES, *boundary.ROUTINES, *memory.ROUTINES, *threads.ROUTINES)
-    module = Module(host_target()).with_routines(*routines)
-    imports = exchange()._asdict() | threads.ADDRESSES
-    library = jit.link_forever([str(module)], imports, module.functions)
-    return {name: library[name] for name in module.functions}
+def runtime_module(target: Target) -> Module:
+    memory = guard_pages if target.is_guarded else caching_allocator
+    module = Module(target).with_routines(*buffers.ROUTINES, *memory.ROUTINES)
+    return module.with_routines(*checks.ROUTINES, *threads.ROUTINES)

@@ -21,6 +21,7 @@ import numpy as np
 import paddle
 
 from oarlock.artifact import disk_cache
+from oarlock.artifact.format import aligned_array
 from oarlock.graph import Block, Graph, Node, Op, Symbol, Value
 from oarlock.graph.ir import OPS
 from oarlock.host import eager, tensors
@@ -29,7 +30,6 @@ from oarlock.ops.autograd import Identity
 
 _T = TypeVar("_T")
 _MOST_ARRAY_BYTES = 2**22
-_ALIGNMENT = 64
 _LAYERS = ("artifact", "codegen", "graph", "host", "ops", "schedule", "transforms")
 _PACKAGES = tuple(f"oarlock.{name}" for name in _LAYERS)
 _PLAIN = (slice, range, complex, type(...), np.generic, np.dtype)
@@ -103,7 +103,7 @@ class _Pickler(pickle.Pickler):
         if cls is PaddleOp and _is_known_by_name(item):
             return _kernel, (dataclasses.replace(item, function=_function),)
         if cls is np.ndarray and not item.dtype.hasobject and item.nbytes <= _MOST_ARRAY_BYTES:
-            return _array, (item.tobytes(), item.dtype.str, item.shape)
+            return aligned_array, (item.tobytes(), item.dtype.str, item.shape)
         if cls in _ENUMS:
             return getattr, (cls, item.name)
         if cls in tensors.PLACE_TYPES and repr(item) == "Place(cpu)":
@@ -142,14 +142,6 @@ def _function(name: str) -> Any:
 
 def _kernel(bare: PaddleOp) -> PaddleOp:
     return dataclasses.replace(bare, function=_function(bare.name))
-
-
-def _array(data: bytes, dtype: str, shape: tuple[int, ...]) -> Any:
-    """Unpickles an array, aligned as packed matrices are."""
-    room = np.empty(len(data) + _ALIGNMENT, np.uint8)
-    start = -room.ctypes.data % _ALIGNMENT
-    room[start : start + len(data)] = np.frombuffer(data, np.uint8)
-    return np.ndarray(shape, dtype, room, start)
 
 
 def _cpu(is_cpu_place: bool) -> Any:

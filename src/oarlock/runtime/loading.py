@@ -1,37 +1,57 @@
 """Links compiled code into the process, and makes a Python function of it."""
 
 import ctypes
+import os
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NoReturn
 
 from oarlock.artifact import jit
-from oarlock.codegen.compiler import Artifact
-from oarlock.codegen.host.frame_state import FailureSite
-from oarlock.codegen.host.objects import HostCallSite
-from oarlock.codegen.host.program import ENTRY, STATE
+from oarlock.artifact.format import Artifact, FailureSite, HostCallSite
+from oarlock.codegen.llvm.builder import WORD, Module
 from oarlock.graph import GraphFailure
 from oarlock.host import eager
+from oarlock.host.abi import exchange
 from oarlock.ops.collectives import is_collective
 from oarlock.ops.execution import bind_call
-from oarlock.rt.buffers import IDLE_WORKSPACE, Status
-from oarlock.rt.library import support_addresses
+from oarlock.rt.interface import CONSTANTS, ENTRY, PLATFORM, Status
+from oarlock.rt.library import runtime_module
+from oarlock.runtime import platform, wrapper
+from oarlock.schedule.target import host_target
+
+
+@cache
+def _routines() -> dict[str, int]:
+    """Links the runtime and the wrapper, once in a process. Gives the address of each routine."""
+    client = Module(host_target()).with_routines(*wrapper.ROUTINES, *platform.ROUTINES)
+    modules = (runtime_module(host_target()), client)
+    names = [name for module in modules for name in module.functions]
+    library = jit.link_forever(map(str, modules), exchange()._asdict(), names)
+    routines = {name: library[name] for name in names}
+    platform.fill_table(routines)
+    if hasattr(os, "register_at_fork"):
+        forget_workers = ctypes.PYFUNCTYPE(None)(routines["oarlock_forget_workers"])
+        os.register_at_fork(after_in_child=forget_workers)
+    return routines
 
 
 def load(compiled: Artifact) -> Callable[..., tuple[Any, ...] | None]:
     """Links the code as a function, which alone keeps its constants and workspace alive."""
-    state = (ctypes.c_int64 * 3)(0, compiled.arena_bytes, compiled.cell_count)
-    imports = {name: array.ctypes.data for name, array in compiled.constants.items()}
-    imports |= {STATE: ctypes.addressof(state), **support_addresses()}
-    library = jit.link(compiled.objects, imports, [ENTRY])
-    weakref.finalize(library, _free_workspace, state).atexit = False
+    routines = _routines()
+    library = jit.link(compiled.objects, routines, [ENTRY])
+    addresses = (ctypes.c_int64 * len(compiled.constants))()
+    addresses[:] = [array.ctypes.data for array in compiled.constants]
+    memory = bytearray(wrapper.STATE_WORDS * WORD)
+    state = (ctypes.c_int64 * wrapper.STATE_WORDS).from_buffer(memory)
+    state[PLATFORM], state[CONSTANTS] = map(ctypes.addressof, (platform.TABLE, addresses))
+    state[wrapper.RUN], state[wrapper.INPUT_COUNT] = library[ENTRY], len(compiled.inputs)
+    state[wrapper.OUTPUT_COUNT] = len(compiled.outputs)
+    close = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(routines["oarlock_close"])
+    weakref.finalize(library, close, state).atexit = False
     callables = (_raiser(compiled.failures), *map(_host_function, compiled.host_calls))
-    return jit.builtin(library[ENTRY], (*callables, library, compiled.constants))
-
-
-def _free_workspace(state: Any) -> None:
-    signature = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
-    signature(support_addresses()["oarlock.destroy_workspace"])(state, state[IDLE_WORKSPACE])
+    kept = (library, addresses, compiled.constants)
+    return jit.builtin(routines["oarlock_call_program"], (memory, *callables, *kept))
 
 
 def _raiser(failures: Sequence[FailureSite]) -> Callable[[int], NoReturn]:

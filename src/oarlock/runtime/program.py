@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
-from oarlock.codegen.compiler import Artifact, compile_native, timed
+from oarlock.artifact.format import Artifact
+from oarlock.codegen.compiler import compile_native, timed
 from oarlock.graph import Graph, Node, check_graph, is_checked
 from oarlock.host import abi
 from oarlock.host.collectives import keeping_receipts

@@ -6,7 +6,6 @@ common guard expressions have opcodes, and any other becomes a call of a Python 
 
 import array
 import collections
-import ctypes
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -56,15 +55,12 @@ def compile_for_vm(guards: Guards, parameters: Sequence[str], wanted: Sequence[s
     return table.function(wanted), table.descriptions
 
 
-def _c_function(name: str) -> int:
-    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
-
-
 _GET_ITEM, _GET_ATTRIBUTE, _CALL, _TUPLE = map(
-    _c_function, ("PyObject_GetItem", "PyObject_GetAttr", "PyObject_CallNoArgs", "PySequence_Tuple")
+    jit.c_function,
+    ("PyObject_GetItem", "PyObject_GetAttr", "PyObject_CallNoArgs", "PySequence_Tuple"),
 )
 _IS_TRUE, _CONTAINS, _LENGTH = map(
-    _c_function, ("PyObject_IsTrue", "PySequence_Contains", "PyObject_Size")
+    jit.c_function, ("PyObject_IsTrue", "PySequence_Contains", "PyObject_Size")
 )
 
 

@@ -54,13 +54,8 @@ class _GuardVM:
         is_register = (word & 1).differs(0)
         return is_register.select(self.registers[is_register.select(word // 2, 0)], word)
 
-    def leave_if(self, flag: Flag, label: str) -> None:
-        after = self.f.label()
-        self.f.branch(flag, label, after)
-        self.f.begin(after)
-
     def require(self, flag: Flag) -> None:
-        self.leave_if(~flag, "failed")
+        self.f.jump_if(~flag, "failed")
 
     def each_listed(self, offset: Int, body: Callable[[Index, Int], object]) -> None:
         listed = self.table + offset
@@ -106,12 +101,12 @@ class _GuardVM:
 
     def alike(self, a: Int, b: Int, rest: Int) -> None:
         f, tuple_type, differ = self.f, self.f.address_of("PyTuple_Type"), self.f.label()
-        self.leave_if(a.equals(b), self.passed)
-        self.leave_if(a[TYPE].differs(tuple_type) | b[TYPE].differs(tuple_type), differ)
-        self.leave_if(a[TUPLE_SIZE].differs(b[TUPLE_SIZE]), differ)
+        f.jump_if(a.equals(b), self.passed)
+        f.jump_if(a[TYPE].differs(tuple_type) | b[TYPE].differs(tuple_type), differ)
+        f.jump_if(a[TUPLE_SIZE].differs(b[TUPLE_SIZE]), differ)
         a_items, b_items = a + TUPLE_ITEMS, b + TUPLE_ITEMS
         f.for_range(
-            0, a[TUPLE_SIZE], 1, lambda i: self.leave_if(a_items[i].differs(b_items[i]), differ)
+            0, a[TUPLE_SIZE], 1, lambda i: f.jump_if(a_items[i].differs(b_items[i]), differ)
         )
         f.jump(self.passed)
         f.begin(differ)
@@ -130,7 +125,7 @@ class _GuardVM:
         f = self.f
 
         def version() -> Int:
-            self.leave_if(a[abi.DICT_VERSION].equals(rest[1]), self.passed)
+            f.jump_if(a[abi.DICT_VERSION].equals(rest[1]), self.passed)
             if abi.SPLIT_DICTS_HAVE_VERSIONS:
                 return a[abi.DICT_VERSION]
             return a[abi.DICT_VALUES].equals(0).select(a[abi.DICT_VERSION], -1)
@@ -164,7 +159,7 @@ class _GuardVM:
                 there = slot[0]
                 self.require(there.differs(item))
                 slot[0] = there.equals(0).select(item, there)
-                self.leave_if(there.equals(0), inserted)
+                f.jump_if(there.equals(0), inserted)
 
             f.for_range(0, mask, 1, probe)
             f.jump(inserted)

@@ -1,14 +1,15 @@
-"""The state of an entry point while it is generated: sizes, memory, the GIL and failure sites."""
+"""The state of an entry point while it is generated: sizes, memory and failure sites."""
 
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Sequence
-from typing import NamedTuple
 
+from oarlock.artifact.format import FailureSite, HostCallSite
 from oarlock.codegen.host.workspace import Arena, BufferSlots, CheckedArena
 from oarlock.codegen.llvm.builder import WORD, Flag, Function, Index, Int, greatest, least
-from oarlock.graph import Condition, Location, Node, Polynomial, Size, Symbol, is_checked, sizes
-from oarlock.rt.buffers import CELL, TOO_LARGE, Status
+from oarlock.graph import Condition, Node, Polynomial, Size, Symbol, is_checked, sizes
+from oarlock.rt.buffers import CELL, TOO_LARGE
+from oarlock.rt.interface import CONSTANTS, DATA, PLATFORM, Service, Status, tensor_at
 from oarlock.schedule.views import Buffer, BufferKind, View
 
 LARGEST_IN_ARENA = 2**26
@@ -17,39 +18,41 @@ LARGEST_IN_ARENA = 2**26
 _INT64 = range(-(2**63), 2**63)
 
 
-class FailureSite(NamedTuple):
-    message: str
-    location: Location | None
-    is_fatal: bool = False
-
-
 class FrameState:
     def __init__(self, function: Function) -> None:
         self.function = function
+        self.context, self.inputs, self.outputs = function.integers()
         self.failures: list[FailureSite] = []
-        self.constants: dict[Buffer, str] = {}
+        self.host_calls: list[HostCallSite] = []
+        self.constants: dict[Buffer, int] = {}
         self.arena, self.cells = CheckedArena() if is_checked() else Arena(), BufferSlots()
         # With guard pages the arena is planned, and so checked, but holds nothing.
         self.uses_arena = not function.module.target.is_guarded
-        self.call_state = function.array([0, 0])
         self.status = function.alloca(1)
         self.workspace = function.integer(0)
-        self.input_records: list[tuple[Int, int]] = []
         self.is_checking_inputs = True
         self._symbols: dict[Symbol, Int] = {}
         self._cells: dict[Buffer, int] = {}
         self._arrays: dict[int, Int] = {}
 
     def support(self, routine: str, *arguments: Index) -> Int:
-        return self.function.call(f"oarlock.{routine}", *arguments)
+        return self.function.call(f"oarlock_{routine}", *arguments)
+
+    def ask(self, service: Service, *arguments: Index) -> Int:
+        """Calls a function of the platform table that takes the context."""
+        return self.context[PLATFORM][service].call(self.context, *arguments)
+
+    def stack_room(self, words: int) -> Int:
+        """So many words on the stack. They are valid until the next ones are asked for."""
+        if words not in self._arrays:
+            self._arrays[words] = self.function.alloca(words)
+        return self._arrays[words]
 
     def pass_words(self, words: Sequence[Index]) -> Int:
-        """An argument array on the stack. It is valid until the next one is made."""
-        if len(words) not in self._arrays:
-            self._arrays[len(words)] = self.function.alloca(len(words))
+        array = self.stack_room(len(words))
         for index, word in enumerate(words):
-            self._arrays[len(words)][index] = word
-        return self._arrays[len(words)]
+            array[index] = word
+        return array
 
     # Failing
 
@@ -162,11 +165,9 @@ class FrameState:
         if storage.kind is BufferKind.COUNTER:
             return offset
         if storage.kind is BufferKind.INPUT:
-            records, position = self.input_records[storage.origin]
-            start = records[position]
+            start = tensor_at(self.inputs, storage.origin)[DATA]
         elif storage.kind is BufferKind.CONSTANT:
-            name = self.constants.setdefault(storage, f"constant.{len(self.constants)}")
-            start = self.function.address_of(name)
+            start = self.context[CONSTANTS][self.constants.setdefault(storage, len(self.constants))]
         elif (planned := self.arena.offset(storage)) is not None and self.uses_arena:
             start = self.workspace + planned
         else:

@@ -1,32 +1,26 @@
-"""Generates a program's entry point: a CPython function that checks its arguments and runs it.
-
-The function's `self` is a tuple: a callable that raises the exception for a status, and then one
-for each host call, which takes the node's inputs and symbols and returns a tuple of dense tensors.
-"""
+"""Generates a plan's entry point, `oarlock_run(context, inputs, outputs)` of `rt/oarlock.h`."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from oarlock.artifact.format import FailureSite
 from oarlock.codegen.cpu.emit import generate_kernel
 from oarlock.codegen.cpu.frame import KernelRoutine
-from oarlock.codegen.host import lists
-from oarlock.codegen.host.frame_state import FailureSite, FrameState
-from oarlock.codegen.host.objects import Objects
+from oarlock.codegen.host import lists, tensors
+from oarlock.codegen.host.frame_state import FrameState
 from oarlock.codegen.llvm.builder import Index, Module
 from oarlock.graph import DType, Graph, ListType, Node, Shape, Size, Value, sizes
 from oarlock.ops import calls
 from oarlock.ops import primitives as p
-from oarlock.rt.buffers import Status
+from oarlock.rt.interface import ENTRY, NEXT_POLL, Service, Status
 from oarlock.schedule.kernel import STORE, Launch
 from oarlock.schedule.plan import Plan
 from oarlock.schedule.steps import Action
 from oarlock.schedule.target import CACHE_LINE
 from oarlock.schedule.views import Buffer, BufferKind, View
 
-ENTRY, STATE = "entry", "state"
-
-WORK_UNDER_GIL = 100_000
+LONG_WORK = 100_000
 """Roughly in arithmetic operations. Less is over before another thread could have woken."""
 
 _SCRATCH_GAP = 6 * CACHE_LINE - 1  # Streams that are whole pages apart contend for cache sets.
@@ -37,40 +31,31 @@ class HostCodegen:
         self.kernels = kernels
         self.function = module.function(ENTRY, ["i64"] * 3)
         self.machine = FrameState(self.function)
-        self.objects = Objects(self.machine)
-        self.work = 0  # Since the GIL was last released.
+        self.work = 0  # Since the client was last told of long work.
         self.has_written_input = False  # From then on, Ctrl-C would leave an update half made.
 
     def generate(self, graph: Graph, plan: Plan) -> None:
         function, machine = self.function, self.machine
-        self.objects.check_inputs(graph)
-        state = function.address_of(STATE)
+        tensors.check_inputs(machine, graph)
         machine.is_checking_inputs = False
-        machine.workspace = machine.support("open_workspace", state)
+        context, layout = machine.context, function.address_of("layout")
+        context[NEXT_POLL] = 0
+        machine.workspace = machine.support("open_workspace", context, layout)
         machine.leave_if(machine.workspace.equals(0), Status.NO_MEMORY)
         spent = self.block(plan)
-        machine.support("take_gil", machine.call_state)
-        holder, results = self.objects.new_tuple(plan.schedule.results, [])
-        function.call("Py_IncRef", results)
-        for storage in (holder, *spent):
+        tensors.hand_out(machine, plan.schedule.results, machine.outputs)
+        for storage in spent:
             machine.clear(storage)
-        machine.support("close_workspace", state, machine.workspace)
-        function.ret(results)
+        function.ret(Status.DONE)
+        arena_bytes = machine.arena.size if machine.uses_arena else 0
+        function.module.define_table("layout", machine.cells.count, arena_bytes)
 
         function.begin("failed")
-        machine.support("take_gil", machine.call_state)
-        machine.support("destroy_workspace", state, machine.workspace)
-        function.ret_if(machine.status[0].equals(Status.RAISED), 0)
-        status = function.call("PyLong_FromLongLong", machine.status[0])
-        function.ret_if(status.equals(0), 0)
-        outcome = function.call("PyObject_CallOneArg", self.objects.callable(0), status)
-        function.call("Py_DecRef", status)
-        function.ret(outcome)
+        machine.support("close", context)
+        function.ret(machine.status[0])
 
         function.begin("refused")
-        none = function.address_of("_Py_NoneStruct")
-        function.call("Py_IncRef", none)
-        function.ret(none)
+        function.ret(Status.REFUSED)
 
     def block(self, plan: Plan, inherited: Collection[Buffer] = ()) -> list[Buffer]:
         """Emits a block's steps, and returns the storages of results that it must clear.
@@ -101,12 +86,12 @@ class HostCodegen:
             machine.ensure_allocated(view.storage)
         if offsets:
             machine.ensure_allocated(scratch)
-        self.work += launch.work if isinstance(launch.work, int) else WORK_UNDER_GIL
-        if self.work >= WORK_UNDER_GIL:
+        self.work += launch.work if isinstance(launch.work, int) else LONG_WORK
+        if self.work >= LONG_WORK:
             if self.has_written_input:
-                machine.support("drop_gil", machine.call_state)
+                machine.ask(Service.BEFORE_LONG_WORK)
             else:
-                machine.attempt("poll", machine.call_state)
+                machine.attempt("poll", machine.context)
             self.work = 0
         self.has_written_input |= _writes_input(launch)
         start = machine.address(scratch.whole()) if offsets else 0
@@ -115,7 +100,9 @@ class HostCodegen:
             passed = machine.pass_words([*words, *map(machine.size, offsets)])
             work, room = machine.size(launch.work), machine.bytes(scratch)
             task = function.address_of(routine.task)
-            status = machine.support("parallel_for", task, passed, work, start, room)
+            status = machine.support(
+                "parallel_for", machine.context, task, passed, work, start, room
+            )
         else:
             words += [start + machine.size(offset) for offset in offsets]
             if kernel.is_large:
@@ -141,7 +128,7 @@ class HostCodegen:
             return
         match node.op:
             case calls.call:
-                self.objects.host_call(node, action)
+                tensors.host_call(machine, node, action)
                 self.work = 0
             case p.branch:
                 self.branch(node, action, blocks, spent)
@@ -233,7 +220,7 @@ class HostCodegen:
         for storage in action.outputs[count:]:
             machine.clear(storage)
         machine.bind(body.binds, self.sizes_across(body.results[1 : 1 + count], body.params))
-        machine.attempt("poll", machine.call_state)
+        machine.attempt("poll", machine.context)
         function.jump(head)
 
         function.begin(after)

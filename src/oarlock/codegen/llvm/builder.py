@@ -45,7 +45,7 @@ class Module:
         """Adds a function of words for each `write(function, *words)`. By default it returns 0."""
         for write in routines:
             arity = write.__code__.co_argcount - 1
-            function = self.function(f"oarlock.{write.__name__}", ["i64"] * arity)
+            function = self.function(f"oarlock_{write.__name__}", ["i64"] * arity)
             write(function, *function.integers())
             function.ret()
         return self
@@ -64,16 +64,18 @@ class Module:
         """The name of a constant array."""
         return self.once(_table, *words)
 
+    def define_table(self, name: str, *words: int) -> str:
+        items = ", ".join(map(typed, words))
+        self.declarations[name] = f"@{name} = private constant [{len(words)} x i64] [{items}]"
+        return name
+
     def __str__(self) -> str:
         declared = [text for name, text in self.declarations.items() if name not in self.functions]
         return "\n".join([*declared, *map(str, self.functions.values())]) + "\n"
 
 
 def _table(module: Module, *words: int) -> str:
-    name = f"table.{len(module.declarations)}"
-    items = ", ".join(map(typed, words))
-    module.declarations[name] = f"@{name} = private constant [{len(words)} x i64] [{items}]"
-    return name
+    return module.define_table(f"table.{len(module.declarations)}", *words)
 
 
 class Function:
@@ -121,6 +123,10 @@ class Function:
     def branch(self, flag: Flag, then: str, otherwise: str) -> None:
         self.do(f"br {typed(flag)}, label %{then}, label %{otherwise}")
 
+    def jump_if(self, flag: Flag, label: str) -> None:
+        self.branch(flag, label, after := self.label())
+        self.begin(after)
+
     def switch(self, word: Int, labels: Mapping[int, str], otherwise: str) -> None:
         cases = " ".join(f"{typed(case)}, label %{label}" for case, label in labels.items())
         self.do(f"switch {typed(word)}, label %{otherwise} [{cases}]")
@@ -152,12 +158,26 @@ class Function:
         """Calls a function that returns a C `int`."""
         return Int(self, self.value(f"sext i32 {self.invoke('i32', name, arguments)} to i64"))
 
+    def call_double(self, name: str, *arguments: IRValue | int) -> Int:
+        """Calls a function that returns a C `double`, and gives its bits."""
+        result = self.invoke("double", name, arguments)
+        return Int(self, self.value(f"bitcast double {result} to i64"))
+
+    def static(self, name: str, words: int) -> Int:
+        """The address of a global array, which starts as zeros."""
+        text = f"@{name} = internal global [{words} x i64] zeroinitializer, align 128"
+        self.module.declarations[name] = text
+        return self.address_of(name)
+
     def address_of(self, name: str) -> Int:
         self.module.declarations.setdefault(name, f"@{name} = external global i8")
         return Int(self, self.value(f"ptrtoint ptr @{name} to i64"))
 
-    def alloca(self, words: int) -> Int:
-        """An `alloca` in the entry block: the address of so many words on the stack."""
+    def alloca(self, words: Index) -> Int:
+        """The address of so many words on the stack. A fixed number goes in the entry block."""
+        if isinstance(words, Int):
+            pointer = self.value(f"alloca i64, {typed(words)}")
+            return Int(self, self.value(f"ptrtoint ptr {pointer} to i64"))
         name = f"%s{len(self._stack)}"
         self._stack.append(f"  {name}.p = alloca [{words} x i64]")
         self._stack.append(f"  {name} = ptrtoint ptr {name}.p to i64")
