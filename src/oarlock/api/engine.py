@@ -12,8 +12,8 @@ from oarlock.api.specs import FunctionSpec, argument_leaves
 from oarlock.capture.breaks import Break
 from oarlock.capture.interpreter.eager import EagerMachine
 from oarlock.capture.interpreter.tracebacks import call_while_handling, drop_own_frames
-from oarlock.capture.rules.output import take_log
 from oarlock.capture.segments import ENTRY, Miss, Pause, ResumePoint
+from oarlock.capture.state.effects import take_log
 from oarlock.graph import GraphFailure
 from oarlock.host.collectives import Receipt, replaying_receipts
 from oarlock.host.modes import checks_for_nan, is_static_value, refuse_static_mode, rules_out_graphs

@@ -10,8 +10,8 @@ from typing import Any
 from oarlock import progress
 from oarlock.api.observer import Observer, Run
 from oarlock.capture.breaks import Break
-from oarlock.capture.rules.output import take_log
 from oarlock.capture.segments import Pause, Trace
+from oarlock.capture.state.effects import take_log
 from oarlock.graph import Graph, Location, Node
 from oarlock.host import eager
 from oarlock.ops.calls import called_name

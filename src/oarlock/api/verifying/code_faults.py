@@ -14,7 +14,7 @@ from oarlock.api.verifying.comparing import (
     probe_loss,
     sensitivity,
 )
-from oarlock.capture.rules.output import take_log
+from oarlock.capture.state.effects import take_log
 from oarlock.graph import (
     Block,
     Builder,

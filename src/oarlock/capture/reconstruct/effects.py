@@ -6,9 +6,8 @@ from typing import Any
 
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.reconstruct.script import Script
-from oarlock.capture.rules.output import take_log
 from oarlock.capture.state import gradients, kinds, layout, set_order
-from oarlock.capture.state.effects import UNCHANGED
+from oarlock.capture.state.effects import UNCHANGED, take_log
 from oarlock.capture.state.heap import OutsideObject
 from oarlock.capture.state.values import Choice, Storage, SymbolicTensor, Unread
 from oarlock.host import eager

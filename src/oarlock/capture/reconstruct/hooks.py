@@ -46,7 +46,7 @@ def hand_over_hooks(ctx: Context, roots: Sequence[Any]) -> None:
     for tensor in reached if hooked else ():
         if node := hooked.get(tensors.operand_of(tensor).value):
             message = _WATCHED.format(node.location)
-            ctx.effects.events.append((_call, gradients.refuse_hooks, (tensor, message), {}))
+            ctx.effects.defer(gradients.refuse_hooks, tensor, message)
 
 
 def hooked_values(body: Block) -> dict[Value, Node]:
@@ -77,14 +77,10 @@ def _register(ctx: Context, hooks: list[TracedHook], reached: set[SymbolicTensor
             values[tensor] = node.inputs[0]  # It may have a later hook.
             node.op, node.attrs = p.reshape, {"shape": node.output.shape}
             node.inputs, node.blocks = node.inputs[:1], []
-            ctx.effects.events.append((_call, host.Tensor.register_hook, (tensor, function), {}))
+            ctx.effects.defer(host.Tensor.register_hook, tensor, function)
 
 
 def _value_of(tensor: SymbolicTensor) -> Value | None:
     """None unless the tensor is handed out as a result of the graph, on the tape."""
     operand = tensors.operand_of(tensor)
     return None if tensor.views or operand.stop_gradient else operand.value
-
-
-def _call(function: Any, args: Any, kwargs: Any) -> None:
-    function(*args, **kwargs)

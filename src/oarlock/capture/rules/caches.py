@@ -78,7 +78,7 @@ def call_cached(ctx: Context, function: Any, args: tuple[Any, ...], kwargs: dict
     if ctx.heap.is_forked or whole_calls(ctx) or ctx.autograd.open_backwards:
         guards.read(guards.constant(function) + asking, path)
     else:
-        ctx.effects.events.append((_hit, function, args, dict(kwargs)))
+        ctx.effects.defer(function, *args, **kwargs)
     varies = SymbolicScalar in map(type, (*args, *kwargs.values()))
     return ctx.inputs.lift(origin, result, varies)
 
@@ -96,10 +96,6 @@ def guard_misses(ctx: Context) -> None:
     for function, key in ctx.speculation_log.sites("cache-miss"):
         test = expr.HasKey(guards.constant(CacheView(function).table), guards.constant(key), False)
         guards.require(test, "a cached function has not yet been called with these arguments")
-
-
-def _hit(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    function(*args, **kwargs)
 
 
 def _is_of_library(function: Any, cache: CacheView) -> bool:

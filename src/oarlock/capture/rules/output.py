@@ -2,7 +2,6 @@
 
 import logging
 import sys
-import threading
 import types
 import warnings
 from dataclasses import dataclass
@@ -15,18 +14,13 @@ from oarlock.capture.rules.metadata import as_shape
 from oarlock.capture.rules.table import FOLLOW, add_rule_with, rule
 from oarlock.capture.state import dicts, kinds, lists, numbers, tensors
 from oarlock.capture.state.context import Context
+from oarlock.capture.state.effects import log_event
 from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor
 from oarlock.host import tensors as host
 from oarlock.host.kernels import PaddleOp
 from oarlock.ops.calls import PaddleCall, Slot, call, map_nest
 
 _DEEPEST = 20
-_log = threading.local()
-
-
-def take_log() -> list[Any]:
-    """The events that the graph which just ran on this thread came across."""
-    return vars(_log).pop("events", [])
 
 
 def _copied(ctx: Context, value: Any, depth: int = 0) -> Any:
@@ -89,7 +83,7 @@ def _log_in_graph(
     def note(*real: Any) -> None:
         flags = iter(stops)
         copies = map_nest(lambda x: _copy(x, next(flags)) if type(x) is host.Tensor else x, real)
-        vars(_log).setdefault("events", []).append((caller, function, _finished(copies), kwargs))
+        log_event(caller, function, _finished(copies), kwargs)
 
     logging = PaddleCall(PaddleOp(function.__name__, note, True), map_nest(slot, args), {})
     ctx.builder.location = ctx.user_location()

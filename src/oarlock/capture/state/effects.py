@@ -1,5 +1,6 @@
 """The effects of a trace that the heap's journal does not hold. They follow the graph's run."""
 
+import threading
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from oarlock.host import tensors as host
 from oarlock.ops.operands import Operand
 
 UNCHANGED = "unchanged"
+_log = threading.local()
 
 
 class Effects:
@@ -28,6 +30,10 @@ class Effects:
         self.events: list[Any] = []  # Calls to make once the graph has run: prints and warnings.
         self.logs_in_graph = False
         self.finalizable: list[Any] = []  # See `state.lifetimes`.
+
+    def defer(self, function: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Defers a call whose caller does not matter until the graph has run."""
+        self.events.append((_call, function, args, kwargs))
 
     def write(self, storage: Storage, contents: Operand) -> None:
         if storage.origin and storage not in self.written_inputs:
@@ -70,6 +76,20 @@ class Effects:
         array_codes = ", ".join(entry.origin.code for entry in arrays)
         test = f"not {constant(host.overlap)}([{codes}], {constant(facts)}, [{array_codes}])"
         self.inputs.guards.require(test, "no input that is written shares memory with another")
+
+
+def log_event(*event: Any) -> None:
+    """Logs, as a graph runs, a deferred call that only some of its paths make."""
+    vars(_log).setdefault("events", []).append(event)
+
+
+def take_log() -> list[Any]:
+    """The events that the graph which just ran on this thread came across."""
+    return vars(_log).pop("events", [])
+
+
+def _call(function: Any, args: Any, kwargs: Any) -> None:
+    function(*args, **kwargs)
 
 
 def _fixed_bytes(tensor: SymbolicTensor) -> int | None:
