@@ -12,10 +12,10 @@ from measuring import least_seconds, print_header, print_row
 
 import oarlock
 from oarlock.artifact import jit
+from oarlock.codegen.cpu.target import chosen_target
 from oarlock.codegen.llvm.builder import Module
 from oarlock.codegen.llvm.vectors import Pointer, Span
 from oarlock.graph import DType
-from oarlock.schedule.target import chosen_target
 
 CHAINS, TRIPS = 12, 10**6
 

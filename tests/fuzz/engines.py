@@ -22,11 +22,10 @@ from fuzz.expressions import TERMS
 from fuzz.program import EXPORTS, Subject
 from fuzz.rounding import Judge
 from oarlock.artifact import jit
-from oarlock.ops.formulas import convolution
-from oarlock.rt import threads
+from oarlock.codegen.cpu import target
+from oarlock.runtime import loading
 from oarlock.runtime import program as runtime
-from oarlock.schedule import blocking, kernel, operations, target
-from oarlock.transforms import attention
+from oarlock.schedule.target import Thresholds
 
 _WORK_A_PART = 16
 # Known differences that the writer cannot avoid.
@@ -50,7 +49,8 @@ def prepare():
     """Must come before the process compiles anything, since the support routines follow it."""
     os.environ.update(OARLOCK_CHECKED="2", OARLOCK_CACHE_DIR="")
     assert target.host_target().is_guarded, "this process has compiled something already"
-    threads.WORK_A_PART = _WORK_A_PART
+    small = Thresholds(work_a_part=_WORK_A_PART)
+    loading.host_target = lambda: dataclasses.replace(target.host_target(), thresholds=small)
     for dtype in ("float32", "float64", "int32", "int64", "bool"):
         guarded(paddle.zeros([2], dtype))
     gc.freeze()
@@ -75,21 +75,15 @@ def _settings(program):
         if not program.is_optimised:
             quick = lambda text, own, optimise: jit._emit(text, own, False)  # noqa: E731
             stack.enter_context(mock.patch.object(jit, "object_code", quick))
+        chosen, limits = target.chosen_target(), {}
         if program.has_small_limits:
-            cache_bytes = 2 ** (14 + program.seed % 3)
-            small = dataclasses.replace(target.chosen_target(), cache_bytes=cache_bytes)
-            for module, name, value in [
-                (kernel, "WORK_A_PART", _WORK_A_PART),
-                (operations, "_LARGE_SUM", 64),
-                (attention, "BLOCK", 2 ** (4 + program.seed % 5)),
-                (attention, "_FEWEST_ROWS", 5),
-                (blocking, "_NEAR_BYTES", 1024),
-                (runtime, "chosen_target", lambda: small),
-            ]:
-                stack.enter_context(mock.patch.object(module, name, value))
+            chosen = dataclasses.replace(chosen, cache_bytes=2 ** (14 + program.seed % 3))
+            limits |= {"work_a_part": _WORK_A_PART, "large_sum": 64, "near_bytes": 1024}
+            limits |= {"attention_block": 2 ** (4 + program.seed % 5), "attention_rows": 5}
         if f"# {TERMS}" in program.source():  # Small images then take Winograd's form.
-            costs = {"_IMAGE_COST": 3, "_WEIGHT_COST": {True: 1, False: 1}}
-            stack.enter_context(mock.patch.multiple(convolution, **costs))
+            limits |= {"image_cost": 3, "weight_cost": 1, "fixed_weight_cost": 1}
+        chosen = dataclasses.replace(chosen, thresholds=Thresholds(**limits))
+        stack.enter_context(mock.patch.object(runtime, "chosen_target", lambda: chosen))
         yield
 
 

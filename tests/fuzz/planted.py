@@ -7,10 +7,11 @@ from fuzz.data import FINE, STRAY
 from fuzz.engines import prepare
 from fuzz.program import CALLS, Given, Program
 from fuzz.search import Child, try_program
-from oarlock.codegen.cpu import body
+from oarlock.codegen.cpu import body, expand
+from oarlock.codegen.cpu.expand import winograd
 from oarlock.ops import primitives as p
 from oarlock.runtime import program as runtime
-from oarlock.transforms import dead_code, winograd
+from oarlock.transforms import dead_code
 
 LINES = (
     "v0 = x0 * x1  # sums",
@@ -72,7 +73,7 @@ FAULTS = {
     ),
     "overrun": (program(), with_last_stretch(lambda own: own._replace(filled=own.width))),
     "unwritten_memory": (program(), with_last_stretch(lambda own: own._replace(filled=1))),
-    "invalid_pass": (program(), changed(runtime, "propagate_layouts", without_first_node)),
+    "invalid_pass": (program(), changed(expand, "propagate_layouts", without_first_node)),
     "unchecked_winograd": (convolving("fill"), changed(winograd, "_is_even", lambda y: y | ~y)),
     "lost_error": (
         program(lines=TRIED_LINES, x1=INDICES),

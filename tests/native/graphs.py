@@ -6,11 +6,11 @@ import numpy as np
 import paddle
 
 from oarlock.codegen.compiler import compile_native
+from oarlock.codegen.cpu.target import chosen_target, host_target
 from oarlock.graph import Block, Builder, DType, Graph, Input, TensorType, Value, current_builder
 from oarlock.ops import primitives as p
 from oarlock.runtime.loading import load
 from oarlock.runtime.replay import replay
-from oarlock.schedule.target import chosen_target, host_target
 
 COMPUTABLE = ["float32", "float64", "int32", "int64", "bool"]
 FLOATS = COMPUTABLE[:2]

@@ -8,7 +8,7 @@ from paddle import nn
 
 import oarlock
 from oarlock.graph import TensorType, sizes
-from oarlock.transforms import attention
+from oarlock.schedule.target import Thresholds
 
 
 def randn(*shape, seed=0):
@@ -72,7 +72,7 @@ def test_no_pass_holds_all_the_scores(function):
     forward = only_program(compiled)
     for program in (forward, *forward.backward()):
         assert not program.host_calls
-        assert largest(program) <= 4 * attention.BLOCK < 2 * 2 * 401 * 700
+        assert largest(program) <= 4 * Thresholds.attention_block < 2 * 2 * 401 * 700
 
 
 def test_blocks_of_several_short_heads():
@@ -111,4 +111,4 @@ def test_dropout_in_a_layer_uses_one_mask_both_ways():
     (slope,) = paddle.grad(y.sum(), v)
     # The result is linear in the values, whatever the mask.
     np.testing.assert_allclose((slope * v).sum().item(), y.sum().item(), rtol=1e-3)
-    assert largest(only_program(layer.forward)) <= attention.BLOCK
+    assert largest(only_program(layer.forward)) <= Thresholds.attention_block

@@ -13,8 +13,8 @@ from paddle.static import InputSpec
 
 import oarlock
 from oarlock.codegen.compiler import compile_native
+from oarlock.codegen.cpu.target import TARGETS
 from oarlock.ops import primitives as p
-from oarlock.schedule.target import TARGETS
 
 SEEDS = range(*map(int, os.environ.get("OARLOCK_RANDOM_IMAGES", "0:16").split(":")))
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from graphs import COMPUTABLE, FLOATS, agree, compare, native, sample, tensor, trace, wide_target
 
+from oarlock.codegen.cpu.target import chosen_target
 from oarlock.graph import DType, Symbol
 from oarlock.graph.ir import OPS
 from oarlock.ops import primitives as p
-from oarlock.schedule.target import chosen_target
 
 ELEMENTWISE = [op for op in OPS.values() if isinstance(op, p.Elementwise)]
 REDUCTIONS = [p.reduce_sum, p.reduce_prod, p.reduce_max, p.reduce_min]

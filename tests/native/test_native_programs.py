@@ -10,10 +10,10 @@ import paddle
 import pytest
 from graphs import compiled, kernel_names, layer_norm, sample, softmax, tensor, trace
 
+from oarlock.codegen.cpu.target import TARGETS, chosen_target
 from oarlock.graph import DType, Graph, GraphFailure, Input, Symbol, TensorType, sizes
 from oarlock.ops import primitives as p
 from oarlock.runtime import compile_graph
-from oarlock.schedule.target import TARGETS, chosen_target
 
 F32 = DType.FLOAT32
 

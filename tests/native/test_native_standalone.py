@@ -16,12 +16,12 @@ from graphs import compare, compiled, p, sample, trace
 import oarlock
 from oarlock.artifact import jit
 from oarlock.artifact.format import read_artifact, write_artifact
+from oarlock.codegen.cpu.target import host_target
 from oarlock.graph import DType, GraphFailure, Symbol
 from oarlock.rt import interface
 from oarlock.rt.library import runtime_module
 from oarlock.runtime import program
 from oarlock.runtime.loading import load
-from oarlock.schedule.target import host_target
 
 needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 

@@ -8,8 +8,8 @@ from graphs import sample
 from test_native_images import ops_of, programs
 
 import oarlock
+from oarlock.codegen.cpu.expand import winograd
 from oarlock.ops import primitives as p
-from oarlock.transforms import winograd
 
 CHANNELS, SIDE = 32, 24
 

@@ -7,6 +7,8 @@ from on_tape import run_on_tape
 from samples import SAMPLES, M, N
 from shadow import Shadow, assert_same, host_calls
 
+from oarlock.codegen.cpu.expand.convolution import expand_convolutions
+from oarlock.codegen.cpu.target import chosen_target
 from oarlock.graph import check_graph
 from oarlock.host.kernels import kernel_named
 from oarlock.ops.calls import leaves
@@ -101,7 +103,7 @@ def test_gradient_through_the_primitives_is_eagers(sample):
         expected = gradients(leaves(sample.function(*arguments)), arguments)
         shadow = Shadow()
         shadow.trace(sample.function, *arguments)
-        graph = lowered(shadow, keeps_gradients=True)
+        graph = expand_convolutions(lowered(shadow, keeps_gradients=True), chosen_target())
         actual = gradients(run_on_tape(graph, shadow.inputs), shadow.inputs)
         for got, wanted in zip(actual, expected, strict=True):
             got, wanted = got.numpy(), wanted.numpy()

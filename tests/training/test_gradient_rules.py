@@ -9,10 +9,14 @@ import pytest
 from against_eager import agree, check_native, data, same, tensors_in, weighted
 
 import oarlock
+from oarlock.codegen.cpu.expand.convolve_3x3 import (
+    convolve_3x3,
+    filter_gradient,
+    transformed_filters,
+)
 from oarlock.graph import Builder, DType, Graph, Input, TensorType
 from oarlock.graph.ir import OPS
 from oarlock.ops import primitives as p
-from oarlock.ops.primitives.convolution import transformed_filters
 from oarlock.ops.primitives.elementwise import straight_through
 from oarlock.runtime import compile_graph
 
@@ -24,13 +28,13 @@ FOLDS = (p.reduce_sum, p.reduce_prod, p.reduce_max, p.reduce_min, p.first_maximu
 WITHOUT_GRADIENT = {
     *(p.constant, p.iota, p.size_value, p.detach, p.unpack_bits, p.floor_divide),
     *(p.equal, p.less, p.less_equal, p.bit_and, p.bit_or, p.bit_xor, p.bit_not),
-    *(p.argsort, p.nonzero, p.winograd_transform),
+    *(p.argsort, p.nonzero, p.winograd_transform, p.convolve, p.convolve_transposed),
 }
 
 
 def convolved(x, weight, is_flipped):
     operands = x, weight, transformed_filters(weight, 2)
-    return p.convolve_3x3.emit(*operands, before=(2, 0), counts=(3, 2), is_flipped=is_flipped)
+    return convolve_3x3.emit(*operands, before=(2, 0), counts=(3, 2), is_flipped=is_flipped)
 
 
 def rows(*positions):
@@ -62,11 +66,11 @@ CASES = [
     (p.windows, lambda x: p.windows(x, (2,), (3,), (2,), (1,)), [IMAGE]),
     (p.overlap_add, lambda x: p.overlap_add(x, IMAGE, (2,), (1,)), [(1, 2, 3, 2)]),
     (p.drop, lambda x: p.drop(x, p.constant([[1.0, 0, 1], [0, 0, 1]], x.dtype)), [M]),
-    (p.convolve_3x3, partial(convolved, is_flipped=False), [PICTURE, (2, 1, 3, 3)]),
-    (p.convolve_3x3, partial(convolved, is_flipped=True), [PICTURE, (1, 2, 3, 3)]),
+    (convolve_3x3, partial(convolved, is_flipped=False), [PICTURE, (2, 1, 3, 3)]),
+    (convolve_3x3, partial(convolved, is_flipped=True), [PICTURE, (1, 2, 3, 3)]),
     (
-        p.filter_gradient,
-        partial(p.filter_gradient.emit, before=(0, 1), side=2),
+        filter_gradient,
+        partial(filter_gradient.emit, before=(0, 1), side=2),
         [PICTURE, (1, 2, 3, 2)],
     ),
 ]

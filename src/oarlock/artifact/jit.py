@@ -13,7 +13,7 @@ import llvmlite.binding as llvm
 
 from oarlock import locks
 from oarlock.artifact.disk_cache import cached, writing
-from oarlock.schedule.target import Target, host_target
+from oarlock.schedule.target import Target
 
 _LIBRARIES_A_LINKER = 64
 _LEAST_ROOM, _ROOM_A_CHARACTER = 2**24, 32  # In bytes; the second is by the length of the IR.
@@ -42,7 +42,7 @@ _new_function = ctypes.PYFUNCTYPE(
 def _machine(target: Target, optimise: bool) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    if target.triple != host_target().triple:
+    if target.triple != llvm.get_process_triple():
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
     # The scheduler would line up the independent chains that kernels interleave to hide latency.
@@ -61,8 +61,9 @@ def keep_forever(resource: Any) -> Any:
 @lru_cache(maxsize=1)
 def _linker(generation: int) -> Any:
     """The linker of a generation. LLVM keeps some 10 KB a library, so linkers are retired."""
+    host = Target(llvm.get_process_triple(), "", "", 0, 0)  # It compiles nothing.
     # The other linker maps each section apart, and aborts if two end up over 2 GB from each other.
-    return llvm.create_lljit_compiler(_machine(host_target(), False), use_jit_link=True)
+    return llvm.create_lljit_compiler(_machine(host, False), use_jit_link=True)
 
 
 class Library:
@@ -116,11 +117,11 @@ def link(objects: Sequence[bytes], imports: Mapping[str, int], exports: Iterable
 
 
 def link_forever(
-    texts: Iterable[str], imports: Mapping[str, int], exports: Iterable[str]
+    texts: Iterable[str], target: Target, imports: Mapping[str, int], exports: Iterable[str]
 ) -> Library:
     """Compiles and links routines that the whole process shares."""
     with writing(True):  # They hold nothing of the call that first needs them.
-        objects = [object_code(text, host_target(), optimise=True) for text in texts]
+        objects = [object_code(text, target, optimise=True) for text in texts]
     return keep_forever(link(objects, imports, exports))
 
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from oarlock import progress
 from oarlock.artifact import jit
 from oarlock.artifact.format import Artifact, DeclaredTensor
+from oarlock.codegen.cpu.blocking import ConstantPacker
 from oarlock.codegen.host.program import HostCodegen
 from oarlock.codegen.llvm.builder import Module
 from oarlock.graph import Graph, Shape
@@ -25,7 +26,7 @@ def timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
 
 def compile_native(graph: Graph, target: Target, seconds: dict[str, float]) -> Artifact:
     with timed(seconds, "fuse"):
-        steps = plan(schedule(graph, target))
+        steps = plan(schedule(graph, target, ConstantPacker(target).pack))
     with timed(seconds, "generate"):
         kernels, entry = Module(target), Module(target)
         driver = HostCodegen(entry, kernels)

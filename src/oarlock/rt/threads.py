@@ -7,7 +7,6 @@ that has not been started, so a worker that is asleep or has lost its core delay
 from oarlock.codegen.llvm import atomics
 from oarlock.codegen.llvm.builder import WORD, Function, Index, Int, least
 from oarlock.rt.interface import PLATFORM, Service
-from oarlock.schedule.kernel import WORK_A_PART
 
 MOST_THREADS = 256
 
@@ -92,7 +91,8 @@ def parallel_for(
 ) -> None:
     """Parallel for: returns the first failing part's status. A busy pool means one part."""
     pool, platform = _pool(f), context[PLATFORM]
-    wanted = f.integer(least(platform[Service.THREADS], work // WORK_A_PART))
+    most = work // f.module.target.thresholds.work_a_part
+    wanted = f.integer(least(platform[Service.THREADS], most))
     busy = pool + _BUSY * WORD
     with f.when(wanted > 1), f.when(atomics.swap(busy, 1).equals(0)):
         parts = f.call("oarlock_spawn_workers", platform, pool, least(wanted, MOST_THREADS))

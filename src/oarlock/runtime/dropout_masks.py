@@ -15,6 +15,7 @@ import numpy as np
 from oarlock.artifact import jit
 from oarlock.codegen.cpu.body import emit_vector_loop, loop_segments
 from oarlock.codegen.cpu.sorting import bits_of
+from oarlock.codegen.cpu.target import host_target
 from oarlock.codegen.llvm.builder import WORD, Function, Index, Int, Module, least
 from oarlock.codegen.llvm.vectors import Pointer, Span, Vector
 from oarlock.graph import DType
@@ -22,7 +23,6 @@ from oarlock.host import abi, eager
 from oarlock.host.abi import ENGINE_WORDS
 from oarlock.host.kernels import PaddleOp
 from oarlock.ops.primitives.randomness import words_for
-from oarlock.schedule.target import host_target
 
 _Fill: TypeAlias = Callable[[int, int, float], None]  # Takes an address, a count and a rate.
 

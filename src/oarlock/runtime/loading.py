@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from oarlock.artifact import jit
 from oarlock.artifact.format import Artifact, FailureSite, HostCallSite
+from oarlock.codegen.cpu.target import host_target
 from oarlock.codegen.llvm.builder import WORD, Module
 from oarlock.graph import GraphFailure
 from oarlock.host import eager
@@ -18,7 +19,6 @@ from oarlock.ops.execution import bind_call
 from oarlock.rt.interface import CONSTANTS, ENTRY, PLATFORM, Status
 from oarlock.rt.library import runtime_module
 from oarlock.runtime import platform, wrapper
-from oarlock.schedule.target import host_target
 
 
 @cache
@@ -27,7 +27,7 @@ def _routines() -> dict[str, int]:
     client = Module(host_target()).with_routines(*wrapper.ROUTINES, *platform.ROUTINES)
     modules = (runtime_module(host_target()), client)
     names = [name for module in modules for name in module.functions]
-    library = jit.link_forever(map(str, modules), exchange()._asdict(), names)
+    library = jit.link_forever(map(str, modules), client.target, exchange()._asdict(), names)
     routines = {name: library[name] for name in names}
     platform.fill_table(routines)
     if hasattr(os, "register_at_fork"):

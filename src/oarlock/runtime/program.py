@@ -7,7 +7,9 @@ from typing import Any, Literal, TypeAlias
 
 from oarlock.artifact.format import Artifact
 from oarlock.codegen.compiler import compile_native, timed
-from oarlock.graph import Graph, Node, check_graph, is_checked
+from oarlock.codegen.cpu.expand import expand, expand_for_autodiff, tile_attention
+from oarlock.codegen.cpu.target import chosen_target
+from oarlock.graph import Graph, Node
 from oarlock.host import abi
 from oarlock.host.collectives import keeping_receipts
 from oarlock.host.eager import rewinding_on_failure
@@ -19,20 +21,13 @@ from oarlock.runtime.graph_cache import cached
 from oarlock.runtime.loading import load
 from oarlock.runtime.replay import replay
 from oarlock.runtime.training import Training, differentiated
-from oarlock.schedule.target import chosen_target
-from oarlock.transforms.attention import in_blocks
-from oarlock.transforms.autodiff import (
-    NotDifferentiable,
-    taped_results,
-    without_autograd,
-)
+from oarlock.transforms.autodiff import NotDifferentiable, taped_results, without_autograd
 from oarlock.transforms.dead_code import keep_unread_failures
 from oarlock.transforms.dropout import with_drawn_masks
 from oarlock.transforms.freezing import fold_constants, with_constants
-from oarlock.transforms.layouts import propagate_layouts
 from oarlock.transforms.lower import lower
+from oarlock.transforms.rewriting import run_passes
 from oarlock.transforms.simplify import simplify
-from oarlock.transforms.winograd import expand_convolutions
 
 Backend: TypeAlias = Literal["native", "paddle"]
 
@@ -73,7 +68,7 @@ def _compile_for(backend: Backend, graph: Graph, frozen: Mapping[int, Any] | Non
         return Program(replay(graph), graph, "", {})
     if missing := abi.first_missing(abi.OBJECTS, abi.TENSORS):
         return Program(replay(graph), graph, "", {}, replayed_because=str(missing))
-    checked = _after(graph, keep_unread_failures)
+    checked = run_passes(graph, keep_unread_failures)
     try:
         return _compile_frozen(checked, frozen) if frozen else _compile_natively(checked)
     except NotDifferentiable as reason:
@@ -81,14 +76,14 @@ def _compile_for(backend: Backend, graph: Graph, frozen: Mapping[int, Any] | Non
 
 
 def _compile_natively(graph: Graph) -> Program:
-    graph = _after(graph, partial(with_drawn_masks, draw=DRAW_MASKS))
+    graph = run_passes(graph, partial(with_drawn_masks, draw=DRAW_MASKS))
     if not taped_results(graph):
-        return _compile_forward(without_autograd(graph))
+        return _compile_forward(_without_autograd(graph))
     if missing := abi.first_missing(abi.PYLAYERS, abi.LEAVES):
         raise NotDifferentiable(str(missing))
     seconds: dict[str, float] = {}
     with timed(seconds, "differentiate"):
-        derivative, name = differentiated(graph)
+        derivative, name = differentiated(graph, chosen_target())
     training = Training(graph, derivative, name, _compile_natively)
     forward = training.forward
     seconds |= forward.seconds
@@ -98,11 +93,15 @@ def _compile_natively(graph: Graph) -> Program:
 def _compile_frozen(graph: Graph, weights: Mapping[int, Any]) -> Program:
     if taped_results(graph):
         return _compile_natively(graph)
-    graph = without_autograd(graph)
+    graph = _without_autograd(graph)
     lowered = lower(graph)
     program = _compile_forward(with_constants(graph, worth_copying(lowered, weights)), folds=True)
     # The graph that was compiled would keep the copies of the weights alive.
     return replace(program, run=while_alive(program.run, weights.values()), lowered=lowered)
+
+
+def _without_autograd(graph: Graph) -> Graph:
+    return without_autograd(graph, partial(expand_for_autodiff, target=chosen_target()))
 
 
 def _compile_forward(graph: Graph, folds: bool = False) -> Program:
@@ -111,9 +110,11 @@ def _compile_forward(graph: Graph, folds: bool = False) -> Program:
 
     def make() -> tuple[Graph, Artifact]:
         with timed(seconds, "lower"):
-            lowered = _after(graph, lower, expand_convolutions, propagate_layouts)
+            lowered = run_passes(graph, lower, partial(expand, target=target))
         with timed(seconds, "simplify"):
-            lowered = _after(lowered, simplify, *folding, in_blocks)
+            lowered = run_passes(
+                lowered, simplify, *folding, partial(tile_attention, target=target)
+            )
         return lowered, compile_native(lowered, target, seconds)
 
     # What is folded holds weights, which are not to be stored.
@@ -121,14 +122,3 @@ def _compile_forward(graph: Graph, folds: bool = False) -> Program:
     with timed(seconds, "link"):
         run = load(compiled)
     return Program(run, lowered, compiled.llvm_ir, seconds)
-
-
-def _after(graph: Graph, *passes: Callable[[Graph], Graph]) -> Graph:
-    """Runs the passes. The checked mode verifies the graph first, and after each change."""
-    if is_checked():
-        check_graph(graph)
-    for run in passes:
-        before, graph = graph, run(graph)
-        if is_checked() and graph is not before:
-            check_graph(graph)
-    return graph

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from oarlock import locks, progress
 from oarlock.artifact import disk_cache
+from oarlock.codegen.cpu.expand import expand_for_autodiff
 from oarlock.graph import Graph, GraphFailure
 from oarlock.host import eager, gradients, modes, tape
 from oarlock.runtime.collector import collecting_rarely
 from oarlock.runtime.graph_cache import cached
 from oarlock.runtime.output_dependencies import OutputDependencies
+from oarlock.schedule.target import Target
 from oarlock.transforms.autodiff import Derivative, NotDifferentiable, Stage
 
 if TYPE_CHECKING:
@@ -37,9 +39,11 @@ _NO_HIGHER_ORDER = (
 )
 
 
-def differentiated(graph: Graph) -> tuple[Derivative, str]:
+def differentiated(graph: Graph, target: Target) -> tuple[Derivative, str]:
     """The derivative and a unique name for it: backward graphs fit only its very forward graph."""
-    return cached("derivative", graph, lambda: (Derivative(graph), os.urandom(16).hex()))
+    expand = partial(expand_for_autodiff, target=target)
+    description = f"derivative for {target}"
+    return cached(description, graph, lambda: (Derivative(graph, expand), os.urandom(16).hex()))
 
 
 class _BackwardProgram(NamedTuple):

@@ -15,9 +15,6 @@ LOAD, STORE, LITERAL, COUNTER = "load", "store", "literal", "counter"
 BIT = "bit"  # Of the words at its first place, the one that its second place counts to.
 FIRST = "first"  # Its operand at the start of the reduction axes.
 
-WORK_A_PART = 2**17
-"""The least work for a thread. Less is over before it has been handed to another core."""
-
 _ACCESS_COST = 4
 
 
@@ -55,7 +52,6 @@ class Kernel(NamedTuple):
     places: tuple[BufferArg, ...]
     instructions: tuple[KernelInstruction, ...]
     parameter_count: int
-    is_large: bool  # Whether a launch can have work enough for several threads.
 
     def axes(self, *roles: AxisKind) -> list[int]:
         return [axis for axis, role in enumerate(self.roles) if role in roles]
@@ -94,9 +90,7 @@ def describe(group: Group, needed: Container[Buffer]) -> Launch | None:
         size for size, role in zip(shape, roles, strict=True) if role is AxisKind.REDUCTION
     )
     work = sizes.product(shape) * (sum(map(_work_of, operations)) + _ACCESS_COST * len(places))
-    is_large = sizes.bounds(work)[1] >= 2 * WORK_A_PART
-    instructions = tuple(builder.instructions)
-    kernel = Kernel(terms, roles, places, instructions, len(builder.parameters), is_large)
+    kernel = Kernel(terms, roles, places, tuple(builder.instructions), len(builder.parameters))
     return Launch(kernel, views, list(builder.parameters), builder.nodes, folded, work)
 
 

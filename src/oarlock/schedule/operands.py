@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
-import numpy as np
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 from oarlock.graph import Node, Shape, Size, sizes
 from oarlock.ops import primitives as p
-from oarlock.schedule.blocking import Blocking, MatmulProblem, choose_blocking, prepacked
 from oarlock.schedule.fusion import FusedOp
-from oarlock.schedule.target import CACHE_LINE, Target
-from oarlock.schedule.views import Buffer, BufferKind, View, coalesce
+from oarlock.schedule.views import BufferKind, View, coalesce
+
+
+class PackedLayout(NamedTuple):
+    """The layout of a prepacked matrix: blocks of so many columns and steps, cut into panels."""
+
+    panel: int
+    block_columns: int
+    block_depth: int
+
+
+Packer: TypeAlias = Callable[[View, View, int | None], tuple[View, PackedLayout]]
+"""The target's prepacking of a constant right operand, given both operands and the left's `run`."""
 
 
 class MatmulOperandLayout(NamedTuple):
     """The layout of a matrix product's operands, beyond their strides."""
 
-    prepacked: Blocking | None = None  # The blocks that a constant right operand is stored in.
+    prepacked: PackedLayout | None = None  # Of a constant right operand.
     run: int | None = None  # The left operand is windows, whose steps are dense for so long,
     row_axes: int = 0  # and whose rows lie along so many axes.
     is_written_by_rows: bool = False  # A thread has written the same rows of each left matrix.
@@ -38,35 +47,6 @@ def fold_batch(a: View, b: View) -> tuple[View, View]:
 def overlaps(view: View) -> bool:
     """Whether a copy of the view would be larger than its storage."""
     return sizes.hint(sizes.product(view.shape)) > sizes.hint(sizes.product(view.storage.shape))
-
-
-class ConstantPacker:
-    """Prepacks each constant operand once, however many products use it."""
-
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self._packed: dict[tuple[View, int, int, int], Buffer] = {}
-        self._room, self._taken = np.empty(0, "uint8"), 0
-
-    def _allocate(self, size: int) -> p.Array:
-        """Bump-allocates from a few large arrays, which NumPy puts on huge pages."""
-        self._taken += size
-        if len(self._room) < size + CACHE_LINE:
-            self._room = np.empty(max(size, min(4 * self._taken, 2**26)) + CACHE_LINE, "uint8")
-        start = -self._room.ctypes.data % CACHE_LINE
-        memory, self._room = self._room[start : start + size], self._room[start + size :]
-        return memory
-
-    def pack(self, b: View, plan: Blocking) -> View:
-        key = (b, plan.panel, plan.block_columns, plan.block_depth)
-        if key not in self._packed:
-            whole, shape = b.storage.origin, [sizes.hint(size) for size in b.shape]
-            offset, *steps = (sizes.hint(n) * whole.itemsize for n in (b.offset, *b.strides))
-            matrices = np.ndarray(shape, whole.dtype, whole, offset, steps)
-            array = prepacked(matrices, plan, self._allocate)
-            self._packed[key] = Buffer(b.storage.dtype, array.shape, BufferKind.CONSTANT, array)
-        storage = self._packed[key]
-        return View(storage, b.shape, (*storage.whole().strides[:-1], 0, 0))
 
 
 def _is_packable(b: View) -> bool:
@@ -107,7 +87,7 @@ def product_of(
     a: View,
     b: View,
     result: View,
-    packer: ConstantPacker,
+    pack: Packer,
     windows: View | None,
     is_written_by_rows: bool,
 ) -> FusedOp:
@@ -120,9 +100,8 @@ def product_of(
         form = form._replace(row_axes=len(rows) // 2, run=sizes.hint(steps[-2]))
         layout = rows + steps
     if _is_packable(b):
-        problem = MatmulProblem.of(m, n, depth, a.strides[-1], *b.strides[-2:])
-        plan = choose_blocking(packer.target, b.storage.dtype, problem, form.run, is_prepacked=True)
-        form, b = form._replace(prepacked=plan), packer.pack(b, plan)
+        b, packed = pack(a, b, form.run)
+        form = form._replace(prepacked=packed)
     left = a.without([rank - 1]).with_axes(rank - 1, (n,))
     right = b.without([rank - 2]).with_axes(rank - 2, (m,))
     extents = (depth, a.strides[-1], b.strides[-2], *layout)

@@ -10,22 +10,23 @@ from itertools import pairwise
 from oarlock.graph import Block, DType, Node, Shape, Size, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.schedule.fusion import AxisKind, FusedOp
-from oarlock.schedule.operands import ConstantPacker, fold_batch, overlaps, product_of
+from oarlock.schedule.operands import Packer, fold_batch, overlaps, product_of
 from oarlock.schedule.steps import StepCollector
+from oarlock.schedule.target import Target
 from oarlock.schedule.views import Buffer, BufferKind, View, dense_strides
 
 FEW = 2
 """A product with at most so many rows or columns is better off as dot products."""
 
 _MOST_WAITING = 4  # So many steps before a reduction join it, rather than the kernel before them.
-_LARGE_SUM, _MOST_RUNS, _SHORTEST_RUN = 2**15, 16, 16
+_MOST_RUNS, _SHORTEST_RUN = 16, 16
 
 
 class Operations:
     """Adds the primitives of one block to its steps."""
 
-    def __init__(self, block: Block, steps: StepCollector, packer: ConstantPacker) -> None:
-        self.steps, self.fuser, self.packer = steps, steps.fuser, packer
+    def __init__(self, block: Block, steps: StepCollector, target: Target, pack: Packer) -> None:
+        self.steps, self.fuser, self.target, self.pack = steps, steps.fuser, target, pack
         self.only_reduced = _only_reduced(block)
         # Copies of windows, which a product can do without.
         self.unrolled: dict[Buffer, View] = {}
@@ -159,7 +160,8 @@ class Operations:
             return View.literal(dtype, op.identity(dtype), shape)
         if shape == x.shape:
             return x
-        if op is p.reduce_sum and (runs := _in_runs(x, axes)):
+        is_large = sizes.hint(sizes.product(x.shape)) >= self.target.thresholds.large_sum
+        if op is p.reduce_sum and is_large and (runs := _in_runs(x, axes)):
             sums = self.fold(op, node, runs, [axis + 1 for axis in axes])
             return self.fold(op, node, sums, [0]).without([0])
         return self.fold(op, node, x, axes)
@@ -227,7 +229,7 @@ class Operations:
             windows = self.unrolled.get(a.storage) if a.is_whole else None
             roles = [*[AxisKind.BATCH] * len(batch), AxisKind.ROW, AxisKind.COLUMN]
             by_rows = a.storage in self.written_by_rows and a.strides[-1] == 1
-            product = product_of(node, a, b, result, self.packer, windows, by_rows)
+            product = product_of(node, a, b, result, self.pack, windows, by_rows)
             self.fuser.add(product, roles)
         return View(result.storage, shape, dense_strides(shape))
 
@@ -250,8 +252,6 @@ def _only_reduced(block: Block) -> Container[Value]:
 
 def _in_runs(x: View, axes: Sequence[int]) -> View | None:
     """Splits a large sum over the outermost axis into runs for threads, along a new first axis."""
-    if sizes.hint(sizes.product(x.shape)) < _LARGE_SUM:
-        return None
     spread = [axis for axis, size in enumerate(x.shape) if size != 1]
     outer = max(spread, key=lambda axis: abs(sizes.hint(x.strides[axis])))
     size, terms = x.shape[outer], sizes.hint(sizes.product(x.shape[axis] for axis in axes))

@@ -8,17 +8,17 @@ from oarlock.ops.calls import call, call_of
 from oarlock.ops.collectives import is_collective
 from oarlock.schedule.fusion import Group
 from oarlock.schedule.inplace import overwritten, sink_updates, store_in_place
-from oarlock.schedule.operands import ConstantPacker
+from oarlock.schedule.operands import Packer
 from oarlock.schedule.operations import Operations
 from oarlock.schedule.steps import Action, OrderedBlock, StepCollector
 from oarlock.schedule.target import Target
 from oarlock.schedule.views import Buffer, BufferKind, View, dense_strides
 
 
-def schedule(graph: Graph, target: Target) -> OrderedBlock:
+def schedule(graph: Graph, target: Target, pack: Packer) -> OrderedBlock:
     views = _input_views(graph)
     params = [view.storage for view in views.values()]
-    scheduler, ends = _Scheduler(views, ConstantPacker(target)), graph.body.results
+    scheduler, ends = _Scheduler(views, target, pack), graph.body.results
     targets = overwritten(graph)
     early, late = sink_updates(graph.body, targets)
     steps = scheduler.steps_of(early)
@@ -49,12 +49,12 @@ def _shared(value: Value) -> Buffer:
 
 
 class _Scheduler:
-    def __init__(self, views: dict[Value, View], packer: ConstantPacker) -> None:
-        self.views, self.packer = views, packer
+    def __init__(self, views: dict[Value, View], target: Target, pack: Packer) -> None:
+        self.views, self.target, self.pack = views, target, pack
 
     def steps_of(self, block: Block) -> StepCollector:
         views, steps = self.views, StepCollector()
-        operations = Operations(block, steps, self.packer)
+        operations = Operations(block, steps, self.target, self.pack)
         for node in block.nodes:
             operands = [views[value] for value in node.inputs]
             if isinstance(node.op, p.Primitive):

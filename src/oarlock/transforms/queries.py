@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from oarlock.graph import Block, Node, Op, Value
+from oarlock.graph import Block, Node, Op, Value, sizes
 from oarlock.ops import primitives as p
 
 VIEWS = (
     *(p.reshape, p.transpose, p.broadcast, p.strided_slice, p.detach),
     *(p.windows, p.contiguous, p.unpack_bits),
 )
+
+_SHALLOW = 256  # The most terms in the sum for one score of attention.
 
 
 def made_by(value: Value, op: Op) -> Node | None:
@@ -18,6 +20,17 @@ def made_by(value: Value, op: Op) -> Node | None:
 
 def is_control(node: Node) -> bool:
     return node.op is p.branch or node.op is p.loop
+
+
+def is_shallow_product(node: Node) -> bool:
+    """Whether it is a matrix product that costs little for its size, as attention's scores do."""
+    if node.op is not p.matmul:
+        return False
+    *batch, rows, columns = node.output.shape
+    depth, *sides = (sizes.bounds(n)[1] for n in (node.inputs[0].shape[-1], rows, columns))
+    # A product with a matrix of weights has been flattened to two axes.
+    has_weights = not batch and rows != columns
+    return depth <= min(_SHALLOW, *sides) and not has_weights
 
 
 def yielded_values(node: Node, block: Block) -> list[Value]:

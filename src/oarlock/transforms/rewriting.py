@@ -1,9 +1,34 @@
 """Copies a graph node by node, with a chance to put something else in each node's place."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
-from oarlock.graph import Block, Builder, Graph, Node, Polynomial, Symbol, TensorType, Value
+from oarlock.graph import (
+    Block,
+    Builder,
+    Graph,
+    Node,
+    Polynomial,
+    Symbol,
+    TensorType,
+    Value,
+    check_graph,
+    is_checked,
+)
 from oarlock.ops import primitives as p
+
+Pass: TypeAlias = Callable[[Graph], Graph]
+
+
+def run_passes(graph: Graph, *passes: Pass) -> Graph:
+    """Runs the passes. The checked mode verifies the graph first, and after each change."""
+    if is_checked():
+        check_graph(graph)
+    for run in passes:
+        before, graph = graph, run(graph)
+        if is_checked() and graph is not before:
+            check_graph(graph)
+    return graph
 
 
 class Rewriter:

@@ -13,10 +13,10 @@ from collections.abc import Callable
 from functools import cache
 
 from oarlock.artifact import jit
+from oarlock.codegen.cpu.target import host_target
 from oarlock.codegen.llvm.builder import WORD, Flag, Function, Index, Int, Module
 from oarlock.host import abi
 from oarlock.host.abi import TUPLE_ITEMS, TUPLE_SIZE, TYPE
-from oarlock.schedule.target import host_target
 
 
 class GuardOpcode(enum.IntEnum):
@@ -210,4 +210,4 @@ def entry_address() -> int:
     module = Module(host_target()).with_routines(check_guards)
     imports = abi.exchange()._asdict() | {"ordered_dict_type": id(collections.OrderedDict)}
     (name,) = module.functions
-    return jit.link_forever([str(module)], imports, [name])[name]
+    return jit.link_forever([str(module)], module.target, imports, [name])[name]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from oarlock.codegen.llvm.builder import Index, Int, Module, dot, greatest, least
@@ -14,15 +15,33 @@ EVEN_POINTS = 64
 """The iterations that split about evenly among any likely number of threads."""
 
 
+@dataclass(frozen=True)
+class Schedule:
+    """How a kernel is computed. Subclasses hold the choices of the kernels that have any."""
+
+    is_parallel: bool = field(default=True, kw_only=True)  # Whether threads may share a launch.
+
+
+def parallel_axis(kernel: Kernel, axes: Sequence[int]) -> int | None:
+    """The axis to parallelize: the outermost that splits evenly, or else the innermost."""
+    points = 1
+    for axis in axes:
+        size = kernel.shape[axis]
+        if (points := points * (size if isinstance(size, int) else 1)) >= EVEN_POINTS:
+            return axis
+    return axes[-1] if axes else None
+
+
 class KernelRoutine(NamedTuple):
     """A kernel's function. It takes the places, then the parameters, then the scratch buffers.
 
-    That of a large kernel also takes which part to do, and of how many.
+    If it `is_parallel`, it also takes which part to do, and of how many.
     """
 
     name: str
     failures: list[tuple[int, str]]  # The instruction and the message, by status minus one.
     scratch: list[tuple[DType, int]]  # Elements needed for each point of the reduction axes.
+    is_parallel: bool
     task: str | None = None  # What threads call, if the kernel can be cut into parts.
 
 
@@ -30,14 +49,19 @@ class KernelFrame:
     """A kernel's function while it is written, and its arguments."""
 
     def __init__(
-        self, module: Module, kernel: Kernel, stem: str, scratch: list[tuple[DType, int]]
+        self,
+        module: Module,
+        kernel: Kernel,
+        schedule: Schedule,
+        stem: str,
+        scratch: list[tuple[DType, int]],
     ) -> None:
-        self.kernel = kernel
+        self.kernel, self.is_parallel = kernel, schedule.is_parallel
         types = ["ptr" if place.is_memory else "i64" for place in kernel.places]
         types += ["i64"] * kernel.parameter_count + ["ptr"] * len(scratch)
         name = module.fresh_name(stem)
         self.function = function = KernelFunction(
-            module, name, types + ["i64"] * 2 * kernel.is_large, "i64"
+            module, name, types + ["i64"] * 2 * self.is_parallel, "i64"
         )
         module.functions[name] = function
         names = iter(function.parameters)
@@ -53,7 +77,7 @@ class KernelFrame:
         self.strides = [self.numbers(place.strides) for place in kernel.places]
         self._part = [Int(function, name) for name in names]
         self._types, self._is_cut = tuple(types), False
-        self._routine = KernelRoutine(name, function.failures, scratch)
+        self._routine = KernelRoutine(name, function.failures, scratch, self.is_parallel)
 
     def numbers(self, terms: Sequence[Dim]) -> list[Index]:
         return [t if isinstance(t, int) else self._parameters[t.position] for t in terms]
@@ -71,7 +95,7 @@ class KernelFrame:
         The parts cut all those points into equal runs, at multiples of `unit`. A kernel that asks
         for its portion must do all its work within one.
         """
-        if not self._part:
+        if not self.is_parallel:
             return 0, size
         self._is_cut, (part, parts) = True, self._part
         total = units = (size + (unit - 1)) // unit
@@ -83,15 +107,6 @@ class KernelFrame:
             for boundary in (part, part + 1)
         )
         return start, stop
-
-    def parallel_axis(self, axes: Sequence[int]) -> int | None:
-        """The axis to parallelize: the outermost that splits evenly, or else the innermost."""
-        points = 1
-        for axis in axes:
-            size = self.shape[axis]
-            if (points := points * (size if isinstance(size, int) else 1)) >= EVEN_POINTS:
-                return axis
-        return axes[-1] if axes else None
 
     def sweep(
         self,

@@ -6,22 +6,13 @@ reductions whose operands are ready. Lanes lie along one axis, of either sort.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from itertools import takewhile
 from typing import Any, TypeAlias
 
-from oarlock.codegen.cpu.axes import (
-    TransposedLoads,
-    find_transposed_loads,
-    typical,
-    vector_axis,
-    writes_apart,
-)
+from oarlock.codegen.cpu.axes import TILE_DEPTH, LoopSchedule, TransposedLoads
 from oarlock.codegen.cpu.body import (
     BodyEmitter,
     LoopSegment,
-    cost_of,
     emit_vector_loop,
     loop_segments,
     registers_a_step,
@@ -34,78 +25,44 @@ from oarlock.codegen.llvm.vectors import SINGLE, Span, Vector
 from oarlock.graph import DType
 from oarlock.ops import primitives as p
 from oarlock.schedule.fusion import AxisKind
-from oarlock.schedule.kernel import LITERAL, Kernel
+from oarlock.schedule.kernel import Kernel
 
 Indices: TypeAlias = dict[int, Index]
 
 LONGEST_RUN = 128
 """After so many additions a float sum moves to a float64 total, so that long rows stay exact."""
 
-TILE_DEPTH = 64
-"""The steps of a transposed operand that a map packs at a time."""
 
-
-def generate_loops(module: Module, kernel: Kernel) -> KernelRoutine:
-    return _Nest(module, kernel).generate()
+def generate_loops(module: Module, kernel: Kernel, schedule: LoopSchedule) -> KernelRoutine:
+    return _Nest(module, kernel, schedule).generate()
 
 
 class _Nest:
-    def __init__(self, module: Module, kernel: Kernel) -> None:
-        self.kernel, self.passes = kernel, Passes(kernel)
-        stored = [inst.dtype for inst in kernel.instructions if inst.op != LITERAL]
-        self.register = module.target.vector_bytes // min(max(4, d.itemsize) for d in stored)
-        self.axis = vector_axis(kernel, self.register)
-        self.outer, self.inner = (
-            sorted(axes, key=lambda axis: axis == self.axis)
-            for axes in (
-                kernel.axes(*set(AxisKind) - {AxisKind.REDUCTION}),
-                kernel.axes(AxisKind.REDUCTION),
-            )
-        )
-        self.outer_lanes = 1
-        if self.axis in self.outer:
-            cost = sum(map(cost_of, kernel.instructions))
-            # Down a column, each step is in another part of memory, so it takes in more of it.
-            self.outer_lanes = self.lanes(cost) * (2 if self.inner and cost <= 8 else 1)
+    def __init__(self, module: Module, kernel: Kernel, schedule: LoopSchedule) -> None:
+        self.kernel, self.schedule, self.passes = kernel, schedule, Passes(kernel)
+        self.axis, self.crossing, self.cut = schedule.axis, schedule.crossing, schedule.cut
+        self.register, self.outer_lanes = schedule.register, schedule.outer_lanes
+        self.inner = sorted(kernel.axes(AxisKind.REDUCTION), key=lambda axis: axis == self.axis)
         scratch = [(kernel.instructions[i].dtype, self.outer_lanes) for i in self.passes.saved]
-        self.crossing = None if self.axis is None else find_transposed_loads(kernel, self.axis)
         if self.crossing:
             size = TILE_DEPTH * self.outer_lanes
             scratch = [(kernel.instructions[i].dtype, size) for i in self.crossing.loads]
-        self.frame = KernelFrame(module, kernel, "reduce" if self.inner else "map", scratch)
+        self.frame = KernelFrame(
+            module, kernel, schedule, "reduce" if self.inner else "map", scratch
+        )
         self.function = self.frame.function
-        taken = (self.axis, self.crossing.axis if self.crossing else None)
-        self.plain = [axis for axis in self.outer if axis not in taken]
-        self.cut = self.choose_cut()
-
-    def lanes(self, cost: int) -> int:
-        return self.register * registers_a_step(cost)
 
     def generate(self) -> KernelRoutine:
         def innermost(indices: Indices) -> None:
-            if self.axis is None or self.axis not in self.outer:
+            if self.axis is None or self.axis in self.inner:
                 self.row(BodyEmitter(self.frame, indices, None, SINGLE, {}))
             elif self.crossing:
                 self.tiles(self.axis, indices, self.crossing)
             else:
                 self.across(self.axis, indices, lambda at, span: self.step(indices | at, span, {}))
 
-        self.frame.sweep(self.plain, {}, innermost, self.cut)
+        self.frame.sweep(self.schedule.plain_axes(self.kernel), {}, innermost, self.cut)
         return self.frame.finish()
-
-    def choose_cut(self) -> int | None:
-        """The axis that is split among threads, together with all those around it."""
-        last = self.crossing.axis if self.crossing else self.axis
-        axes = [*self.plain, *(axis for axis in self.outer if axis == last)]
-        axes = list(takewhile(lambda axis: writes_apart(self.kernel, axis), axes))
-        cut = self.frame.parallel_axis(axes)
-        if cut == last and len(axes) > 1:
-            size = self.kernel.shape[axes[-1]]
-            steps = typical(size) // (TILE_DEPTH if self.crossing else self.outer_lanes)
-            around = math.prod(typical(self.kernel.shape[axis]) for axis in axes[:-1])
-            if isinstance(size, int) and steps < around:  # A short loop is best left constant.
-                return axes[-2]
-        return cut
 
     def step(self, indices: Indices, span: Span, known: dict[int, Vector]) -> None:
         self.row(BodyEmitter(self.frame, indices, self.axis, span, known))
@@ -182,7 +139,8 @@ class _ReductionPass:
         self.numbers = self.passes.reductions.get(current, [])
         self.reductions: list[Any] = [nest.kernel.instructions[i] for i in self.numbers]
         self.is_vector = nest.axis in nest.inner
-        self.lanes = nest.lanes(self.passes.costs[current]) if self.is_vector else 1
+        unroll = registers_a_step(self.passes.costs[current])
+        self.lanes = nest.register * unroll if self.is_vector else 1
         additions = 1
         for axis in nest.inner:
             size = nest.kernel.shape[axis]

@@ -8,77 +8,104 @@ epilogue while it is still in the first-level cache.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from oarlock.codegen.cpu.body import (
-    cost_of,
-    emit_epilogue,
-    loop_segments,
-    registers_a_step,
-)
-from oarlock.codegen.cpu.frame import KernelFrame, KernelRoutine
-from oarlock.codegen.cpu.tiles import (
-    call_shared,
-    pack_panels,
-    pack_remainder,
-    prefetch,
-    tile,
-)
-from oarlock.codegen.llvm.builder import Flag, Index, Int, Module, dot, greatest, least, unravel
-from oarlock.codegen.llvm.vectors import Pointer
-from oarlock.ops import primitives as p
-from oarlock.schedule.blocking import (
+from oarlock.codegen.cpu.blocking import (
     FEW_ROWS,
     STRIPS_PACKED,
     Blocking,
     MatmulProblem,
     choose_blocking,
 )
+from oarlock.codegen.cpu.body import cost_of, emit_epilogue, loop_segments, registers_a_step
+from oarlock.codegen.cpu.frame import KernelFrame, KernelRoutine, Schedule
+from oarlock.codegen.cpu.tiles import call_shared, pack_panels, pack_remainder, prefetch, tile
+from oarlock.codegen.llvm.builder import Flag, Index, Int, Module, dot, greatest, least, unravel
+from oarlock.codegen.llvm.vectors import Pointer
+from oarlock.ops import primitives as p
 from oarlock.schedule.fusion import AxisKind
 from oarlock.schedule.kernel import DimArg, Kernel
 from oarlock.schedule.operands import MatmulOperandLayout
-from oarlock.schedule.target import CACHE_LINE
+from oarlock.schedule.target import CACHE_LINE, Target
 
 _MOST_PREFETCHED = 32 * CACHE_LINE  # At a time. More would wait for the first to arrive.
 
 
-def generate_product(module: Module, kernel: Kernel) -> KernelRoutine:
-    number = [inst.op for inst in kernel.instructions].index(p.matmul)
-    inst, (column_axis,) = kernel.instructions[number], kernel.axes(AxisKind.COLUMN)
-    row_sizes = [kernel.shape[axis] for axis in kernel.axes(AxisKind.ROW)]
-    m: Any = None if any(isinstance(n, DimArg) for n in row_sizes) else math.prod(row_sizes)
+@dataclass(frozen=True)
+class MatmulVariant:
+    """The choices for products of at most so many rows."""
+
+    most_rows: float
+    blocking: Blocking
+    lanes: int  # Of the epilogue.
+    cuts_columns: bool  # Threads share out the columns, and not the rows.
+    cuts_each_matrix: bool  # They share out the rows of each matrix, and not of the whole batch.
+
+
+@dataclass(frozen=True)
+class MatmulSchedule(Schedule):
+    variants: tuple[MatmulVariant, ...]  # The first that has room for the rows runs.
+
+
+def matmul_schedules(kernel: Kernel, target: Target) -> Iterator[MatmulSchedule]:
+    """The blocks for the cache and then for a quarter of it, each cut for threads in both ways."""
+    for cache_bytes in (target.cache_bytes, target.cache_bytes // 4):
+        variants = tuple(_variants(kernel, replace(target, cache_bytes=cache_bytes)))
+        yield MatmulSchedule(variants)
+        yield MatmulSchedule(tuple(replace(x, cuts_columns=not x.cuts_columns) for x in variants))
+        if variants[0].blocking.is_prepacked:  # The operand is stored in these very blocks.
+            return
+
+
+def _product_in(kernel: Kernel) -> int:
+    return [inst.op for inst in kernel.instructions].index(p.matmul)
+
+
+def _variants(kernel: Kernel, target: Target) -> Iterator[MatmulVariant]:
+    inst, (column_axis,) = kernel.instructions[_product_in(kernel)], kernel.axes(AxisKind.COLUMN)
+    row_sizes: list[Any] = [kernel.shape[axis] for axis in kernel.axes(AxisKind.ROW)]
+    m = math.inf if any(isinstance(n, DimArg) for n in row_sizes) else math.prod(row_sizes)
     form: MatmulOperandLayout = dict(inst.attrs)["form"]
-    b_across = kernel.places[inst.places[1]].strides[column_axis]
-    rest = (kernel.shape[column_axis], *inst.extents[:3], b_across)
+    n, b_across = kernel.shape[column_axis], kernel.places[inst.places[1]].strides[column_axis]
+    step = target.width(inst.dtype) * registers_a_step(sum(map(cost_of, kernel.instructions)))
     is_plain = form.prepacked is None and form.run is None
     # An unknown number of rows gets the code for one row and for a few, as well as for many.
-    limits = [1, FEW_ROWS] if m is None and b_across == 1 and is_plain else []
-    plans = [
-        form.prepacked
-        or choose_blocking(module.target, inst.dtype, MatmulProblem.of(rows, *rest), form.run)
-        for rows in (*limits, m)
-    ]
-    sizes = map(max, zip(*(plan.scratch_sizes() for plan in plans), strict=True))
-    frame = KernelFrame(module, kernel, "matmul", [(inst.dtype, size) for size in sizes])
-    rows: Any = math.prod(frame.numbers(row_sizes))
-    for limit, plan in zip(limits, plans, strict=False):
-        with frame.function.when(rows <= limit):
-            _Product(frame, number, rows, plan, limit).generate()
+    for rows in (1, FEW_ROWS, m) if m == math.inf and b_across == 1 and is_plain else (m,):
+        problem = MatmulProblem.of(rows, n, *inst.extents[:3], b_across)
+        plan = choose_blocking(target, inst.dtype, problem, form.run, bool(form.prepacked))
+        assert form.prepacked in (None, plan.layout), "the operand is packed for another target"
+        lanes = math.gcd(plan.block_columns, step)
+        # Threads that share rows keep to their own activations, but each goes over all weights.
+        least_wide = max(rows * (8 if plan.is_prepacked else 2), math.lcm(plan.panel, lanes))
+        is_wide = n > least_wide if isinstance(n, int) else rows < 64
+        # Each thread then reads the rows that are in its own cache.
+        by_matrix = form.is_written_by_rows and not is_wide and rows >= 8 * plan.rows
+        yield MatmulVariant(rows, plan, lanes, is_wide, by_matrix)
+
+
+def generate_product(module: Module, kernel: Kernel, schedule: MatmulSchedule) -> KernelRoutine:
+    *limited, general = schedule.variants
+    sizes = map(max, zip(*(x.blocking.scratch_sizes() for x in schedule.variants), strict=True))
+    dtype = kernel.instructions[_product_in(kernel)].dtype
+    frame = KernelFrame(module, kernel, schedule, "matmul", [(dtype, size) for size in sizes])
+    rows: Any = math.prod(frame.shape[axis] for axis in kernel.axes(AxisKind.ROW))
+    for variant in limited:
+        with frame.function.when(rows <= variant.most_rows):
+            _Product(frame, rows, variant).generate()
             frame.function.ret()
-    _Product(frame, number, rows, plans[-1], m or math.inf).generate()
+    _Product(frame, rows, general).generate()
     return frame.finish()
 
 
 class _Product:
-    def __init__(
-        self, frame: KernelFrame, number: int, m: Index, plan: Blocking, most_rows: float
-    ) -> None:
-        self.frame, self.number, self.m, self.plan = frame, number, m, plan
+    def __init__(self, frame: KernelFrame, m: Index, variant: MatmulVariant) -> None:
+        self.frame, self.number, self.m = frame, _product_in(frame.kernel), m
+        self.plan, self.lanes = variant.blocking, variant.lanes
         self.kernel, self.function = frame.kernel, frame.function
-        inst = self.kernel.instructions[number]
+        inst = self.kernel.instructions[self.number]
         form: MatmulOperandLayout = dict(inst.attrs)["form"]
         self.a_place, self.b_place = inst.places
         (self.column_axis,) = self.kernel.axes(AxisKind.COLUMN)
@@ -92,30 +119,19 @@ class _Product:
         self.row_layout, self.step_layout = layout[:count], layout[count:]
         self.a_row = frame.strides[self.a_place][self.row_axes[-1]] if self.row_axes else 0
         self.b_across = frame.strides[self.b_place][self.column_axis]
-        cost = sum(map(cost_of, self.kernel.instructions))
-        self.lanes = math.gcd(plan.block_columns, self.width * registers_a_step(cost))
-        self.unit = math.lcm(plan.panel, self.lanes)
-        # Threads that share rows keep to their own activations, but each goes over all weights.
-        outweighs = most_rows * (8 if plan.is_prepacked else 2)
-        is_wide = self.n > max(outweighs, self.unit) if isinstance(self.n, int) else most_rows < 64
-        self.cuts_columns = self.kernel.is_large and is_wide
-        # Each thread then reads the rows that are in its own cache.
-        self.cuts_each_matrix = (
-            form.is_written_by_rows and not is_wide and most_rows >= 8 * plan.rows
-        )
+        self.cuts_columns = variant.cuts_columns and frame.is_parallel
+        self.cuts_each_matrix = variant.cuts_each_matrix
 
     def generate(self) -> None:
         self.frame.sweep(self.kernel.axes(AxisKind.BATCH), {}, self.matrix)
 
     def matrix(self, batch: dict[int, Index]) -> None:
         function, plan, frame = self.function, self.plan, self.frame
-        outer = {} if self.cuts_each_matrix else batch
+        outer, unit = {} if self.cuts_each_matrix else batch, math.lcm(plan.panel, self.lanes)
         top, bottom = (
             (0, self.m) if self.cuts_columns else frame.thread_range(outer, self.m, plan.rows)
         )
-        first, last = (
-            frame.thread_range(batch, self.n, self.unit) if self.cuts_columns else (0, self.n)
-        )
+        first, last = frame.thread_range(batch, self.n, unit) if self.cuts_columns else (0, self.n)
 
         def columns(start: Index) -> None:
             left, count = start, _extent(self.n, start, plan.block_columns)

@@ -5,18 +5,16 @@ Each is alone in its group, whose one reduction axis is the axis that it walks.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from oarlock.codegen.cpu import sorting
 from oarlock.codegen.cpu.body import BodyEmitter, LoopSegment, emit_vector_loop, loop_segments
-from oarlock.codegen.cpu.frame import KernelFrame, KernelRoutine
+from oarlock.codegen.cpu.frame import KernelFrame, KernelRoutine, Schedule, parallel_axis
 from oarlock.codegen.llvm.builder import Index, Int, Module, least, typed
 from oarlock.codegen.llvm.vectors import SINGLE, Pointer, Span, Vector, ramp
-from oarlock.graph import DType, Op
-from oarlock.ops import primitives as p
+from oarlock.graph import DType
 from oarlock.schedule.fusion import AxisKind
 from oarlock.schedule.kernel import Kernel
 
@@ -25,12 +23,9 @@ _HEAP_RATIO = 64
 """Eager's top-k uses a heap if the row has over so many elements for each that it keeps."""
 
 
-def generate_sequential(module: Module, kernel: Kernel) -> KernelRoutine:
-    return _GENERATORS.get(kernel.instructions[-2].op, _generate_scan)(module, kernel)
-
-
-def _generate_scan(module: Module, kernel: Kernel) -> KernelRoutine:
-    frame, number = KernelFrame(module, kernel, "scan", []), len(kernel.instructions) - 2
+def generate_scan(module: Module, kernel: Kernel, schedule: Schedule) -> KernelRoutine:
+    frame = KernelFrame(module, kernel, schedule, "scan", [])
+    number = len(kernel.instructions) - 2
     function, outer, inst = (
         frame.function,
         kernel.axes(AxisKind.PARALLEL),
@@ -79,10 +74,12 @@ def _address(pointer: Pointer) -> Int:
     return Int(pointer.function, pointer.function.value(f"ptrtoint {typed(pointer)} to i64"))
 
 
-def _generate_argsort(module: Module, kernel: Kernel) -> KernelRoutine:
+def generate_argsort(module: Module, kernel: Kernel, schedule: Schedule) -> KernelRoutine:
     *_, inst, store = kernel.instructions
     attrs, (axis,) = dict(inst.attrs), kernel.axes(AxisKind.REDUCTION)
-    frame = KernelFrame(module, kernel, "argsort", [(DType.INT64, count) for count in (1, 1, 2)])
+    frame = KernelFrame(
+        module, kernel, schedule, "argsort", [(DType.INT64, count) for count in (1, 1, 2)]
+    )
     function, (keys, places, work) = frame.function, frame.scratch
     row = sorting.Row(
         _address(keys), _address(places), _address(work), is_stable=attrs["method"] == "stable sort"
@@ -121,13 +118,13 @@ def _generate_argsort(module: Module, kernel: Kernel) -> KernelRoutine:
         emit_vector_loop(function, loop_segments(count, width, width), store_places)
 
     outer = kernel.axes(AxisKind.PARALLEL)
-    frame.sweep(outer, {}, rank, frame.parallel_axis(outer))
+    frame.sweep(outer, {}, rank, parallel_axis(kernel, outer))
     return frame.finish()
 
 
-def _generate_nonzero(module: Module, kernel: Kernel) -> KernelRoutine:
+def generate_nonzero(module: Module, kernel: Kernel, schedule: Schedule) -> KernelRoutine:
     *_, inst, store = kernel.instructions
-    frame = KernelFrame(module, kernel, "nonzero", [])
+    frame = KernelFrame(module, kernel, schedule, "nonzero", [])
     function, result = frame.function, frame.starts[store.places[0]]
     (count,) = frame.numbers(inst.extents)
 
@@ -153,9 +150,3 @@ def _generate_nonzero(module: Module, kernel: Kernel) -> KernelRoutine:
     for part in loop_segments(frame.shape[0], 64, 8):
         written = stretch(part, written)
     return frame.finish()
-
-
-_GENERATORS: dict[Op | str, Callable[[Module, Kernel], KernelRoutine]] = {
-    p.argsort: _generate_argsort,
-    p.nonzero: _generate_nonzero,
-}

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from oarlock.codegen.cpu.body import emit_epilogue, emit_vector_loop, loop_segments
-from oarlock.codegen.cpu.frame import KernelFrame, KernelRoutine
+from oarlock.codegen.cpu.frame import KernelFrame, KernelRoutine, Schedule
 from oarlock.codegen.cpu.loops import LONGEST_RUN
 from oarlock.codegen.cpu.tiles import call_shared
 from oarlock.codegen.llvm.builder import Function, Index, Module, dot, unravel
@@ -25,7 +26,8 @@ _MOST_PLACES = 8
 _MOST_TAPS = 11  # Of the innermost reduction axis, which is unrolled.
 
 
-class Stencil(NamedTuple):
+@dataclass(frozen=True)
+class StencilSchedule(Schedule):
     total: int  # The instruction of the sum.
     image: int  # The places of its two factors.
     weights: int
@@ -33,7 +35,7 @@ class Stencil(NamedTuple):
     across: int  # An axis along which the image moves and the weights do not.
 
 
-def find_stencil(kernel: Kernel) -> Stencil | None:
+def find_stencil(kernel: Kernel) -> StencilSchedule | None:
     """Matches a kernel that only sums the products of two loads along its reduction axes."""
     steps, kept, folded = (
         kernel.instructions,
@@ -68,14 +70,14 @@ def find_stencil(kernel: Kernel) -> Stencil | None:
         channels = [a for a in kept if pairs[a] == (1, 1) and isinstance(kernel.shape[a], int)]
         across = [a for a in kept if pairs[a][1] == 0 and isinstance(pairs[a][0], int)]
         if channels and across and isinstance(kernel.places[image].strides[folded[-1]], int):
-            return Stencil(total, image, weights, channels[-1], across[-1])
+            return StencilSchedule(total, image, weights, channels[-1], across[-1])
     return None
 
 
-def generate_stencil(module: Module, kernel: Kernel, stencil: Stencil) -> KernelRoutine:
+def generate_stencil(module: Module, kernel: Kernel, stencil: StencilSchedule) -> KernelRoutine:
     dtype = kernel.instructions[stencil.total].dtype
     block = _BLOCK_BYTES // dtype.itemsize
-    frame = KernelFrame(module, kernel, "stencil", [(dtype, _MOST_PLACES * block)])
+    frame = KernelFrame(module, kernel, stencil, "stencil", [(dtype, _MOST_PLACES * block)])
     function, (sums,) = frame.function, frame.scratch
     channels: Any = frame.shape[stencil.channels]
     size, step = frame.shape[stencil.across], frame.strides[stencil.image][stencil.across]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from oarlock.codegen.cpu.body import emit_vector_loop, loop_segments
-from oarlock.codegen.cpu.frame import KernelFrame, KernelRoutine
+from oarlock.codegen.cpu.frame import KernelFrame, KernelRoutine, Schedule, parallel_axis
 from oarlock.codegen.llvm.builder import Index, Module, least
 from oarlock.codegen.llvm.vectors import Pointer, Span, Vector
 from oarlock.schedule.kernel import Kernel
@@ -30,14 +30,16 @@ class _TileLine(NamedTuple):
         return self.start + lane * self.lane_stride + item * self.item_stride
 
 
-def generate_winograd_transform(module: Module, kernel: Kernel) -> KernelRoutine:
+def generate_winograd_transform(
+    module: Module, kernel: Kernel, schedule: Schedule
+) -> KernelRoutine:
     inst, store = kernel.instructions
     matrix = dict(inst.attrs)["matrix"]
     outputs, inputs = len(matrix), len(matrix[0])
     length, width = _STRETCH_BYTES // inst.dtype.itemsize, module.target.width(inst.dtype)
     cell = length + _SLACK
     frame = KernelFrame(
-        module, kernel, "winograd_transform", [(inst.dtype, outputs * inputs * cell)]
+        module, kernel, schedule, "winograd_transform", [(inst.dtype, outputs * inputs * cell)]
     )
     function, (scratch,) = frame.function, frame.scratch
     source_row, source_column, target_row, target_column = frame.numbers(inst.extents)
@@ -76,7 +78,7 @@ def generate_winograd_transform(module: Module, kernel: Kernel) -> KernelRoutine
         function.for_range(0, size, length, lambda first: stretch(indices, first))
 
     axes = range(len(outer))
-    frame.sweep(axes, {}, line, frame.parallel_axis(axes))
+    frame.sweep(axes, {}, line, parallel_axis(kernel, axes))
     return frame.finish()
 
 

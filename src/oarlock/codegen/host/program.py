@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from oarlock.artifact.format import FailureSite
-from oarlock.codegen.cpu.emit import generate_kernel
 from oarlock.codegen.cpu.frame import KernelRoutine
+from oarlock.codegen.cpu.schedules import routine_for
 from oarlock.codegen.host import lists, tensors
 from oarlock.codegen.host.frame_state import FrameState
 from oarlock.codegen.llvm.builder import Index, Module
@@ -79,8 +79,8 @@ class HostCodegen:
         return list(dict.fromkeys(v.storage for v in plan.schedule.results if v.storage in owned))
 
     def launch(self, launch: Launch) -> None:
-        function, machine, kernel = self.function, self.machine, launch.kernel
-        routine: KernelRoutine = self.kernels.once(generate_kernel, kernel)
+        function, machine = self.function, self.machine
+        routine = routine_for(self.kernels, launch)
         scratch, offsets = _lay_out_scratch(routine, launch.folded)
         for view in launch.places:
             machine.ensure_allocated(view.storage)
@@ -105,7 +105,7 @@ class HostCodegen:
             )
         else:
             words += [start + machine.size(offset) for offset in offsets]
-            if kernel.is_large:
+            if routine.is_parallel:
                 words += [0, 1]  # The first part of one.
             status = function.call(routine.name, *words)
         if routine.failures:

@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from oarlock.codegen.cpu.expand import expand_for_autodiff
+from oarlock.codegen.cpu.target import host_target
 from oarlock.formats.errors import not_exportable
 from oarlock.formats.export.legalize import Legalization
 from oarlock.formats.export.squeezes import tests_left_to_engine
@@ -51,7 +54,9 @@ def prepared(
         name = called_name(node)
         raise not_exportable(f"`{name}` is called only for its exception", node.location)
     source = traced.graph if is_imperative else _without_writes(traced)
-    spelled = remove_dead_code(Legalization(without_autograd(source)).run())
+    # Convolutions have gradient rules only in a target's form.
+    source = without_autograd(source, partial(expand_for_autodiff, target=host_target()))
+    spelled = remove_dead_code(Legalization(source).run())
     # A call that stays does with an empty input what eager does. A formula asks again.
     _drop(spelled, _against_empty_inputs(spelled))
     _drop(spelled, tests_left_to_engine(spelled, set(_conditions(spelled)), is_imperative))

@@ -23,7 +23,7 @@ def as_image(x: Value, layout: str) -> Value:
 
 
 def from_image(image: Value, layout: str) -> Value:
-    """The image in the user's layout. `transforms.layouts` moves this past the ops that follow."""
+    """The image in the user's layout. Layout propagation moves this past the ops that follow."""
     image = p.contiguous(image)
     return image if layout.endswith("C") else move_axis(image, image.rank - 1, 1)
 

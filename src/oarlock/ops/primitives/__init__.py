@@ -2,7 +2,7 @@
 
 from oarlock.ops.primitives.base import Array, Primitive
 from oarlock.ops.primitives.control import bind_size, branch, check, loop, require, undefined
-from oarlock.ops.primitives.convolution import convolve_3x3, filter_gradient
+from oarlock.ops.primitives.convolution import convolve, convolve_transposed
 from oarlock.ops.primitives.elementwise import (
     Elementwise,
     Lanewise,
@@ -104,7 +104,8 @@ __all__ = [
     "concat",
     "constant",
     "contiguous",
-    "convolve_3x3",
+    "convolve",
+    "convolve_transposed",
     "cos",
     "detach",
     "divide",
@@ -113,7 +114,6 @@ __all__ = [
     "equal",
     "erf",
     "exp",
-    "filter_gradient",
     "first_maximum",
     "floor",
     "floor_divide",

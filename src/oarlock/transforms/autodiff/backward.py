@@ -47,6 +47,7 @@ from oarlock.transforms.autodiff.stages import (
     taped_results,
 )
 from oarlock.transforms.queries import free_values, made_by, reads, viewed
+from oarlock.transforms.rewriting import Pass
 
 
 class Dependencies(NamedTuple):
@@ -99,7 +100,7 @@ class Derivative:
     The vector, absent if it would be empty, holds the sizes and then the stages' flags.
     """
 
-    def __init__(self, captured: Graph) -> None:
+    def __init__(self, captured: Graph, expand: Pass) -> None:
         taped = taped_results(captured)
         # On a path where no input is behind them, a leaf that stays within the call may be.
         self.of_inner_leaves = results_of_inner_leaves(captured)
@@ -108,7 +109,7 @@ class Derivative:
             captured = with_lineage(captured, self.relations)
         self.result_count = len(captured.body.results)
         marked, outputs = cut_into_stages(captured)
-        self._graph = graph = expand_gradients(marked, sources_of(marked))
+        self._graph = graph = expand_gradients(marked, sources_of(marked), expand)
         self._tapes = ResidualTable()
         self._values = [*graph.body.params, *graph.body.results]
         first = len(graph.body.params)

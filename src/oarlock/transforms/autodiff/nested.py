@@ -12,13 +12,12 @@ from oarlock.transforms.autodiff.host_calls import is_integer_gradient
 from oarlock.transforms.autodiff.preparation import prepare
 from oarlock.transforms.autodiff.residuals import ResidualTable, resolve_residuals
 from oarlock.transforms.autodiff.reverse_pass import ReversePass
-from oarlock.transforms.layouts import propagate_layouts
 from oarlock.transforms.queries import is_control
-from oarlock.transforms.rewriting import Rewriter
+from oarlock.transforms.rewriting import Pass, Rewriter
 from oarlock.transforms.simplify import simplify
 
 
-def without_autograd(graph: Graph) -> Graph:
+def without_autograd(graph: Graph, expand: Pass) -> Graph:
     """A graph with the same results, and none of the ops of `ops.autograd`.
 
     A PyLayer leaves its forward. A graph that calls `paddle.grad` is lowered, or else refused
@@ -28,16 +27,19 @@ def without_autograd(graph: Graph) -> Graph:
     has_integers = any(map(is_integer_gradient, graph.body.walk()))
     if not has_integers and ops.isdisjoint([gradient, custom_gradient, leaf, grad_defined]):
         return graph
-    return finished(expand_gradients(graph, []) if gradient in ops else graph)
+    return finished(expand_gradients(graph, [], expand) if gradient in ops else graph)
 
 
-def expand_gradients(graph: Graph, sources: Sequence[Value]) -> Graph:
-    """The graph lowered and simplified, ready for a reverse pass to the sources."""
+def expand_gradients(graph: Graph, sources: Sequence[Value], expand: Pass) -> Graph:
+    """The graph lowered and simplified, ready for a reverse pass to the sources.
+
+    `expand` is the target's pass that replaces composites by ops that have gradient rules.
+    """
     gradients = [node for node in graph.body.walk() if node.op is gradient]
     for node in gradients:
         _check_targets(graph, node)
     targets = [x for node in gradients for x in gradient.operands(node).targets]
-    graph = simplify(propagate_layouts(prepare(graph, sources, targets)), keeps_gradients=True)
+    graph = simplify(expand(prepare(graph, sources, targets)), keeps_gradients=True)
     return (
         simplify(_GradExpansion(graph).run(), keeps_gradients=bool(sources)) if gradients else graph
     )

@@ -11,10 +11,9 @@ from typing import TypeAlias
 from oarlock.graph import Block, Node, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import call
-from oarlock.transforms.attention import makes_scores
 from oarlock.transforms.autodiff.activity import NotDifferentiable
 from oarlock.transforms.autodiff.lists import is_list
-from oarlock.transforms.queries import VIEWS, viewed
+from oarlock.transforms.queries import VIEWS, is_shallow_product, viewed
 
 _BYTES_A_TENSOR = 4096
 """Handing a tensor from one pass to the other takes as long as storing so many bytes."""
@@ -39,7 +38,7 @@ def can_rematerialize(node: Node | None) -> bool:
     if node is None or not isinstance(node.op, p.Primitive):
         return False
     is_cheap = isinstance(node.op, p.Lanewise) or node.op in VIEWS or not node.inputs
-    return is_cheap or (makes_scores(node) and _cost(node.output) > _LARGE + _BYTES_A_TENSOR)
+    return is_cheap or (is_shallow_product(node) and _cost(node.output) > _LARGE + _BYTES_A_TENSOR)
 
 
 def operands_in_memory(block: Block) -> set[Value]:

@@ -11,40 +11,26 @@ from typing import NamedTuple
 from oarlock.graph import Block, DType, Graph, Node, Shape, Size, Symbol, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.formulas.idioms import swap_last_axes
-from oarlock.transforms.queries import reads
+from oarlock.schedule.target import Target, Thresholds
+from oarlock.transforms.queries import is_shallow_product, reads
 from oarlock.transforms.rewriting import Rewriter
 from oarlock.transforms.simplify import simplify
 
-BLOCK = 2**17
-"""The scores in a block. With their softmax they about fill a second-level cache."""
-
-_DEEPEST = 256  # The terms in the sum for one score.
 _LONGEST_MASK = 16  # The elementwise ops in a row that make a mask.
-_FEWEST_ROWS = 96  # Each block packs all the keys and values again.
 
 
-def makes_scores(node: Node) -> bool:
-    """Whether it is a product that can be large, and costs little to compute for its size."""
-    if node.op is not p.matmul:
-        return False
-    *_, rows, columns = shape = node.output.shape
-    depth = node.inputs[0].shape[-1]
-    is_wide = _upper_bound(depth) <= min(_DEEPEST, _upper_bound(rows), _upper_bound(columns))
-    # A product with a matrix of weights has been flattened to two axes.
-    has_weights = len(shape) == 2 and rows != columns
-    return is_wide and not has_weights and _upper_bound(sizes.product(shape)) > 2 * BLOCK
-
-
-def in_blocks(graph: Graph) -> Graph:
-    if not any(map(makes_scores, graph.body.walk())):
+def tile_attention(graph: Graph, target: Target) -> Graph:
+    if not any(_makes_scores(node, target.thresholds) for node in graph.body.walk()):
         return graph
-    blocking = _AttentionTiling(graph)
-    blocked = blocking.run()
-    return simplify(blocked) if blocking.has_changed else graph
+    tiling = _AttentionTiling(graph, target.thresholds)
+    tiled = tiling.run()
+    return simplify(tiled) if tiling.has_changed else graph
 
 
-def _upper_bound(size: Size) -> float:
-    return sizes.bounds(size)[1]
+def _makes_scores(node: Node, limits: Thresholds) -> bool:
+    """Whether it is a shallow product that can fill several blocks."""
+    least = 2 * limits.attention_block
+    return is_shallow_product(node) and sizes.bounds(sizes.product(node.output.shape))[1] > least
 
 
 def _swaps_last_axes(node: Node) -> bool:
@@ -74,8 +60,8 @@ class _AttentionRegion(NamedTuple):
 
 
 class _Finder:
-    def __init__(self, block: Block) -> None:
-        self.block, self.results = block, set(block.results)
+    def __init__(self, block: Block, limits: Thresholds) -> None:
+        self.block, self.results, self.limits = block, set(block.results), limits
         self.positions = {node: position for position, node in enumerate(block.nodes)}
         self.users: dict[Value, list[Node]] = defaultdict(list)
         for node in block.nodes:
@@ -103,7 +89,8 @@ class _Finder:
                     if source in members or source in looked or source not in self.positions:
                         continue
                     looked.add(source)
-                    if makes_scores(source) and source.output.shape[-2:] == seed.output.shape[-2:]:
+                    is_scores = _makes_scores(source, self.limits)
+                    if is_scores and source.output.shape[-2:] == seed.output.shape[-2:]:
                         members.add(source)
                         pending.append(source.output)
                     elif isinstance(source.op, p.Lanewise) or source.op is p.reshape:
@@ -157,7 +144,7 @@ def _named(size: Size) -> Size:
     """The size as one symbol, which keeps the sizes that follow from it simple."""
     if isinstance(size, int) or size.symbol:
         return size
-    symbol = Symbol(sizes.hint(size), 0, _upper_bound(size))
+    symbol = Symbol(sizes.hint(size), 0, sizes.bounds(size)[1])
     p.bind_size(p.size_value(size), symbol)
     return symbol.size
 
@@ -167,11 +154,11 @@ def _cut(size: Size, most: Size) -> _Cut:
     return _Cut(size, _named((size + count - 1) // count), _named(count))
 
 
-def _cuts(region: _AttentionRegion) -> dict[int, _Cut]:
+def _cuts(region: _AttentionRegion, limits: Thresholds) -> dict[int, _Cut]:
     """The tiling of each axis, keyed from the end, innermost first."""
     *batch, rows, columns = region.shape
-    room = BLOCK // sizes.maximum(columns, 1)
-    cuts = {-2: _cut(rows, sizes.maximum(room, _FEWEST_ROWS))}
+    room = limits.attention_block // sizes.maximum(columns, 1)
+    cuts = {-2: _cut(rows, sizes.maximum(room, limits.attention_rows))}
     if all(node.output.shape[:-2] == region.shape[:-2] for node in region.nodes):
         for axis, size in zip(range(-3, -3 - len(batch), -1), reversed(batch), strict=True):
             room = _named(room // sizes.maximum(cuts[axis + 1].size, 1))
@@ -265,13 +252,16 @@ class _Trip:
 
 
 class _AttentionTiling(Rewriter):
-    has_changed = False
+    def __init__(self, source: Graph, limits: Thresholds) -> None:
+        super().__init__(source)
+        self.limits, self.has_changed = limits, False
 
     def visit(self, block: Block) -> None:
-        finder, taken = _Finder(block), set[Node]()
+        finder, taken = _Finder(block, self.limits), set[Node]()
         regions: dict[Node, _AttentionRegion] = {}  # By their last node.
         for node in block.nodes:
-            region = finder.region(node) if node not in taken and makes_scores(node) else None
+            is_seed = node not in taken and _makes_scores(node, self.limits)
+            region = finder.region(node) if is_seed else None
             if region and taken.isdisjoint([*region.nodes, *region.later]):
                 taken.update(region.nodes, region.later)
                 regions[next(reversed(region.nodes))] = region
@@ -283,7 +273,7 @@ class _AttentionTiling(Rewriter):
 
     def replace(self, region: _AttentionRegion) -> None:
         self.builder.location = next(iter(region.nodes)).location
-        if cuts := _cuts(region):
+        if cuts := _cuts(region, self.limits):
             self.values.update(zip(region.exits, self.loop(region, cuts), strict=True))
             self.has_changed = True
         super().visit(Block(nodes=[*(() if cuts else region.nodes), *region.later]))

@@ -9,12 +9,17 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from oarlock.codegen.cpu.expand.convolution import by_products
+from oarlock.codegen.cpu.expand.convolve_3x3 import (
+    convolve_3x3,
+    filter_gradient,
+    opposite_padding,
+    winograd_matrices,
+)
 from oarlock.graph import Block, DType, Graph, Node, Shape, Value, current_builder, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.formulas.convolution import by_products
 from oarlock.ops.formulas.idioms import swap_last_axes
 from oarlock.ops.formulas.sliding import crop_image, pad_image, tap_axes
-from oarlock.ops.primitives.convolution import opposite_padding, winograd_matrices
 from oarlock.ops.primitives.images import Ints, Matrix
 from oarlock.transforms.rewriting import Rewriter
 
@@ -31,7 +36,7 @@ _NOISE = {2: 2.0, 4: 0.5}
 """By the side of a tile, the rounding in a filter's gradient, in epsilons of its products' sum."""
 
 
-def expand_convolutions(graph: Graph) -> Graph:
+def expand_winograd(graph: Graph) -> Graph:
     return (
         _WinogradExpansion(graph).run() if any(n.op in _FORMS for n in graph.body.walk()) else graph
     )
@@ -119,8 +124,8 @@ def _filter_gradient(image: Value, grad: Value, before: Ints, side: int) -> Valu
 
 
 _FORMS: dict[object, Callable[..., Value]] = {
-    p.convolve_3x3: _convolution,
-    p.filter_gradient: _filter_gradient,
+    convolve_3x3: _convolution,
+    filter_gradient: _filter_gradient,
 }
 
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from oarlock.graph import DType
+from oarlock.graph import DType, sizes
 from oarlock.ops.primitives import Array
-from oarlock.schedule.target import Target
+from oarlock.schedule.operands import PackedLayout
+from oarlock.schedule.target import CACHE_LINE, Target
+from oarlock.schedule.views import Buffer, BufferKind, View
 
 TILE_ROWS = 6
 FEW_ROWS = 2 * TILE_ROWS
@@ -20,7 +21,6 @@ FEW_ROWS = 2 * TILE_ROWS
 STRIPS_PACKED = 8
 """A transposed left operand is packed so many strips at a time, which are whole cache lines."""
 
-_NEAR_BYTES = 16 * 1024  # What surely stays in the first-level cache.
 _NARROW_BYTES = 256  # Of a block's row. So few stores of a strip drain while the next is computed.
 _UNKNOWN = 2**40
 
@@ -58,6 +58,10 @@ class Blocking:
     def is_split(self) -> bool:
         """Whether the depth is split into blocks, so that a block of rows keeps partial sums."""
         return self.block_rows != _UNKNOWN
+
+    @property
+    def layout(self) -> PackedLayout:
+        return PackedLayout(self.panel, self.block_columns, self.block_depth)
 
     @property
     def sums_row(self) -> int:
@@ -102,7 +106,7 @@ def choose_blocking(
     # A tile needs a register for each sum, for each vector of the right row, and one to spare.
     vectors = 8 if rows == 1 else min(8, (target.registers - 1) // (rows + 1))
     panel = _even_share(n, vectors * width, width) if n < _UNKNOWN else vectors * width
-    is_near = k * abs(b_step) * dtype.itemsize <= _NEAR_BYTES
+    is_near = k * abs(b_step) * dtype.itemsize <= target.thresholds.near_bytes
     packs = not is_prepacked and (b_across != 1 or not (m <= FEW_ROWS or is_near))
     narrowest = math.lcm(panel, _NARROW_BYTES // dtype.itemsize)
     # A huge left operand is fetched again for each block. A transposed one is packed again,
@@ -122,15 +126,44 @@ def choose_blocking(
     return Blocking(rows, panel, block_rows, columns, depth, packs, piece, is_prepacked)
 
 
-def prepacked(matrices: Array, plan: Blocking, allocate: Callable[[int], Array]) -> Array:
-    """Each matrix as its blocks of panels, in the order that they are used and padded with 0."""
-    *batch, k, n = matrices.shape
-    depth, columns = _round_up(k, plan.block_depth), _round_up(n, plan.block_columns)
-    padded = matrices.reshape(-1, k, n)
-    if (depth, columns) != (k, n):
-        padded = np.pad(padded, [(0, 0), (0, depth - k), (0, columns - n)])
-    cuts = (depth // plan.block_depth, plan.block_depth, columns // plan.block_columns)
-    blocks = padded.reshape(len(padded), *cuts, -1, plan.panel).transpose(0, 3, 1, 4, 2, 5)
-    result = allocate(blocks.nbytes).view(blocks.dtype).reshape(blocks.shape)
-    result[...] = blocks
-    return result.reshape(*batch, -1)
+class ConstantPacker:
+    """Prepacks each constant operand once, however many products use it."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._packed: dict[tuple[View, PackedLayout], Buffer] = {}
+        self._room, self._taken = np.empty(0, "uint8"), 0
+
+    def pack(self, a: View, b: View, run: int | None) -> tuple[View, PackedLayout]:
+        (m, k), dtype = a.shape[-2:], b.storage.dtype
+        problem = MatmulProblem.of(m, b.shape[-1], k, a.strides[-1], *b.strides[-2:])
+        layout = choose_blocking(self.target, dtype, problem, run, is_prepacked=True).layout
+        if (b, layout) not in self._packed:
+            whole, shape = b.storage.origin, [sizes.hint(size) for size in b.shape]
+            offset, *steps = (sizes.hint(n) * whole.itemsize for n in (b.offset, *b.strides))
+            array = self._in_panels(np.ndarray(shape, whole.dtype, whole, offset, steps), layout)
+            self._packed[b, layout] = Buffer(dtype, array.shape, BufferKind.CONSTANT, array)
+        storage = self._packed[b, layout]
+        return View(storage, b.shape, (*storage.whole().strides[:-1], 0, 0)), layout
+
+    def _in_panels(self, matrices: Array, layout: PackedLayout) -> Array:
+        """Each matrix as its blocks of panels, in the order of their use and padded with 0."""
+        (*batch, k, n), (panel, block_columns, block_depth) = matrices.shape, layout
+        depth, columns = _round_up(k, block_depth), _round_up(n, block_columns)
+        padded = matrices.reshape(-1, k, n)
+        if (depth, columns) != (k, n):
+            padded = np.pad(padded, [(0, 0), (0, depth - k), (0, columns - n)])
+        cuts = (depth // block_depth, block_depth, columns // block_columns)
+        blocks = padded.reshape(len(padded), *cuts, -1, panel).transpose(0, 3, 1, 4, 2, 5)
+        result = self._allocate(blocks.nbytes).view(blocks.dtype).reshape(blocks.shape)
+        result[...] = blocks
+        return result.reshape(*batch, -1)
+
+    def _allocate(self, size: int) -> Array:
+        """Bump-allocates from a few large arrays, which NumPy puts on huge pages."""
+        self._taken += size
+        if len(self._room) < size + CACHE_LINE:
+            self._room = np.empty(max(size, min(4 * self._taken, 2**26)) + CACHE_LINE, "uint8")
+        start = -self._room.ctypes.data % CACHE_LINE
+        memory, self._room = self._room[start : start + size], self._room[start + size :]
+        return memory

@@ -1,7 +1,7 @@
 """Layout propagation: keeps channels last from one convolution or pooling to the next.
 
-Their formulas end by transposing back to the user's layout. This pass moves that transposition
-past the ops that follow, until the next such formula undoes it or something else needs it.
+Each ends by transposing back to the user's layout. This pass moves that transposition past the
+ops that follow, until the next convolution or pooling undoes it or something else needs it.
 """
 
 from collections.abc import Sequence
