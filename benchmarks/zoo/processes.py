@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import gc
-import multiprocessing
 import os
 import re
 import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from multiprocessing.connection import Connection
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +19,9 @@ import models
 import more_models
 from models import Model
 from reference import Mismatch
+
+sys.path.append(str(Path(__file__).parents[2] / "tests"))
+from harness.forks import Child, Died
 
 Job = Callable[[Model, str, argparse.Namespace, str, Callable[[], None]], Any]
 """Takes a model, a task, the options, a folder, and what to call once eager's part is done."""
@@ -48,7 +50,7 @@ def new_parser(description: str) -> argparse.ArgumentParser:
 
 
 def chosen_models(parser: argparse.ArgumentParser, args: argparse.Namespace) -> list[Model]:
-    known = [x for name, own in LISTS.items() if args.models in (name, "all") for x in own]
+    known = [x for name in LISTS if args.models in (name, "all") for x in LISTS[name]]
     chosen = [model for model in known if any(word in model.name for word in args.only)]
     if not chosen:
         parser.error("--only matches none of " + ", ".join(model.name for model in known))
@@ -78,67 +80,46 @@ def log_to(args: argparse.Namespace, name: str) -> None:
         os.dup2(log, stream)
 
 
-def fork(target: Callable[..., None], *values: Any) -> tuple[Any, Connection]:
-    context = multiprocessing.get_context("fork")
-    reader, writer = context.Pipe(duplex=False)
-    process = context.Process(target=target, args=(*values, writer))
-    process.start()
-    writer.close()
-    return process, reader
-
-
-def job_process(
-    job: Job, model: Model, task: str, args: argparse.Namespace, folder: str, pipe: Connection
-) -> None:
-    """Sends None once the eager reference exists, then whether it passed, and a detail."""
-    os.setpgid(0, 0)
-    log_to(args, f"{model.name}.{task}")
-    try:
-        pipe.send((True, job(model, task, args, folder, lambda: pipe.send(None))))
-    except Exception as error:
-        sys.excepthook(*sys.exc_info())
-        pipe.send((False, describe(error)))
-
-
 def supervise(job: Job, model: Model, task: str, args: argparse.Namespace) -> Verdict:
     if (task == "train" and not model.trains) or (task == "onnx" and model.is_random):
         return Verdict("n/a")
-    with tempfile.TemporaryDirectory() as folder:
-        process, reader = fork(job_process, job, model, task, args, folder)
-        blame = "BROKEN"
+
+    def blame() -> str:
+        return "FAIL" if child.stage else "BROKEN"
+
+    def work() -> Verdict:
+        os.setpgid(0, 0)
+        log_to(args, f"{model.name}.{task}")
         try:
-            while reader.poll(args.timeout):
-                if (message := reader.recv()) is not None:
-                    return Verdict("pass" if message[0] else blame, message[1])
-                blame = "FAIL"
-            return Verdict(blame, f"TIMEOUT after {args.timeout:g}s")
-        except EOFError:
-            process.join(5)
-            return Verdict(blame, f"CRASH, exit code {process.exitcode}")
+            return Verdict("pass", job(model, task, args, folder, lambda: child.reach(1)))
+        except Exception as error:
+            sys.excepthook(*sys.exc_info())
+            return Verdict(blame(), describe(error))
+
+    with tempfile.TemporaryDirectory() as folder, Child(work) as child:
+        group = child.start()  # It holds the child and any compiler that it started.
+        try:
+            return child.ask(seconds=args.timeout)
+        except Died as death:
+            if death.code is None:
+                return Verdict(blame(), f"TIMEOUT after {args.timeout:g}s")
+            return Verdict(blame(), f"CRASH, exit code {death.code}")
         finally:
-            try:  # The child's own group holds it and any compiler that it started.
-                os.killpg(process.pid, signal.SIGKILL)
-            except ProcessLookupError:
-                process.kill()
-            process.join()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(group, signal.SIGKILL)
 
 
-def package_process(
-    job: Job, own: list[Model], tasks: Sequence[str], args: argparse.Namespace, pipe: Connection
-) -> None:
-    """Packages patch Paddle when imported, so each gets a process. Sends a row for each model."""
-    log_to(args, own[0].package)
+def enter_package(package: str, args: argparse.Namespace) -> str | None:
+    """Imports a package into this process. Gives the reason if that fails."""
+    log_to(args, package)
     sys.addaudithook(refuse_network)
     try:
-        models.import_package(own[0].package)
+        models.import_package(package)
     except Exception as error:
         sys.excepthook(*sys.exc_info())
-        for _ in own:
-            pipe.send([Verdict("BROKEN", f"import: {describe(error)}")] * len(tasks))
-        return
+        return f"import: {describe(error)}"
     gc.freeze()
-    for model in own:
-        pipe.send([supervise(job, model, task, args) for task in tasks])
+    return None
 
 
 def rows(
@@ -147,12 +128,19 @@ def rows(
     """Each model, with the verdict of each task."""
     if args.logs:
         args.logs.mkdir(parents=True, exist_ok=True)
+    enter = cache(partial(enter_package, args=args))
+
+    def row(position: int) -> list[Verdict]:
+        if failure := enter(chosen[position].package):
+            return [Verdict("BROKEN", failure)] * len(tasks)
+        return [supervise(job, chosen[position], task, args) for task in tasks]
+
     for package in dict.fromkeys(model.package for model in chosen):
-        own = [model for model in chosen if model.package == package]
-        process, reader = fork(package_process, job, own, tasks, args)
-        for model in own:
-            try:
-                yield model, reader.recv()
-            except EOFError:
-                yield model, [Verdict("BROKEN", "the package's process died")] * len(tasks)
-        process.join()
+        with Child(row) as child:  # Packages patch Paddle when imported, so each gets a process.
+            for position, model in enumerate(chosen):
+                if model.package != package:
+                    continue
+                try:
+                    yield model, child.ask(position)
+                except Died:
+                    yield model, [Verdict("BROKEN", "the package's process died")] * len(tasks)

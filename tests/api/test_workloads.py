@@ -10,6 +10,7 @@ import oarlock
 WITH_CONVOLUTIONS = ("mobilenet", "resnet")
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("name", [name for name in WORKLOADS if not name.startswith("train_")])
 def test_one_graph_that_matches_eager(name):
     paddle.seed(0)

@@ -9,10 +9,10 @@ import types
 import numpy as np
 import paddle
 import pytest
+from harness.twins import agrees, observed, ramp, tensor
 from paddle import nn
 from paddle.static import InputSpec
 from paddle.static import nn as static
-from twins import agrees, observed, ramp, tensor
 
 import oarlock
 from oarlock.api.explaining.report import report_of

@@ -11,7 +11,7 @@ import types
 import numpy as np
 import paddle
 import pytest
-from twins import agrees, ramp
+from harness.twins import agrees, ramp
 
 import oarlock
 

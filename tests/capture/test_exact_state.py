@@ -9,8 +9,8 @@ import types
 import numpy as np
 import paddle
 import pytest
+from harness.twins import agrees, ramp, tensor
 from paddle.optimizer import lr
-from twins import agrees, ramp, tensor
 
 import oarlock
 

@@ -9,7 +9,7 @@ import types
 
 import paddle
 import pytest
-from twins import observed, tensor
+from harness.twins import observed, tensor
 
 import oarlock
 from oarlock.api.explaining.report import report_of

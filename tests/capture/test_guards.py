@@ -6,9 +6,10 @@ import warnings
 import numpy as np
 import paddle
 import pytest
+from harness.comparing import Snapshot
+from harness.twins import agrees, ramp
 from paddle import nn
 from paddle.static import InputSpec
-from twins import agrees, described, ramp
 
 import oarlock
 
@@ -56,10 +57,10 @@ def test_change_is_seen(change):
         return x, str(world.zero)
 
     compiled, x = oarlock.to_static(f, full_graph=True), ramp(3)
-    before = described(compiled(x))
-    assert before == described(f(x))
+    before = Snapshot(compiled(x))
+    assert before == Snapshot(f(x))
     change(world)
-    assert before != described(compiled(x)) == described(f(x))
+    assert before != Snapshot(compiled(x)) == Snapshot(f(x))
 
 
 def test_counter_and_learning_rate_become_inputs():
@@ -75,7 +76,7 @@ def test_counter_and_learning_rate_become_inputs():
 
     eager, net = Stepper(), oarlock.to_static(Stepper(), full_graph=True)
     for step in range(40):
-        assert described(net(ramp(2), 1 / (step + 1))) == described(eager(ramp(2), 1 / (step + 1)))
+        assert Snapshot(net(ramp(2), 1 / (step + 1))) == Snapshot(eager(ramp(2), 1 / (step + 1)))
     assert net.history == eager.history
     assert net.forward.get_traced_count() == 2
 

@@ -10,7 +10,7 @@ from unittest import mock
 
 import paddle
 import pytest
-from twins import agrees, ramp
+from harness.twins import agrees, ramp
 
 import oarlock
 from oarlock.api import cache

@@ -2,7 +2,7 @@
 
 import paddle
 import pytest
-from twins import agrees, ramp
+from harness.twins import agrees, ramp
 
 import oarlock
 

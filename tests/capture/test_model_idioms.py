@@ -11,7 +11,7 @@ import math
 import numpy as np
 import paddle
 import pytest
-from twins import agrees, ramp, tensor
+from harness.twins import agrees, ramp, tensor
 
 import oarlock
 from oarlock.graph import Symbol, sizes

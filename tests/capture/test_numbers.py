@@ -6,8 +6,8 @@ import sys
 import numpy as np
 import paddle
 import pytest
+from harness.twins import agrees, ramp, tensor
 from paddle.static import InputSpec
-from twins import agrees, ramp, tensor
 
 import oarlock
 from oarlock.api.explaining.report import report_of

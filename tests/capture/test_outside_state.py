@@ -13,8 +13,9 @@ import weakref
 import numpy as np
 import paddle
 import pytest
+from harness.comparing import Snapshot
+from harness.twins import agrees, observed, ramp, tensor
 from paddle.static import InputSpec
-from twins import agrees, described, observed, ramp, tensor
 
 import oarlock
 from oarlock.api.explaining.report import report_of
@@ -28,7 +29,7 @@ def both(run):
         made.append(oarlock.to_static(function, **options))
         return made[-1]
 
-    assert described(run(compile_)) == described(run(lambda function, **_: function))
+    assert Snapshot(run(compile_)) == Snapshot(run(lambda function, **_: function))
     return {cause.name for function in made for cause in report_of(function._engine).breaks}
 
 
@@ -384,7 +385,7 @@ def test_a_key_of_a_dict_of_attributes_is_compared_as_often_as_in_eager():
 
     def run(compile_):
         compiled = compile_(lambda: holder.scale)
-        return [observed(compiled, ())[1] for _ in range(2)]
+        return [observed(compiled, ()).content["printed"].content for _ in range(2)]
 
     assert both(run) == {"outside-state"}
 

@@ -2,7 +2,7 @@
 
 import paddle
 import pytest
-from twins import agrees, ramp, tensor
+from harness.twins import agrees, ramp, tensor
 
 PROGRAMS = {
     "narrow": lambda x: (x * 2).narrow(1, -3, 2),

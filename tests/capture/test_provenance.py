@@ -5,8 +5,9 @@ import types
 
 import paddle
 import pytest
+from harness.comparing import Snapshot
+from harness.twins import agrees, ramp
 from paddle.static import InputSpec
-from twins import agrees, described, ramp
 
 import oarlock
 from oarlock.api.explaining.report import report_of
@@ -23,11 +24,11 @@ def sharing_of(run, x, count):
     x = x.clone()
     result = run(x, paddle.to_tensor(count))
     tensors = [x, *flattened(result)]
-    seen = [described(result), [a is b for a, b in itertools.combinations(tensors, 2)]]
+    seen = [Snapshot(result), [a is b for a, b in itertools.combinations(tensors, 2)]]
     seen.append([None if t.is_contiguous() else t.strides for t in tensors])
     for number, written in enumerate(tensors):
         written.detach()[...] = number + 10.0
-        seen.append(described(tensors))
+        seen.append(Snapshot(tensors))
     return seen
 
 

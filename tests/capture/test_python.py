@@ -17,8 +17,8 @@ import warnings
 import numpy as np
 import paddle
 import pytest
+from harness.twins import agrees, ramp
 from paddle import nn
-from twins import agrees, ramp
 
 import oarlock
 

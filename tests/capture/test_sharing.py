@@ -2,8 +2,8 @@
 
 import paddle
 import pytest
+from harness.twins import agrees, observed, ramp
 from paddle.static import InputSpec
-from twins import agrees, observed, ramp
 
 import oarlock
 

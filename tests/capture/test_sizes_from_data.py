@@ -3,7 +3,7 @@
 import paddle
 import paddle.nn.functional as F
 import pytest
-from twins import agrees, ramp, tensor
+from harness.twins import agrees, ramp, tensor
 
 
 def ints(*values):

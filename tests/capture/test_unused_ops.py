@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from twins import agrees, ramp, tensor
+from harness.twins import agrees, ramp, tensor
 
 import oarlock
 

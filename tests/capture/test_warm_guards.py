@@ -8,8 +8,9 @@ import weakref
 
 import paddle
 import pytest
+from harness.comparing import Snapshot
+from harness.twins import ramp
 from paddle import nn
-from twins import described, ramp
 
 import oarlock
 from oarlock.capture.guards import compiler, expr
@@ -100,10 +101,10 @@ def test_change_after_warm_calls_is_seen(change, backend):
     compiled = oarlock.to_static(world.f, full_graph=True, backend=backend)
     with paddle.no_grad():
         for _ in range(3):
-            before = described(compiled(x))
+            before = Snapshot(compiled(x))
         assert compiled.get_traced_count() == 1
         change(world)
-        assert before != described(compiled(x)) == described(world.f(x))
+        assert before != Snapshot(compiled(x)) == Snapshot(world.f(x))
 
 
 def test_unrelated_changes_and_other_instances_compile_nothing():

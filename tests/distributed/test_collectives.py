@@ -4,11 +4,12 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
+from harness.comparing import same
+from harness.twins import agree, check_native, data, leaf, report
 from paddle import nn
 from paddle.autograd import PyLayer
 from paddle.distributed.fleet.utils import recompute
 from pair import on_two_ranks
-from training.against_eager import agree, check_native, data, leaf, report, same
 
 import oarlock
 

@@ -6,10 +6,11 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
+from harness.comparing import same
+from harness.twins import data
 from paddle import nn
 from paddle.static import InputSpec
 from pair import on_two_ranks
-from training.against_eager import data, same
 
 import oarlock
 from oarlock.api.explaining.report import report_of

@@ -2,10 +2,10 @@
 
 import paddle
 import pytest
+from harness.comparing import same
 from paddle import nn
 from paddle.static import InputSpec
 from test_model import Net, batch, build, same_state, sgd, wrapped
-from training.against_eager import same
 
 import oarlock
 from oarlock.distributed import to_static

@@ -5,9 +5,10 @@ import contextlib
 import paddle
 import paddle.distributed as dist
 import pytest
+from harness.comparing import same
+from harness.twins import check_native, data
 from paddle import nn
 from pair import on_two_ranks
-from training.against_eager import check_native, data, same
 
 import oarlock
 

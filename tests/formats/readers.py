@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import paddle
+from harness.comparing import same
 
 import oarlock
 
@@ -52,12 +53,6 @@ PADDLE_READERS = (with_oarlock, with_paddle_jit, with_paddle_inference)
 READERS = (*PADDLE_READERS, with_onnx_runtime)
 
 
-def assert_same(got, expected, tolerance=1e-4, label=""):
-    assert len(got) == len(expected), label
-    for a, b in zip(got, expected, strict=True):
-        np.testing.assert_allclose(a, b, tolerance, tolerance, err_msg=label, strict=True)
-
-
 def survives(model, input_spec, calls, folder, readers=READERS, tolerance=1e-4):
     """Saves the model once, and holds every reader against eager on every call."""
     path = folder / "model"
@@ -68,5 +63,5 @@ def survives(model, input_spec, calls, folder, readers=READERS, tolerance=1e-4):
     for reader in readers:
         run = reader(path)
         for call, want in zip(calls, expected, strict=True):
-            assert_same(run(*call), want, tolerance, reader.__name__)
+            same(run(*call), want, tolerance, where=reader.__name__)
     return path

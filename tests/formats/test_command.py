@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from readers import assert_same, with_onnx_runtime, with_paddle_inference
+from harness.comparing import same
+from readers import with_onnx_runtime, with_paddle_inference
 
 from oarlock.cli import convert
 from oarlock.cli.main import main
@@ -37,7 +38,7 @@ def test_convert(capsys, tmp_path, suffix, reader):
     status, text, _ = run(capsys, "convert", MODEL, tmp_path / f"out{suffix}")
     assert (status, "within" in text) == (0, True)
     known = np.load(MODEL / "expected.npz")
-    assert_same(reader(tmp_path / "out")(known["x0"]), [known["y0"]])
+    same(reader(tmp_path / "out")(known["x0"]), [known["y0"]])
 
 
 def test_conversion_that_differs_is_not_written(capsys, tmp_path, monkeypatch):

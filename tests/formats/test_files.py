@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
+from harness.comparing import same
 from paddle import nn
 from paddle.static import InputSpec
 from programs import data
-from readers import arrays, assert_same, with_paddle_inference
+from readers import arrays, with_paddle_inference
 
 import oarlock
 from oarlock.formats.files.record import FORMAT_VERSION
@@ -75,7 +76,7 @@ def unsealed(net, tmp_path):
 def test_saved_models_of_every_version_load(folder):
     model, known = oarlock.load(folder), np.load(folder / "expected.npz")
     for i in range(len(known) // 2):
-        assert_same(arrays(model(known[f"x{i}"])), [known[f"y{i}"]])
+        same(arrays(model(known[f"x{i}"])), [known[f"y{i}"]])
 
 
 def test_there_is_a_saved_model_of_each_format_version():
@@ -90,7 +91,7 @@ def test_paths_as_people_give_them(tmp_path):
     (folder / "vocab.json").write_text("{}")
     prefix = str(folder / "模型 1.0")
     for path in (folder, f"{folder}/", prefix, prefix + ".json", Path(prefix + ".pdiparams")):
-        assert_same(outputs(oarlock.load(path)), outputs(net))
+        same(outputs(oarlock.load(path)), outputs(net))
 
 
 def test_files_may_be_named_within_a_folder(net, tmp_path):
@@ -99,7 +100,7 @@ def test_files_may_be_named_within_a_folder(net, tmp_path):
     with pytest.raises(ValueError, match=r"several models.*model, other"):
         oarlock.load(tmp_path)
     loaded = oarlock.load(tmp_path, model_filename="model.json", params_filename="weights.bin")
-    assert_same(outputs(loaded), outputs(net))
+    same(outputs(loaded), outputs(net))
 
 
 def test_a_folder_is_no_prefix_to_save_under(tmp_path):
@@ -112,7 +113,7 @@ def test_program_that_an_editor_rewrote_loads_the_same(net, tmp_path, encoding):
     file = tmp_path / "model.json"
     whole = json.loads(file.read_text(), parse_float=lambda x: json.loads(x.removesuffix(".0")))
     file.write_text(json.dumps(whole, indent=2, sort_keys=True), encoding, newline="\r\n")
-    assert_same(outputs(oarlock.load(file)), outputs(net))
+    same(outputs(oarlock.load(file)), outputs(net))
 
 
 def test_weights_cut_in_the_last_tensor_are_refused_whoever_wrote_them(unsealed, tmp_path):
@@ -199,7 +200,7 @@ def test_names_in_a_file_are_neither_code_nor_paths(net, unsealed, tmp_path):
     def rename_input(ops):
         next(op for op in ops if op["#"] == "1.data")["A"][0]["AT"]["D"] = "x):\n  1 / 0 #'\""
 
-    assert_same(outputs(oarlock.load(unsealed(rename_input))), outputs(net))
+    same(outputs(oarlock.load(unsealed(rename_input))), outputs(net))
     folder = tmp_path / "separate"
     oarlock.save(nn.Linear(3, 2, bias_attr=False), folder / "model", SPEC, separate_parameters=True)
     document = json.loads((folder / "__model__.json").read_text())
@@ -236,7 +237,7 @@ def test_damaged_files_give_the_right_result_or_an_error_that_names_them(tmp_pat
         except ValueError as error:
             assert name in str(error)
         else:
-            assert_same(outputs(loaded), expected, 0)
+            same(outputs(loaded), expected, 0)
         (tmp_path / name).write_bytes(original)
 
 
@@ -286,7 +287,7 @@ def test_save_takes_away_the_rest_of_the_model_that_it_replaces(tmp_path):
     others = {name for name in contents(tmp_path) if ".best." in name}
     oarlock.save(net := Net(), tmp_path / "model", SPEC)
     assert contents(tmp_path).keys() == {*others, "model.json", "model.pdiparams"}
-    assert_same(with_paddle_inference(tmp_path / "model")(X), outputs(net))
+    same(with_paddle_inference(tmp_path / "model")(X), outputs(net))
 
 
 def test_save_leaves_a_file_that_was_changed_after_it_wrote_it(tmp_path):
@@ -320,7 +321,7 @@ def test_a_model_without_forward_replaces_paddles_save_of_its_methods(tmp_path):
     for _ in range(2):
         oarlock.save(net := TwoMethods(), tmp_path / "model", SPEC, skip_forward=True)
         score = oarlock.load(tmp_path / "model").score.dygraph_function(paddle.to_tensor(X))
-        assert_same(arrays(score), outputs(net)[1:])
+        same(arrays(score), outputs(net)[1:])
         assert contents(tmp_path).keys() == before - {"model.json"}
 
 
@@ -350,9 +351,9 @@ def test_a_pdmodel_keeps_its_weights_beside_a_new_model(tmp_path):
     before["model.pdmodel.weights"] = before.pop("model.pdiparams")
     assert contents(tmp_path).items() >= before.items()
     for loaded in (oarlock.load(tmp_path), paddle.jit.load(str(tmp_path / "model"))):
-        assert_same(arrays(loaded(paddle.to_tensor(X))), outputs(net))
+        same(arrays(loaded(paddle.to_tensor(X))), outputs(net))
     old = oarlock.load(tmp_path / "model.pdmodel")
-    assert_same(arrays(old(known["x0"])), [known["y0"]])
+    same(arrays(old(known["x0"])), [known["y0"]])
 
 
 FOREIGN = {

@@ -7,9 +7,10 @@ import onnx
 import paddle
 import paddle.nn.functional as F
 import pytest
+from harness.comparing import same
 from paddle import nn
 from programs import Case, data
-from readers import arrays, assert_same, with_onnx_runtime
+from readers import arrays, with_onnx_runtime
 
 import oarlock
 
@@ -29,7 +30,7 @@ def exported(tmp_path):
         run = with_onnx_runtime(tmp_path / "model")
         for call in calls:
             got, expected = run(*call), arrays(function(*map(paddle.to_tensor, call)))
-            assert_same(got, expected, tolerance)
+            same(got, expected, tolerance)
             for a, b in zip(got, expected, strict=True):
                 assert b.dtype.kind == "f" or np.array_equal(a, b)
         return list(op_types(onnx.load(tmp_path / "model.onnx").graph))

@@ -2,10 +2,11 @@
 
 import paddle
 import pytest
+from harness.comparing import same
 from paddle import nn
 from paddle.static import InputSpec
 from programs import data
-from readers import arrays, assert_same, survives, with_onnx_runtime, with_paddle_jit
+from readers import arrays, survives, with_onnx_runtime, with_paddle_jit
 
 import oarlock
 
@@ -58,7 +59,7 @@ def test_later_calls_agree(step, tmp_path):
     oarlock.save(layer := Stateful(step), tmp_path / "model", SPEC)
     run = with_paddle_jit(tmp_path / "model")
     for x in (data(2, 3, seed=seed) for seed in range(4)):
-        assert_same(run(x), arrays(layer(paddle.to_tensor(x))))
+        same(run(x), arrays(layer(paddle.to_tensor(x))))
 
 
 def scales_by_a_counter(self, x):
@@ -165,7 +166,7 @@ def test_methods_that_take_turns_agree(steps, tmp_path):
     oarlock.save(layer := TwoMethods(*steps), tmp_path / "model", SPEC)
     loaded, x = paddle.jit.load(str(tmp_path / "model")), paddle.ones([2, 3])
     for _ in range(2):
-        assert_same(arrays([loaded(x), loaded.other(x)]), arrays([layer(x), steps[1](layer, x)]))
+        same(arrays([loaded(x), loaded.other(x)]), arrays([layer(x), steps[1](layer, x)]))
 
 
 def remember(x, cache):
@@ -193,7 +194,7 @@ def test_a_cache_takes_what_weights_computed(load, tmp_path):
     oarlock.save(step, tmp_path / "model", [*SPEC, InputSpec([2, None, 3])])
     x, cache, expected = paddle.ones([2, 3]), paddle.ones([2, 5, 3]), paddle.ones([2, 5, 3])
     got = load(str(tmp_path / "model"))(x, cache)
-    assert_same(arrays([got, cache]), arrays([step(x, expected), expected]))
+    same(arrays([got, cache]), arrays([step(x, expected), expected]))
 
 
 def test_a_written_argument_is_not_also_another(tmp_path):

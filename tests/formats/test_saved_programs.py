@@ -3,9 +3,10 @@
 import numpy as np
 import paddle
 import pytest
+from harness.comparing import same
 from paddle.static import InputSpec
 from programs import CASES
-from readers import PADDLE_READERS, READERS, arrays, assert_same, survives
+from readers import PADDLE_READERS, READERS, arrays, survives
 from workloads import FREE_AXES, WORKLOADS
 
 import oarlock
@@ -23,7 +24,7 @@ def test_program_survives_and_saves_again(case, tmp_path):
         oarlock.export_onnx(loaded, tmp_path / "again")
     for run in (reader(tmp_path / "again") for reader in readers[2:]):
         for call in case.calls:
-            assert_same(run(*call), arrays(model(*map(paddle.to_tensor, call))))
+            same(run(*call), arrays(model(*map(paddle.to_tensor, call))))
 
 
 @pytest.mark.parametrize("name", FREE_AXES)

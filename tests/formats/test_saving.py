@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import paddle
 import pytest
+from harness.comparing import same
 from paddle import nn
 from paddle.static import InputSpec
 from programs import ROWS, data
@@ -14,7 +15,6 @@ from readers import (
     PADDLE_READERS,
     READERS,
     arrays,
-    assert_same,
     survives,
     with_onnx_runtime,
     with_paddle_inference,
@@ -34,8 +34,8 @@ def path(tmp_path):
     return tmp_path / "model"
 
 
-def same(got, expected):
-    assert_same(arrays(got), arrays(expected))
+def same_results(got, expected):
+    same(arrays(got), arrays(expected))
 
 
 def op_names(loaded):
@@ -92,9 +92,9 @@ def test_methods_and_properties_in_every_layout(tmp_path, path, configs):
         assert (model.labels, model.threshold, len(model.parameters())) == (["猫", "dog"], 0.1, 4)
     if "separate_parameters" not in configs:
         models.append(paddle.jit.load(str(path)))
-        assert_same(with_paddle_inference(path)(X.numpy()), arrays(net(X)))
+        same(with_paddle_inference(path)(X.numpy()), arrays(net(X)))
     for model in models:
-        same([model(X), model.score(X)], [net(X), net.score(X)])
+        same_results([model(X), model.score(X)], [net(X), net.score(X)])
 
 
 def test_methods_and_properties_that_paddle_saved(path):
@@ -114,21 +114,21 @@ def test_methods_and_properties_that_paddle_saved(path):
     net = Theirs(3, 3)
     paddle.jit.save(net, str(path), combine_params=True)
     loaded = oarlock.load(path)
-    same([loaded(X), loaded.shifted(X)], [X @ net.weight, X + net.bias])
+    same_results([loaded(X), loaded.shifted(X)], [X @ net.weight, X + net.bias])
     assert loaded.sizes == [3, -1]
 
 
 def test_skip_forward(path):
     oarlock.save(net := Heads(), path, skip_forward=True)
     loaded = oarlock.load(path)
-    same(loaded.score(X), net.score(X))
+    same_results(loaded.score(X), net.score(X))
     with pytest.raises(NotImplementedError, match="only score"):
         loaded(X)
 
 
 def test_dicts_are_flattened_in_the_order_of_their_keys(path):
     oarlock.save(pair, path, PAIR_SPEC)
-    same(oarlock.load(path)(X[0], X), [X * 2, X + X[0]])
+    same_results(oarlock.load(path)(X[0], X), [X * 2, X + X[0]])
 
 
 def test_outputs_and_inputs_can_be_pruned(path):
@@ -138,7 +138,7 @@ def test_outputs_and_inputs_can_be_pruned(path):
         ([{"b": PAIR_SPEC[0]["b"]}], {"output_spec": compiled.outputs[1:]}),
     ]:
         oarlock.save(compiled, path, spec, **configs)
-        same(oarlock.load(path)(X), X * 2)
+        same_results(oarlock.load(path)(X), X * 2)
     with pytest.raises(ValueError, match="'a' cannot be left out"):
         oarlock.save(compiled, path, input_names_after_prune=["b"])
     with pytest.raises(ValueError, match="output_spec takes positions below 2"):
@@ -151,7 +151,7 @@ def test_skip_prune_program_keeps_what_the_outputs_do_not_need(path):
         configs = {"output_spec": [0], "skip_prune_program": skips}
         oarlock.save(lambda x: (first(x), second(x)), path, SPEC, **configs)
         assert len(oarlock.load(path).parameters()) == count
-        assert_same(with_paddle_inference(path)(X.numpy()), arrays(first(X)))
+        same(with_paddle_inference(path)(X.numpy()), arrays(first(X)))
 
 
 @pytest.mark.parametrize("configs", [{}, {"with_hook": True}])
@@ -160,7 +160,7 @@ def test_hooks_are_saved(path, configs):
     net.register_forward_pre_hook(lambda layer, args: (args[0] * 2,))
     net.register_forward_post_hook(lambda layer, args, result: -result)
     oarlock.save(net, path, SPEC, **configs)
-    same(oarlock.load(path)(X), net(X))
+    same_results(oarlock.load(path)(X), net(X))
 
 
 def test_bad_arguments_are_named(path):
@@ -195,7 +195,7 @@ def test_save_leaves_the_layer_as_it_was(path):
     names, before = set(vars(net)), arrays(net.state_dict())
     oarlock.save(net, path, SPEC)
     assert (set(vars(net)), net.training, net[0].training) == (names, True, False)
-    assert_same(arrays(net.state_dict()), before, 0)
+    same(arrays(net.state_dict()), before, 0)
 
 
 def test_free_size_is_not_frozen_in_silence(path):
@@ -242,7 +242,7 @@ def test_state_is_kept_between_calls(path):
     expected = [arrays(net(X)) for _ in range(3)]
     for run in (reader(path) for reader in PADDLE_READERS):
         for want in expected:
-            assert_same(run(X.numpy()), want)
+            same(run(X.numpy()), want)
     with pytest.raises(oarlock.ConversionError, match="keeps no state"):
         oarlock.export_onnx(net, path, SPEC)
 
@@ -333,7 +333,7 @@ def test_loaded_model_sees_new_weights(path):
     loaded = oarlock.load(path)
     twin, before = copy.deepcopy(loaded), loaded(X)
     loaded.set_state_dict({key: x * 0 for key, x in loaded.state_dict().items()})
-    same([loaded(X), twin(X)], [before * 0, before])
+    same_results([loaded(X), twin(X)], [before * 0, before])
 
 
 class Guarded(nn.Layer):
@@ -393,7 +393,7 @@ def test_onnx_opsets(path, opset):
     net = nn.Sequential(mlp(), nn.LayerNorm(3), nn.GELU(), nn.LogSoftmax())
     oarlock.export_onnx(net, path, SPEC, opset_version=opset)
     assert onnx.load(path.with_suffix(".onnx")).opset_import[0].version == opset
-    assert_same(with_onnx_runtime(path)(X.numpy()), arrays(net(X)))
+    same(with_onnx_runtime(path)(X.numpy()), arrays(net(X)))
 
 
 def test_op_without_an_onnx_form_is_named_with_its_line(path):
@@ -409,7 +409,7 @@ def test_onnx_weights_too_large_for_one_file_go_beside_it(path, monkeypatch):
     monkeypatch.setattr(onnx_model, "MOST_INLINE_BYTES", 10)
     oarlock.export_onnx(net := mlp(), path, SPEC)
     assert path.with_suffix(".onnx.data").exists()
-    assert_same(with_onnx_runtime(path)(X.numpy()), arrays(net(X)))
+    same(with_onnx_runtime(path)(X.numpy()), arrays(net(X)))
 
 
 Pair = collections.namedtuple("Pair", "a b")
@@ -426,7 +426,7 @@ def test_inputs_in_a_named_tuple_or_an_ordered_dict(nest, source, path):
     difference(argument)
     specs = nest(b=InputSpec([None, 3]), a=InputSpec([None, 3]))
     oarlock.save(difference, path, {"specs": [specs], "examples": [argument]}.get(source))
-    same(oarlock.load(path)(X, X * 5), X * -4)
+    same_results(oarlock.load(path)(X, X * 5), X * -4)
 
 
 @pytest.mark.parametrize("item", [X, SPEC[0]])

@@ -10,6 +10,7 @@ import threading
 import llvmlite.binding as llvm
 import paddle
 import pytest
+from harness.forks import exit_code
 
 import oarlock
 from oarlock import locks
@@ -60,18 +61,6 @@ def test_tiny_call_does_not_look_for_signals():
     assert "oarlock_poll" not in entry_code(lambda x: x.tanh().sum(), paddle.ones([8]))
 
 
-def exit_code_of_child(action):
-    if not (child := os.fork()):
-        try:
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(60)
-            action()
-            os._exit(0)
-        finally:
-            os._exit(1)
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-
-
 def test_child_does_not_wait_for_a_compilation_of_its_parent():
     @oarlock.to_static(full_graph=True)
     def function(x):
@@ -92,7 +81,7 @@ def test_child_does_not_wait_for_a_compilation_of_its_parent():
     (thread := threading.Thread(target=hold)).start()
     is_holding.wait()
     try:
-        assert exit_code_of_child(work) == 0
+        assert exit_code(work) == 0
     finally:
         is_done.set()
         thread.join()
@@ -110,7 +99,7 @@ def test_fork_waits_for_work_that_must_not_be_half_done(lock):
     (thread := threading.Thread(target=hold)).start()
     is_holding.wait()
     compiled = oarlock.to_static(lambda x: x * 3)
-    assert exit_code_of_child(functools.partial(compiled, paddle.ones([17, 19]))) == 0
+    assert exit_code(functools.partial(compiled, paddle.ones([17, 19]))) == 0
     thread.join()
 
 

@@ -5,7 +5,8 @@ import itertools
 
 import paddle
 import pytest
-from against_eager import check_native, leaf, same
+from harness.comparing import same
+from harness.twins import check_native, leaf
 from paddle import nn
 
 import oarlock

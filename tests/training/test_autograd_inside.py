@@ -3,7 +3,8 @@
 import numpy as np
 import paddle
 import pytest
-from against_eager import agree, check_native, data, leaf, same
+from harness.comparing import same
+from harness.twins import agree, check_native, data, leaf
 from paddle import nn
 from paddle.autograd import PyLayer
 from paddle.distributed.fleet.utils import recompute

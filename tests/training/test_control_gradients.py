@@ -6,7 +6,8 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from against_eager import agree, check_native, data, leaf, report, same
+from harness.comparing import same
+from harness.twins import agree, check_native, data, leaf, report
 from paddle import nn
 
 import oarlock

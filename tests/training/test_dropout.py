@@ -4,7 +4,8 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from against_eager import check_native, data, leaf, report, same, tensors_in, weighted
+from harness.comparing import same
+from harness.twins import check_native, data, leaf, report, tensors_in, weighted
 from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 from paddle.static import InputSpec

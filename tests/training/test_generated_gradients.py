@@ -9,7 +9,8 @@ import random
 import numpy as np
 import paddle
 import pytest
-from against_eager import data, same, weighted
+from harness.comparing import same
+from harness.twins import data, weighted
 
 import oarlock
 

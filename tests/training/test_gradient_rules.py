@@ -6,7 +6,8 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from against_eager import agree, check_native, data, same, tensors_in, weighted
+from harness.comparing import same
+from harness.twins import agree, check_native, data, tensors_in, weighted
 
 import oarlock
 from oarlock.codegen.cpu.expand.convolve_3x3 import (

@@ -3,7 +3,8 @@
 import paddle
 import paddle.nn.functional as F
 import pytest
-from against_eager import agree, check_native, data, leaf, same
+from harness.comparing import same
+from harness.twins import agree, check_native, data, leaf
 from paddle import nn
 
 import oarlock

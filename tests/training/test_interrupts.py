@@ -7,7 +7,8 @@ from _thread import interrupt_main
 
 import paddle
 import pytest
-from against_eager import check_native, leaf, same
+from harness.comparing import same
+from harness.twins import check_native, leaf
 
 import oarlock
 from oarlock.host import eager, tape

@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from against_eager import agree, check_native, data, leaf, report, weighted
+from harness.twins import agree, check_native, data, leaf, report, weighted
 from paddle import nn
 from paddle.vision import models
 from workloads import WORKLOADS, Loss

@@ -2,7 +2,8 @@
 
 import paddle
 import pytest
-from against_eager import data, leaf, report, same
+from harness.comparing import same
+from harness.twins import data, leaf, report
 
 import oarlock
 

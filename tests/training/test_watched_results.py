@@ -3,7 +3,8 @@
 import numpy as np
 import paddle
 import pytest
-from against_eager import check_native, leaf, report, same
+from harness.comparing import same
+from harness.twins import check_native, leaf, report
 from paddle import nn
 
 import oarlock

@@ -5,7 +5,8 @@ import functools
 import paddle
 import paddle.nn.functional as F
 import pytest
-from against_eager import check_native, data, report, same
+from harness.comparing import same
+from harness.twins import check_native, data, report
 from paddle import nn, optimizer
 
 import oarlock

@@ -1,0 +1,1 @@
+"""What the tests share: comparing with eager, supervising forks, and writing random programs."""
