@@ -4,7 +4,20 @@ from collections.abc import Mapping
 from typing import Any
 
 import paddle
+from google.protobuf.message import DecodeError
 from paddle.base import core
+from paddle.base.proto import framework_pb2
+
+LegacyProgram: Any = framework_pb2.ProgramDesc
+TensorHeader: Any = framework_pb2.VarType.TensorDesc
+
+
+def parsed(message_type: Any, data: bytes) -> Any:
+    """One of those Protocol Buffers messages, or None if the data is damaged."""
+    try:
+        return message_type.FromString(data)
+    except (DecodeError, UnicodeDecodeError):
+        return None
 
 
 def serialized_properties(values: Mapping[str, Any]) -> bytes:

@@ -5,29 +5,26 @@ some bad programs, and therefore does that in a process of its own.
 """
 
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from oarlock.formats.errors import Malformed
-from oarlock.formats.files import pir_json, protobuf
+from oarlock.formats.files import pir_json
 from oarlock.formats.files.program import PaddleProgram, Release, walk
 from oarlock.formats.files.reader_process import run_in_subprocess
 from oarlock.host.legacy_ops import translate_legacy_program
+from oarlock.host.programs import LegacyProgram, parsed
 
-# The numbers of fields in Paddle's `framework.proto`.
-_BLOCKS, _VERSION, _OP_VERSIONS = 1, 4, 5  # Of a program.
-_NUMBER = 1  # Of a version.
-_PARENT, _VARIABLES, _OPS = 2, 3, 4  # Of a block.
-_ATTRIBUTES, _SUB_BLOCK = 4, 12  # Of an op, and of an attribute.
-_NAME, _TYPE, _IS_STORED, _IS_PARAMETER, _STOPS_GRADIENT = 1, 2, 3, 5, 6  # Of a variable.
-_KIND, _DENSE_TENSOR = 1, 7  # Of a type, and its value for a tensor.
+_DENSE_TENSOR = 7  # Among the types of variables.
 
 
 def decode(serialized: bytes) -> tuple[PaddleProgram, dict[str, Any], list[str]]:
     """The program, its JSON, and the names of all the tensors in its weights file."""
-    message = protobuf.fields(serialized)
-    blocks = [protobuf.fields(block) for block in message[_BLOCKS]]
-    if not blocks or not blocks[0][_OPS]:
+    if (message := parsed(LegacyProgram, serialized)) is None:
+        raise Malformed("it is cut short or damaged")
+    blocks = message.blocks
+    if not blocks or not blocks[0].ops:
         raise Malformed("it is not a Paddle program")
     _check_tree(blocks)
     stored = _stored_variables(blocks)
@@ -43,38 +40,37 @@ def decode(serialized: bytes) -> tuple[PaddleProgram, dict[str, Any], list[str]]
     return program, document, sorted(stored)
 
 
-def _release(program: protobuf.Message) -> Release:
+def _release(program: Any) -> Release:
     """The release that wrote it. Development builds write 0; only Paddle 2 on lists op versions."""
-    numbers = [x for part in program[_VERSION] for x in protobuf.fields(part)[_NUMBER]]
-    number = max(protobuf.integers(numbers), default=0)
+    number = program.version.version
     if number < 10**6:
-        return (2, 6, 2) if program[_OP_VERSIONS] else (1, 8, 5)
+        return (2, 6, 2) if program.HasField("op_version_map") else (1, 8, 5)
     return number // 10**6, number // 1000 % 1000, number % 1000
 
 
-def _check_tree(blocks: list[protobuf.Message]) -> None:
+def _check_tree(blocks: Sequence[Any]) -> None:
     """Refuses a cycle of blocks, which Paddle's translator would follow for ever."""
     unowned = set(range(len(blocks)))
     for position, block in enumerate(blocks):
         unowned.discard(position)
-        if any(parent >= position for parent in protobuf.integers(block[_PARENT])):
+        if block.HasField("parent_idx") and block.parent_idx >= position:
             raise Malformed(f"it is damaged: block {position} comes before its parent")
-        attributes = (raw for op in block[_OPS] for raw in protobuf.fields(op)[_ATTRIBUTES])
-        for attribute in map(protobuf.fields, attributes):
-            for child in protobuf.integers(attribute[_SUB_BLOCK]):
-                if child not in unowned:
-                    raise Malformed(f"it is damaged: block {child} cannot be in block {position}")
-                unowned.remove(child)
+        attributes = (attribute for op in block.ops for attribute in op.attrs)
+        for child in (x.block_idx for x in attributes if x.HasField("block_idx")):
+            if child not in unowned:
+                raise Malformed(f"it is damaged: block {child} cannot be in block {position}")
+            unowned.remove(child)
 
 
-def _stored_variables(blocks: list[protobuf.Message]) -> dict[str, bool]:
+def _stored_variables(blocks: Sequence[Any]) -> dict[str, bool]:
     """The stored variables by name, and whether each is trainable."""
     stored = {}
-    for variable in (protobuf.fields(raw) for block in blocks for raw in block[_VARIABLES]):
-        kinds = [protobuf.fields(raw)[_KIND] for raw in variable[_TYPE]]
-        if variable[_IS_STORED] == [1] and kinds == [[_DENSE_TENSOR]]:
-            is_trainable = variable[_IS_PARAMETER] != [0] and variable[_STOPS_GRADIENT] != [1]
-            stored[protobuf.text(variable[_NAME])] = is_trainable
+    for variable in (variable for block in blocks for variable in block.vars):
+        if variable.persistable and variable.type.type == _DENSE_TENSOR:
+            if not variable.HasField("name") or not isinstance(variable.name, str):
+                raise Malformed("it is damaged: a name is missing")
+            is_parameter = variable.is_parameter or not variable.HasField("is_parameter")
+            stored[variable.name] = is_parameter and not variable.stop_gradient
     return stored
 
 

@@ -1,7 +1,6 @@
 """Reads a saved model: all of its files, checked against each other."""
 
 import json
-import struct
 from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 
 from oarlock.formats.atomic import committed_files
 from oarlock.formats.errors import Malformed, MissingFileError, ModelFileError
-from oarlock.formats.files import pdmodel, pir_json, protobuf
+from oarlock.formats.files import pdmodel, pir_json, properties
 from oarlock.formats.files.foreign import refuse_other_formats
 from oarlock.formats.files.locating import (
     KEPT_SUFFIX,
@@ -22,8 +21,8 @@ from oarlock.formats.files.locating import (
     without_suffix,
 )
 from oarlock.formats.files.program import PaddleProgram, Var, declared_weights
-from oarlock.formats.files.record import KEY, Layout, Record, record_of
-from oarlock.formats.files.replacing import is_taken_from_pdmodel
+from oarlock.formats.files.record import Layout, Record, record_of
+from oarlock.formats.files.replacing import is_taken_from_pdmodel, writer_of
 from oarlock.formats.files.weights import WeightsFile
 
 _LONGEST_PROBLEM = 400
@@ -162,27 +161,16 @@ def _methods(where: ModelPaths) -> dict[str, Method]:
 def _without_forward(where: ModelPaths, others: dict[str, Path]) -> dict[str, Method]:
     """What `skip_forward` saved. Only a record can tell that from a model that lost a file."""
     for name, path in others.items():
-        method = _method(where, path) if _has_record(where.source(path)) else None
+        method = _method(where, path) if writer_of(where, path.name) == "oarlock" else None
         if method and method.record and name in method.record.methods:
             return {name: method}
     raise MissingFileError(f"{where.prefix}.json is missing from {where.folder}")
 
 
-def _has_record(path: Path) -> bool:
-    try:
-        return KEY in pir_json.parse(path.read_bytes())
-    except Malformed:
-        return False
-
-
 def _is_foreign_method(path: Path, where: ModelPaths) -> bool:
     """Whether Paddle saved this as a method. Only its name marks it, which other JSON may have."""
-    if path.suffix != ".json":
-        return True
-    try:
-        return KEY not in pir_json.parse(where.source(path).read_bytes())
-    except Malformed:
-        return path.stem + WEIGHTS_SUFFIX in where.files
+    writer = writer_of(where, path.name) if path.suffix == ".json" else "paddle"
+    return writer == "paddle" if writer else path.stem + WEIGHTS_SUFFIX in where.files
 
 
 def _read_weights(
@@ -253,21 +241,8 @@ def _check_types(
 
 
 def _properties(where: ModelPaths) -> dict[str, Any]:
-    """The properties in Paddle's `.meta` file. The numbers are those of its `property.proto`."""
     path = where.folder / (where.prefix + ".meta")
     if path.name not in where.files:
         return {}
-    properties = {}
     with blaming(path):
-        for entry in map(protobuf.fields, protobuf.fields(where.source(path).read_bytes())[1]):
-            try:
-                floats = [x for (x,) in struct.iter_unpack("<f", b"".join(entry[3] + entry[7]))]
-            except (TypeError, struct.error):
-                raise Malformed("it is damaged: a float is cut short") from None
-            texts = [protobuf.text([raw]) for raw in entry[5] + entry[9]]
-            values = [*floats, *protobuf.integers(entry[4] + entry[8]), *texts]
-            is_single = len(values) == 1 and (entry[3] or entry[4] or entry[5])
-            properties[protobuf.text(entry[1]).rpartition(".")[2]] = (
-                values[0] if is_single else values
-            )
-    return properties
+        return properties.decode(where.source(path).read_bytes())

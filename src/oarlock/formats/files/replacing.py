@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Literal
 
 from oarlock.formats.errors import Malformed
 from oarlock.formats.files import pir_json
@@ -71,16 +72,16 @@ def _replaced_forward(where: ModelPaths, written: Collection[str]) -> list[str]:
     """The main program that Paddle saved, if a save writes a method of that very model."""
     main = where.prefix + ".json"
     methods = (path.name for path in where.methods().values() if path.name in written)
-    return (
-        [main] if any(_is_paddles(where, x) for x in methods) and _is_paddles(where, main) else []
-    )
+    is_replaced = any(writer_of(where, name) == "paddle" for name in methods)
+    return [main] if is_replaced and writer_of(where, main) == "paddle" else []
 
 
-def _is_paddles(where: ModelPaths, name: str) -> bool:
+def writer_of(where: ModelPaths, name: str) -> Literal["oarlock", "paddle"] | None:
+    """Who wrote a JSON program. None if the file is missing, or is no such program."""
     try:
-        return KEY not in pir_json.parse(where.files[name].read_bytes())
+        return "oarlock" if KEY in pir_json.parse(where.files[name].read_bytes()) else "paddle"
     except (KeyError, Malformed):
-        return False
+        return None
 
 
 def _digest(where: ModelPaths, name: str) -> str:

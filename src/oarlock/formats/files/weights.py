@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from oarlock.formats.errors import Malformed
-from oarlock.formats.files import protobuf
 from oarlock.graph import MOST_AXES, DType
 from oarlock.host import weights as host
+from oarlock.host.programs import TensorHeader, parsed
 
 DTYPE_CODES = {
     DType.BOOL: 0,
@@ -36,8 +36,8 @@ _CHUNK = 2**22  # Small enough to be hashed while it is in the cache.
 def encoded(tensors: Iterable[tuple[DType, Any]]) -> Iterator[bytes | memoryview]:
     """The contents of a file, in pieces that are not copies."""
     for dtype, tensor in tensors:
-        description = b"\x08" + protobuf.varint(DTYPE_CODES[dtype])
-        description += b"".join(b"\x10" + protobuf.varint(size) for size in tensor.shape)
+        header = TensorHeader(data_type=DTYPE_CODES[dtype], dims=list(tensor.shape))
+        description = header.SerializeToString()
         yield struct.pack("<IQIi", 0, 0, 0, len(description)) + description
         memory = host.bytes_of(host.dense_on_cpu(tensor))
         for start in range(0, len(memory), _CHUNK):
@@ -82,9 +82,10 @@ class WeightsFile:
         version, length = struct.unpack("<Ii", self._take(8))
         if version != 0 or length > _LONGEST_DESCRIPTION:
             raise damaged
-        description = protobuf.fields(self._take(length))
-        dtype = _DTYPES.get(description[1][0]) if description[1] else None
-        shape = tuple(protobuf.integers(description[2]))
+        header = parsed(TensorHeader, self._take(length))
+        if header is None or not header.HasField("data_type"):
+            raise damaged
+        dtype, shape = _DTYPES.get(header.data_type), tuple(header.dims)
         if dtype is None or len(shape) > MOST_AXES or min(shape, default=0) < 0:
             raise damaged
         start = self._file.tell()

@@ -1,5 +1,6 @@
-"""The little of Protocol Buffers' wire format that Paddle's files need."""
+"""Reads Paddle's `.meta` files, in Protocol Buffers' wire format. Its wheel lacks their schema."""
 
+import struct
 from collections import defaultdict
 from typing import Any, TypeAlias
 
@@ -11,12 +12,19 @@ Message: TypeAlias = defaultdict[int, list[Any]]
 _FIXED_WIDTHS = {1: 8, 5: 4}
 
 
-def varint(number: int) -> bytes:
-    encoded = bytearray()
-    while number >= 128:
-        encoded.append(number & 127 | 128)
-        number >>= 7
-    return bytes([*encoded, number])
+def decode(data: bytes) -> dict[str, Any]:
+    """The properties by name. The numbers are those of the fields in Paddle's `property.proto`."""
+    properties = {}
+    for entry in map(_fields, _fields(data)[1]):
+        try:
+            floats = [x for (x,) in struct.iter_unpack("<f", b"".join(entry[3] + entry[7]))]
+        except (TypeError, struct.error):
+            raise Malformed("it is damaged: a float is cut short") from None
+        texts = [_text([raw]) for raw in entry[5] + entry[9]]
+        values = [*floats, *_integers(entry[4] + entry[8]), *texts]
+        is_single = len(values) == 1 and (entry[3] or entry[4] or entry[5])
+        properties[_text(entry[1]).rpartition(".")[2]] = values[0] if is_single else values
+    return properties
 
 
 def _read_varint(data: bytes, at: int) -> tuple[int, int]:
@@ -28,7 +36,7 @@ def _read_varint(data: bytes, at: int) -> tuple[int, int]:
     raise Malformed("it is cut short or damaged: a number does not end")
 
 
-def fields(data: Any) -> Message:
+def _fields(data: Any) -> Message:
     if not isinstance(data, bytes):
         raise Malformed("it is damaged: a number stands in the place of a message")
     message: Message = defaultdict(list)
@@ -49,7 +57,7 @@ def fields(data: Any) -> Message:
     return message
 
 
-def integers(values: list[Any]) -> list[int]:
+def _integers(values: list[Any]) -> list[int]:
     """The items of a repeated field, whether or not it is packed."""
     numbers = []
     for value in values:
@@ -62,7 +70,7 @@ def integers(values: list[Any]) -> list[int]:
     return numbers
 
 
-def text(values: list[Any]) -> str:
+def _text(values: list[Any]) -> str:
     """A string field that must be there."""
     if not values or not isinstance(values[-1], bytes):
         raise Malformed("it is damaged: a name is missing")
