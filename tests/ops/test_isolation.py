@@ -24,7 +24,7 @@ def probed_here(monkeypatch):
     names, run = set(), probing.Probe._run
 
     def _run(probe):
-        names.add(probe.kernel.name)
+        names.add(probe.op.name)
         return run(probe)
 
     monkeypatch.setattr(probing, "outcomes", {})

@@ -31,11 +31,11 @@ def write_through(view: ViewCall, base: Operand, part: Operand) -> Operand:
     return on_tape_of(base, replace(base, value=contents.value, stop_gradient=True))
 
 
-def _record_untaped(kernel: PaddleOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
+def _record_untaped(op: PaddleOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
     def untaped(leaf: Any) -> Any:
         return cut(leaf) if type(leaf) is Operand and not leaf.stop_gradient else leaf
 
-    return record(kernel, map_nest(untaped, args), map_nest(untaped, kwargs), False)
+    return record(op, map_nest(untaped, args), map_nest(untaped, kwargs), False)
 
 
 def _has_varying_bounds(subscript: Any) -> bool:
@@ -49,15 +49,16 @@ def _written_back(view: ViewCall, base: Operand, part: Operand) -> Operand:
         return next(iter(recording.writes.values()), None) or recording.result.operand
 
     name, shape = view.kernel.name, list(base.value.shape)
+    named = view.kernel.bind(view.args)
     if 0 in part.value.shape:
         return base
     if op_def(name).is_reshape:
         # A size from data was made up anew for `base`, and its hint may not fit `part`.
         return run("reshape", part, list(view.base.value.shape))
-    if name == GETITEM and not _has_varying_bounds(view.args[1]):
-        return run(SETITEM, Operand(base.value, None, base.stop_gradient), view.args[1], part)
+    if name == GETITEM and not _has_varying_bounds(subscript := named["subscript"]):
+        return run(SETITEM, Operand(base.value, None, base.stop_gradient), subscript, part)
     if name == "transpose":
-        order = [axis % len(shape) for axis in view.args[1]]
+        order = [axis % len(shape) for axis in named["perm"]]
         return run("transpose", part, [order.index(axis) for axis in range(len(order))])
     if name == "view_dtype":
         return run(name, run("Tensor.contiguous", part), PADDLE_DTYPES[base.value.dtype])
@@ -73,8 +74,8 @@ def _written_back(view: ViewCall, base: Operand, part: Operand) -> Operand:
     bounds = [run("full", [1], bound, int64, place) for bound in (0, sizes.product(shape), 1)]
     positions = run("Tensor.clone", run("reshape", run("arange", *bounds, int64, place), shape))
     args, kwargs = map_nest(lambda x: positions if x is view.base else x, (view.args, view.kwargs))
-    if name == "as_strided" and len(args) > 3:  # Its offset is in bytes.
-        args = (*args[:3], args[3] // base.value.dtype.itemsize * DType.INT64.itemsize)
+    if name == "as_strided" and (offset := named["offset"]) is not None:  # It is in bytes.
+        args = (*args[:-1], offset // base.value.dtype.itemsize * DType.INT64.itemsize)
     taken = _record_untaped(view.kernel, args, kwargs).result
     results = [x for x in leaves(taken) if type(x) is Result]
     flat, where, what = (

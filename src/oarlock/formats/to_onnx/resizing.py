@@ -102,7 +102,7 @@ def _nearest(x: Term, axes: range, sides: _Sides, aligns: bool) -> str:
 
 @rule(*INTERPOLATIONS)
 def interpolation(w: NodeWriter, node: Node, x: Value, *options: Any) -> str:
-    layout, (method, aligns, align_mode) = options[3], options[8:]
+    _, _, _, layout, *_, method, aligns, align_mode = options
     sides, axes = _Sides(w, node, x, options), spatial_axes(x, layout)
     is_wide = x.dtype in (DType.FLOAT64, DType.INT64)  # ONNX Runtime resizes neither.
     if method == "nearest" and (aligns or is_wide or not sides.scale_exactly()):

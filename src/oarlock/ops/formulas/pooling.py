@@ -190,4 +190,5 @@ def maximum_and_place(
 
 @shape_rule("unpool", "unpool3d")
 def unpooled_shape(x: Value, places: Value, *options: Any) -> list[Shape]:
-    return [(*x.shape[:2], *options[3])]
+    _window, _strides, _paddings, output_size, *_ = options
+    return [(*x.shape[:2], *output_size)]

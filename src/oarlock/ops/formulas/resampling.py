@@ -73,7 +73,8 @@ class _Resizing:
 
     def __init__(self, x: Value, options: Sequence[Any]) -> None:
         self.old, self.new = x.shape, _new_shape(x, *options)
-        self.axes, self.aligns = spatial_axes(x, options[3]), options[9]
+        _, _, _, layout, *_, self.aligns, self.align_mode = options
+        self.axes = spatial_axes(x, layout)
         only_if(all(at_least(dims[axis], 1) for dims in (self.old, self.new) for axis in self.axes))
         self.factors = dict(zip(self.axes, _factors(len(self.axes), options), strict=False))
         verdicts = [sizes.equal(self.old[a], self.new[a]).decided() for a in self.axes]
@@ -145,7 +146,7 @@ def _blended(method: str, x: Value, *options: Any) -> Value:
     only_if(x.dtype.is_float)
     if resizing.is_copy:
         return x
-    is_centred = not resizing.aligns and (method == "bicubic" or options[10] == 0)
+    is_centred = not resizing.aligns and (method == "bicubic" or resizing.align_mode == 0)
     for axis in resizing.order():
         ratio, count = resizing.ratio(axis), resizing.new[axis]
         if is_centred and method == "linear":  # Eager's gradient is that of another element.

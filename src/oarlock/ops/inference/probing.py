@@ -87,7 +87,7 @@ def stopping_before_unsafe_kernels() -> Iterator[None]:
 class Probe:
     """A call, and the made-up circumstances in which to try it."""
 
-    kernel: PaddleOp
+    op: PaddleOp
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     grad_enabled: bool
@@ -103,22 +103,22 @@ class Probe:
 
     @property
     def definition(self) -> OpDef:
-        return op_def(self.kernel.name)
+        return op_def(self.op.name)
 
     @cached_property
     def arguments(self) -> Arguments:
-        return self.kernel.bind(self.args)
+        return self.op.bind(self.args)
 
     @cached_property
     def outcome(self) -> ProbeResult:
         """The result. Raises Unrecordable if the kernel fails, or does what no node can."""
-        if self.kernel.is_in_place and any(map(_is_tensor, leaves(self.args))):
-            raise Unrecordable(f"`{self.kernel.name}` writes to a tensor that has no elements yet")
+        if self.op.is_in_place and any(map(_is_tensor, leaves(self.args))):
+            raise Unrecordable(f"`{self.op.name}` writes to a tensor that has no elements yet")
         if (refusal := self.definition.refusal) and (reason := refusal(self.arguments)):
             raise Unrecordable(reason)
         if self.symbols is not None and self._may_trust_its_sizes():
-            raise Unrecordable(f"`{self.kernel.name}` is not tried at other sizes")
-        call = self.kernel.name, self.grad_enabled, self.nudge, self._key((self.args, self.kwargs))
+            raise Unrecordable(f"`{self.op.name}` is not tried at other sizes")
+        call = self.op.name, self.grad_enabled, self.nudge, self._key((self.args, self.kwargs))
         key = hashlib.sha256(ascii(call).encode()).digest()  # The disk cache must not see the call.
         outcome = outcomes.get(key)
         if outcome is None:
@@ -156,7 +156,7 @@ class Probe:
             lambda x: twins[x] if type(x) is Operand else self._number(x), (self.args, self.kwargs)
         )
         elements = {twins[x]: list(self._elements(x) or ()) for x in self.elements}
-        return Probe(self.kernel, args, kwargs, self.grad_enabled, elements, nudge=self.nudge)
+        return Probe(self.op, args, kwargs, self.grad_enabled, elements, nudge=self.nudge)
 
     def _run_safely(self) -> ProbeResult | Unrecordable:
         if self._is_safe():
@@ -165,7 +165,7 @@ class Probe:
         try:
             return isolation.call_isolated(self._run, min(devices, default="cpu"))
         except isolation.NoAnswer as problem:
-            return _Untried(f"`{self.kernel.name}` {problem}")
+            return _Untried(f"`{self.op.name}` {problem}")
 
     def _stop_unless_safe(self) -> None:
         if not self._is_safe():
@@ -244,13 +244,13 @@ class Probe:
             return self._observed(make)
 
     def _observed(self, make: Callable[[Operand], Any]) -> ProbeResult:
-        name, check = self.kernel.name, self.definition.check
-        kernel = kernel_named(self.definition.stand_in) if self.definition.stand_in else self.kernel
+        name, check = self.op.name, self.definition.check
+        op = kernel_named(self.definition.stand_in) if self.definition.stand_in else self.op
         hidden = self.definition.writes and self.definition.writes(self.arguments)
         declared = operands_in([hidden, self.kwargs.get("out")])
         # Only a kernel that has no formula can surprise us with a write.
         is_unknown = self.definition.formula is None
-        restored = eager.generators_restored() if self.kernel.is_ordered else nullcontext()
+        restored = eager.generators_restored() if self.op.is_ordered else nullcontext()
         try:
             dummies = {operand: self._dummy(operand, make(operand)) for operand in self.operands}
             before = [_layout(dummy) for dummy in dummies.values()]
@@ -262,7 +262,7 @@ class Probe:
             if check is not None:
                 check(*args, **kwargs)
             with eager.grad_mode(self.grad_enabled), restored:
-                result = kernel.function(*args, **kwargs)
+                result = op.function(*args, **kwargs)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             raise KernelRaises(f"`{name}` raises {type(error).__name__}: {reason}") from None
@@ -278,7 +278,7 @@ class Probe:
         result = map_nest(lambda leaf: self._describe(leaf, tensors), result)
         written = {self.operands.index(operand) for operand in declared}
         written.update(i for i, old in enumerate(contents) if old != tensors[i].numpy().tobytes())
-        if self.kernel.is_in_place:
+        if self.op.is_in_place:
             returned = [leaf for leaf in leaves(result) if type(leaf) is ProbedTensor]
             aliased = {i for leaf in returned for i in (leaf.same_as, leaf.view_of)}
             written.update([i for i in aliased if i is not None] or [0])
@@ -288,7 +288,7 @@ class Probe:
     def _unreached(self, nodes: dict[int, Any], result: Any) -> frozenset[int]:
         """The operands that get no gradient, given the nodes of the tape that made them."""
         ends = [tape.grad_fn(x) for x in leaves(result) if _is_tensor(x) and not x.stop_gradient]
-        if not ends or self.kernel.name.startswith("Tensor."):  # A method picks its ops by size.
+        if not ends or self.op.name.startswith("Tensor."):  # A method picks its ops by size.
             return frozenset()
         reached = tape.reached_from(ends)
         return frozenset(i for i, node in nodes.items() if node.node_ptr() not in reached)
@@ -352,11 +352,11 @@ class Probe:
             return leaf
         if not eager.is_plain(leaf):
             if leaf.is_sparse() or leaf.is_dist():
-                raise Unrecordable(f"`{self.kernel.name}` gives a tensor that is not dense")
+                raise Unrecordable(f"`{self.op.name}` gives a tensor that is not dense")
             return None  # An optional result that the kernel left out.
         dtype = eager.dtype_of(leaf.dtype)
         if dtype is None:
-            raise Unrecordable(f"`{self.kernel.name}` gives a tensor of {leaf.dtype}")
+            raise Unrecordable(f"`{self.op.name}` gives a tensor of {leaf.dtype}")
         same_as = next((i for i, other in enumerate(operands) if other is leaf), None)
         view_of, memory = None, eager.memory_of(leaf)
         if same_as is None and memory:

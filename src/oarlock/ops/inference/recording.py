@@ -33,43 +33,42 @@ from oarlock.ops.taping import (
 
 
 def record(
-    kernel: PaddleOp, args: tuple[Any, ...], kwargs: dict[str, Any], grad_enabled: bool
+    op: PaddleOp, args: tuple[Any, ...], kwargs: dict[str, Any], grad_enabled: bool
 ) -> Recording:
     """Adds the call to the current builder, or raises Unrecordable and adds nothing.
 
     A call that only hands back its argument adds no node, and `Tensor.detach` at most a `detach`.
     """
-    if kernel.name == "Tensor.detach" and len(args) == 1:
+    if op.name == "Tensor.detach" and len(args) == 1:
         (x,) = args
         return Recording(Result(cut(x), view_of=x))
-    if kernel.name == "Tensor._tensor_use_gpudnn":  # It only picks among kernels for a GPU.
-        return Recording(Result(replace(args[0]), view_of=args[0]))
-    if type(kernel) is Collective:
-        return _record_collective(kernel, args, kwargs)
-    if kernel.name == "as_strided":
+    if op.name == "Tensor._tensor_use_gpudnn":  # It only picks among kernels for a GPU.
+        x, *_ = args
+        return Recording(Result(replace(x), view_of=x))
+    if type(op) is Collective:
+        return _record_collective(op, args, kwargs)
+    if op.name == "as_strided":
         _check_window(*args)
-    if has_sparse_gradient(kernel, args) and grad_enabled:
-        _check_sparse_table(args[1])
+    if has_sparse_gradient(op, args) and grad_enabled:
+        _check_sparse_table(op.bind(args)["weight"])
     if kwargs.get("out") is not None and grad_enabled:
-        _check_untaped(kernel, operands_in((args, kwargs)))
-    definition = op_def(kernel.name)
+        _check_untaped(op, operands_in((args, kwargs)))
+    definition = op_def(op.name)
     if definition.grad_mode is not None:
         grad_enabled = definition.grad_mode
     if grad_enabled and definition.learn_together:
-        args = all_or_none_taped(kernel.bind(args), definition.learn_together)
-    elements = {x: known_elements(x.value) for x in _size_operands(kernel, args, kwargs)}
-    return _record_probed(Probe(kernel, args, kwargs, grad_enabled, elements))
+        args = all_or_none_taped(op.bind(args), definition.learn_together)
+    elements = {x: known_elements(x.value) for x in _size_operands(op, args, kwargs)}
+    return _record_probed(Probe(op, args, kwargs, grad_enabled, elements))
 
 
-def _size_operands(
-    kernel: PaddleOp, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> list[Operand]:
+def _size_operands(op: PaddleOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Operand]:
     """The operands whose few elements may decide the sizes of the results."""
-    numbers = [args[i] for i in attribute_positions(kernel.name) if i < len(args)]
+    numbers = [args[i] for i in attribute_positions(op.name) if i < len(args)]
     numbers += [kwargs.get("axis"), kwargs.get("dim")]
     integers = [x for x in operands_in(numbers) if x.value.dtype.is_integer]
-    size_arguments = op_def(kernel.name).sizes
-    return operands_in(size_arguments and size_arguments(kernel.bind(args))) + integers
+    size_arguments = op_def(op.name).sizes
+    return operands_in(size_arguments and size_arguments(op.bind(args))) + integers
 
 
 def _record_probed(probe: Probe) -> Recording:
@@ -78,7 +77,7 @@ def _record_probed(probe: Probe) -> Recording:
     positions = tuple(i for i, leaf in enumerate(returned) if _is_new(leaf, outcome))
     values: dict[int, Value] = {}
     writes: dict[Operand, Operand] = {}
-    if positions or outcome.writes or probe.kernel.is_ordered:
+    if positions or outcome.writes or probe.op.is_ordered:
         outputs = _add_node(probe, outcome, positions)
         values = dict(zip(positions, outputs, strict=False))
         for (index, after), value in zip(
@@ -116,26 +115,24 @@ def _record_probed(probe: Probe) -> Recording:
 
 def _takes_a_view(probe: Probe) -> bool:
     return probe.definition.is_window and (
-        probe.kernel.name != GETITEM or gives_a_view(probe.arguments["subscript"])
+        probe.op.name != GETITEM or gives_a_view(probe.arguments["subscript"])
     )
 
 
-def _record_collective(
-    kernel: Collective, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Recording:
+def _record_collective(op: Collective, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
     """Records a collective. It cannot be probed, but the tensors that it fills keep their types."""
     operands = operands_in((args, kwargs))
-    filled = list(dict.fromkeys(filled_by(kernel.method, args)))
+    filled = list(dict.fromkeys(filled_by(op.method, args)))
     if Scalar in map(type, leaves((args, kwargs))) or not set(filled) <= set(operands):
-        raise Unrecordable(f"`{kernel.name}` is given something else than a tensor with elements")
+        raise Unrecordable(f"`{op.name}` is given something else than a tensor with elements")
     if any(x.strides is not None for x in operands):
-        raise KernelRaises(f"`{kernel.name}` raises for a tensor that is not contiguous")
+        raise KernelRaises(f"`{op.name}` raises for a tensor that is not contiguous")
 
     def slot(leaf: Any) -> Any:
         return Slot(operands.index(leaf)) if type(leaf) is Operand else leaf
 
     writes = tuple(map(operands.index, filled))
-    collective = PaddleCall(kernel, map_nest(slot, args), map_nest(slot, kwargs), writes=writes)
+    collective = PaddleCall(op, map_nest(slot, args), map_nest(slot, kwargs), writes=writes)
     node = collective.emit(map(detached, operands), [x.value.type for x in filled])
     pairs = zip(filled, node.outputs, strict=True)
     return Recording(None, {x: on_tape_of(x, replace(x, value=new)) for x, new in pairs})
@@ -155,12 +152,12 @@ def _add_node(probe: Probe, outcome: ProbeResult, positions: tuple[int, ...]) ->
             return slots.setdefault(leaf, Slot(len(slots), True, leaf.hint))
         return slots.setdefault(leaf, Slot(len(slots))) if type(leaf) is Operand else leaf
 
-    kernel, draws = probe.kernel, probe.definition.draws
-    if kernel.is_ordered and draws and not draws(probe.arguments):
-        kernel = replace(kernel, is_ordered=False)
+    op, draws = probe.op, probe.definition.draws
+    if op.is_ordered and draws and not draws(probe.arguments):
+        op = replace(op, is_ordered=False)
     written = [probe.operands[index] for index in outcome.writes]
     args, kwargs = map_nest(slot, (probe.args, probe.kwargs))
-    payload = PaddleCall(kernel, args, kwargs, positions, tuple(slots[x].index for x in written))
+    payload = PaddleCall(op, args, kwargs, positions, tuple(slots[x].index for x in written))
     shapes, fresh = result_shapes(probe, payload, [given.value for given in slots])
     returned = leaves(outcome.result)
     results = [returned[position] for position in positions]
@@ -182,10 +179,10 @@ def _add_node(probe: Probe, outcome: ProbeResult, positions: tuple[int, ...]) ->
     ]
 
 
-def _check_untaped(kernel: PaddleOp, operands: list[Operand]) -> None:
+def _check_untaped(op: PaddleOp, operands: list[Operand]) -> None:
     """Refuses `out` with gradients: its place on the tape depends on what no probe shows."""
     if not all(x.stop_gradient for x in operands):
-        raise Unrecordable(f"`{kernel.name}` is given `out`, and a tensor that needs a gradient")
+        raise Unrecordable(f"`{op.name}` is given `out`, and a tensor that needs a gradient")
 
 
 def _check_sparse_table(table: Operand) -> None:

@@ -91,7 +91,7 @@ def result_shapes(
 
 
 def _has_mask_subscript(probe: Probe) -> bool:
-    subscript = probe.arguments["subscript"] if probe.kernel.name == GETITEM else ()
+    subscript = probe.arguments["subscript"] if probe.op.name == GETITEM else ()
     return any(x.value.dtype is DType.BOOL for x in operands_in(subscript))
 
 
@@ -239,7 +239,7 @@ def _fix_symbols(probe: Probe, variant: Probe) -> None:
     """Specializes the graph to the hinted sizes, since the number or rank of results varies."""
     builder = current_builder()
     if variant.symbols is None or not set(variant.symbols) <= set(builder.graph.body.binds):
-        name = probe.kernel.name
+        name = probe.op.name
         raise Unrecordable(f"the number or rank of the results of `{name}` depends on data")
     for symbol in variant.symbols:
         builder.require(sizes.equal(symbol.size, symbol.hint))
