@@ -21,9 +21,9 @@ from oarlock.capture.segments import ENTRY, Miss, ResumePoint, Trace, trace
 from oarlock.capture.state.inputs import Request
 from oarlock.graph import Location, check_graph, is_checked
 from oarlock.ops.execution import calls_watched
+from oarlock.runtime import Backend, Program, compile_graph
 from oarlock.runtime.collector import collecting_rarely
 from oarlock.runtime.probe_cache import load_probes
-from oarlock.runtime.program import Backend, Program, compile_graph
 
 MOST_COMPILATIONS = 32
 """The limit for one segment. Calls that would need more run eagerly."""

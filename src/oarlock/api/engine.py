@@ -15,7 +15,7 @@ from oarlock.capture.interpreter.tracebacks import call_while_handling, drop_own
 from oarlock.capture.segments import ENTRY, Miss, Pause, ResumePoint
 from oarlock.capture.state.effects import take_log
 from oarlock.graph import GraphFailure
-from oarlock.host.collectives import Receipt, replaying_receipts
+from oarlock.host.collectives import FailureWithReceipts, Receipt, replaying_receipts
 from oarlock.host.modes import checks_for_nan, is_static_value, refuse_static_mode, rules_out_graphs
 from oarlock.ops.primitives import require
 
@@ -57,7 +57,8 @@ class Engine(SegmentCache):
                     entry = respecialization
                     continue
                 self._note(Break("graph-failed", str(failure), failure.location))
-                outcome = Failed(failure.receipts, failure.error is not None)
+                receipts = failure.receipts if type(failure) is FailureWithReceipts else ()
+                outcome = Failed(receipts, failure.error is not None)
             if type(outcome) is Failed:
                 with replaying_receipts(outcome.receipts):
                     return self._run_again(entry, values, outcome.is_fatal)
@@ -96,7 +97,7 @@ class Engine(SegmentCache):
     def _respecialize(
         self, entry: CacheEntry, failure: GraphFailure, is_new: bool
     ) -> CacheEntry | None:
-        if failure.error or failure.receipts:
+        if failure.error or type(failure) is FailureWithReceipts:
             return None
         if entry.is_respecialization and is_new:  # The real sizes did not help.
             entry.depth = MOST_RESPECIALIZATIONS

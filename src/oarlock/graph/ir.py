@@ -192,4 +192,3 @@ class GraphFailure(Exception):
         super().__init__(message if location is None else f"{message} at {location}")
         self.location = location
         self.error = error
-        self.receipts: list[Any] = []  # Of the collectives that the graph had made by then.

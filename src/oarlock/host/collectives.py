@@ -72,6 +72,14 @@ class Receipt(NamedTuple):
     error: Exception | None = None
 
 
+class FailureWithReceipts(GraphFailure):
+    """The failure of a graph that had made collectives by then."""
+
+    def __init__(self, failure: GraphFailure, receipts: list[Receipt]) -> None:
+        super().__init__(str(failure), error=failure.error)
+        self.location, self.receipts = failure.location, receipts
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.kept: list[Receipt] | None = None  # By the graph that is running.
@@ -98,7 +106,8 @@ def keeping_receipts(run: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return run(*inputs)
         except GraphFailure as failure:
-            failure.receipts = kept
+            if kept:
+                raise FailureWithReceipts(failure, kept) from failure.__cause__
             raise
         finally:
             _thread.kept = outer

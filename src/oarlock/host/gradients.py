@@ -22,7 +22,6 @@ from oarlock.host.abi import (
     REDUCE_HOOKS,
     WORD,
 )
-from oarlock.host.errors import restore_in_caller, uninterrupted_entry
 
 KEPT: Final = "kept"
 ZEROED: Final = "zeroed"
@@ -93,19 +92,15 @@ def refusing_hooks(rows: list[Any]) -> list[Any]:
 def refuse_hooks(x: Any, message: str) -> None:
     """Makes a backward pass raise if it finds the tensor watched."""
     if not (x.stop_gradient or x.is_leaf) and LEAVES() and (node := node_of(x)) not in _refusals:
-        _refusals[node] = hook = partial(_refuse_hooks, node, message)
+        hook = partial(tape.run_hook, None, partial(_refuse_if_watched, node, message))
+        _refusals[node] = hook
         x._register_grad_hook(hook)
         _refusals[node].hook_count = _words[node + HOOK_COUNT]  # These are the graph's own.
 
 
-@uninterrupted_entry
-def _refuse_hooks(node: int, message: str, _: Any) -> None:
-    try:
-        if is_watched(node):
-            raise RuntimeError(message)
-    except BaseException as error:
-        restore_in_caller(error)
-        raise
+def _refuse_if_watched(node: int, message: str, _: Any) -> None:
+    if is_watched(node):
+        raise RuntimeError(message)
 
 
 def is_unmarked(leaf: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 from paddle.base import core
 
+from oarlock.graph import DType
 from oarlock.host.eager import grad_mode
 
 GETITEM, SETITEM = "Tensor._getitem_dygraph", "Tensor._setitem_dygraph"
@@ -158,3 +159,14 @@ def _parameter_kinds() -> dict[str, list[str]]:
 def attribute_positions(name: str) -> frozenset[int]:
     """Where a kernel takes numbers. A tensor in such a place is read for its values."""
     return frozenset(i for i, kind in enumerate(_parameter_kinds().get(name, ())) if not kind)
+
+
+@cache
+def _kernel_keys() -> dict[str, list[str]]:
+    return dict(core._get_registered_phi_kernels("all"))
+
+
+def lacks_cpu_kernel(op: str, dtype: DType) -> bool:
+    """Whether an op of a Paddle program has kernels, but none for this dtype on the CPU."""
+    keys = _kernel_keys().get(op, [])
+    return bool(keys) and f"(CPU, Undefined(AnyLayout), {dtype.value})" not in keys

@@ -11,17 +11,20 @@ Paddle's one such node is that of `PyLayer`, and it has five faults that are men
 - It refuses a gradient for an argument that `paddle.grad` has no use for, and does not say which
   those are. It judges a list by its first item, so all inputs are in one, behind a blank.
 - Every error becomes an OSError. So a stale tensor is reported by an ordinary op upstream, and
-  any other error is put back by `errors.py`.
+  any other error is put back by `_restore_in_caller`. That matters most for KeyboardInterrupt: a
+  signal that arrives while Paddle's engine runs is handled in the next callback.
 """
 
 import ctypes
+import dis
 import inspect
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import cache, partial
-from typing import Any, TypeAlias
+from types import FrameType, FunctionType
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import paddle
@@ -30,10 +33,12 @@ from paddle.base import core
 from oarlock.graph import DType
 from oarlock.host import eager
 from oarlock.host.abi import CONTEXT_NODE, NODE_CONTEXT, word_at
-from oarlock.host.errors import restore_in_caller, uninterrupted_entry
 
 PullBack: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 """From the gradients of the outputs to those of the inputs. None stands for no gradient."""
+
+_Function = TypeVar("_Function")
+_RESUME_AFTER_YIELD_FROM = 2  # The argument with which `RESUME` does not run signal handlers.
 
 _ops = core.eager.ops
 _PADDLE_GRAD = inspect.unwrap(paddle.grad).__code__
@@ -50,6 +55,40 @@ precondition: ContextVar[Callable[[], None] | None] = ContextVar("precondition",
 run_partial_grad = core.eager.run_partial_grad
 apply_pylayer = vars(core.eager.PyLayer)["apply"]
 recompute = sys.modules["paddle.distributed.fleet.recompute.recompute"].recompute
+
+
+def _uninterrupted_entry(function: _Function) -> _Function:
+    """Keeps CPython from running signal handlers on entry, where no `try` can cover them.
+
+    They run after the function's first call, or in a later function.
+    """
+    assert isinstance(function, FunctionType)
+    code = bytearray(function.__code__.co_code)
+    entry = next(x for x in dis.get_instructions(function) if x.opname == "RESUME")
+    code[entry.offset + 1] = _RESUME_AFTER_YIELD_FROM
+    function.__code__ = function.__code__.replace(co_code=bytes(code))
+    return function
+
+
+def _restore_in_caller(error: BaseException) -> None:
+    """Has Paddle's caller see this error. Call it from the callback that is about to raise it.
+
+    What a trace function raises replaces the exception in flight, and ends the tracing. A debugger
+    that is tracing already is left alone.
+    """
+    caller = sys._getframe(1).f_back
+    if caller is None or sys.gettrace() is not None:
+        return
+    pending = [error]
+
+    def replace(frame: FrameType, event: str, _: Any) -> None:
+        if event == "exception":
+            # The old traceback would keep the saved tensors alive.
+            raise pending.pop().with_traceback(None)
+        sys.settrace(None)
+
+    caller.f_trace = replace
+    sys.settrace(lambda *_: None)
 
 
 class StaleTensor(RuntimeError):
@@ -72,7 +111,7 @@ class _TapeEntry:
     pull_back: PullBack
     canary: Any
 
-    @uninterrupted_entry  # With no call in it, it cannot swallow a KeyboardInterrupt.
+    @_uninterrupted_entry  # With no call in it, it cannot swallow a KeyboardInterrupt.
     def __del__(self, unused: Any = _unused) -> None:  # At exit, the module's names go first.
         if self.anchor is not None:  # Nothing went backward, so the next node may have these.
             unused += [(self.anchor, self.canary)]
@@ -86,12 +125,12 @@ class CompiledNode(paddle.autograd.PyLayer):
         return tuple(outputs)
 
 
-@uninterrupted_entry
+@_uninterrupted_entry
 def _backward(ctx: Any, *grads: Any) -> Any:
     try:
         return _input_gradients(ctx, grads)
     except BaseException as error:
-        restore_in_caller(error)
+        _restore_in_caller(error)
         raise
 
 
@@ -179,7 +218,7 @@ def _freed(grads: Sequence[Any]) -> Sequence[Any]:
     raise _FreedGraph("the graph is freed; pass retain_graph=True to the first backward")
 
 
-@uninterrupted_entry
+@_uninterrupted_entry
 def _after_backward(ctx: Any, _: Any) -> None:
     try:
         _restore_context(ctx)
@@ -190,7 +229,7 @@ def _after_backward(ctx: Any, _: Any) -> None:
             entry.precondition = None
     except BaseException as error:
         _restore_context(ctx)
-        restore_in_caller(error)
+        _restore_in_caller(error)
         raise
 
 
@@ -238,17 +277,17 @@ def attach_bare(inputs: Sequence[Any], outputs: Sequence[Any], pull_back: PullBa
 
 def add_hook(x: Any, hook: Callable[[Any], Any]) -> None:
     """The hook heeds the `precondition`, and raises, as a node of this module does."""
-    x._register_grad_hook(partial(_run_hook, precondition.get(), hook))
+    x._register_grad_hook(partial(run_hook, precondition.get(), hook))
 
 
-@uninterrupted_entry
-def _run_hook(check: Callable[[], None] | None, hook: Callable[[Any], Any], grad: Any) -> Any:
+@_uninterrupted_entry
+def run_hook(check: Callable[[], None] | None, hook: Callable[[Any], Any], grad: Any) -> Any:
     try:
         if check:
             check()
         return hook(grad)
     except BaseException as error:
-        restore_in_caller(error)
+        _restore_in_caller(error)
         raise
 
 

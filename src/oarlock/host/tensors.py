@@ -63,6 +63,12 @@ def buffers_of(value: Any) -> Iterable[Any]:
     return object.__getattribute__(value, "__dict__").get("_buffers", {}).values()
 
 
+def has_hooks(target: Any) -> bool:
+    return isinstance(target, paddle.nn.Layer) and bool(
+        target._forward_pre_hooks or target._forward_post_hooks
+    )
+
+
 def is_placeholder(tensor: Any) -> bool:
     """Whether a tensor has never had memory, like the dropout state of an LSTM."""
     return tensor.is_dense() and not tensor.is_dist() and not eager.is_plain(tensor)

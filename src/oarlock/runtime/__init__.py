@@ -1,5 +1,6 @@
 """Runs compiled graphs."""
 
-from oarlock.runtime.program import Backend, Program, compile_graph
+from oarlock.runtime.compiled import Program
+from oarlock.runtime.program import Backend, compile_graph
 
 __all__ = ["Backend", "Program", "compile_graph"]

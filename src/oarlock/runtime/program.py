@@ -1,7 +1,8 @@
 """From a captured graph to something that runs."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
@@ -9,18 +10,19 @@ from oarlock.artifact.format import Artifact
 from oarlock.codegen.compiler import compile_native, timed
 from oarlock.codegen.cpu.expand import expand, expand_for_autodiff, tile_attention
 from oarlock.codegen.cpu.target import chosen_target
-from oarlock.graph import Graph, Node
+from oarlock.graph import Graph
 from oarlock.host import abi
 from oarlock.host.collectives import keeping_receipts
 from oarlock.host.eager import rewinding_on_failure
+from oarlock.ops import primitives as p
 from oarlock.ops.calls import call, call_of
 from oarlock.ops.collectives import communicates
+from oarlock.runtime.compiled import Program
 from oarlock.runtime.dropout_masks import DRAW_MASKS
-from oarlock.runtime.frozen import while_alive, worth_copying
 from oarlock.runtime.graph_cache import cached
 from oarlock.runtime.loading import load
 from oarlock.runtime.replay import replay
-from oarlock.runtime.training import Training, differentiated
+from oarlock.runtime.training import Training
 from oarlock.transforms.autodiff import NotDifferentiable, taped_results, without_autograd
 from oarlock.transforms.dead_code import keep_unread_failures
 from oarlock.transforms.dropout import with_drawn_masks
@@ -30,22 +32,6 @@ from oarlock.transforms.rewriting import run_passes
 from oarlock.transforms.simplify import simplify
 
 Backend: TypeAlias = Literal["native", "paddle"]
-
-
-@dataclass(frozen=True)
-class Program:
-    """A compiled graph. `run(*inputs)` gives fresh tensors, or None if the inputs do not fit."""
-
-    run: Callable[..., tuple[Any, ...] | None]
-    lowered: Graph
-    llvm_ir: str
-    seconds: dict[str, float]
-    backward: Callable[[], list["Program"]] = list  # Compiles one for each node of the tape.
-    replayed_because: str | None = None  # Why it runs on Paddle's kernels, unasked.
-
-    @property
-    def host_calls(self) -> list[Node]:
-        return [node for node in self.lowered.body.walk() if node.op is call]
 
 
 def compile_graph(
@@ -81,12 +67,8 @@ def _compile_natively(graph: Graph) -> Program:
         return _compile_forward(_without_autograd(graph))
     if missing := abi.first_missing(abi.PYLAYERS, abi.LEAVES):
         raise NotDifferentiable(str(missing))
-    seconds: dict[str, float] = {}
-    with timed(seconds, "differentiate"):
-        derivative, name = differentiated(graph, chosen_target())
-    training = Training(graph, derivative, name, _compile_natively)
-    forward = training.forward
-    seconds |= forward.seconds
+    training = Training(graph, chosen_target(), _compile_natively)
+    forward, seconds = training.forward, training.seconds | training.forward.seconds
     return replace(forward, run=training.run, seconds=seconds, backward=training.backward_programs)
 
 
@@ -95,9 +77,31 @@ def _compile_frozen(graph: Graph, weights: Mapping[int, Any]) -> Program:
         return _compile_natively(graph)
     graph = _without_autograd(graph)
     lowered = lower(graph)
-    program = _compile_forward(with_constants(graph, worth_copying(lowered, weights)), folds=True)
+    program = _compile_forward(with_constants(graph, _worth_copying(lowered, weights)), folds=True)
     # The graph that was compiled would keep the copies of the weights alive.
-    return replace(program, run=while_alive(program.run, weights.values()), lowered=lowered)
+    return replace(program, run=_while_alive(program.run, weights.values()), lowered=lowered)
+
+
+def _worth_copying(lowered: Graph, weights: Mapping[int, Any]) -> dict[int, p.Array]:
+    """Copies of the weights to freeze. Host calls need the tensor, and tables gain nothing."""
+    nodes = (node for node in lowered.body.walk() if node.op in (call, p.gather))
+    whole = {value for node in nodes for value in node.inputs}
+    params = lowered.body.params
+    return {i: tensor.numpy() for i, tensor in weights.items() if params[i] not in whole}
+
+
+def _while_alive(run: Callable[..., Any], weights: Iterable[Any]) -> Callable[..., Any]:
+    """Wraps `run` so that deleting a weight frees it and its copies, and refuses later calls."""
+    held = [run]
+    watchers = [weakref.ref(tensor, lambda _: held.clear()) for tensor in weights]
+
+    def run_if_alive(*inputs: Any) -> Any:
+        for function in held:
+            return function(*inputs)
+        watchers.clear()  # Until now this function has kept them alive.
+        return None
+
+    return run_if_alive
 
 
 def _without_autograd(graph: Graph) -> Graph:

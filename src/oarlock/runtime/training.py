@@ -7,21 +7,20 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from oarlock import locks, progress
 from oarlock.artifact import disk_cache
+from oarlock.codegen.compiler import timed
 from oarlock.codegen.cpu.expand import expand_for_autodiff
 from oarlock.graph import Graph, GraphFailure
 from oarlock.host import eager, gradients, modes, tape
 from oarlock.runtime.collector import collecting_rarely
+from oarlock.runtime.compiled import Program
 from oarlock.runtime.graph_cache import cached
-from oarlock.runtime.output_dependencies import OutputDependencies
+from oarlock.runtime.output_dependencies import OutputDependencies, differentiate
 from oarlock.schedule.target import Target
-from oarlock.transforms.autodiff import Derivative, NotDifferentiable, Stage
-
-if TYPE_CHECKING:
-    from oarlock.runtime.program import Program
+from oarlock.transforms.autodiff import NotDifferentiable, Stage
 
 _Taped: TypeAlias = tuple[tuple[bool, bool], ...]
 """For each input of a backward graph, whether it needs a gradient, and `needs_defined_grad`."""
@@ -39,13 +38,6 @@ _NO_HIGHER_ORDER = (
 )
 
 
-def differentiated(graph: Graph, target: Target) -> tuple[Derivative, str]:
-    """The derivative and a unique name for it: backward graphs fit only its very forward graph."""
-    expand = partial(expand_for_autodiff, target=target)
-    description = f"derivative for {target}"
-    return cached(description, graph, lambda: (Derivative(graph, expand), os.urandom(16).hex()))
-
-
 class _BackwardProgram(NamedTuple):
     program: Program
     yields: list[int]  # The places of the inputs whose gradients it gives.
@@ -55,14 +47,18 @@ class _BackwardProgram(NamedTuple):
 class Training:
     """A forward program and its backward ones. Those compile lazily, as most calls need none."""
 
-    def __init__(
-        self, graph: Graph, derivative: Derivative, name: str, compile: Callable[[Graph], Program]
-    ) -> None:
-        self.derivative, self.name, self.compile = derivative, name, compile
-        self.forward = compile(derivative.forward)
-        self._relations = (
-            OutputDependencies(graph, derivative.relations) if derivative.relations else None
-        )
+    def __init__(self, graph: Graph, target: Target, compile: Callable[[Graph], Program]) -> None:
+        self.seconds: dict[str, float] = {}
+        expand = partial(expand_for_autodiff, target=target)
+        with timed(self.seconds, "differentiate"):
+            # The name is unique, since backward graphs fit only this very forward graph.
+            self.name, (self.derivative, pairs) = cached(
+                f"derivative for {target}",
+                graph,
+                lambda: (os.urandom(16).hex(), differentiate(graph, expand)),
+            )
+        self.compile, self.forward = compile, compile(self.derivative.forward)
+        self._dependencies = OutputDependencies(graph, pairs) if pairs else None
         self._pullbacks: dict[Any, _BackwardProgram] = {}
         self._is_stored = disk_cache.is_writing()  # As the forward graph was.
         self._lock = locks.ForkSafeLock()
@@ -84,8 +80,8 @@ class Training:
             for stage in derivative.stages:
                 self._attach(stage, values, numbers)
             outputs = values[len(inputs) : len(inputs) + derivative.result_count]
-            if self._relations:
-                self._relations.show(inputs, outputs)
+            if self._dependencies:
+                self._dependencies.show(inputs, outputs)
             for position in derivative.of_inner_leaves:
                 if outputs[position].stop_gradient:
                     outputs[position] = gradients.as_computed(outputs[position])

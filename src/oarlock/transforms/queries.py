@@ -1,5 +1,6 @@
 """What several passes ask of a node or a value."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from oarlock.graph import Block, Node, Op, Value, sizes
@@ -77,3 +78,24 @@ def may_fail(node: Node) -> bool:
     if node.op in (p.floor_divide, p.remainder):
         return node.output.dtype.is_integer and not uniform_value(node.inputs[1])
     return not isinstance(node.op, p.Primitive) or node.op in (p.gather, p.scatter)
+
+
+def phi_sources(body: Block) -> dict[Value, list[Value]]:
+    """What blocks may hand on as each value, and the earlier state of each list."""
+    comes_from: dict[Value, list[Value]] = {}
+    for node in body.walk():
+        edges = [(node.outputs, node.inputs)] if node.op is p.list_append else []
+        for block in node.blocks if is_control(node) else ():
+            passed = yielded_values(node, block)
+            edges += (node.outputs, passed), (block.params, passed), (block.params, node.inputs)
+        for target, source in (pair for edge in edges for pair in zip(*edge, strict=False)):
+            comes_from.setdefault(target, []).append(source)
+    return comes_from
+
+
+def passed_to(body: Block, ends: Iterable[Value]) -> set[Value]:
+    """The ends, and all that `phi_sources` leads to from them."""
+    comes_from, pending = phi_sources(body), list(ends)
+    for value in pending:
+        pending += comes_from.pop(value, ())
+    return set(pending)

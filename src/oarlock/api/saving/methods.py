@@ -22,14 +22,14 @@ from oarlock.formats.errors import not_exportable
 from oarlock.formats.export.preparing import Traced, is_used
 from oarlock.formats.files.writing import file_safe
 from oarlock.graph import Graph, Value
-from oarlock.host import jit
+from oarlock.host import jit, parallel
 from oarlock.transforms.dead_code import remove_dead_code
 
 
 def unwrapped(target: Any) -> Any:
     if isinstance(target, type) or not callable(target):
         raise TypeError(f"only a Layer or a function can be saved, not {type(target).__name__}")
-    return target._layers if isinstance(target, paddle.DataParallel) else target
+    return parallel.unwrapped(target)
 
 
 def compiled_methods(layer: Layer) -> dict[str, StaticFunction]:
@@ -242,9 +242,3 @@ def _chosen_outputs(program: SpecTrace, output_spec: Any) -> list[int]:
                 f"output_spec takes positions below {len(every)} and `forward.outputs`, not {shown}"
             )
     return chosen
-
-
-def has_hooks(target: Any) -> bool:
-    return isinstance(target, Layer) and bool(
-        target._forward_pre_hooks or target._forward_post_hooks
-    )

@@ -19,6 +19,7 @@ from oarlock.formats.files.static_program import static_program
 from oarlock.formats.to_python.function import to_python
 from oarlock.host import eager, jit
 from oarlock.host import weights as host
+from oarlock.host.names import LAYER_TABLES
 
 # A Program's blocks and ops do not keep it alive, and kill the process once it is gone.
 _programs: "weakref.WeakKeyDictionary[Method, Any]" = weakref.WeakKeyDictionary()
@@ -81,7 +82,7 @@ class TranslatedLayer(Layer):
 
     def __getattr__(self, name: str) -> Any:
         """Looks up a member. Paddle's would read `_parameters` even to fail, as in `hasattr`."""
-        for table in ("_parameters", "_sub_layers", "_buffers"):
+        for table in LAYER_TABLES:
             if name in self.__dict__.get(table, ()):
                 return super().__getattr__(name)
         return object.__getattribute__(self, name)

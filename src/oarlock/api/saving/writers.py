@@ -12,7 +12,6 @@ from oarlock.api.saving.methods import (
     WeightNames,
     as_deployed,
     compiled_methods,
-    has_hooks,
     main_function,
     trace_method,
     unwrapped,
@@ -24,6 +23,7 @@ from oarlock.formats.files.locating import as_path, prefix_to_save
 from oarlock.formats.files.record import Layout
 from oarlock.formats.files.writing import write_model
 from oarlock.formats.to_paddle.model import to_paddle
+from oarlock.host.tensors import has_hooks
 
 DEFAULT_OPSET = 18
 

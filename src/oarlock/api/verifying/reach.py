@@ -14,6 +14,7 @@ from oarlock.capture.interpreter.frames import is_library
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.state import kinds, layout
 from oarlock.host import eager
+from oarlock.host.names import LAYER_TABLES
 
 _OPAQUE_PACKAGES = frozenset({*sys.stdlib_module_names, "numpy", "oarlock"})
 """Packages whose objects are files, locks, loggers and the like, whose state is not the model's."""
@@ -28,7 +29,6 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     StaticFunction: ("class_instance", "_function"),
     Unbound: ("function",),
 }
-_LAYER_TABLES = ("_parameters", "_buffers", "_sub_layers")
 
 
 class Binding(NamedTuple):
@@ -115,7 +115,7 @@ def _object_parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     is_layer = issubclass(cls, Layer)
     if is_layer or cls is types.SimpleNamespace or _module_of(cls) not in _OPAQUE_PACKAGES:
         if (attributes := layout.attribute_dict(value)) is not None:
-            yield path, _Attributes(attributes, _LAYER_TABLES * is_layer)
+            yield path, _Attributes(attributes, LAYER_TABLES * is_layer)
         yield cls.__name__, cls
 
 

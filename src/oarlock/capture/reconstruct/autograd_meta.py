@@ -15,9 +15,8 @@ from oarlock.ops import primitives as p
 from oarlock.ops.autograd import leaf
 from oarlock.ops.taping import before_writes
 from oarlock.transforms.autodiff.activity import propagate_activity
-from oarlock.transforms.autodiff.output_dependencies import phi_sources
 from oarlock.transforms.autodiff.stages import tape_starts
-from oarlock.transforms.queries import made_by
+from oarlock.transforms.queries import made_by, phi_sources
 
 
 class AutogradMeta:

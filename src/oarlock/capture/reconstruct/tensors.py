@@ -26,7 +26,7 @@ from oarlock.host.gradients import refusing_hooks
 from oarlock.ops import primitives as p
 from oarlock.ops.operands import Operand, Scalar, ViewCall
 from oarlock.ops.taping import off_tape
-from oarlock.transforms.autodiff.output_dependencies import has_used_items
+from oarlock.transforms.autodiff.activity import has_used_items
 
 
 class TensorMaker:

@@ -12,6 +12,7 @@ from oarlock.capture.state.values import SymbolicTensor
 from oarlock.graph import Block, Node, Value
 from oarlock.host import gradients as host
 from oarlock.host.eager import PADDLE_DTYPES, Tensor
+from oarlock.host.names import GRADIENT
 from oarlock.host.parallel import take_gradient
 from oarlock.host.tensors import is_parameter
 from oarlock.ops import primitives as p
@@ -20,7 +21,7 @@ from oarlock.ops.calls import call, call_of
 from oarlock.ops.taping import has_sparse_gradient
 from oarlock.transforms.autodiff.activity import ancestors, gradient_inputs, sure_ancestors
 
-add_rule(method(Tensor, "_grad_ivar"), gradients.read)
+add_rule(method(Tensor, GRADIENT), gradients.read)
 
 
 @rule(host.all_gradients)

@@ -20,14 +20,13 @@ from oarlock.capture.state.context import Context, TailCall, tail
 from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor
 from oarlock.host import eager, optimizers
 from oarlock.host import tensors as host
+from oarlock.host.names import CALLERS
 
-_TENSOR_METHODS = "paddle.base.dygraph.tensor_patch_methods.monkey_patch_tensor.<locals>"
-_LISTERS = ["paddle.nn.functional.common._interpolate_wrapper", "paddle.tensor.manipulation.slice"]
 _MEMO_KEEPERS = ["copy.deepcopy", "copy._keep_alive", "copy._reconstruct"]
 _MEMO_KEEPERS += ["copy._deepcopy_list", "copy._deepcopy_tuple", "copy._deepcopy_dict"]
 
 
-@rule_within(["paddle.tensor.manipulation.reshape"], method(host.Size, "__eq__"))
+@rule_within([CALLERS["reshape"]], method(host.Size, "__eq__"))
 def _same_shape(ctx: Context, a: Any, b: Any, /) -> Any:
     """Compares dynamic shapes with no guard. If equal, a view does as well as the tensor itself."""
     if not issubclass(type(b), list | tuple):
@@ -39,14 +38,14 @@ def _same_shape(ctx: Context, a: Any, b: Any, /) -> Any:
     return left == right
 
 
-@rule_within(_LISTERS, method(host.Tensor, "numpy"))
+@rule_within([CALLERS["interpolate"], CALLERS["slice"]], method(host.Tensor, "numpy"))
 def _sizes_as_list(ctx: Context, tensor: Any, /, *_: Any) -> Any:
     """`numpy()` as a list, for callers that only list the elements of a tensor of sizes."""
     is_vector = type(tensor) is SymbolicTensor and tensor.operand.value.rank == 1
     return to_list(ctx, tensor) if is_vector else FOLLOW
 
 
-@rule_within([f"{_TENSOR_METHODS}.pre_deal_index"], np.array)
+@rule_within([CALLERS["subscript"]], np.array)
 def _index_array(ctx: Context, items: Any, /, *_: Any, **__: Any) -> Any:
     """A list subscript as a tensor, not an array, if its items vary."""
     if lists.is_growing(ctx, items) or needs_graph(ctx, items):
@@ -54,33 +53,31 @@ def _index_array(ctx: Context, items: Any, /, *_: Any, **__: Any) -> Any:
     return FOLLOW
 
 
-@rule_within(["paddle.nn.decode._dynamic_decode_imperative"], np.array)
+@rule_within([CALLERS["dynamic_decode"]], np.array)
 def _flag_array(ctx: Context, flag: Any, /) -> Any:
     """Skips `np.array` on the beam search's flag, of which only the item is taken."""
     return flag
 
 
-@rule_within(["paddle.base.layer_helper.LayerHelper.__init__"], paddle.utils.unique_name.generate)
+@rule_within([CALLERS["LayerHelper"]], paddle.utils.unique_name.generate)
 def _unread_name(ctx: Context, key: Any) -> Any:
     """Skips naming the static-mode helper that many ops make in any mode. The name is unread."""
     return key
 
 
-@rule_within([f"{_TENSOR_METHODS}._to"], warnings.catch_warnings, warnings.filterwarnings)
+@rule_within([CALLERS["to"]], warnings.catch_warnings, warnings.filterwarnings)
 def _no_filter(ctx: Context, /, *_: Any, **__: Any) -> TailCall:
     """Skips the filter of `Tensor.to`, since the ops that it is traced to give no warnings."""
     return tail(contextlib.nullcontext)
 
 
-@rule_within(
-    ["paddle.distribution.distribution.Distribution._to_tensor"], paddle.tensor.create_tensor
-)
+@rule_within([CALLERS["Distribution"]], paddle.tensor.create_tensor)
 def _tensor_to_fill(ctx: Context, /, *_: Any, **kwargs: Any) -> TailCall:
     """An empty tensor, which a distribution assigns to when it makes a parameter of a number."""
     return tail(paddle.empty, [0], **kwargs)
 
 
-@rule_within(["paddle.optimizer.optimizer.Optimizer._apply_optimize"], optimizers.program_guard)
+@rule_within([CALLERS["Optimizer"]], optimizers.program_guard)
 def _same_programs(ctx: Context, /, *_: Any) -> TailCall:
     """Skips an optimizer's switch to the static programs that are the default already."""
     optimizers.load_lazy_parts()

@@ -11,6 +11,7 @@ from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor, TensorN
 from oarlock.graph import Value, sizes
 from oarlock.host import eager
 from oarlock.host import tensors as host
+from oarlock.host.names import HAS_MEMORY, PLACE_TEXT
 from oarlock.host.optimizers import files_by_name
 
 
@@ -88,7 +89,7 @@ def read(ctx: Context, tensor: SymbolicTensor, name: str) -> Any:
         return eager.PADDLE_DTYPES[operand.value.dtype]
     if name == "place":
         return host.place_of_tensors(operand.device)
-    if name == "_place_str":
+    if name == PLACE_TEXT:
         return str(host.place_of_tensors(operand.device))
     if name == "type":
         return host.DENSE
@@ -171,7 +172,7 @@ for _name in ("is_dist", "is_sparse", "is_sparse_coo", "is_sparse_csr", "is_sele
     _add_query(_name, False)
 _add_query("is_dense", True)
 _add_query("element_size", lambda operand: operand.value.dtype.itemsize)
-_add_query("_is_initialized", lambda operand: operand.value.type.size != 0)
+_add_query(HAS_MEMORY, lambda operand: operand.value.type.size != 0)
 
 
 @rule(method(host.Tensor, "is_contiguous"))

@@ -19,6 +19,7 @@ from oarlock.capture.state.values import SymbolicScalar, SymbolicTensor
 from oarlock.graph import DType
 from oarlock.host import tensors as host
 from oarlock.host.kernels import kernel_named
+from oarlock.host.names import COPY_TO, assign_value_
 
 replace(paddle.narrow, polyfills.narrow)
 replace(paddle.nn.utils.parameters_to_vector, polyfills.parameters_to_vector)
@@ -37,7 +38,7 @@ def _accuracy(
     return tail(polyfills.accuracy, input, label, k) if correct is total is None else FOLLOW
 
 
-@rule(paddle._C_ops.assign_value_, kernel_named("assign_value_").function)
+@rule(assign_value_, kernel_named("assign_value_").function)
 def _assign_value(ctx: Context, tensor: Any, shape: Any, dtype: Any, _: Any, place: Any) -> Any:
     """`assign_value_`, by which an empty tensor takes the shape of what is assigned to it."""
     is_new = type(tensor) is SymbolicTensor and not (tensor.storage.origin or ctx.heap.is_forked)
@@ -84,7 +85,7 @@ def _copy_deeply(ctx: Context, tensor: Any, memo: Any) -> Any:
     return tensors.call_kernel(ctx, "Tensor.clone", tensor)
 
 
-@rule(method(host.Tensor, "_copy_to"))
+@rule(method(host.Tensor, COPY_TO))
 def _copy_to(ctx: Context, tensor: Any, place: Any, blocking: Any) -> Any:
     is_symbolic = type(tensor) is SymbolicTensor and type(place) in host.PLACE_TYPES
     if not is_symbolic or str(place) != str(host.place_of_tensors(tensor.operand.device)):

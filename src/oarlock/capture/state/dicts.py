@@ -13,11 +13,12 @@ from oarlock.capture.state.heap import OutsideObject
 from oarlock.capture.state.keys import is_new, key_code
 from oarlock.capture.state.lists import original_members
 from oarlock.capture.state.values import GLOBALS, Origin, may_be_absent
+from oarlock.host.names import LAYER_TABLES
 
 
 def item_path(origin: Origin, key: Any) -> str:
     owner, dot, last = origin.path.rpartition(".")
-    if type(key) is str and last in ("__dict__", "_parameters", "_sub_layers", "_buffers"):
+    if type(key) is str and last in ("__dict__", *LAYER_TABLES):
         return f"{owner}{dot}{key}"
     if type(key) is str and origin.path in ("kwargs", GLOBALS):
         return key

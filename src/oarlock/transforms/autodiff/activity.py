@@ -6,12 +6,12 @@ hand a tensor on as it is. So the masks and indices within a formula have none.
 
 from collections.abc import Container, Iterable, Iterator
 
-from oarlock.graph import Block, Node, Value
+from oarlock.graph import Block, Graph, Node, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import custom_gradient, gradient, leaf
 from oarlock.ops.calls import call
 from oarlock.ops.taping import integer_edges, is_inexact
-from oarlock.transforms.queries import is_control, reads
+from oarlock.transforms.queries import is_control, passed_to, reads
 
 
 class NotDifferentiable(Exception):
@@ -148,3 +148,21 @@ def _sure_carriers(node: Node, output: Value) -> Iterable[Value]:
             if param in reached and param in behind(body, 1 + i):
                 reached.add(start)
     return reached.intersection(reads(node))
+
+
+def has_used_items(graph: Graph, items: Value) -> bool:
+    """Whether a gradient may reach an item of a list by another way than through the list."""
+    nodes = list(graph.body.walk())
+    lists = passed_to(graph.body, [items])
+    appends = {x for x in nodes if x.op is p.list_append and x.output in lists}
+    appended = {node.inputs[1] for node in appends}
+    for node in nodes:
+        if is_control(node):
+            used = [*node.inputs, *(x for block in node.blocks for x in block.results)]
+            if not appended.isdisjoint(used):
+                return True
+        elif node not in appends and differentiable_outputs(node):
+            reads_item = node.op is p.list_item and node.inputs[0] in lists
+            if reads_item or not appended.isdisjoint(gradient_inputs(node)):
+                return True
+    return False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -21,12 +21,9 @@ from oarlock.ops import primitives as p
 from oarlock.ops.autograd import custom_gradient, grad_defined, leaf
 from oarlock.ops.formulas.idioms import flat
 from oarlock.transforms.autodiff.activity import ancestors, propagate_activity, sure_ancestors
-from oarlock.transforms.autodiff.cotangents import Cotangent, either
+from oarlock.transforms.autodiff.cotangents import INTEGER, Cotangent, either, integer_vector
 from oarlock.transforms.autodiff.finishing import finished
-from oarlock.transforms.autodiff.integers import INTEGER, integer_vector
-from oarlock.transforms.autodiff.lineage import with_lineage
 from oarlock.transforms.autodiff.nested import expand_gradients
-from oarlock.transforms.autodiff.output_dependencies import relations
 from oarlock.transforms.autodiff.partition import (
     can_rematerialize,
     choose_saved,
@@ -100,20 +97,19 @@ class Derivative:
     The vector, absent if it would be empty, holds the sizes and then the stages' flags.
     """
 
-    def __init__(self, captured: Graph, expand: Pass) -> None:
+    def __init__(self, captured: Graph, expand: Pass, bare: Collection[int] = ()) -> None:
+        """The results at `bare` get no view for the sake of hooks, as those of PyLayers do not."""
         taped = taped_results(captured)
         # On a path where no input is behind them, a leaf that stays within the call may be.
         self.of_inner_leaves = results_of_inner_leaves(captured)
-        self.relations = relations(captured, taped)
-        if self.relations:  # The path decides which of them hold, and a last result tells.
-            captured = with_lineage(captured, self.relations)
         self.result_count = len(captured.body.results)
         marked, outputs = cut_into_stages(captured)
         self._graph = graph = expand_gradients(marked, sources_of(marked), expand)
         self._tapes = ResidualTable()
         self._values = [*graph.body.params, *graph.body.results]
         first = len(graph.body.params)
-        hookable = self._hookable(captured)
+        results = enumerate(captured.body.results)
+        hookable = {i for i, x in results if not (i in bare or custom_gradient.is_pylayers(x))}
         self.stages = [
             Stage([first + i for i in group], bare={first + i for i in group if i not in hookable})
             for group in outputs
@@ -137,12 +133,6 @@ class Derivative:
         self.size_count = len(self._symbols)
         self.has_numbers = bool(self._symbols or flags)
         self.forward = self._forward(flags)
-
-    def _hookable(self, captured: Graph) -> set[int]:
-        """The results that get a view for the sake of hooks."""
-        related = {i for pair in self.relations for i in pair}
-        results = enumerate(captured.body.results)
-        return {i for i, x in results if not custom_gradient.is_pylayers(x)} - related
 
     def _stops(self, stage: Stage) -> dict[Value, int]:
         return {x: i for x, i in self._ends.items() if i not in stage.outputs}

@@ -11,6 +11,9 @@ from oarlock.ops import primitives as p
 from oarlock.ops.autograd import grad_defined
 from oarlock.transforms.queries import made_by, uniform_value
 
+INTEGER = TensorType(DType.INT64, ())
+"""The type of the counts, sizes and flags that travel beside the gradients."""
+
 _SHALLOW = 64
 """A product over at most so many terms costs less than a pass over its result."""
 
@@ -140,3 +143,7 @@ def is_shallow_product(value: Value) -> bool:
     if product is None or product.output.rank != 2:
         return False
     return sizes.hint(product.inputs[0].shape[1]) <= _SHALLOW
+
+
+def integer_vector(numbers: Sequence[Value]) -> Value:
+    return p.concat([p.reshape(p.cast(x, DType.INT64), [1]) for x in numbers], 0)

@@ -1,17 +1,25 @@
 """The gradient of a host call, as another host call."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
-from oarlock.graph import Node, Value, sizes
+from oarlock.graph import DType, Node, Value, current_builder, sizes
 from oarlock.host import eager, tape
 from oarlock.host.kernels import PaddleOp, kernel_named
+from oarlock.ops import primitives as p
 from oarlock.ops.calls import PaddleCall, Slot, call_of, called_name
 from oarlock.ops.execution import bind_call
-from oarlock.ops.formulas import op_def
+from oarlock.ops.formulas import expand, op_def
 from oarlock.ops.taping import has_sparse_gradient, integer_edges, mark_integer_edges
-from oarlock.transforms.autodiff import integer_calls
 from oarlock.transforms.autodiff.activity import NotDifferentiable
+
+_MOVEMENTS = (p.cast, p.reshape, p.transpose, p.strided_slice, p.concat)
+_EXACT = (
+    *(*_MOVEMENTS, p.broadcast, p.gather, p.select, p.reduce_sum),
+    *(p.add, p.subtract, p.multiply, p.negate, p.absolute),
+)
+_BARRIERS = (p.detach, p.less, p.less_equal, p.equal)
 
 
 def pull_back(node: Node, grads: dict[int, Value], wanted: list[int]) -> list[Value]:
@@ -48,13 +56,45 @@ def is_integer_gradient(node: Node) -> bool:
     return bool(integer_edges(node)) and type(call_of(node).op.function) is _Rerun
 
 
-def in_primitives(node: Node, inputs: Sequence[Value]) -> list[Value] | None:
-    """What a node that `is_integer_gradient` computes, if it needs no gradient of its own."""
-    rerun = call_of(node).op.function
+def in_primitives(node: Node, operands: Sequence[Value]) -> list[Value] | None:
+    """What a node that `is_integer_gradient` computes, in primitives if those give eager's.
+
+    Eager computes such a gradient in the integer dtype, so a cast back to a float truncates it.
+    """
+    rerun, (*inputs, grad) = call_of(node).op.function, operands
     assert type(rerun) is _Rerun
     if len(rerun.given) > 1:
         return None
-    return integer_calls.pull_back(rerun.call, inputs[:-1], inputs[-1], rerun.wanted)
+    inputs = [p.reshape.emit(x, shape=x.shape) for x in inputs]  # One value may be given twice.
+    expansion = expand(rerun.call, inputs)
+    if expansion is None or [x.type for x in expansion[1]] != [grad.type]:
+        return None
+    nodes, (output,) = expansion
+    active = {inputs[i] for i in rerun.wanted}
+    for node in nodes:
+        if _positions(node, active):
+            if node.op not in (_MOVEMENTS if node.outputs[0].dtype is DType.BOOL else _EXACT):
+                return None
+            active.add(node.output)
+    if output not in active:
+        return None
+    current_builder().block.nodes += nodes
+    terms = {output: [grad]}
+    for node in reversed(nodes):
+        if (positions := _positions(node, active)) and node.output in terms:
+            assert isinstance(node.op, p.Primitive)
+            total = reduce(p.add, terms[node.output])
+            for i in positions:
+                terms.setdefault(node.inputs[i], []).append(node.op.pull_back(node, total, i))
+    return [reduce(p.add, terms.get(inputs[i]) or [p.zeros(inputs[i].type)]) for i in rerun.wanted]
+
+
+def _positions(node: Node, active: set[Value]) -> list[int]:
+    """The positions of the operands that get a gradient."""
+    if node.op in _BARRIERS:
+        return []
+    count = 1 if node.op is p.gather else len(node.inputs)
+    return [i for i in range(node.op is p.select, count) if node.inputs[i] in active]
 
 
 class _Rerun:

@@ -24,8 +24,7 @@ from oarlock.graph import (
 from oarlock.ops import primitives as p
 from oarlock.ops.formulas.idioms import move_axis, replaced
 from oarlock.transforms.autodiff.activity import NotDifferentiable
-from oarlock.transforms.autodiff.cotangents import Cotangent, either
-from oarlock.transforms.autodiff.integers import INTEGER
+from oarlock.transforms.autodiff.cotangents import INTEGER, Cotangent, either
 from oarlock.transforms.queries import is_control
 from oarlock.transforms.rewriting import Rewriter
 

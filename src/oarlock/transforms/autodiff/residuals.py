@@ -26,7 +26,7 @@ from oarlock.ops.calls import call
 from oarlock.ops.collectives import is_collective
 from oarlock.ops.formulas.idioms import flat
 from oarlock.ops.primitives.elementwise import COMPUTABLE
-from oarlock.transforms.autodiff.integers import INTEGER
+from oarlock.transforms.autodiff.cotangents import INTEGER
 from oarlock.transforms.autodiff.lists import counted_append, is_list
 from oarlock.transforms.rewriting import Rewriter
 

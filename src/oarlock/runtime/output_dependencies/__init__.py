@@ -15,12 +15,23 @@ from typing import Any
 from oarlock.graph import Graph
 from oarlock.host import eager, gradients, tape
 from oarlock.ops.calls import call
+from oarlock.runtime.output_dependencies.analysis import dependent_pairs
+from oarlock.runtime.output_dependencies.lineage import with_lineage
 from oarlock.runtime.replay import replay
+from oarlock.transforms.autodiff import Derivative
+from oarlock.transforms.rewriting import Pass
 
 _REFUSAL = (
     "a hook or `paddle.grad` watches a result of `{}` from which a tensor's loop or `if` computed "
     'another result, and {}. Pass backend="paddle" to `to_static`'
 )
+
+
+def differentiate(graph: Graph, expand: Pass) -> tuple[Derivative, list[tuple[int, int]]]:
+    """The derivative, and the `dependent_pairs`. A last result tells which hold on the path."""
+    pairs = dependent_pairs(graph)
+    tracked = with_lineage(graph, pairs) if pairs else graph
+    return Derivative(tracked, expand, bare={i for pair in pairs for i in pair}), pairs
 
 
 class OutputDependencies:

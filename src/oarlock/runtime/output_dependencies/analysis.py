@@ -1,17 +1,18 @@
-"""Output dependencies: results computed from other results in a way that no stage shows.
+"""Finds the results that are computed from other results in a way that no stage shows.
 
 A result of a branch or a loop is the very tensor that some op made, within the block or before it.
 Whatever else was computed from that tensor does not go through the result in the graph.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import NamedTuple, TypeAlias
 
 from oarlock.graph import Block, Graph, Node, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.taping import is_inexact
+from oarlock.transforms.autodiff import taped_results
 from oarlock.transforms.autodiff.activity import ancestors, differentiable_outputs, gradient_inputs
-from oarlock.transforms.queries import is_control, yielded_values
+from oarlock.transforms.queries import is_control, passed_to, yielded_values
 
 
 class _AliasesAndDependents(NamedTuple):
@@ -24,11 +25,12 @@ class _AliasesAndDependents(NamedTuple):
 _State: TypeAlias = dict[Value, _AliasesAndDependents]
 
 
-def relations(graph: Graph, taped: Sequence[int]) -> list[tuple[int, int]]:
+def dependent_pairs(graph: Graph) -> list[tuple[int, int]]:
     """The pairs of results of which the second may be computed from the first.
 
     There are none if the stages show every relation.
     """
+    taped = taped_results(graph)
     # A relation costs a sum of gradients on the tape, which Paddle has not for integers.
     results = {i: graph.body.results[i] for i in taped if is_inexact(graph.body.results[i])}
     if len(results) < 2 or not any(x.node and is_control(x.node) for x in results.values()):
@@ -50,50 +52,12 @@ def relations(graph: Graph, taped: Sequence[int]) -> list[tuple[int, int]]:
     return [(j, i) for i in earlier for j in earlier[i]]
 
 
-def has_used_items(graph: Graph, items: Value) -> bool:
-    """Whether a gradient may reach an item of a list by another way than through the list."""
-    nodes = list(graph.body.walk())
-    lists = _passed_to(graph.body, [items])
-    appends = {x for x in nodes if x.op is p.list_append and x.output in lists}
-    appended = {node.inputs[1] for node in appends}
-    for node in nodes:
-        if is_control(node):
-            used = [*node.inputs, *(x for block in node.blocks for x in block.results)]
-            if not appended.isdisjoint(used):
-                return True
-        elif node not in appends and differentiable_outputs(node):
-            reads_item = node.op is p.list_item and node.inputs[0] in lists
-            if reads_item or not appended.isdisjoint(gradient_inputs(node)):
-                return True
-    return False
-
-
-def phi_sources(body: Block) -> dict[Value, list[Value]]:
-    """What blocks may hand on as each value, and the earlier state of each list."""
-    comes_from: dict[Value, list[Value]] = {}
-    for node in body.walk():
-        edges = [(node.outputs, node.inputs)] if node.op is p.list_append else []
-        for block in node.blocks if is_control(node) else ():
-            passed = yielded_values(node, block)
-            edges += (node.outputs, passed), (block.params, passed), (block.params, node.inputs)
-        for target, source in (pair for edge in edges for pair in zip(*edge, strict=False)):
-            comes_from.setdefault(target, []).append(source)
-    return comes_from
-
-
-def _passed_to(body: Block, ends: Iterable[Value]) -> set[Value]:
-    comes_from, pending = phi_sources(body), list(ends)
-    for value in pending:
-        pending += comes_from.pop(value, ())
-    return set(pending)
-
-
 class _DependencySearch:
     """A dataflow analysis of the aliases and dependents of each value that may become a result."""
 
     def __init__(self, body: Block, results: Iterable[Value]) -> None:
         self.aside: dict[Value, set[Value]] = {}  # Aliases and dependents of a new output.
-        self.followed = _passed_to(body, results)
+        self.followed = passed_to(body, results)
 
     def run(self, block: Block, state: _State) -> _State:
         state = _joined(state, {})

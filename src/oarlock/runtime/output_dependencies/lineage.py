@@ -6,7 +6,7 @@ from functools import reduce
 from oarlock.graph import Block, Builder, DType, Graph, Node, Value
 from oarlock.ops import primitives as p
 from oarlock.transforms.autodiff.activity import gradient_sources
-from oarlock.transforms.autodiff.integers import INTEGER, integer_vector
+from oarlock.transforms.autodiff.cotangents import INTEGER, integer_vector
 from oarlock.transforms.queries import is_control, yielded_values
 from oarlock.transforms.rewriting import Rewriter
 
