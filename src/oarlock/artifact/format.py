@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oarlock.graph import DType, Location, Node, Symbol
+from oarlock.ops.calls import called_name
 from oarlock.ops.primitives import Array
 
 _VERSION = 1
@@ -52,7 +53,7 @@ class Artifact:
 
 def write_artifact(artifact: Artifact, path: Path) -> None:
     """Stores an artifact. One with host calls is refused, since only Paddle can make them."""
-    if names := sorted({site.node.attrs["kernel"].name for site in artifact.host_calls}):
+    if names := sorted({called_name(site.node) for site in artifact.host_calls}):
         raise ValueError(f"the program cannot stand alone: Paddle runs its {', '.join(names)}")
     manifest = {
         "version": _VERSION,
