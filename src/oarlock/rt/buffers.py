@@ -46,14 +46,14 @@ def clear(f: Function, cell: Int) -> None:
 def times(f: Function, a: Int, b: Int) -> None:
     """A product of sizes that saturates at `TOO_LARGE`, which no allocation grants."""
     f.ret_if(a.equals(0) | b.equals(0), 0)
-    f.ret_if((a < 0) | (b < 0) | (a > f.integer(TOO_LARGE).combine("udiv", b)), TOO_LARGE)
+    f.ret_if((a < 0) | (b < 0) | (a > TOO_LARGE // b), TOO_LARGE)
     f.ret(a * b)
 
 
 def floor_divide(f: Function, a: Int, b: Int) -> None:
     f.ret_if(b.equals(-1), 0 - a)
-    quotient = a.combine("sdiv", b)
-    f.ret_if((quotient * b).differs(a) & (a.combine("xor", b) < 0), quotient - 1)
+    quotient = a.signed_quotient(b)
+    f.ret_if((quotient * b).differs(a) & ((a ^ b) < 0), quotient - 1)
     f.ret(quotient)
 
 

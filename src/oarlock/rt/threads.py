@@ -38,8 +38,7 @@ def await_change(f: Function, worker: Int, state: Int) -> None:
 
     def look(_: Index) -> None:
         f.ret_if(atomics.read(worker).differs(state), 1)
-        if f.module.target.triple.startswith("x86_64"):
-            f.invoke("void", "llvm.x86.sse2.pause", [])
+        atomics.pause(f)
 
     def one_round(_: Index) -> None:
         f.for_range(0, _SPINS, 1, look)

@@ -14,7 +14,6 @@ import numpy as np
 
 from oarlock.artifact import jit
 from oarlock.codegen.cpu.body import emit_vector_loop, loop_segments
-from oarlock.codegen.cpu.sorting import bits_of
 from oarlock.codegen.cpu.target import host_target
 from oarlock.codegen.llvm.builder import WORD, Function, Index, Int, Module, least
 from oarlock.codegen.llvm.vectors import Pointer, Span, Vector
@@ -31,10 +30,10 @@ _CHUNK = 4096  # So many flags are made as bytes, and then packed.
 # The parameters of `std::mt19937_64`.
 _MIDDLE, _LOWER_BITS, _TWIST = 156, 2**31 - 1, 0xB5026F5AA96619E9
 _TEMPERING = (
-    ("lshr", 29, 0x5555555555555555),
-    ("shl", 17, 0x71D67FFFEDA60000),
-    ("shl", 37, 0xFFF7EEE000000000),
-    ("lshr", 43, -1),
+    (Vector.unsigned_shift, 29, 0x5555555555555555),
+    (Vector.__lshift__, 17, 0x71D67FFFEDA60000),
+    (Vector.__lshift__, 37, 0xFFF7EEE000000000),
+    (Vector.unsigned_shift, 43, -1),
 )
 
 
@@ -115,7 +114,7 @@ def _write_routine(function: Function) -> None:
 
         def step(at: Index, span: Span) -> None:
             number = _tempered((numbers + position + at).load(span))
-            kept = number.combine("icmp uge", Vector.of(threshold), DType.BOOL)
+            kept = number.unsigned_at_least(Vector.of(threshold))
             (flags + done + at).store(kept, span)
 
         emit_vector_loop(function, loop_segments(length, register, register), step)
@@ -128,7 +127,7 @@ def _write_routine(function: Function) -> None:
 
         def pack(at: Index) -> None:
             is_drawn = Span(64, least(size - at, 64)).mask(function)
-            mask[(first + at) // 64] = bits_of((flags + at).load(Span(64, 64)) & is_drawn)
+            mask[(first + at) // 64] = ((flags + at).load(Span(64, 64)) & is_drawn).bits()
 
         function.for_range(0, size, 64, pack)
         return [position]
@@ -144,7 +143,7 @@ def _twist(numbers: Pointer, lanes: int) -> None:
         offsets = (start, (start + 1) % ENGINE_WORDS, (start + _MIDDLE) % ENGINE_WORDS)
         word, following, opposite = ((numbers + at + offset).load(span) for offset in offsets)
         joined = (word & ~_LOWER_BITS) | (following & _LOWER_BITS)
-        shifted = opposite ^ joined.combine("lshr", 1, DType.INT64)
+        shifted = opposite ^ joined.unsigned_shift(1)
         is_even = (following & 1).equals(0)
         (numbers + at + start).store(is_even.select(shifted, shifted ^ _TWIST), span)
 
@@ -157,5 +156,5 @@ def _twist(numbers: Pointer, lanes: int) -> None:
 
 def _tempered(number: Vector) -> Vector:
     for shift, distance, mask in _TEMPERING:
-        number = number ^ (number.combine(shift, distance, DType.INT64) & mask)
+        number = number ^ (shift(number, distance) & mask)
     return number

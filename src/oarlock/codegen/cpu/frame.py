@@ -140,6 +140,6 @@ def _task_for(module: Module, kernel: str, types: tuple[str, ...], scratch: int)
     words, part, parts, base = f.integers()
     values = [words[i] + (base if i >= len(types) - scratch else 0) for i in range(len(types))]
     pairs = zip(types, values, strict=True)
-    listed = "".join(f"{t} {x.pointer() if t == 'ptr' else x.name}, " for t, x in pairs)
-    f.ret(Int(f, f.value(f"call i64 @{kernel}({listed}i64 {part.name}, i64 {parts.name})")))
+    arguments = [Pointer(f, DType.INT8, x.pointer()) if t == "ptr" else x for t, x in pairs]
+    f.ret(f.call(kernel, *arguments, part, parts))
     return f.name

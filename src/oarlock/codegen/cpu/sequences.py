@@ -12,8 +12,8 @@ import numpy as np
 from oarlock.codegen.cpu import sorting
 from oarlock.codegen.cpu.body import BodyEmitter, LoopSegment, emit_vector_loop, loop_segments
 from oarlock.codegen.cpu.frame import KernelFrame, KernelRoutine, Schedule, parallel_axis
-from oarlock.codegen.llvm.builder import Index, Int, Module, least, typed
-from oarlock.codegen.llvm.vectors import SINGLE, Pointer, Span, Vector, ramp
+from oarlock.codegen.llvm.builder import Index, Int, Module, least
+from oarlock.codegen.llvm.vectors import SINGLE, Span, Vector, ramp
 from oarlock.graph import DType
 from oarlock.schedule.fusion import AxisKind
 from oarlock.schedule.kernel import Kernel
@@ -70,10 +70,6 @@ def _sort_keys(x: Vector, descending: bool) -> Vector:
     return (~x if descending else x).cast(DType.INT64)
 
 
-def _address(pointer: Pointer) -> Int:
-    return Int(pointer.function, pointer.function.value(f"ptrtoint {typed(pointer)} to i64"))
-
-
 def generate_argsort(module: Module, kernel: Kernel, schedule: Schedule) -> KernelRoutine:
     *_, inst, store = kernel.instructions
     attrs, (axis,) = dict(inst.attrs), kernel.axes(AxisKind.REDUCTION)
@@ -82,7 +78,7 @@ def generate_argsort(module: Module, kernel: Kernel, schedule: Schedule) -> Kern
     )
     function, (keys, places, work) = frame.function, frame.scratch
     row = sorting.Row(
-        _address(keys), _address(places), _address(work), is_stable=attrs["method"] == "stable sort"
+        keys.address(), places.address(), work.address(), is_stable=attrs["method"] == "stable sort"
     )
     size, (count,) = frame.shape[axis], frame.numbers(inst.extents)
     width = module.target.width(DType.FLOAT32)
@@ -130,14 +126,14 @@ def generate_nonzero(module: Module, kernel: Kernel, schedule: Schedule) -> Kern
 
     def step(first: Index, span: Span, written: Int) -> list[Int]:
         flags = BodyEmitter(frame, {0: first}, 0, span, {}).value(inst.operands[0])
-        bits = sorting.bits_of(flags & span.mask(function))
+        bits = (flags & span.mask(function)).bits()
 
         def write(at: Index, rest: list[Int]) -> list[Int]:
-            (result + at).store(Vector.of(first + sorting.count_bits(rest[0], "cttz")))
+            (result + at).store(Vector.of(first + rest[0].trailing_zeros()))
             return [rest[0] & (rest[0] - 1)]
 
         # Another thread may have changed an input since its flags were counted.
-        end = function.integer(least(written + sorting.count_bits(bits), count))
+        end = function.integer(least(written + bits.count_ones(), count))
         function.for_carried(written, end, 1, [bits], write)
         return [end]
 

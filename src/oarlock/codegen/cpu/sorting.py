@@ -7,10 +7,10 @@ but take far fewer branches on the data.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from oarlock.codegen.llvm.builder import WORD, Flag, Function, Index, Int, Module, least, typed
+from oarlock.codegen.llvm.builder import WORD, Flag, Function, Index, Int, Module, least
 from oarlock.codegen.llvm.vectors import Pointer, Span, Vector
 from oarlock.graph import DType
 
@@ -66,54 +66,12 @@ def _routine(module: Module, body: Callable[..., Int | None], is_stable: bool, c
     return function.name
 
 
-def _repeat(
-    function: Function,
-    initial: Sequence[Index],
-    goes_on: Callable[..., Flag],
-    trip: Callable[..., Sequence[Index]],
-) -> list[Int]:
-    """A `while` loop over some integers. Gives their last values."""
-    before, head, body, latch, after = (function.label() for _ in range(5))
-    function.jump(before)
-    function.begin(before)
-    function.jump(head)
-    function.begin(head)
-    current = []
-    for i, first in enumerate(map(function.integer, initial)):
-        phi = f"phi i64 [{first.name}, %{before}], [%{latch}.{i}, %{latch}]"
-        current.append(Int(function, function.value(phi)))
-    function.branch(goes_on(*current), body, after)
-    function.begin(body)
-    following = trip(*current)
-    function.jump(latch)
-    function.begin(latch)
-    for i, value in enumerate(following):
-        function.do(f"%{latch}.{i} = add {typed(value)}, 0")
-    function.jump(head)
-    function.begin(after)
-    return current
-
-
-def bits_of(flags: Vector) -> Int:
-    """The flags as a bit mask: bit `i` is lane `i`."""
-    function, width = flags.function, flags.width
-    name = function.value(f"bitcast {typed(flags)} to i{width}")
-    return Int(function, name if width == 64 else function.value(f"zext i{width} {name} to i64"))
-
-
-def count_bits(word: Int, which: str = "ctpop") -> Int:
-    """Counts the bits that are set, or with `cttz` and `ctlz` the zeros at either end."""
-    function = word.function
-    options = [] if which == "ctpop" else [Flag(function, "false")]
-    return function.call(f"llvm.{which}.i64", word, *options)
-
-
 def _words(address: Int) -> Pointer:
     return Pointer(address.function, DType.INT64, address.pointer())
 
 
 def _most_depth(row: Row, size: Index) -> Index:
-    return 2 * (63 - count_bits(row.function.integer(size), "ctlz"))
+    return 2 * (63 - row.function.integer(size).leading_zeros())
 
 
 def sort(row: Row, size: Index) -> None:
@@ -131,7 +89,7 @@ def _introsort(row: Row, size: Int, depth: Int) -> None:
         function.call(function.name, *row.after(cut)[:3], size - cut, depth - 1)
         return [cut, depth - 1]
 
-    size, _ = _repeat(function, [size, depth], lambda size, _: size > _LEAF, split)
+    size, _ = function.while_carried([size, depth], lambda size, _: size > _LEAF, split)
     row.run(_sort_few, size)
 
 
@@ -154,7 +112,7 @@ def _introselect(row: Row, size: Int, nth: Int) -> None:
         return [is_beyond.select(cut, first), is_beyond.select(last, cut), depth - 1]
 
     start: list[Index] = [0, size, _most_depth(row, size)]
-    first, last, _ = _repeat(function, start, lambda a, b, _: b - a > _LAST_FEW, narrow)
+    first, last, _ = function.while_carried(start, lambda a, b, _: b - a > _LAST_FEW, narrow)
     row.after(first).run(_sort_few, last - first)
 
 
@@ -184,7 +142,7 @@ def _partition(row: Row, size: Int) -> Int:
         return [left + 1, right - 1, b]
 
     start: list[Index] = [0, ends[1] - 1, size]
-    left, _, swapped = _repeat(function, start, lambda a, b, _: lefts[a] < rights[b], exchange)
+    left, _, swapped = function.while_carried(start, lambda a, b, _: lefts[a] < rights[b], exchange)
     return function.integer(least(lefts[left], swapped))
 
 
@@ -196,16 +154,17 @@ def _sort_few(row: Row, size: Int) -> None:
     copy = row._replace(keys=row.work, places=row.work + size * WORD)
     _words(copy.keys).store(keys, span)
     _words(copy.places).store(places, span)
-    filled = function.integer(1).combine("shl", size) - 1
+    filled = (function.integer(1) << size) - 1
 
     def move(at: Index) -> None:
         key, place = element = copy.read(at)
         if row.is_stable:
-            earlier = bits_of(places < Vector.of(place))
+            earlier = (places < Vector.of(place)).bits()
         else:
-            earlier = function.integer(1).combine("shl", at) - 1
-        ties = bits_of(keys.equals(Vector.of(key))) & earlier
-        row.write(count_bits((bits_of(keys < Vector.of(key)) + ties) & filled), element)
+            earlier = (function.integer(1) << at) - 1
+        ties = keys.equals(Vector.of(key)).bits() & earlier
+        before = (keys < Vector.of(key)).bits() + ties
+        row.write((before & filled).count_ones(), element)
 
     function.for_range(0, size, 1, move)
 
@@ -229,11 +188,13 @@ def _heap_of_least(row: Row, size: Int, count: Int) -> None:
 
     def scan(first: Index) -> None:
         keys = _words(row.after(first).keys).load(Span(_SCAN_WIDTH, _SCAN_WIDTH))
-        bits = bits_of(keys < Vector.of(row.keys[0]))
-        _repeat(function, [bits], lambda bits: bits.differs(0), lambda bits: offer_one(first, bits))
+        bits = (keys < Vector.of(row.keys[0])).bits()
+        function.while_carried(
+            [bits], lambda bits: bits.differs(0), lambda bits: offer_one(first, bits)
+        )
 
     def offer_one(first: Index, bits: Int) -> list[Index]:
-        offer(first + count_bits(bits, "cttz"))
+        offer(first + bits.trailing_zeros())
         return [bits & (bits - 1)]
 
     function.for_range(0, parents, 1, build)
@@ -270,5 +231,5 @@ def _sift(row: Row, size: Int, top: Int, key: Int, place: Int) -> None:
         row.write(hole, row.read(above := parent(hole)))
         return [above]
 
-    bottom = _repeat(function, [top], lambda hole: 2 * hole + 1 < size, sink)
-    row.write(_repeat(function, bottom, rises, rise)[0], (key, place))
+    bottom = function.while_carried([top], lambda hole: 2 * hole + 1 < size, sink)
+    row.write(function.while_carried(bottom, rises, rise)[0], (key, place))

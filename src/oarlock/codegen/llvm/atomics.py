@@ -1,6 +1,6 @@
 """Atomic instructions on the word at an address."""
 
-from oarlock.codegen.llvm.builder import WORD, Flag, Int
+from oarlock.codegen.llvm.builder import WORD, Flag, Function, Int
 
 
 def read(place: Int) -> Int:
@@ -32,3 +32,9 @@ def compare_exchange(place: Int, old: int, new: int) -> Flag:
     f = place.function
     pair = f.value(f"cmpxchg ptr {place.pointer()}, i64 {old}, i64 {new} acq_rel acquire")
     return Flag(f, f.value(f"extractvalue {{i64, i1}} {pair}, 1"))
+
+
+def pause(f: Function) -> None:
+    """Tells the CPU that this thread spins, where it has an instruction for that."""
+    if f.module.target.triple.startswith("x86_64"):
+        f.invoke("void", "llvm.x86.sse2.pause", [])

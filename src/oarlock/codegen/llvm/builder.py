@@ -239,6 +239,33 @@ class Function:
         self.begin(after)
         return [a.renamed(self.value(phi)) for a, phi in zip(initial, phis[1:], strict=True)]
 
+    def while_carried(
+        self,
+        initial: Sequence[Index],
+        goes_on: Callable[..., Flag],
+        trip: Callable[..., Sequence[Index]],
+    ) -> list[Int]:
+        """A `while` loop over some integers. Gives their last values."""
+        before, head, body, latch, after = (self.label() for _ in range(5))
+        self.jump(before)
+        self.begin(before)
+        self.jump(head)
+        self.begin(head)
+        current = []
+        for i, first in enumerate(map(self.integer, initial)):
+            phi = f"phi i64 [{first.name}, %{before}], [%{latch}.{i}, %{latch}]"
+            current.append(Int(self, self.value(phi)))
+        self.branch(goes_on(*current), body, after)
+        self.begin(body)
+        following = trip(*current)
+        self.jump(latch)
+        self.begin(latch)
+        for i, value in enumerate(following):
+            self.do(f"%{latch}.{i} = add {typed(value)}, 0")
+        self.jump(head)
+        self.begin(after)
+        return current
+
     def for_range(
         self, start: Index, stop: Index, step: int, body: Callable[[Index], object]
     ) -> None:
@@ -276,7 +303,7 @@ class Flag:
 
 
 def _comparison(predicate: str) -> Callable[[Int, Index], Flag]:
-    return lambda a, b: Flag(a.function, a.combine(f"icmp {predicate}", b).name)
+    return lambda a, b: Flag(a.function, a._combine(f"icmp {predicate}", b).name)
 
 
 class Int:
@@ -290,39 +317,58 @@ class Int:
     def renamed(self, name: str) -> Int:
         return Int(self.function, name)
 
-    def combine(self, instruction: str, other: Index) -> Int:
+    def _combine(self, instruction: str, other: Index) -> Int:
         right = f"{other:d}" if isinstance(other, int) else other.name
         return self.renamed(self.function.value(f"{instruction} i64 {self.name}, {right}"))
 
     def __add__(self, other: Index) -> Int:
-        return self if other == 0 else self.combine("add", other)
+        return self if other == 0 else self._combine("add", other)
 
     def __sub__(self, other: Index) -> Int:
-        return self if other == 0 else self.combine("sub", other)
+        return self if other == 0 else self._combine("sub", other)
 
     def __rsub__(self, other: int) -> Int:
         return self.function.integer(other) - self
 
     def __mul__(self, other: Index) -> Int:
-        return self if other == 1 else self.combine("mul", other)
+        return self if other == 1 else self._combine("mul", other)
 
     __radd__, __rmul__ = __add__, __mul__
 
     def __floordiv__(self, other: Index) -> Int:
         """Unsigned division, so neither number may be negative."""
-        return self if other == 1 else self.combine("udiv", other)
+        return self if other == 1 else self._combine("udiv", other)
 
     def __rfloordiv__(self, other: int) -> Int:
         return self.function.integer(other) // self
 
     def __mod__(self, other: Index) -> Index:
-        return 0 if other == 1 else self.combine("urem", other)
+        return 0 if other == 1 else self._combine("urem", other)
 
     def __rmod__(self, other: int) -> Index:
         return self.function.integer(other) % self
 
     def __and__(self, other: Index) -> Int:
-        return self.combine("and", other)
+        return self._combine("and", other)
+
+    def __xor__(self, other: Index) -> Int:
+        return self._combine("xor", other)
+
+    def __lshift__(self, other: Index) -> Int:
+        return self._combine("shl", other)
+
+    def signed_quotient(self, other: Index) -> Int:
+        """Division that rounds towards zero."""
+        return self._combine("sdiv", other)
+
+    def count_ones(self) -> Int:
+        return self.function.call("llvm.ctpop.i64", self)
+
+    def leading_zeros(self) -> Int:
+        return self.function.call("llvm.ctlz.i64", self, Flag(self.function, "false"))
+
+    def trailing_zeros(self) -> Int:
+        return self.function.call("llvm.cttz.i64", self, Flag(self.function, "false"))
 
     __lt__, __le__ = _comparison("slt"), _comparison("sle")
     __gt__, __ge__ = _comparison("sgt"), _comparison("sge")

@@ -46,7 +46,7 @@ SINGLE = Span(1, 1)
 
 
 def _arithmetic(on_floats: str, on_integers: str) -> Callable[[Vector, Vector | float], Vector]:
-    return lambda a, b: a.combine(on_floats if a.dtype in _FLOATS else on_integers, b, a.dtype)
+    return lambda a, b: a._combine(on_floats if a.dtype in _FLOATS else on_integers, b, a.dtype)
 
 
 def _division(on_floats: str, on_integers: str) -> Callable[[Vector, Vector | float], Vector]:
@@ -62,7 +62,7 @@ def _comparison(on_floats: str, on_integers: str) -> Callable[[Vector, Vector | 
     def compare(a: Vector, b: Vector | float) -> Vector:
         order = on_integers.replace("s", "u") if a.dtype is DType.BOOL else on_integers
         instruction = f"fcmp {on_floats}" if a.dtype in _FLOATS else f"icmp {order}"
-        return a.combine(instruction, b, DType.BOOL)
+        return a._combine(instruction, b, DType.BOOL)
 
     return compare
 
@@ -141,7 +141,7 @@ class Vector:
         width = max(width, *(vector.width for vector in vectors))
         return [vector.spread(width) for vector in vectors]
 
-    def combine(self, instruction: str, other: Vector | float, result: DType) -> Vector:
+    def _combine(self, instruction: str, other: Vector | float, result: DType) -> Vector:
         a, b = self.aligned(other)
         return a._result(f"{instruction} {a.type} {a.name}, {b.name}", result)
 
@@ -150,6 +150,7 @@ class Vector:
     __truediv__, __mod__ = _division("fdiv", "sdiv"), _division("frem", "srem")
     __and__, __or__, __xor__ = _arithmetic("", "and"), _arithmetic("", "or"), _arithmetic("", "xor")
     __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "ashr")
+    unsigned_shift, unsigned_at_least = _arithmetic("", "lshr"), _comparison("", "uge")
     __lt__, __le__ = _comparison("olt", "slt"), _comparison("ole", "sle")
     __gt__, equals = _comparison("ogt", "sgt"), _comparison("oeq", "eq")
 
@@ -197,6 +198,12 @@ class Vector:
             resize = "fpext" if grows else "fptrunc"
             return self._convert(resize if dtype in _FLOATS else "fptosi", dtype)
         return self._convert("sitofp" if dtype in _FLOATS else "sext" if grows else "trunc", dtype)
+
+    def bits(self) -> Int:
+        """The flags as a bit mask: bit `i` is lane `i`."""
+        f, width = self.function, self.width
+        name = f.value(f"bitcast {typed(self)} to i{width}")
+        return Int(f, name if width == 64 else f.value(f"zext i{width} {name} to i64"))
 
     def any(self) -> Flag:
         name = f"llvm.vector.reduce.or.{self.suffix}"
@@ -257,6 +264,9 @@ class Pointer:
     def _offset(self, offset: Index | Vector) -> str:
         element = _ELEMENTS[self._stored]
         return self.function.value(f"getelementptr {element}, ptr {self.name}, {typed(offset)}")
+
+    def address(self) -> Int:
+        return Int(self.function, self.function.value(f"ptrtoint {typed(self)} to i64"))
 
     def prefetch(self) -> None:
         name = "llvm.prefetch.p0"
