@@ -81,7 +81,7 @@ class Operations:
             case p.pad:
                 return self.pad(operands[0], attrs["starts"], shape, attrs["fill"])
             case p.windows:
-                return operands[0].windows(shape, attrs["steps"], attrs["dilations"])
+                return operands[0].windows(shape, attrs["strides"], attrs["dilations"])
             case p.overlap_add:
                 return self.overlap_add(node, operands[0])
             case p.winograd_transform:
@@ -128,7 +128,7 @@ class Operations:
     def overlap_add(self, node: Node, x: View) -> View:
         result = self.steps.copy(View.literal(node.output.dtype, 0, node.output.shape))
         if not x.is_empty:
-            place = result.windows(x.shape, node.attrs["steps"], node.attrs["dilations"])
+            place = result.windows(x.shape, node.attrs["strides"], node.attrs["dilations"])
             operation = FusedOp(p.scatter, node, [x], place, (("accumulate", True),))
             self.fuser.add(operation, overwrites=True)
         return result

@@ -36,7 +36,7 @@ def padding_attributes(sliding: Sliding) -> dict[str, Any] | None:
     pads = [*sliding.before, *sliding.after]
     if all(isinstance(size, int) for size in pads):
         return {"pads": pads}
-    pairs = zip(sliding.taps, sliding.steps, strict=True)
+    pairs = zip(sliding.taps, sliding.strides, strict=True)
     is_gapless = all(isinstance(taps, int) and step <= taps for taps, step in pairs)
     return {"auto_pad": "SAME_UPPER"} if is_gapless else None
 

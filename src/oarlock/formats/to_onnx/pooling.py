@@ -79,7 +79,7 @@ def _after_padding(
         shares = shares * (lengths.cast(x.dtype) / taps).reshape(-1, *[1] * (rank - 1 - axis))
     fill = w.number(_LOWEST if kind == "max" else 0, x.dtype)
     padded = x.op("Pad", w.integers([0, 0, *sliding.before, 0, 0, *ends]), fill)
-    attributes = {"kernel_shape": sliding.taps, "strides": sliding.steps}
+    attributes = {"kernel_shape": sliding.taps, "strides": sliding.strides}
     if kind == "max":
         return padded.op("MaxPool", **attributes).name
     return (padded.op("AveragePool", **attributes) / shares).name

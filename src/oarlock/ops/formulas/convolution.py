@@ -32,7 +32,7 @@ def _in_layout(image: Value, layout: str) -> Value:
 
 
 def _attrs(sliding: Sliding, groups: int, padded: Shape, counts: Shape) -> dict[str, Any]:
-    window = {"steps": sliding.steps, "dilations": sliding.dilations, "before": sliding.before}
+    window = {"strides": sliding.strides, "dilations": sliding.dilations, "before": sliding.before}
     return {**window, "padded": padded, "counts": counts, "groups": groups}
 
 
@@ -149,14 +149,17 @@ def transposed_convolution(x: Value, weight: Value, *options: Any) -> Value:
     image = _channels_last(x, layout, inputs)
     spatial = image.shape[1:-1]
     sliding = Sliding.over(spatial, tuple(taps), strides, dilations, paddings, algorithm)
-    axes = zip(spatial, sliding.steps, sliding.spans, strict=True)
+    axes = zip(spatial, sliding.strides, sliding.spans, strict=True)
     reached = [(size - 1) * step + span for size, step, span in axes]
     least = [n - a - b for n, a, b in zip(reached, sliding.before, sliding.after, strict=True)]
     more = [a - b for a, b in zip(as_sizes(wanted), least, strict=False)] or as_ints(extra, 0)
     more = more or (0,) * len(taps)
     only_if(len(more) == len(taps) and all(at_least(size, 1) for size in least))
     only_if(
-        all(at_least(n, 0) and at_least(s - 1, n) for n, s in zip(more, sliding.steps, strict=True))
+        all(
+            at_least(n, 0) and at_least(s - 1, n)
+            for n, s in zip(more, sliding.strides, strict=True)
+        )
     )
     padded = tuple(n + m for n, m in zip(reached, more, strict=True))
     counts = tuple(as_sizes(wanted) or [n + m for n, m in zip(least, more, strict=True)])

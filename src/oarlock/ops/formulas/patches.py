@@ -37,6 +37,6 @@ def fold(x: Value, output_sizes: Any, *options: Sequence[int]) -> Value:
     pieces = p.reshape(x, (batch * channels, *sliding.taps, *sliding.counts(spatial), 1))
     shape = (batch * channels, *sliding.padded(spatial), 1)
     total = p.overlap_add(
-        p.transpose(pieces, [0, 3, 4, 1, 2, 5]), shape, sliding.steps, sliding.dilations
+        p.transpose(pieces, [0, 3, 4, 1, 2, 5]), shape, sliding.strides, sliding.dilations
     )
     return p.reshape(crop_image(total, sliding.before, spatial), (batch, channels, *spatial))

@@ -94,7 +94,7 @@ def _sliding(
     sliding = Sliding.over(spatial, as_ints(window, 1), strides, ones, paddings, algorithm)
     if not ceil_mode:
         return sliding
-    after = tuple(n + step - 1 for n, step in zip(sliding.after, sliding.steps, strict=True))
+    after = tuple(n + step - 1 for n, step in zip(sliding.after, sliding.strides, strict=True))
     return sliding._replace(after=after)
 
 

@@ -79,7 +79,7 @@ class Sliding(NamedTuple):
     """The geometry of a sliding window. Each field has an entry for every spatial axis."""
 
     taps: Ints
-    steps: Ints
+    strides: Ints
     dilations: Ints
     before: Shape
     after: Shape
@@ -89,19 +89,21 @@ class Sliding(NamedTuple):
         spatial: Shape, taps: Ints, strides: Any, dilations: Any, paddings: Any, algorithm: str
     ) -> "Sliding":
         rank = len(spatial)
-        steps, gaps, given = as_ints(strides, 1), as_ints(dilations, 1), as_ints(paddings, 0)
-        only_if(len(taps) == len(steps) == len(gaps) == rank and len(given) in (rank, 2 * rank))
+        strides, dilations, given = as_ints(strides, 1), as_ints(dilations, 1), as_ints(paddings, 0)
+        only_if(
+            len(taps) == len(strides) == len(dilations) == rank and len(given) in (rank, 2 * rank)
+        )
         if algorithm == "SAME":
             totals = [
                 sizes.maximum((size - 1) // step * step + width - size, 0)
-                for size, width, step in zip(spatial, taps, steps, strict=True)
+                for size, width, step in zip(spatial, taps, strides, strict=True)
             ]
             before = tuple(total // 2 for total in totals)
             after = tuple(total - total // 2 for total in totals)
-            return Sliding(taps, steps, (1,) * rank, before, after)  # Eager drops the dilation.
+            return Sliding(taps, strides, (1,) * rank, before, after)  # Eager drops the dilation.
         given = (0,) * rank if algorithm == "VALID" else given
         sides = (given, given) if len(given) == rank else (given[::2], given[1::2])
-        return Sliding(taps, steps, gaps, *sides)
+        return Sliding(taps, strides, dilations, *sides)
 
     @property
     def spans(self) -> Ints:
@@ -114,12 +116,12 @@ class Sliding(NamedTuple):
         """How many windows fit."""
         rooms = [n - span for n, span in zip(self.padded(spatial), self.spans, strict=True)]
         only_if(all(at_least(room, 0) for room in rooms))
-        return tuple(room // step + 1 for room, step in zip(rooms, self.steps, strict=True))
+        return tuple(room // step + 1 for room, step in zip(rooms, self.strides, strict=True))
 
     def windows(self, image: Value, fill: float = 0) -> Value:
         spatial = image.shape[1:-1]
         padded = pad_image(image, self.before, self.padded(spatial), fill)
-        return p.windows(padded, self.counts(spatial), self.taps, self.steps, self.dilations)
+        return p.windows(padded, self.counts(spatial), self.taps, self.strides, self.dilations)
 
 
 def pad_image(image: Value, before: Shape, spatial: Sequence[Size], fill: float = 0) -> Value:

@@ -17,7 +17,7 @@ class Convolve(Primitive):
     """A grouped convolution by weights `[outputs, inputs of a group, *taps]`.
 
     The image lies from `before` on in zeros of the spatial sizes `padded`. The result has `counts`
-    windows of that, by `steps` and `dilations`.
+    windows of that, by `strides` and `dilations`.
     """
 
     def infer(

@@ -51,13 +51,13 @@ class Pad(Primitive):
         return strided_slice(grad, node.attrs["starts"], [1] * grad.rank, node.inputs[0].shape)
 
 
-def _taps(shape: Ints, steps: Ints, dilations: Ints) -> list[tuple[Any, Any]]:
+def _taps(shape: Ints, strides: Ints, dilations: Ints) -> list[tuple[Any, Any]]:
     """For each place within the windows of this shape, the part of the image that it sees."""
-    rank = len(steps)
+    rank = len(strides)
     counts = shape[1 : 1 + rank]
     taps = []
     for tap in np.ndindex(shape[1 + rank : -1]):
-        axes = zip(tap, counts, steps, dilations, strict=True)
+        axes = zip(tap, counts, strides, dilations, strict=True)
         part = (slice(i * gap, i * gap + n * step, step) for i, n, step, gap in axes)
         taps.append(((slice(None), *part), tap))
     return taps
@@ -66,39 +66,43 @@ def _taps(shape: Ints, steps: Ints, dilations: Ints) -> list[tuple[Any, Any]]:
 class Windows(Primitive):
     """`[batch, *places, *taps, channels]`: each reads the image at `place * step + tap * gap`."""
 
-    def __call__(self, x: Value, counts: Shape, taps: Shape, steps: Ints, dilations: Ints) -> Value:
+    def __call__(
+        self, x: Value, counts: Shape, taps: Shape, strides: Ints, dilations: Ints
+    ) -> Value:
         shape = (x.shape[0], *counts, *taps, x.shape[-1])
-        return self.emit(x, shape=shape, steps=steps, dilations=dilations)
+        return self.emit(x, shape=shape, strides=strides, dilations=dilations)
 
-    def infer(self, x: TensorType, *, shape: Shape, steps: Ints, dilations: Ints) -> TensorType:
-        self.expect(len(x.shape) - 2 == len(steps) == len(dilations), "ranks differ")
+    def infer(self, x: TensorType, *, shape: Shape, strides: Ints, dilations: Ints) -> TensorType:
+        self.expect(len(x.shape) - 2 == len(strides) == len(dilations), "ranks differ")
         return TensorType(x.dtype, shape)
 
-    def evaluate(self, x: Array, *, shape: Ints, steps: Ints, dilations: Ints) -> Array:
+    def evaluate(self, x: Array, *, shape: Ints, strides: Ints, dilations: Ints) -> Array:
         result = np.empty(shape, x.dtype)
-        for part, tap in _taps(shape, steps, dilations):
+        for part, tap in _taps(shape, strides, dilations):
             result[..., *tap, :] = x[part]
         return result
 
     def pull_back(self, node: Node, grad: Value, position: int) -> Value:
-        return overlap_add(grad, node.inputs[0].shape, node.attrs["steps"], node.attrs["dilations"])
+        return overlap_add(
+            grad, node.inputs[0].shape, node.attrs["strides"], node.attrs["dilations"]
+        )
 
 
 class OverlapAdd(Primitive):
     """An image of zeros, with each element added where `windows` would have read it."""
 
-    def __call__(self, x: Value, shape: Shape, steps: Ints, dilations: Ints) -> Value:
-        return self.emit(x, shape=shape, steps=steps, dilations=dilations)
+    def __call__(self, x: Value, shape: Shape, strides: Ints, dilations: Ints) -> Value:
+        return self.emit(x, shape=shape, strides=strides, dilations=dilations)
 
-    def infer(self, x: TensorType, *, shape: Shape, steps: Ints, dilations: Ints) -> TensorType:
+    def infer(self, x: TensorType, *, shape: Shape, strides: Ints, dilations: Ints) -> TensorType:
         self.expect(x.dtype in elementwise.FLOATS, "{} is not supported", x.dtype)
-        self.expect(len(x.shape) == len(shape) + len(steps), "ranks differ")
+        self.expect(len(x.shape) == len(shape) + len(strides), "ranks differ")
         return TensorType(x.dtype, shape)
 
-    def evaluate(self, x: Array, *, shape: Ints, steps: Ints, dilations: Ints) -> Array:
+    def evaluate(self, x: Array, *, shape: Ints, strides: Ints, dilations: Ints) -> Array:
         result = np.zeros(shape, x.dtype)
         with np.errstate(all="ignore"):
-            for part, tap in _taps(x.shape, steps, dilations):
+            for part, tap in _taps(x.shape, strides, dilations):
                 result[part] += x[..., *tap, :]
         return result
 

@@ -65,7 +65,7 @@ class _ConvolutionExpansion(Rewriter):
 
 def _suits_winograd(node: Node) -> bool:
     (image, weight), attrs = node.inputs, node.attrs
-    is_dense = attrs["groups"] == 1 and attrs["steps"] == attrs["dilations"] == (1, 1)
+    is_dense = attrs["groups"] == 1 and attrs["strides"] == attrs["dilations"] == (1, 1)
     axes = zip(attrs["padded"], attrs["before"], image.shape[1:-1], strict=True)
     margins = [n for padded, before, size in axes for n in (before, padded - before - size)]
     return is_dense and weight.shape[2:] == (3, 3) and all(n in (0, 1, 2) for n in margins)
@@ -81,7 +81,7 @@ def _is_fixed(weight: Value) -> bool:
 def _windows(image: Value, node: Node) -> Value:
     attrs, taps = node.attrs, node.inputs[1].shape[2:]
     padded = pad_image(image, attrs["before"], attrs["padded"])
-    return p.windows(padded, attrs["counts"], taps, attrs["steps"], attrs["dilations"])
+    return p.windows(padded, attrs["counts"], taps, attrs["strides"], attrs["dilations"])
 
 
 def _across_groups(image: Value, weight: Value, node: Node, groups: int) -> Value:
@@ -121,7 +121,7 @@ def _transposed_convolution(image: Value, weight: Value, node: Node) -> Value:
     attrs = node.attrs
     patches = _contributions(image, weight, attrs["groups"])
     whole = (image.shape[0], *attrs["padded"], patches.shape[-1])
-    result = p.overlap_add(patches, whole, attrs["steps"], attrs["dilations"])
+    result = p.overlap_add(patches, whole, attrs["strides"], attrs["dilations"])
     return crop_image(result, attrs["before"], attrs["counts"])
 
 

@@ -23,7 +23,7 @@ def _windows_of(image: Array, before: Ints, counts: Ints) -> Array:
     shape = (batch, *(count + 2 for count in counts), channels)
     padded = pad.evaluate(image, starts=(0, *before, 0), shape=shape, fill=0)
     shape = (batch, *counts, 3, 3, channels)
-    return windows.evaluate(padded, shape=shape, steps=(1, 1), dilations=(1, 1))
+    return windows.evaluate(padded, shape=shape, strides=(1, 1), dilations=(1, 1))
 
 
 def opposite_padding(before: Ints) -> Ints:
