@@ -95,9 +95,12 @@ def report(options):
     one, two = measure(1, options), measure(2, options)
     rows = [("1", 1, one), ("2", 2, two), ("2, sharded", 2, measure(2, options, shards=True))]
     print_header("Ranks", "Step, ms", "Least CPU time, ms", "Samples a second", "Against one rank")
-    for name, count, own in rows:
-        times = f"{own['step'] * 1e3:.1f}", f"{own['cpu'] * 1e3:.1f}"
-        rate, gain = count * own["samples"] / own["step"], count * one["step"] / own["step"]
+    for name, count, figures in rows:
+        times = f"{figures['step'] * 1e3:.1f}", f"{figures['cpu'] * 1e3:.1f}"
+        rate, gain = (
+            count * figures["samples"] / figures["step"],
+            count * one["step"] / figures["step"],
+        )
         print_row(name, *times, f"{rate:.0f}", f"{gain:.2f}x")
     size, buckets = sum(two["buckets"]) / 1e6, len(two["buckets"])
     print(f"\n{size:.1f} MB in {buckets} buckets take {two['reduce'] * 1e3:.1f} ms to reduce.")

@@ -41,7 +41,9 @@ def show(count):
     while gc.collect():
         pass
     maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
-    code = [own[0].split("-") for own in maps if "x" in own[1] and len(own) == 5]  # Of no file.
+    code = [
+        fields[0].split("-") for fields in maps if "x" in fields[1] and len(fields) == 5
+    ]  # Of no file.
     code_bytes = sum(int(end, 16) - int(start, 16) for start, end in code)
     cells = count, f"{megabytes('RssAnon'):.1f}", len(maps), code_bytes // 1024
     print_row(*cells, len(gc.get_objects()))

@@ -54,8 +54,13 @@ def main():
     print_header("workload", "engine", "peak", "early", "last", "code")
     for name in options.only.split(","):
         for engine in options.engines.split(","):
-            own = ["--child", f"--only={name}", f"--engines={engine}", f"--steps={options.steps}"]
-            subprocess.run([sys.executable, "-W", "ignore", __file__, *own], check=True)
+            child_flags = [
+                "--child",
+                f"--only={name}",
+                f"--engines={engine}",
+                f"--steps={options.steps}",
+            ]
+            subprocess.run([sys.executable, "-W", "ignore", __file__, *child_flags], check=True)
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def spinner():
     memory, span = Pointer(function, DType.FLOAT32, function.parameters[0]), Span(width, width)
     factor, *sums = [(memory + i * width).load(span) for i in range(CHAINS + 1)]
     sums = function.for_carried(
-        0, TRIPS, 1, sums, lambda _, own: [factor.fma(factor, x) for x in own]
+        0, TRIPS, 1, sums, lambda _, partial_sums: [factor.fma(factor, x) for x in partial_sums]
     )
     memory.store(sum(sums[1:], sums[0]), span)
     function.ret()

@@ -82,8 +82,8 @@ def main():
     print_header("mode", "layers", *STAGES, "all")
     for mode in options.modes.split(","):
         for layers in options.layers.split(","):
-            own = ["--child", f"--layers={layers}", f"--modes={mode}"]
-            command = [sys.executable, "-W", "ignore", __file__, *own]
+            child_flags = ["--child", f"--layers={layers}", f"--modes={mode}"]
+            command = [sys.executable, "-W", "ignore", __file__, *child_flags]
             subprocess.run(command, check=True, env=os.environ | {"OARLOCK_CACHE_DIR": ""})
 
 

@@ -53,7 +53,7 @@ def main():
             one, two = seconds_on(1, step), seconds_on(2, step)
             rounds.append((one, two, one / two, 2 * spinning(1) / spinning(2)))
         ones, twos, gains, bounds = zip(*rounds, strict=True)
-        times = [f"{statistics.median(own) * 1e3:.3g}" for own in (ones, twos)]
+        times = [f"{statistics.median(samples) * 1e3:.3g}" for samples in (ones, twos)]
         print_row(f"`{name}`", *times, quartiles(gains), quartiles(bounds))
 
 

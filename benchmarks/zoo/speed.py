@@ -66,16 +66,16 @@ def main() -> None:
     print_header("Model", "eager", *ratios)
     for model, (eager, *others) in rows(time_engine, chosen, ["eager", *ratios], args):
         cells = [f"{eager.detail * 1e3:.3g} ms" if eager.kind == "pass" else "fails"]
-        for own, verdict in zip(ratios.values(), others, strict=True):
+        for gains, verdict in zip(ratios.values(), others, strict=True):
             if eager.kind == verdict.kind == "pass":
-                own.append(eager.detail / verdict.detail)
-                cells.append(f"{own[-1]:.2f}x")
+                gains.append(eager.detail / verdict.detail)
+                cells.append(f"{gains[-1]:.2f}x")
             else:
                 cells.append("fails")
         print_row(model.name, *cells)
     means = [
-        f"{statistics.geometric_mean(own):.2f}x ({len(own)} of {len(chosen)})" if own else ""
-        for own in ratios.values()
+        f"{statistics.geometric_mean(gains):.2f}x ({len(gains)} of {len(chosen)})" if gains else ""
+        for gains in ratios.values()
     ]
     print_row("Geometric mean", "", *means)
 

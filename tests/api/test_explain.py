@@ -94,7 +94,7 @@ def test_each_recompilation_of_a_function_in_use_names_what_changed():
     compiled(X, "scaled", X + 1)
     compiled(X, "plain", None)
     report = oarlock.explain(compiled, X, "plain", None)
-    assert [own.reason for own in report.recompilations] == [
+    assert [recompilation.reason for recompilation in report.recompilations] == [
         "`x` changed shape from [2, 3] to [4, 3]",
         "`x.shape[0]` changed from 4 to 8, and the graph needs x.shape[0] <= 6",
         "`x` changed dtype from float32 to float64",
@@ -123,7 +123,9 @@ def test_each_form_of_guard_tells_what_it_found(before, after, reason):
     compiled = oarlock.to_static(lambda x, items: [x, *items], backend="paddle")
     compiled(Y, before)
     compiled(Y, after)
-    assert [own.reason for own in oarlock.explain(compiled, Y, after).recompilations] == [reason]
+    assert [
+        recompilation.reason for recompilation in oarlock.explain(compiled, Y, after).recompilations
+    ] == [reason]
 
 
 def test_recompilation_is_held_against_the_nearest_graph_of_a_sublayer():

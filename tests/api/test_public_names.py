@@ -108,7 +108,11 @@ VARIABLES = {
 
 def signature(function):
     parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([own.replace(annotation=own.empty) for own in parameters]))
+    return str(
+        inspect.Signature(
+            [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+        )
+    )
 
 
 def with_a_break(x):

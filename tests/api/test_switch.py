@@ -4,9 +4,9 @@ import subprocess
 import sys
 import warnings
 
-import numpy as np
 import paddle
 import pytest
+from harness.comparing import assert_close
 from paddle import nn
 from paddle.jit.dy2static.program_translator import ProgramTranslator
 from paddle.static import InputSpec
@@ -33,7 +33,7 @@ def either_way(request):
 
 
 def close(got, expected):
-    np.testing.assert_allclose(got.numpy(), expected.numpy(), 1e-5, 1e-6)
+    assert_close(got, expected, 1e-5, 1e-6)
 
 
 def breaks_of(function, *args):
@@ -76,8 +76,8 @@ def test_every_route_leads_to_oarlock_until_uninstall():
         from paddle.jit.dy2static.program_translator import StaticFunction, enable_to_static
         from paddle.jit.translated_layer import TranslatedLayer
 
-        for own in (to_static, load, save, StaticFunction, enable_to_static, TranslatedLayer):
-            assert own is getattr(oarlock, own.__name__)
+        for public in (to_static, load, save, StaticFunction, enable_to_static, TranslatedLayer):
+            assert public is getattr(oarlock, public.__name__)
         for name in paddle.jit.__all__:
             assert getattr(paddle.jit, name) is getattr(oarlock, name)
         for name in oarlock.marker.__all__:

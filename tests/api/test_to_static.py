@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import paddle
 import pytest
+from harness.comparing import assert_close
 from paddle import nn
 from paddle.static import InputSpec
 
@@ -46,7 +47,7 @@ def doubled(x):
 
 
 def close(got, want):
-    np.testing.assert_allclose(got.numpy(), want.numpy(), rtol=1e-5, atol=1e-6)
+    assert_close(got, want, 1e-5, 1e-6)
 
 
 @pytest.mark.parametrize(

@@ -298,7 +298,9 @@ def test_iterators_pass_for_their_own_classes():
     def f(x):
         made = itertools.chain(x), itertools.islice(x, 1), itertools.combinations(x, 2)
         made += itertools.count(), itertools.cycle(x), (row for row in x)
-        return x + 1, [(type(own), isinstance(own, types.GeneratorType)) for own in made]
+        return x + 1, [
+            (type(iterator), isinstance(iterator, types.GeneratorType)) for iterator in made
+        ]
 
     agrees(f, (UP,))
 
@@ -306,6 +308,6 @@ def test_iterators_pass_for_their_own_classes():
 def test_iterators_know_how_many_items_are_left():
     def f(x):
         made = iter([1, 2]), iter(range(3)), iter({1: 2}), reversed((1, 2)), itertools.repeat(0, 5)
-        return x + 1, [(next(own), operator.length_hint(own)) for own in made]
+        return x + 1, [(next(iterator), operator.length_hint(iterator)) for iterator in made]
 
     agrees(f, (UP,), graphs=None, breaks=["unknown-function"])

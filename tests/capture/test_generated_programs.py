@@ -9,6 +9,7 @@ import types
 
 import paddle
 import pytest
+from harness.programs import ProgramWriter
 from harness.twins import observed, tensor
 
 import oarlock
@@ -34,15 +35,10 @@ def program(a, b, limit, box, log):
 RESULT = "return a, b, n, maybe, pair, table, paddle.stack(rows)"
 
 
-class Writer:
+class PythonWriter(ProgramWriter):
     """Every value stays a small multiple of a power of two, so no comparison hangs on rounding."""
 
-    def __init__(self, seed):
-        self.random = random.Random(seed)
-        self.loops = 0
-
-    def pick(self, *makers):
-        return self.random.choice(makers)()
+    prelude, result = PRELUDE, RESULT
 
     def place(self):
         return self.random.choice(TENSORS)
@@ -75,12 +71,8 @@ class Writer:
         ]
         return self.pick(*simple, *compound * (depth > 0))
 
-    def block(self, depth, in_loop):
-        count = self.random.randint(1, 3)
-        return [f"    {line}" for _ in range(count) for line in self.statement(depth, in_loop)]
-
-    def statement(self, depth, in_loop):
-        simple = [
+    def simple_statements(self, in_loop):
+        return [
             *[lambda: [f"{self.place()} = {self.tensor()}"]] * 4,
             lambda: [f"{self.random.choice(NUMBERS)} += {self.random.randint(1, 3)}"],
             lambda: [f"maybe = {self.pick(self.tensor, lambda: 'None')}"],
@@ -91,50 +83,30 @@ class Writer:
             lambda: ["b = b + 0", f"b[{self.random.randint(0, 2)}] = a[0]"],
             lambda: [f"if {self.test()}:", f"    {self.jump(in_loop)}"],
         ]
-        nested = [
-            lambda: self.branch(depth - 1, in_loop),
-            lambda: self.branch(depth - 1, in_loop),
-            lambda: self.loop(depth - 1, in_loop),
-            lambda: self.loop(depth - 1, in_loop),
-            lambda: self.attempt(depth - 1, in_loop),
-        ]
-        return self.pick(*simple, *nested * (2 * (depth > 0)))
+
+    def compound_statements(self):
+        return [*super().compound_statements(), self.attempt]
 
     def jump(self, in_loop):
         return self.random.choice([RESULT, "print(n)", *["break", "continue"] * (2 * in_loop)])
 
-    def otherwise(self, depth, in_loop):
-        return ["else:", *self.block(depth, in_loop)] if self.random.random() < 0.4 else []
-
-    def branch(self, depth, in_loop):
-        return [f"if {self.test()}:", *self.block(depth, in_loop), *self.otherwise(depth, in_loop)]
-
-    def loop(self, depth, in_loop):
-        self.loops += 1
-        i = f"i{self.loops}"
-        head = self.pick(
+    def loop_head(self, i):
+        return self.pick(
             lambda: [f"for {i} in range(limit):"],
             lambda: [f"for {i} in range(2):"],
             lambda: [f"for {i}, b in enumerate(stream(a)):"],
             lambda: [f"{i} = 0", f"while {i} < 3 and {self.test(1)}:", f"    {i} += 1"],
         )
-        return [*head, *self.block(depth, True), *self.otherwise(depth, in_loop)]
 
     def attempt(self, depth, in_loop):
         body = [*self.block(depth, in_loop), f"    if {self.test()}:", "        raise KeyError"]
         ending = ["finally:", "    n += 1"] * (self.random.random() < 0.5)
         return ["try:", *body, "except KeyError:", *self.block(0, in_loop), *ending]
 
-    def source(self):
-        lines = [*self.block(2, False), *self.block(2, False), f"    {RESULT}"]
-        return PRELUDE + "\n".join(lines)
-
 
 @pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_program_is_one_graph_and_agrees_with_eager(seed):
-    source, namespace = Writer(seed).source(), {"paddle": paddle}
-    exec(source, namespace)
-    program, draw = namespace["program"], random.Random(seed)
+    (source, program), draw = PythonWriter(seed).write(), random.Random(seed)
     compiled = oarlock.to_static(
         program, full_graph=True, backend=["native", "paddle"][seed % 3 > 0]
     )

@@ -31,9 +31,9 @@ def test_a_write_to_the_source_reaches_only_a_view(case):
     take, calls = case
 
     def function(x):
-        own = x * 2
-        flat = take(own)
-        own.add_(paddle.ones([]))
+        doubled = x * 2
+        flat = take(doubled)
+        doubled.add_(paddle.ones([]))
         return flat * 1
 
     agrees(function, *calls, graphs=2, **FREE)

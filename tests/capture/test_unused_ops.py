@@ -129,7 +129,7 @@ def test_gradient_beside_an_unused_host_call():
     x.stop_gradient = False
     compiled = oarlock.to_static(loss, full_graph=True)
     np.testing.assert_allclose(paddle.grad(compiled(x), x)[0], 2 * X, rtol=1e-6)
-    assert [own.name for own in oarlock.explain(compiled, x).host_calls] == ["cholesky"]
+    assert [call.name for call in oarlock.explain(compiled, x).host_calls] == ["cholesky"]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ BACKENDS = pytest.mark.parametrize("backend", ["native", "paddle"])
 REDUCE = "distributed.all_reduce"
 
 
-def own(*shape):
+def rank_data(*shape):
     return paddle.to_tensor(data(*shape, seed=dist.get_rank()))
 
 
@@ -54,7 +54,7 @@ def every_collective(x):
 def test_every_collective_of_gloo_is_a_node(backend):
     compiled = oarlock.to_static(every_collective, full_graph=True, backend=backend)
     for _ in range(2):
-        x, twin = own(2, 3), own(2, 3)
+        x, twin = rank_data(2, 3), rank_data(2, 3)
         same([compiled(x), x], [every_collective(twin), twin])
     found = report(compiled)
     assert (len(found.graphs), found.breaks) == (1, [])
@@ -90,7 +90,7 @@ def test_ranks_take_different_branches_and_recompile_at_different_times():
     compiled = oarlock.to_static(program, full_graph=True)
     rank = dist.get_rank()
     for step, rows in enumerate([[2, 2, 3, 4], [2, 5, 5, 5]][rank]):
-        arguments = own(rows, 3), paddle.to_tensor((step + rank) % 2)
+        arguments = rank_data(rows, 3), paddle.to_tensor((step + rank) % 2)
         same(compiled(*arguments), program(*arguments))
     check_native(compiled, graphs=2, host_calls=[REDUCE])
 
@@ -109,16 +109,16 @@ def test_a_failed_graph_does_not_repeat_its_collectives(backend, after_break):
         return parts
 
     compiled = oarlock.to_static(program, backend=backend)
-    wanted = program(own(3), False)
+    wanted = program(rank_data(3), False)
     if dist.get_rank():
         with pytest.raises(ValueError) as caught:
-            compiled(own(3), paddle.to_tensor(True))
+            compiled(rank_data(3), paddle.to_tensor(True))
         same(paddle.to_tensor(caught.value.args[0]), wanted[1])
         assert "graph-failed" in [cause.name for cause in report(compiled).breaks]
     else:
-        same(compiled(own(3), paddle.to_tensor(False)), wanted)
+        same(compiled(rank_data(3), paddle.to_tensor(False)), wanted)
     assert_in_step()
-    same(oarlock.to_static(summed, full_graph=True)(own(3)), summed(own(3)))
+    same(oarlock.to_static(summed, full_graph=True)(rank_data(3)), summed(rank_data(3)))
 
 
 @on_two_ranks
@@ -134,7 +134,7 @@ def test_an_eager_run_goes_on_from_the_collective_that_the_graph_reached():
         return inner(picked + 1)
 
     compiled = oarlock.to_static(program)
-    arguments = own(3), paddle.to_tensor([1 + 9 * dist.get_rank()])
+    arguments = rank_data(3), paddle.to_tensor([1 + 9 * dist.get_rank()])
     same(compiled(*arguments), program(*arguments))
     assert len(report(compiled).breaks) == dist.get_rank()
 
@@ -154,7 +154,7 @@ def test_an_error_of_a_collective_is_eagers():
     cases = [(transposed, ValueError), (unknown_to_gloo, NotImplementedError)]
     for program, kind in [*cases, (empty, RuntimeError)]:
         with pytest.raises(kind):
-            oarlock.to_static(program)(own(2, 3))
+            oarlock.to_static(program)(rank_data(2, 3))
         assert_in_step()
 
 
@@ -186,7 +186,7 @@ class Split(nn.Layer):
     def __init__(self):
         super().__init__()
         self.columns, self.rows = nn.Linear(4, 3), nn.Linear(3, 4, bias_attr=False)
-        self.columns.weight.set_value(own(4, 3))
+        self.columns.weight.set_value(rank_data(4, 3))
 
     def forward(self, x):
         return x + Leave.apply(self.rows(paddle.tanh(self.columns(Enter.apply(x)))))
@@ -236,7 +236,7 @@ def test_collectives_of_a_backward_in_a_loop_and_a_branch():
 
 @on_two_ranks
 def test_a_gradient_passes_a_bare_collective_unchanged():
-    agree(lambda: lambda x: summed(x * x) * x, [own(3).numpy()], host_calls=[REDUCE])
+    agree(lambda: lambda x: summed(x * x) * x, [rank_data(3).numpy()], host_calls=[REDUCE])
 
 
 @on_two_ranks

@@ -128,12 +128,12 @@ def test_two_ranks_reach_the_state_of_one_eager_process(make_optimizer, strategy
     same_state(model.state_dict("opt"), twins.state_dict())
     shares = ["distributed.broadcast"] * 2 * bool(strategy)
     assert check_compiled(model, "train") == [*MEETING, "distributed.all_reduce", *shares]
-    own = model.main_program("train").state_dict("opt")
+    local_state = model.main_program("train").state_dict("opt")
     counts = []
-    dist.all_gather_object(counts, len(own))
+    dist.all_gather_object(counts, len(local_state))
     whole = len(twins.state_dict().keys() - {"LR_Scheduler"})
     assert all(counts) and sum(counts) == (whole if strategy else 2 * whole)
-    assert len(optimizer.state_dict().keys() - {"LR_Scheduler"}) == len(own)
+    assert len(optimizer.state_dict().keys() - {"LR_Scheduler"}) == len(local_state)
 
 
 @on_two_ranks

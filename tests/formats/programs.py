@@ -27,10 +27,13 @@ class Case:
         """A size is free where the calls differ."""
         return [
             InputSpec(
-                [n[0] if len(set(n)) == 1 else None for n in zip(*map(np.shape, own), strict=True)],
-                own[0].dtype,
+                [
+                    n[0] if len(set(n)) == 1 else None
+                    for n in zip(*map(np.shape, column), strict=True)
+                ],
+                column[0].dtype,
             )
-            for own in zip(*self.calls, strict=True)
+            for column in zip(*self.calls, strict=True)
         ]
 
     def __repr__(self):

@@ -177,7 +177,7 @@ def test_nesting_has_a_limit(unsealed, tmp_path):
     def nest(ops):
         inner = []
         for _ in range(65):
-            arms = [{"blocks": [{"args": [], "ops": own}]} for own in (inner, [])]
+            arms = [{"blocks": [{"args": [], "ops": body}]} for body in (inner, [])]
             inner = [{"#": "1.if", "A": [], "I": [{"%": 1}], "O": [], "regions": arms}]
         ops += inner
 

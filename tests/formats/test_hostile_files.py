@@ -47,7 +47,9 @@ def encoded(value):
 
 def with_attribute(op, name, value):
     def change(ops):
-        next(own for own in first(ops, op)["A"] if own["N"] == name)["AT"] = encoded(value)
+        next(attribute for attribute in first(ops, op)["A"] if attribute["N"] == name)["AT"] = (
+            encoded(value)
+        )
 
     return change
 
@@ -133,8 +135,8 @@ def test_cycle_of_blocks_in_a_pdmodel_is_refused(tmp_path, field):
     if field == "parent":
         program.blocks[1].parent_idx = 1
     else:
-        attributes = (own for op in program.blocks[0].ops for own in op.attrs)
-        next(own for own in attributes if own.name == "sub_block").block_idx = 0
+        attributes = (attribute for op in program.blocks[0].ops for attribute in op.attrs)
+        next(attribute for attribute in attributes if attribute.name == "sub_block").block_idx = 0
     (tmp_path / "model.pdmodel").write_bytes(program.SerializeToString())
     with pytest.raises(ValueError, match=r"model\.pdmodel.*damaged: block"):
         oarlock.load(tmp_path)

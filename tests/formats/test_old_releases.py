@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
+from harness.comparing import assert_close
 
 import oarlock
 
@@ -16,10 +17,7 @@ def assert_gives_what_its_writer_gave(run, folder):
     inputs, expected = (np.load(folder / name) for name in ("inputs.npz", "expected.npz"))
     results = run(*map(paddle.to_tensor, inputs.values()))
     for (name, wanted), result in zip(expected.items(), results, strict=True):
-        got = result.numpy()
-        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), name
-        tolerance = 1e-5 if got.dtype.kind == "f" else 0
-        np.testing.assert_allclose(got, wanted, tolerance, tolerance, err_msg=name)
+        assert_close(result, wanted, 1e-5, where=name)
 
 
 @pytest.mark.parametrize("release", ["1.8.5", "2.6.2", "3.0.0", "3.1.1", "3.2.2"])

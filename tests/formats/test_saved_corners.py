@@ -32,7 +32,9 @@ def test_steps_for_which_paddle_has_no_narrow_kernel(dtype, tmp_path):
         for _ in range(picks[1]):
             rows.append(y[::-1])
         found = paddle.concat(rows), rows[-1], x[picks], x.unbind(1)[1], x.unfold(1, 2, 1)
-        return [own.astype("float32") for own in (*found, x.diagonal(), x.flatten() * x.shape[0])]
+        return [
+            result.astype("float32") for result in (*found, x.diagonal(), x.flatten() * x.shape[0])
+        ]
 
     specs = [InputSpec([None, 3], dtype), InputSpec([2], "int64")]
     calls = [
@@ -46,7 +48,7 @@ def test_steps_for_which_paddle_has_no_narrow_kernel(dtype, tmp_path):
 def test_the_nearest_of_narrow_pixels(dtype, tmp_path):
     def shrink(x):
         sides = [2, 2], [x.shape[0], 5], [7, 28]
-        return [paddle.nn.functional.interpolate(x, own).astype("float32") for own in sides]
+        return [paddle.nn.functional.interpolate(x, side).astype("float32") for side in sides]
 
     image = np.arange(14 * 14).reshape(1, 1, 14, 14).astype(dtype)
     calls = [(image.repeat(count, 0),) for count in (1, 2)]

@@ -49,7 +49,7 @@ def mlp():
 class Heads(nn.Layer):
     def __init__(self):
         super().__init__()
-        self.shared, self.own = nn.Linear(3, 3), nn.Linear(3, 1)
+        self.shared, self.head = nn.Linear(3, 3), nn.Linear(3, 1)
 
     @oarlock.to_static(input_spec=SPEC)
     def forward(self, x):
@@ -57,7 +57,7 @@ class Heads(nn.Layer):
 
     @oarlock.to_static(input_spec=SPEC)
     def score(self, x):
-        return self.own(self.shared(x))
+        return self.head(self.shared(x))
 
     @oarlock.to_static(property=True)
     def labels(self):
@@ -357,8 +357,8 @@ def test_loaded_model_trains_as_a_sublayer_and_saves_within_its_parent(path, com
         x = paddle.to_tensor(X, stop_gradient=False)
         model.train()
         model(x).square().sum().backward()
-        found = [x.grad, *(own.grad for own in model.parameters() if own.grad is not None)]
-        found = sorted(float(own.square().sum()) for own in found)
+        found = [x.grad, *(weight.grad for weight in model.parameters() if weight.grad is not None)]
+        found = sorted(float(grad.square().sum()) for grad in found)
         model.clear_gradients(set_to_zero=False)
         return found
 

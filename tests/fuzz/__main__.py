@@ -10,16 +10,16 @@ import sys
 import time
 
 from fuzz.engines import prepare
-from fuzz.search import Child, try_seed
+from fuzz.search import Examiner, try_seed
 
 
 @functools.cache
-def _own_children():
-    return Child(), Child()
+def _examiners():
+    return Examiner(), Examiner()
 
 
 def _try(seed):
-    return try_seed(*_own_children(), seed)
+    return try_seed(*_examiners(), seed)
 
 
 def _in_order(seeds, jobs):

@@ -73,7 +73,7 @@ def _settings(program):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, OARLOCK_CPU=cpu))
         if not program.is_optimised:
-            quick = lambda text, own, optimise: jit._emit(text, own, False)  # noqa: E731
+            quick = lambda text, cpu_target, optimise: jit._emit(text, cpu_target, False)  # noqa: E731
             stack.enter_context(mock.patch.object(jit, "object_code", quick))
         chosen, limits = target.chosen_target(), {}
         if program.has_small_limits:
@@ -173,7 +173,7 @@ def _has_guessed(program, engine, failure):
         return True  # A constant derivative has no derivative, where eager's may have zeros.
     if "int64" in failure.reason and "2**61" in program.source():
         return True
-    nodes = (node for own in engine.compilations for node in own.trace.graph.body.walk())
+    nodes = (node for compiled in engine.compilations for node in compiled.trace.graph.body.walk())
     return "` raises " in failure.reason or any(node.binds for node in nodes)
 
 
@@ -196,7 +196,7 @@ def _fault_of(program, judge, counts):
         if count > 1 and program.mode != "step" and subject.layer.count == before:
             engine = getattr(function, "forward", function)._engine
             newest, again = engine.compilations[-1:], subject.observe(function, call)
-            other = [own for own in seen if seen[own].tobytes() != again[own].tobytes()]
+            other = [key for key in seen if seen[key].tobytes() != again[key].tobytes()]
             # A loaded model may thaw in between, and other code may round otherwise.
             if other and all(map(operator.is_, newest, engine.compilations[-1:])):
                 return f"threads: in call {call}, {other[0]} differs between 1 and {count}"
@@ -210,8 +210,8 @@ def _fault_of(program, judge, counts):
         if failed and not _has_guessed(program, engine, failed[0]):
             return f"failed: {failed[0]}"
         counts += ["guessed wrong"] * bool(failed)
-        replayed = any(own.program.replayed_because for own in engine.compilations)
-        breaks = any(own.trace.stop for own in engine.compilations)
+        replayed = any(compiled.program.replayed_because for compiled in engine.compilations)
+        breaks = any(compiled.trace.stop for compiled in engine.compilations)
         counts += ["whole"] * (not (engine.fallbacks or breaks or replayed))
         counts += ["told to break"] * (breaks and ".numpy()" in program.source())
     return None

@@ -96,7 +96,7 @@ def view(w, x):
         f"{x}[{w.subscript(x)}]",
         f"{x}[{w.subscript(x)}]",
         f"{x}.flatten({axis}, {w.between(axis, x.rank - 1)})",
-        f"{x}.reshape([{', '.join(f'{x}.shape[{own}]' for own in order)}])",
+        f"{x}.reshape([{', '.join(f'{x}.shape[{position}]' for position in order)}])",
         f"{x}.reshape([{w.pick(2, 3, 4)}, -1])",
         f"{x}.unsqueeze({axis})",
         f"{x}.diagonal({w.between(-1, 1)}, {order[0]}, {order[-1]})",
@@ -106,7 +106,9 @@ def view(w, x):
 @maker(6, EXACT, rank=1)
 def movement(w, x):
     axis = w.axis(x)
-    other = w.operand([w.dim() if own == axis else n for own, n in enumerate(x.dims)], x.dtype)
+    other = w.operand(
+        [w.dim() if position == axis else n for position, n in enumerate(x.dims)], x.dtype
+    )
     return w.pick(
         f"paddle.concat([{x}, {other}], {axis})",
         f"paddle.concat([{other}, {x} * 2, {x}], {axis})",
@@ -134,7 +136,7 @@ def padding(w, x):
 @maker(5, EXACT, rank=1)
 def gathering(w, x):
     axis = w.axis(x)
-    along = [w.dim() if own == axis else n for own, n in enumerate(x.dims)]
+    along = [w.dim() if position == axis else n for position, n in enumerate(x.dims)]
     picks, first = w.indices([w.dim()], x.dims[axis]), w.dim()
     pair = ", ".join(str(w.indices([first], n)) for n in x.dims[:2])
     selected = f"paddle.index_select({x}, {picks}, {axis})"
@@ -155,7 +157,7 @@ def gathering(w, x):
 @maker(4, SUMS, rank=1)
 def scattering(w, x):
     axis, count = w.axis(x), w.dim()
-    along = [count if own == axis else n for own, n in enumerate(x.dims)]
+    along = [count if position == axis else n for position, n in enumerate(x.dims)]
     parts, rows = w.operand(along, x.dtype), w.operand([count, *x.dims[1:]], x.dtype)
     firsts, places = w.indices([count], x.dims[0]), w.indices(along, x.dims[axis])
     return w.pick(
@@ -195,7 +197,7 @@ def product(w, x):
     *batch, depth = x.dims
     batch = [w.pick(n, n, w.fixed(1)) for n in batch[:-1]] if w.flag() else []
     n = w.dim(large=True)
-    right, turned = (w.operand([*batch, *own], x.dtype) for own in ([depth, n], [n, depth]))
+    right, turned = (w.operand([*batch, *sides], x.dtype) for sides in ([depth, n], [n, depth]))
     left = w.operand([*batch, n, x.dims[-2:][0]], x.dtype)
     return w.pick(
         f"{x} @ {right}",

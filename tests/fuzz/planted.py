@@ -6,7 +6,7 @@ from unittest import mock
 from fuzz.data import FINE, STRAY
 from fuzz.engines import prepare
 from fuzz.program import CALLS, Given, Program
-from fuzz.search import Child, try_program
+from fuzz.search import Examiner, try_program
 from oarlock.codegen.cpu import body, expand
 from oarlock.codegen.cpu.expand import winograd
 from oarlock.ops import primitives as p
@@ -57,7 +57,9 @@ def changed(owner, name, change):
 
 def with_last_stretch(change):
     original = body.LoopSegment.span
-    return mock.patch.object(body.LoopSegment, "span", lambda own, at: original(change(own), at))
+    return mock.patch.object(
+        body.LoopSegment, "span", lambda segment, at: original(change(segment), at)
+    )
 
 
 def without_first_node(graph):
@@ -71,8 +73,11 @@ FAULTS = {
         program("backward"),
         changed(p.tanh, "pull_back", lambda gradient: gradient * 1.001),
     ),
-    "overrun": (program(), with_last_stretch(lambda own: own._replace(filled=own.width))),
-    "unwritten_memory": (program(), with_last_stretch(lambda own: own._replace(filled=1))),
+    "overrun": (
+        program(),
+        with_last_stretch(lambda segment: segment._replace(filled=segment.width)),
+    ),
+    "unwritten_memory": (program(), with_last_stretch(lambda segment: segment._replace(filled=1))),
     "invalid_pass": (program(), changed(expand, "propagate_layouts", without_first_node)),
     "unchecked_winograd": (convolving("fill"), changed(winograd, "_is_even", lambda y: y | ~y)),
     "lost_error": (
@@ -90,4 +95,4 @@ if __name__ == "__main__":
     prepare()
     for name, (subject, fault) in FAULTS.items():
         with fault:
-            print(f"== {name}\n{try_program(Child(), subject)[1]}", flush=True)
+            print(f"== {name}\n{try_program(Examiner(), subject)[1]}", flush=True)

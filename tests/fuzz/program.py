@@ -73,7 +73,7 @@ class Program:
     def widened(self):
         """The same program in float64."""
         wide = lambda text: text.replace("float32", "float64")  # noqa: E731
-        given = {name: own._replace(dtype=wide(own.dtype)) for name, own in self.given.items()}
+        given = {name: spec._replace(dtype=wide(spec.dtype)) for name, spec in self.given.items()}
         return dataclasses.replace(self, given=given, lines=tuple(map(wide, self.lines)))
 
     def names(self, initial):
@@ -98,7 +98,7 @@ class Program:
     def script(self):
         """Python that runs it again."""
         given = {name: self.given[name] for name in self.names("x") + self.names("w")}
-        given |= {"x0": self.given["x0"]} if any(own.view for own in given.values()) else {}
+        given |= {"x0": self.given["x0"]} if any(spec.view for spec in given.values()) else {}
         parts = ["from fuzz.program import Given, Program", "from fuzz.search import replay", ""]
         parts.append("program = Program(")
         for field, value in (vars(self) | {"given": given}).items():

@@ -155,7 +155,7 @@ class Judge:
                 seen = {}
             if program.mode == "step":
                 noise.shake_weights(subject.layer)
-            shapes = [{name: x.shape for name, x in own.items()} for own in (seen, expected)]
+            shapes = [{name: x.shape for name, x in run.items()} for run in (seen, expected)]
             if allowed is None or shapes[0] != shapes[1]:  # Even the sizes hang on rounding.
                 self.allowed[position] = None
                 continue
@@ -169,7 +169,7 @@ class Judge:
         """For what rounds after the last noise: a backward pass, an update or a write in place."""
         is_late = name.startswith("gradient") and not self.is_relative
         is_late |= self.program.mode == "step"
-        own = _EPSILONS[want.dtype.name] * (self.program.mode == "step" or not _is_exact(want))
+        epsilon = _EPSILONS[want.dtype.name] * (self.program.mode == "step" or not _is_exact(want))
         sizes = np.abs(np.nan_to_num(want, posinf=0, neginf=0))
         scale = NOISE * max(_largest(want), noise.gradient, 1) if is_late else sizes
-        return max(own, noise.epsilon * is_late) * scale
+        return max(epsilon, noise.epsilon * is_late) * scale

@@ -1,11 +1,10 @@
 """Examines programs in a forked child, so that a dead or stuck process is a finding too."""
 
-import mmap
-import multiprocessing
 import signal
 from typing import NamedTuple
 
-from fuzz.confinement import confine
+from harness.forks import Child, Died, confine
+
 from fuzz.engines import Outcome, examine, prepare
 from fuzz.program import Program
 from fuzz.shrinking import shrunk
@@ -14,7 +13,7 @@ from fuzz.writing import program_of
 MOST_SECONDS, MOST_EAGER_SECONDS = 60, 3
 """Of CPU time, for one program. Eager never ends on some."""
 MOST_ADDED_MEMORY = 4 * 2**30
-_STUCK = f"died: {signal.strsignal(signal.SIGPROF)}"
+_STUCK = "died: SIGPROF"
 
 
 class Finding(NamedTuple):
@@ -26,41 +25,27 @@ class Finding(NamedTuple):
         return f"# {comment}\n{self.program.script()}"
 
 
-class Child:
-    """Forks again only after a death. It is given a seed or a program."""
+class Examiner:
+    """A child that is given a seed to write from, or a program to examine."""
 
     def __init__(self):
-        self.process, self.is_past_eager = None, mmap.mmap(-1, 1)
+        self._child = Child(self._work, lambda: confine(MOST_ADDED_MEMORY))
 
-    def _note(self):
-        self.is_past_eager[0] = True
+    def _pass_eager(self):
+        self._child.reach(1)
         signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)
 
-    def _serve(self, pipe):
-        self.pipe.close()
-        confine(MOST_ADDED_MEMORY)
-        while True:
-            work = pipe.recv()
-            signal.setitimer(signal.ITIMER_PROF, MOST_EAGER_SECONDS)
-            self.is_past_eager[0] = False
-            pipe.send(program_of(work) if isinstance(work, int) else examine(work, self._note))
+    def _work(self, work):
+        signal.setitimer(signal.ITIMER_PROF, MOST_EAGER_SECONDS)
+        return program_of(work) if isinstance(work, int) else examine(work, self._pass_eager)
 
     def ask(self, work):
-        if self.process is None:
-            self.pipe, theirs = multiprocessing.Pipe()
-            forking = multiprocessing.get_context("fork")
-            self.process = forking.Process(target=self._serve, args=(theirs,), daemon=True)
-            self.process.start()
-            theirs.close()
-        self.pipe.send(work)
         try:
-            return self.pipe.recv()
-        except EOFError:
-            self.process.join()
-            code, self.process = self.process.exitcode, None
-        if not self.is_past_eager[0]:
-            return Outcome(counts=("eager died",))
-        return Outcome(f"died: {signal.strsignal(-code) if code < 0 else code}")
+            return self._child.ask(work)
+        except Died as death:
+            return (
+                Outcome(f"died: {death}") if self._child.stage else Outcome(counts=("eager died",))
+            )
 
 
 def try_seed(writer, child, seed):

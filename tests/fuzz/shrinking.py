@@ -33,11 +33,11 @@ def _needed(program):
 
 def _as_argument(program, name):
     """With an argument of the same type in the place of a variable."""
-    argument, own = f"x{name}", program.given[name]
-    own = own._replace(is_wild=program.is_wild and own.dtype.startswith("float"))
+    argument, spec = f"x{name}", program.given[name]
+    spec = spec._replace(is_wild=program.is_wild and spec.dtype.startswith("float"))
     defines = [i for i, line in enumerate(program.lines) if line.startswith(f"{name} = ")]
     lines = [f"{name} = {argument}" if i in defines else x for i, x in enumerate(program.lines)]
-    given = program.given | {argument: own}
+    given = program.given | {argument: spec}
     return replace(program, lines=tuple(lines), given=given)
 
 
@@ -72,7 +72,7 @@ def _smaller(program):
         if (given := program.given[name]).pattern != FINE:
             yield replace(program, given=program.given | {name: given._replace(pattern="")})
     tame = {
-        name: own._replace(is_wild=False, is_turned=False) for name, own in program.given.items()
+        name: spec._replace(is_wild=False, is_turned=False) for name, spec in program.given.items()
     }
     yield replace(program, given=tame)
 

@@ -197,14 +197,16 @@ class Writer:
     def attempt(self, lines, name=None):
         """Runs the lines, and gives the variable that they define, if eager agrees to them."""
         text = "\n".join(lines)
-        wanted = [own for own in set(re.findall(r"\b[xw]\d+", text)) if own not in self.scopes[0]]
-        if not all(self.can_be_given(self.given[own]) for own in wanted):
+        wanted = [
+            source for source in set(re.findall(r"\b[xw]\d+", text)) if source not in self.scopes[0]
+        ]
+        if not all(self.can_be_given(self.given[source]) for source in wanted):
             return None
         for call, names in enumerate(self.scopes):
             names["self"] = types.SimpleNamespace(count=0)
-            for own in wanted:
-                is_taped = self.mode == "backward" or (self.mode == "step" and own[0] == "w")
-                names[own] = tensor_for(own, self.given[own], call, self.seed, is_taped)
+            for source in wanted:
+                is_taped = self.mode == "backward" or (self.mode == "step" and source[0] == "w")
+                names[source] = tensor_for(source, self.given[source], call, self.seed, is_taped)
         try:
             code = compile(text, "<generated>", "exec")
             for names in self.scopes:
@@ -302,26 +304,26 @@ class Writer:
                 lines += [f"    {count} += 1"]
         return lines
 
-    def leaf(self, own, x):
+    def leaf(self, variable, x):
         """Lines that make a new leaf of `x`."""
-        lines = [f"{own} = {x}.detach().clone()", f"{own}.stop_gradient = False"]
-        if self.chance(0.2) and self.attempt(lines[:1], own.name):
-            return [*lines, "with paddle.no_grad():", f"    {self.write(own)}"]
-        return [self.pick(lines[0], f"{own} = {x}.detach()"), lines[1]]
+        lines = [f"{variable} = {x}.detach().clone()", f"{variable}.stop_gradient = False"]
+        if self.chance(0.2) and self.attempt(lines[:1], variable.name):
+            return [*lines, "with paddle.no_grad():", f"    {self.write(variable)}"]
+        return [self.pick(lines[0], f"{variable} = {x}.detach()"), lines[1]]
 
-    def slope(self, own, x):
+    def slope(self, variable, x):
         """Lines that take a derivative during inference, as a model of forces does."""
-        start = self.leaf(own, x)
-        if self.is_wild or not self.attempt(start, own.name):
-            return [self.assignment(own.name, x)]
-        ways = [[f"{own} = paddle.grad(total([energy]), {own})[0]  # rough"]]
-        ways += [["total([energy]).backward()", f"{own} = {own}.grad  # rough"]]
+        start = self.leaf(variable, x)
+        if self.is_wild or not self.attempt(start, variable.name):
+            return [self.assignment(variable.name, x)]
+        ways = [[f"{variable} = paddle.grad(total([energy]), {variable})[0]  # rough"]]
+        ways += [["total([energy]).backward()", f"{variable} = {variable}.grad  # rough"]]
         way = ways[0] if self.is_exported else self.pick(*ways)
-        energy = self.assignment("energy", own)
+        energy = self.assignment("energy", variable)
         # A gradient shows ONNX's order among equals, and eager's float32 scale in a wide pool.
         shows_order = self.engine == "onnx" and re.search("sort|topk|kth", energy)
         if shows_order or (x.dtype == "float64" and "avg_pool" in energy):
-            return [self.assignment(own.name, x)]
+            return [self.assignment(variable.name, x)]
         lines = [*start, energy, *way]
         return ["with paddle.enable_grad():", *(f"    {line}" for line in lines)]
 
@@ -346,7 +348,7 @@ class Writer:
 
     def statement(self, name, x):
         """Lines, and the name of what they define or change."""
-        own, share = x._replace(name=name), self.random.random()
+        variable, share = x._replace(name=name), self.random.random()
         may_write = self.mode == "infer" and self.engine != "onnx"  # Its inputs are copies.
         if self.is_of_images:
             return [self.assignment(name, x)], name
@@ -356,10 +358,10 @@ class Writer:
             return self.chosen_view(name, x), name
         if share < 0.08 and self.attempt([start := f"{name} = {x}.clone()"], name):
             others = [y for y in self.variables[-2:] if y.is_made and self.chance(0.3)]
-            return [start, *self.block([own, *others], self.pick(1, 1, 2))], name
+            return [start, *self.block([variable, *others], self.pick(1, 1, 2))], name
         if share < 0.11 and self.attempt([start := f"{name} = {x}"], name):
             loop = f"for _ in range({self.new((), 'int64', 4)}):"
-            body = [f"    {self.update(own)}", f"    rows.append({name})"]
+            body = [f"    {self.update(variable)}", f"    rows.append({name})"]
             join = f"{name} = paddle.{self.pick('stack', 'concat')}(rows)"
             return [start, f"rows = [{name}]", loop, *body, join], name
         if share < 0.27 and may_write:
@@ -374,11 +376,11 @@ class Writer:
         if share > 0.99 and self.mode != "infer":
             return ["with paddle.no_grad():", f"    {self.assignment(name, x)}"], name
         if share > 0.94 and self.mode == "backward" and x.dtype.startswith("float"):
-            return self.leaf(own, x), name
+            return self.leaf(variable, x), name
         if share > 0.97 and self.mode == "infer" and x.dtype.startswith("float"):
-            return self.slope(own, x), name
+            return self.slope(variable, x), name
         if share < 0.15 and self.attempt([start := f"{name} = {x}.clone()"], name):
-            return [start, self.write(own)], name
+            return [start, self.write(variable)], name
         return [self.assignment(name, x)], name
 
     def effect(self, x):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import paddle
+from harness.comparing import assert_close
 
 from oarlock.codegen.compiler import compile_native
 from oarlock.codegen.cpu.target import chosen_target, host_target
@@ -66,13 +67,9 @@ def compare(run, graph, *inputs, tolerance=1e-5):
     got, expected = run(*inputs), replay(graph)(*inputs)
     assert len(got) == len(expected)
     for position, (a, b) in enumerate(zip(got, expected, strict=True)):
-        assert (a.dtype, a.shape) == (b.dtype, b.shape) and a.is_contiguous()
-        a, b = a.numpy(), b.numpy()
-        if a.dtype.kind != "f":
-            np.testing.assert_array_equal(a, b, f"result {position}")
-            continue
-        limit = tolerance if a.dtype == "float32" else tolerance * 1e-7
-        np.testing.assert_allclose(a, b, limit, limit, err_msg=f"result {position}")
+        assert a.is_contiguous()
+        limit = tolerance if a.dtype == paddle.float32 else tolerance * 1e-7
+        assert_close(a, b, limit, where=f"result {position}")
 
 
 def agree(function, *examples, tolerance=1e-5):

@@ -57,7 +57,7 @@ def largest(program):
 
 
 def agree(function, compiled, *inputs):
-    results = [own(*inputs) for own in (function, compiled)]
+    results = [run(*inputs) for run in (function, compiled)]
     seed = randn(*results[0].shape)
     want, got = ([y, *paddle.grad(y, inputs, seed)] for y in results)
     for a, b in zip(got, want, strict=True):
@@ -91,8 +91,8 @@ def test_free_sizes_share_one_compilation():
 
 def test_scores_that_are_a_result_or_meet_their_transpose_stay_whole():
     def function(q, k):
-        own = scores(q, k)
-        return F.softmax(own + own.transpose([0, 2, 1])) @ k + scores(k, q)[:, :, :8]
+        logits = scores(q, k)
+        return F.softmax(logits + logits.transpose([0, 2, 1])) @ k + scores(k, q)[:, :, :8]
 
     agree(
         function,

@@ -95,7 +95,7 @@ def test_lists_grow_and_are_values():
         first, second = p.list_append(items, last), p.list_append(items, x)
         ragged = p.list_append(first, p.concat([x, x], 1))
         joins = [p.list_join(first, axis, stack) for axis in (0, 1) for stack in (False, True)]
-        picks = [p.list_item(own, count) for own in (first, second, ragged)]
+        picks = [p.list_item(items, count) for items in (first, second, ragged)]
         others = [p.list_join(second, 2, True), p.list_join(ragged, 1, False)]
         return [*joins, *picks, *others, p.list_length(empty), p.list_length(ragged)]
 

@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 import pytest
 from graphs import sample
+from harness.comparing import same
 from paddle import nn
 from paddle.static import InputSpec
 
@@ -23,10 +24,6 @@ def without_gradients():
 
 def data(*shape, dtype="float32"):
     return paddle.to_tensor(sample(shape, dtype))
-
-
-def assert_close(got, expected):
-    np.testing.assert_allclose(got.numpy(), expected.numpy(), 1e-4, 1e-4)
 
 
 def compilations(compiled):
@@ -47,7 +44,7 @@ def test_packed_products(rows, depth, columns, dtype):
     compiled = oarlock.to_static(net.forward, [InputSpec([rows, depth], dtype)], freeze=True)
     for count in [rows] if rows else [2, 1, 7, 290]:
         x = data(count, depth, dtype=dtype)
-        assert_close(compiled(x), net(x))
+        same(compiled(x), net(x))
     assert compilations(compiled) == 1
 
 
@@ -68,7 +65,7 @@ def test_views_of_weights_in_a_loop_and_in_host_calls():
     compiled = oarlock.to_static(net.forward, freeze=True, full_graph=True)
     for _ in range(2):
         for got, expected in zip(compiled(*inputs), net(*inputs), strict=True):
-            assert_close(got, expected)
+            same(got, expected)
             got.zero_()  # A result is never the constant itself.
 
 
@@ -78,15 +75,15 @@ def test_only_freezing_misses_new_values(freeze):
     compiled = oarlock.to_static(net.forward, freeze=freeze)
     before = compiled(x)
     net.set_state_dict({name: value + 1 for name, value in net.state_dict().items()})
-    assert_close(compiled(x), before if freeze else net(x))
-    assert_close(oarlock.to_static(compiled, freeze=freeze)(x), net(x))
+    same(compiled(x), before if freeze else net(x))
+    same(oarlock.to_static(compiled, freeze=freeze)(x), net(x))
 
 
 def test_a_weight_that_is_replaced_or_written_thaws():
     net, x = small_net().eval(), data(2, 3, 4, 4)
     compiled = oarlock.to_static(net.forward, freeze=True)
     for _ in range(4):
-        assert_close(compiled(x), net(x))
+        same(compiled(x), net(x))
         net[0].weight.scale_(2)
         net[3].weight = net.create_parameter([32, 5])
     assert compilations(compiled) == 2
@@ -98,7 +95,7 @@ def test_training_thaws():
     optimizer = paddle.optimizer.SGD(0.1, net.parameters())
     for _ in range(3):
         net.eval()
-        assert_close(compiled(x), net(x))
+        same(compiled(x), net(x))
         net.train()
         with paddle.enable_grad():
             compiled(x).square().mean().backward()
@@ -113,7 +110,7 @@ def test_training_thaws_in_a_graph_that_was_compiled_for_another_layer():
         with paddle.enable_grad():
             compiled(net, x).sum().backward()
         paddle.optimizer.SGD(0.1, net.parameters()).step()
-        assert_close(compiled(nets[1], x), nets[1](x))
+        same(compiled(nets[1], x), nets[1](x))
 
 
 def test_buffers_that_the_call_writes_are_not_frozen():
@@ -122,7 +119,7 @@ def test_buffers_that_the_call_writes_are_not_frozen():
     compiled = oarlock.to_static(net.forward, freeze=True)
     for mode in ("eval", "train", "train", "eval"):
         getattr(net, mode)(), getattr(twin, mode)()
-        assert_close(compiled(x), twin(x))
+        same(compiled(x), twin(x))
 
 
 def test_other_tensors_are_not_frozen():
@@ -130,7 +127,7 @@ def test_other_tensors_are_not_frozen():
     compiled = oarlock.to_static(lambda x: x * scale, freeze=True)
     compiled(data(3))
     scale.set_value(np.float32([1, 2, 3]))
-    assert_close(compiled(data(3)), data(3) * scale)
+    same(compiled(data(3)), data(3) * scale)
 
 
 def test_a_deleted_layer_takes_its_copies_along():
@@ -149,4 +146,4 @@ def test_a_deleted_layer_takes_its_copies_along():
         tracemalloc.stop()
     assert weight() is None and before > 4e6 > after
     other = nn.Linear(1000, 1000)
-    assert_close(compiled(other, x), other(x))
+    same(compiled(other, x), other(x))

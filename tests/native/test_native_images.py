@@ -20,7 +20,10 @@ SEEDS = range(*map(int, os.environ.get("OARLOCK_RANDOM_IMAGES", "0:16").split(":
 
 
 def programs(compiled):
-    return [own.program for own in getattr(compiled, "forward", compiled)._engine.compilations]
+    return [
+        compilation.program
+        for compilation in getattr(compiled, "forward", compiled)._engine.compilations
+    ]
 
 
 def ops_of(compiled):
@@ -50,12 +53,12 @@ def agree(function, *calls, grad=False, **options):
     """Every call is native, and all of them share one graph."""
     compiled = oarlock.to_static(function, full_graph=True, **options)
     for arrays in calls:
-        got, expected = (outcomes(own, arrays, grad) for own in (compiled, function))
+        got, expected = (outcomes(run, arrays, grad) for run in (compiled, function))
         for a, b in zip(got, expected, strict=True):
             assert_close(a, b)
     (program,) = programs(compiled)
     assert not compiled._engine.fallbacks
-    assert all(own.llvm_ir and not own.host_calls for own in (program, *program.backward()))
+    assert all(code.llvm_ir and not code.host_calls for code in (program, *program.backward()))
     return compiled
 
 
@@ -173,7 +176,7 @@ def test_winograd(shape, outputs, padding, dtype, spec):
     shapes = [shape, (1, shape[1], 5, 2), (3, shape[1], 9, 14)][: 3 if spec else 1]
     compiled = agree(
         lambda x, weight: F.conv2d(x, weight, padding=padding),
-        *([sample(own, dtype), weight] for own in shapes),
+        *([sample(shape, dtype), weight] for shape in shapes),
         grad=True,
         input_spec=spec and [InputSpec(spec)],
     )

@@ -82,8 +82,10 @@ class Writer:
 
     def update(self, x, axis):
         starts, steps, shape = self.window(x, axis)
-        own = self.random.random() < 0.5
-        part = p.strided_slice(x, [0] * x.rank, [1] * x.rank, shape) if own else self.like(shape)
+        is_from_x = self.random.random() < 0.5
+        part = (
+            p.strided_slice(x, [0] * x.rank, [1] * x.rank, shape) if is_from_x else self.like(shape)
+        )
         return p.update_slice(x, part, starts, steps)
 
     def concat(self, x, axis):

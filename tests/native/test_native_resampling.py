@@ -27,7 +27,7 @@ def transposed_copies(graph):
     lines = (line for line in graph.lowered_text.splitlines() if " = " in line)
     free = ("transpose(", "reshape(", "broadcast(")
     computed = (line.split(" = ")[0] for line in lines if not any(op in line for op in free))
-    return [own for own in computed if f"[2, {CHANNELS}, " in own and own.count(",") == 3]
+    return [text for text in computed if f"[2, {CHANNELS}, " in text and text.count(",") == 3]
 
 
 @pytest.mark.parametrize("name", MIDDLES)

@@ -3,8 +3,8 @@
 import sys
 from contextlib import contextmanager
 
-import numpy as np
 import paddle
+from harness.comparing import assert_close
 
 from oarlock.graph import Builder, DType, Graph, Input, Symbol, TensorType, check_graph
 from oarlock.host import eager
@@ -133,10 +133,5 @@ def host_calls(graph):
 def assert_same(actual, expected, tolerance=None):
     assert actual is not None, "the graph refused its inputs"
     for got, wanted in zip(actual, expected, strict=True):
-        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
-        got, wanted = got.numpy(), wanted.numpy()
-        if got.dtype.kind in "fc":
-            bound = tolerance or (1e-11 if got.dtype == np.float64 else 2e-5)
-            np.testing.assert_allclose(got, wanted, rtol=bound, atol=bound / 10)
-        else:
-            np.testing.assert_array_equal(got, wanted)
+        bound = tolerance or (1e-11 if got.dtype == paddle.float64 else 2e-5)
+        assert_close(got, wanted, bound, bound / 10)

@@ -82,7 +82,9 @@ def _counts(results, known):
 
 
 def _lists(results, known):
-    hosted = {name for own in results["values"].values() for name in own.get("host_calls", ())}
+    hosted = {
+        name for outcome in results["values"].values() for name in outcome.get("host_calls", ())
+    }
     yield "\n## Native\n\nThese kernels have a formula, by their names in `paddle._C_ops`.\n"
     yield _paragraph(name for name, definition in OP_DEFS.items() if definition.formula)
     yield "These of them were host calls for the dtype or the arguments of some example.\n"

@@ -61,9 +61,9 @@ def _documented():
             member = getattr(module, name)
             yield f"{module.__name__}.{name}", member
             if inspect.isclass(member) and member is not paddle.Tensor:
-                for own in sorted(vars(member)):
-                    if not own.startswith("_"):
-                        yield f"{module.__name__}.{name}.{own}", getattr(member, own)
+                for attribute in sorted(vars(member)):
+                    if not attribute.startswith("_"):
+                        yield f"{module.__name__}.{name}.{attribute}", getattr(member, attribute)
     for name in dir(paddle.Tensor):
         if not re.match(r"_[^_]", name):
             yield f"paddle.Tensor.{name}", getattr(paddle.Tensor, name)

@@ -43,9 +43,9 @@ def _bound(statement):
     if isinstance(statement, _DEFINITIONS):
         return [statement.name]
     targets = getattr(statement, "targets", [getattr(statement, "target", ast.Pass())])
-    own = [name for target in targets for name in _names(target, ast.Store)]
+    stored = [name for target in targets for name in _names(target, ast.Store)]
     blocks = (x for x in ast.iter_child_nodes(statement) if isinstance(x, ast.stmt))
-    return own + [name for inner in blocks for name in _bound(inner)]
+    return stored + [name for inner in blocks for name in _bound(inner)]
 
 
 def _is_call_of(node, name):

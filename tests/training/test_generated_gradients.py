@@ -4,12 +4,12 @@ OARLOCK_PROGRAMS=500 runs more of them.
 """
 
 import os
-import random
 
 import numpy as np
 import paddle
 import pytest
 from harness.comparing import same
+from harness.programs import ProgramWriter
 from harness.twins import data, weighted
 
 import oarlock
@@ -18,11 +18,11 @@ PROGRAMS = int(os.environ.get("OARLOCK_PROGRAMS", "6"))
 NAMES = ["a", "b", "c"]
 
 
-class Writer:
+class GradientWriter(ProgramWriter):
     """Tests read only counters and an input, so that no path hangs on rounding."""
 
-    def __init__(self, seed):
-        self.random, self.loops = random.Random(seed), 0
+    prelude = "def program(a, b, w, v, flags, limit):\n    c, n, rows = a * b, limit * 0, [b]\n"
+    result = "return a * paddle.concat(rows).mean(), b * c"
 
     def tensor(self):
         x, y = self.random.choices(NAMES, k=2)
@@ -40,36 +40,15 @@ class Writer:
     def test(self):
         return f"flags[(n + {self.random.randint(0, 4)}) % 5]"
 
-    def block(self, depth, in_loop):
-        count = self.random.randint(1, 3)
-        return [f"    {line}" for _ in range(count) for line in self.statement(depth, in_loop)]
-
-    def statement(self, depth, in_loop):
-        kind, name = self.random.randrange(10 if depth else 6), self.random.choice(NAMES)
-        if kind < 3:
-            return [f"{name} = {self.tensor()}", "n = n + 1"]
-        if kind == 3:
-            return [f"rows.append({self.tensor()})"]
-        if kind == 4:
-            return [f"row = ({self.tensor()})[0]", f"{name} = {name} * 0.5", f"{name}[1] = row"]
-        if kind == 5:
-            jumps = ["return a, b * c", *["break", "continue"] * in_loop]
-            return [f"if {self.test()}:", f"    {self.random.choice(jumps)}"]
-        inner = self.block(depth - 1, in_loop or kind > 7)
-        if kind < 8:
-            return [f"if {self.test()}:", *inner, "else:", *self.block(depth - 1, in_loop)]
-        self.loops += 1
-        return [f"for i{self.loops} in range(limit):", *inner]
-
-    def source(self):
-        lines = [
-            "def program(a, b, w, v, flags, limit):",
-            "    c, n, rows = a * b, limit * 0, [b]",
-            *self.block(2, False),
-            *self.block(2, False),
-            "    return a * paddle.concat(rows).mean(), b * c",
+    def simple_statements(self, in_loop):
+        name = self.random.choice(NAMES)
+        jumps = ["return a, b * c", *["break", "continue"] * in_loop]
+        return 2 * [
+            *[lambda: [f"{name} = {self.tensor()}", "n = n + 1"]] * 3,
+            lambda: [f"rows.append({self.tensor()})"],
+            lambda: [f"row = ({self.tensor()})[0]", f"{name} = {name} * 0.5", f"{name}[1] = row"],
+            lambda: [f"if {self.test()}:", f"    {self.random.choice(jumps)}"],
         ]
-        return "\n".join(lines)
 
 
 def gradients(run, seed, order):
@@ -90,10 +69,8 @@ def gradients(run, seed, order):
 
 @pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_gradients_of_a_program(seed):
-    source, namespace = Writer(seed).source(), {"paddle": paddle}
+    source, program = GradientWriter(seed).write()
     print(source)
-    exec(source, namespace)
-    program = namespace["program"]
     # Eager has no second derivative of a write, or of some of these ops.
     order = 1 if any(word in source for word in ("[1] =", "atan", "flip")) else 2
     compiled = oarlock.to_static(program, full_graph=True)

@@ -61,8 +61,8 @@ def in_a_class():
     class Settings:
         pass
 
-    own = Settings()
-    return lambda: own.strength, lambda value: setattr(Settings, "strength", value)
+    holder = Settings()
+    return lambda: holder.strength, lambda value: setattr(Settings, "strength", value)
 
 
 def in_a_list():
@@ -71,8 +71,10 @@ def in_a_list():
 
 
 def in_a_new_tensor():
-    own = types.SimpleNamespace()
-    return lambda: own.strength, lambda value: setattr(own, "strength", paddle.full([], value))
+    holder = types.SimpleNamespace()
+    return lambda: holder.strength, lambda value: setattr(
+        holder, "strength", paddle.full([], value)
+    )
 
 
 PLACES = [in_a_global, in_a_cell, in_a_layer, in_a_class, in_a_list, in_a_new_tensor]

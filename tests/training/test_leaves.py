@@ -8,18 +8,18 @@ from harness.twins import data, leaf, report
 import oarlock
 
 
-def own(x):
+def new_leaf(x):
     z = x.detach() * 1
     z.stop_gradient = False
     return z
 
 
 def computed(x, n):
-    return own(x) * 2
+    return new_leaf(x) * 2
 
 
 def computed_on_each_path(x, n):
-    return own(x) * 2 if n > 0 else own(x + 1) * 3
+    return new_leaf(x) * 2 if n > 0 else new_leaf(x + 1) * 3
 
 
 def constant_derivative(x, n):
@@ -32,27 +32,27 @@ def computed_from_a_gradient(x, n):
 
 
 def written(x, n):
-    z = own(x)
+    z = new_leaf(x)
     with paddle.no_grad():
         z.add_(x)
     return z
 
 
 def stepped(x, n):
-    z = own(x)
+    z = new_leaf(x)
     (z * z).sum().backward()
     z.set_value(z - z.grad / 4)
     return z
 
 
 def one_of_two(x, n):
-    return own(x) if n > 0 else own(x + 1)
+    return new_leaf(x) if n > 0 else new_leaf(x + 1)
 
 
 def made_on_each_trip(x, n):
-    z = own(x)
+    z = new_leaf(x)
     for _ in range(n):
-        z = own(z * 2)
+        z = new_leaf(z * 2)
     return z
 
 
@@ -63,26 +63,26 @@ def one_of_two_with_a_gradient(x, n):
 
 
 def with_a_gradient(x, n):
-    z = own(x)
+    z = new_leaf(x)
     (z * z).sum().backward()
     return z
 
 
 def differentiated_by(x, n):
-    z = own(x)
+    z = new_leaf(x)
     paddle.grad((z * z).sum(), z)
     return z
 
 
 def hooked(x, n):
-    z = own(x)
+    z = new_leaf(x)
     z.register_hook(lambda grad: grad * 2)
     (z * z).sum().backward()
     return z
 
 
 def computed_unless_no_trip(x, n):
-    z = own(x)
+    z = new_leaf(x)
     for _ in range(n):
         z = z * 2
     return z
@@ -91,7 +91,7 @@ def computed_unless_no_trip(x, n):
 def listed(x, n):
     items = []
     for _ in range(n + 1):
-        items.append(own(x))
+        items.append(new_leaf(x))
     return items
 
 
@@ -111,7 +111,7 @@ def check(function, backend, is_whole):
     for n in (2, 0):
         same(seen_after(compiled, n), seen_after(function, n))
     found = report(compiled)
-    assert {own.name for own in found.breaks} == (set() if is_whole else {"autograd-state"})
+    assert {cause.name for cause in found.breaks} == (set() if is_whole else {"autograd-state"})
     assert len(found.graphs) == 1 or not is_whole
 
 
@@ -149,7 +149,7 @@ def test_is_leaf_within_the_call(make):
 
 def test_a_leaf_refuses_a_write_on_the_tape():
     def write(x):
-        return own(x).scale_(2)
+        return new_leaf(x).scale_(2)
 
     for function in (write, oarlock.to_static(write)):
         with pytest.raises(ValueError, match="can't use inplace strategy"):
@@ -174,7 +174,7 @@ def test_an_empty_leaf_gets_its_gradient(backend):
 @pytest.mark.parametrize("is_used", [False, True])
 def test_a_leaf_that_is_stopped_after_its_use_gets_its_gradient(is_used):
     def f(x):
-        z = own(x)
+        z = new_leaf(x)
         loss = ((z if is_used else x) * x).sum()
         z.stop_gradient = True
         return z, loss

@@ -283,7 +283,7 @@ def test_views_of_views_keep_their_memory_and_their_gradients(used, breaks, back
     def story(f):
         y, *chain = f(leaf(3, 2))
         loss = y.sum() + (chain[-1] * 5).sum()
-        found = [paddle.grad(loss, own, retain_graph=True)[0] for own in chain]
+        found = [paddle.grad(loss, link, retain_graph=True)[0] for link in chain]
         with paddle.no_grad():
             chain[0].scale_(7.0)
         return found, chain

@@ -115,8 +115,8 @@ def test_float64():
 @pytest.mark.parametrize("cls", [optimizer.Momentum, optimizer.AdamW])
 def test_groups_and_options_of_single_parameters(cls):
     def make_net():
-        own = paddle.ParamAttr(learning_rate=0.5, regularizer=L2(0.2), need_clip=False)
-        net = nn.Sequential(nn.Linear(5, 7, own), nn.Tanh(), nn.Linear(7, 3))
+        attributes = paddle.ParamAttr(learning_rate=0.5, regularizer=L2(0.2), need_clip=False)
+        net = nn.Sequential(nn.Linear(5, 7, attributes), nn.Tanh(), nn.Linear(7, 3))
         net[2].bias.trainable = False
         return net
 
@@ -406,8 +406,8 @@ def test_a_rate_changed_outside_causes_no_recompilation():
     def scheduled(net):
         return optimizer.AdamW(SCHEDULES["warm-up"](), parameters=net.parameters())
 
-    trains_alike(usual, scheduled, between=lambda own, _: own.opt._learning_rate.step())
-    trains_alike(between=lambda own, seed: own.opt.set_lr(0.1 / (seed + 1)))
+    trains_alike(usual, scheduled, between=lambda trainer, _: trainer.opt._learning_rate.step())
+    trains_alike(between=lambda trainer, seed: trainer.opt.set_lr(0.1 / (seed + 1)))
 
 
 def test_a_checkpoint_moves_both_ways(tmp_path):

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from fuzz.engines import prepare
 from fuzz.program import EXPORTS
-from fuzz.search import Child
+from fuzz.search import Examiner
 
 prepare()
-child, outcomes = Child(), {}
+child, outcomes = Examiner(), {}
 for path in Path(__file__).parent.glob("[!_]*.py"):
     module = importlib.import_module(f"fuzz.found.{path.stem}")
     engine = module.program.engine

@@ -119,5 +119,8 @@ def weights(data, random):
             sizes = [0, *random.choices(SIZES, k=random.randrange(10))]
             shape = b"".join(_encoded(2, _NUMBER, size) for size in sizes)
             tensors[at] = numbers, description[:2] + shape, b""
-    pieces = (_HEADER.pack(*head, len(own)) + own + rest for head, own, rest in tensors)
+    pieces = (
+        _HEADER.pack(*head, len(description)) + description + rest
+        for head, description, rest in tensors
+    )
     return b"".join(pieces), f"tensor {at} {kind}"

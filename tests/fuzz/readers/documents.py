@@ -116,9 +116,11 @@ def constant_operand(document, random):
     """Shapes, axes and windows are operands, which ops of their own give."""
     op = _some_op(document, random, "I")
     read = [operand["%"] for operand in op["I"]]
-    constants = [own for own in _ops(document) if own["#"] in ("1.full", "1.full_int_array")]
-    giver = random.choice([own for own in constants if own["O"][0]["%"] in read])
-    named = next(own for own in giver["A"] if own["N"] == "value")
+    constants = [
+        constant for constant in _ops(document) if constant["#"] in ("1.full", "1.full_int_array")
+    ]
+    giver = random.choice([constant for constant in constants if constant["O"][0]["%"] in read])
+    named = next(attribute for attribute in giver["A"] if attribute["N"] == "value")
     named["AT"] = _alike(named["AT"], random)
     return f"{op['#']}: operand {read.index(giver['O'][0]['%'])} = {named['AT']['D']!r:.150}"
 
@@ -126,7 +128,7 @@ def constant_operand(document, random):
 def operand(document, random):
     """Any id: none, one that is unknown, a later one, or the op's own result."""
     op = _some_op(document, random, "I")
-    at, ids = random.randrange(len(op["I"])), [own["%"] for own in op["O"]]
+    at, ids = random.randrange(len(op["I"])), [output["%"] for output in op["O"]]
     latest = max(1, ids[0] if ids else op["I"][0]["%"])
     earlier = random.randint(1, latest)
     op["I"][at]["%"] = random.choice([*[earlier] * 8, 0, 0, -1, latest + 1, 10**6, *ids[:1]])
@@ -168,7 +170,7 @@ def nesting(document, random):
     for _ in range(depth):
         body = [*inner, {"#": "2.yield", "A": [], "I": [flag] * (kind == "1.while"), "O": []}]
         arms = [body, []] if kind == "1.if" else [body]
-        regions = [{"blocks": [{"args": [], "ops": own}]} for own in arms]
+        regions = [{"blocks": [{"args": [], "ops": arm}]} for arm in arms]
         inner = [{"#": kind, "A": [], "I": [flag], "O": [], "regions": regions}]
     ops += inner
     return f"{kind}: {depth} deep"

@@ -8,7 +8,7 @@ from random import Random
 
 import oarlock
 from fuzz.readers.damage import case_of
-from fuzz.readers.trial import Child, Stage, write
+from fuzz.readers.trial import CaseExaminer, Stage, write
 
 SHARES = {Stage.INSPECT: 0.1, Stage.EAGER_CALL: 1, Stage.COMPILED_CALL: 0.04, Stage.PROGRAM: 0.05}
 """Of the cases. Compiling takes as long as reading dozens."""
@@ -24,7 +24,7 @@ def warm_up(models):
 
 def search(models, seeds, shares=SHARES):
     """Gives each seed with its case and its outcome."""
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Child(folder)) as child:
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(CaseExaminer(folder)) as child:
         for seed in seeds:
             case, random = case_of(seed, models), Random(f"stages {seed}")
             stages = [stage for stage, share in shares.items() if random.random() < share]

@@ -2,8 +2,6 @@
 
 import contextlib
 import enum
-import mmap
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -15,9 +13,9 @@ from unittest import mock
 
 import numpy as np
 import paddle
+from harness.forks import Child, Died, confine, memory
 
 import oarlock
-from fuzz.confinement import confine, memory
 from oarlock.cli.inspect import inspect
 from oarlock.formats.errors import ModelFileError
 
@@ -61,58 +59,38 @@ def write(files, folder):
         (folder / name).write_bytes(data)
 
 
-class Child:
+class CaseExaminer:
     """Forks again only after a death or a finding."""
 
     def __init__(self, folder):
-        self._folder, self._process, self._stage = Path(folder), None, mmap.mmap(-1, 1)
+        self._folder = Path(folder)
+        self._child = Child(self._work, lambda: confine(MOST_ADDED_MEMORY))
+        self.close = self._child.close
 
     def examine(self, case, stages):
-        if self._process is None:
-            self._pipe, theirs = multiprocessing.Pipe()
-            forking = multiprocessing.get_context("fork")
-            self._process = forking.Process(target=self._serve, args=(theirs,))
-            self._process.start()
-            theirs.close()
         write(case.files, self._folder)
-        self._pipe.send((case.model.inputs, stages))
         try:
-            outcome = self._pipe.recv()
-        except EOFError:
-            return self._post_mortem(self.close())
+            outcome = self._child.ask(case.model.inputs, stages)
+        except Died as death:
+            is_stuck = death.code == -signal.SIGPROF
+            if is_stuck and self._child.stage >= Stage.EAGER_CALL:
+                return Outcome("ran on")
+            return self._finding("stuck" if is_stuck else f"died of {death}")
         if outcome.fault:
             self.close()
         return outcome
 
-    def close(self):
-        """Gives the exit code."""
-        process, self._process = self._process, None
-        if process is not None:
-            self._pipe.close()
-            process.join()
-            return process.exitcode
+    def _finding(self, symptom):
+        return Outcome("findings", f"{Stage(self._child.stage).name.lower()}: {symptom}")
 
-    def _post_mortem(self, code):
-        stage = Stage(self._stage[0])
-        if code == -signal.SIGPROF and stage >= Stage.EAGER_CALL:
-            return Outcome("ran on")
-        cause = signal.Signals(-code).name if code < 0 else f"exit status {code}"
-        symptom = "stuck" if code == -signal.SIGPROF else f"died of {cause}"
-        return Outcome("findings", f"{stage.name.lower()}: {symptom}")
-
-    def _serve(self, pipe):
-        self._pipe.close()
-        confine(MOST_ADDED_MEMORY)
-        with mock.patch.object(subprocess, "run", _run_forked), contextlib.suppress(EOFError):
-            while True:
-                inputs, stages = pipe.recv()
-                try:
-                    outcome = Outcome(self._try(inputs, stages))
-                except ModelFileError:
-                    outcome = Outcome("refused")
-                except _Fault as fault:
-                    outcome = Outcome("findings", f"{Stage(self._stage[0]).name.lower()}: {fault}")
-                pipe.send(outcome)
+    def _work(self, inputs, stages):
+        try:
+            with mock.patch.object(subprocess, "run", _run_forked):
+                return Outcome(self._try(inputs, stages))
+        except ModelFileError:
+            return Outcome("refused")
+        except _Fault as fault:
+            return self._finding(fault)
 
     def _try(self, inputs, stages):
         if Stage.INSPECT in stages:
@@ -137,7 +115,7 @@ class Child:
 
     @contextlib.contextmanager
     def _timed(self, stage):
-        self._stage[0] = stage
+        self._child.reach(stage)
         signal.setitimer(signal.ITIMER_PROF, SECONDS[stage])
         try:
             yield
@@ -170,7 +148,7 @@ def _call(loaded, arrays, stage):
         inputs = []
         for spec, array in zip(loaded._input_spec(name), arrays, strict=False):
             sizes = zip(spec.shape, [*array.shape, *[2] * 9], strict=False)
-            shape = [own if size < 0 else min(size, 200) for size, own in sizes]
+            shape = [given if size < 0 else min(size, 200) for size, given in sizes]
             inputs.append(paddle.to_tensor(np.resize(array, shape)).astype(spec.dtype))
         method = getattr(loaded, name)
         results = (method.dygraph_function if stage is Stage.EAGER_CALL else method)(*inputs)

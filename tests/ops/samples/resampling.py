@@ -17,11 +17,11 @@ SAMPLES = [
 def resizings(mode, shape, layout, *choices):
     def resized(x, corners, align_mode):
         options = {"mode": mode, "align_corners": corners, "align_mode": align_mode}
-        return [F.interpolate(x, data_format=layout, **options, **own) for own in choices]
+        return [F.interpolate(x, data_format=layout, **options, **choice) for choice in choices]
 
     resized.__name__ = mode
     alignments = [(True, 0), (False, 0), (False, 1)]
-    return [sample(resized, shape, *own, empty=False) for own in alignments]
+    return [sample(resized, shape, *alignment, empty=False) for alignment in alignments]
 
 
 def warped(x, grid, mode, padding):
@@ -30,7 +30,7 @@ def warped(x, grid, mode, padding):
 
 SCALES = ({"scale_factor": 2}, {"scale_factor": 0.7}, {"scale_factor": 1.05})
 SAMPLES += [
-    sample(lambda x: [F.interpolate(x, **own) for own in SCALES], (2, 3, N, M), empty=False),
+    sample(lambda x: [F.interpolate(x, **scale) for scale in SCALES], (2, 3, N, M), empty=False),
     sample(lambda x: F.interpolate(x, [4, 5], mode="area"), (N, 2, 6, 9), empty=False),
     *resizings("linear", (2, 3, M), "NCW", *SCALES, {"size": [30]}),
     *resizings("bilinear", (2, 3, N, M), "NCHW", *SCALES, {"size": [1, 30]}, {"size": [9, 16]}),

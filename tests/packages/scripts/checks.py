@@ -50,9 +50,9 @@ def deploys_alike(name, prefix, feed, expected, tolerance=1e-3):
     config.disable_onednn()
     predictor = paddle.inference.create_predictor(config)
     names = predictor.get_input_names()
-    inputs = [feed[own] for own in names] if isinstance(feed, dict) else feed
-    for own, array in zip(names, inputs, strict=True):
-        predictor.get_input_handle(own).copy_from_cpu(array)
+    inputs = [feed[input_name] for input_name in names] if isinstance(feed, dict) else feed
+    for input_name, array in zip(names, inputs, strict=True):
+        predictor.get_input_handle(input_name).copy_from_cpu(array)
     predictor.run()
     inferred = [predictor.get_output_handle(x).copy_to_cpu() for x in predictor.get_output_names()]
     loaded = paddle.jit.load(prefix)(*map(paddle.to_tensor, inputs))

@@ -27,7 +27,7 @@ def train(to_static):
     before = weights(model)
     solver = ppsci.solver.Solver(
         model,
-        {own.name: own for own in constraints},
+        {constraint.name: constraint for constraint in constraints},
         optimizer=ppsci.optimizer.SGD(0.01)(model),
         epochs=2,
         iters_per_epoch=2,
