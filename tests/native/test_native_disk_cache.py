@@ -102,7 +102,7 @@ def stages(monkeypatch):
         monkeypatch.setattr(owner, name, lambda *args: ran.append(name) or original(*args))
 
     watch(program, "lower")
-    watch(training, "Derivative")
+    watch(training, "differentiate")
     watch(oarlock.transforms.autodiff.Derivative, "pullback")
     return ran
 
@@ -133,7 +133,7 @@ def test_a_graph_seen_before_skips_the_stages_forward_and_backward(stages):
         np.testing.assert_allclose(found, gradients(lambda f: f, 4, result), 1e-4, 1e-6)
 
     check(0)
-    assert stages == ["Derivative", "lower", "pullback", "lower"]
+    assert stages == ["differentiate", "lower", "pullback", "lower"]
     check(0)
     assert stages == []
     check(1)  # A new backward graph, from the derivative that was recalled.

@@ -23,7 +23,7 @@ from oarlock.graph import Location, check_graph, is_checked
 from oarlock.ops.execution import calls_watched
 from oarlock.runtime import Backend, Program, compile_graph
 from oarlock.runtime.collector import collecting_rarely
-from oarlock.runtime.probe_cache import load_probes
+from oarlock.runtime.graph_cache import load_probes
 
 MOST_COMPILATIONS = 32
 """The limit for one segment. Calls that would need more run eagerly."""

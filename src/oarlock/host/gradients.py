@@ -12,16 +12,8 @@ from weakref import WeakValueDictionary
 
 from paddle.base import core
 
-from oarlock.host import eager, tape, tensors
-from oarlock.host.abi import (
-    AUTOGRAD_META,
-    HOOK_COUNT,
-    IS_CLEARED,
-    LEAVES,
-    META_NODE,
-    REDUCE_HOOKS,
-    WORD,
-)
+from oarlock.host import abi, eager, tape, tensors
+from oarlock.host.abi import AUTOGRAD_META, HOOK_COUNT, META_NODE, REDUCE_HOOKS, WORD
 
 KEPT: Final = "kept"
 ZEROED: Final = "zeroed"
@@ -62,7 +54,7 @@ def is_plain_leaf(x: Any) -> bool:
 
 
 def is_plain_parameter(x: Any) -> bool:
-    return tensors.is_parameter(x) and LEAVES() and is_plain_leaf(x)
+    return tensors.is_parameter(x) and abi.LEAVES() and is_plain_leaf(x)
 
 
 def recipient(x: Any) -> int:
@@ -91,7 +83,11 @@ def refusing_hooks(rows: list[Any]) -> list[Any]:
 
 def refuse_hooks(x: Any, message: str) -> None:
     """Makes a backward pass raise if it finds the tensor watched."""
-    if not (x.stop_gradient or x.is_leaf) and LEAVES() and (node := node_of(x)) not in _refusals:
+    if (
+        not (x.stop_gradient or x.is_leaf)
+        and abi.LEAVES()
+        and (node := node_of(x)) not in _refusals
+    ):
         hook = partial(tape.run_hook, None, partial(_refuse_if_watched, node, message))
         _refusals[node] = hook
         x._register_grad_hook(hook)
@@ -105,7 +101,7 @@ def _refuse_if_watched(node: int, message: str, _: Any) -> None:
 
 def is_unmarked(leaf: Any) -> bool:
     node = node_of(leaf)
-    return not (node and _bytes[node * WORD + IS_CLEARED])
+    return not (node and _bytes[node * WORD + abi.IS_CLEARED])
 
 
 def accumulates(leaf: Any) -> bool:
@@ -136,7 +132,7 @@ def leave(leaf: Any, old: str, new: Any, mark: str) -> None:
             leaf.clear_gradient(True)
         return
     if mark != KEPT and (node := node_of(leaf)) and leaf.is_leaf:
-        _bytes[node * WORD + IS_CLEARED] = mark == CLEARED
+        _bytes[node * WORD + abi.IS_CLEARED] = mark == CLEARED
 
 
 def as_gradient(x: Any) -> Any:

@@ -7,6 +7,7 @@ of object, such as a function of the user's, is simply made afresh.
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import io
 import pickle
@@ -27,9 +28,11 @@ from oarlock.graph.ir import OPS
 from oarlock.host import eager, tensors
 from oarlock.host.kernels import PaddleOp, kernel_named, kernel_of
 from oarlock.ops.autograd import Identity
+from oarlock.ops.inference import probing
 
 _T = TypeVar("_T")
 _MOST_ARRAY_BYTES = 2**22
+_MOST_PROBES = 2000
 _LAYERS = ("artifact", "codegen", "graph", "host", "ops", "schedule", "transforms")
 _PACKAGES = tuple(f"oarlock.{name}" for name in _LAYERS)
 _PLAIN = (slice, range, complex, type(...), np.generic, np.dtype)
@@ -87,6 +90,35 @@ def cached(description: str, graph: Graph | None, make: Callable[[], _T]) -> _T:
     if (result := load(description)) is None:
         store(description, result := make())
     return result
+
+
+@functools.lru_cache(maxsize=1)
+def _adopt_flags(flags: str) -> None:
+    """Clears the probe results when Paddle's flags change: they decide such things as views."""
+    probing.outcomes.clear()
+
+
+def load_probes(subject: str) -> Callable[[], None]:
+    """Loads the stored outcomes of probes, and gives a function that stores those that follow.
+
+    Outcomes hold for any caller. The subject only groups those that are wanted together.
+    """
+    if not is_enabled():
+        return lambda: None
+    flags = repr([(name, tensors.flags[name]) for name in sorted(tensors.flags.keys())])
+    _adopt_flags(flags)
+    description = f"probes of {subject} under {flags}"
+    known = load(description) or {}
+    probing.outcomes.update(known)
+    count = len(probing.outcomes)
+
+    def store_new() -> None:
+        latest = list(probing.outcomes.items())[count:]
+        # A refusal may have been for want of memory.
+        if new := [(key, x) for key, x in latest if type(x) is probing.ProbeResult]:
+            store(description, dict([*known.items(), *new][-_MOST_PROBES:]))
+
+    return store_new
 
 
 class _Pickler(pickle.Pickler):

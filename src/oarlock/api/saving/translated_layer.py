@@ -18,7 +18,7 @@ from oarlock.formats.files.reading import Method, Model, blaming, read_model
 from oarlock.formats.files.static_program import static_program
 from oarlock.formats.to_python.function import to_python
 from oarlock.host import eager, jit
-from oarlock.host import weights as host
+from oarlock.host import files as host
 from oarlock.host.names import LAYER_TABLES
 
 # A Program's blocks and ops do not keep it alive, and kill the process once it is gone.

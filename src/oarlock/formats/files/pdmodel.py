@@ -13,8 +13,8 @@ from oarlock.formats.errors import Malformed
 from oarlock.formats.files import pir_json
 from oarlock.formats.files.program import PaddleProgram, Release, walk
 from oarlock.formats.files.reader_process import run_in_subprocess
+from oarlock.host.files import LegacyProgram, parsed
 from oarlock.host.legacy_ops import translate_legacy_program
-from oarlock.host.programs import LegacyProgram, parsed
 
 _DENSE_TENSOR = 7  # Among the types of variables.
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from oarlock.formats.files.reader_process import run_in_subprocess
 from oarlock.formats.files.reading import Method, blaming
-from oarlock.host import programs as host
+from oarlock.host import files as host
 
 
 def static_program(method: Method) -> Any:

@@ -10,8 +10,8 @@ from typing import Any, BinaryIO
 
 from oarlock.formats.errors import Malformed
 from oarlock.graph import MOST_AXES, DType
-from oarlock.host import weights as host
-from oarlock.host.programs import TensorHeader, parsed
+from oarlock.host import files as host
+from oarlock.host.files import TensorHeader, parsed
 
 DTYPE_CODES = {
     DType.BOOL: 0,

@@ -13,7 +13,7 @@ from oarlock.formats.files.locating import KEPT_SUFFIX, SEPARATE, WEIGHTS_SUFFIX
 from oarlock.formats.files.program import PaddleProgram, declared_weights
 from oarlock.formats.files.record import Layout, Record, digest_of, sealed
 from oarlock.formats.files.replacing import check_room, is_taken_from_pdmodel, retired_files
-from oarlock.host.programs import serialized_properties
+from oarlock.host.files import serialized_properties
 
 _CHUNK = 2**22
 

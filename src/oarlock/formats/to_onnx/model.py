@@ -15,7 +15,7 @@ from oarlock.formats.export.preparing import Traced, prepared
 from oarlock.formats.to_onnx.nodes import ELEMENT_TYPES
 from oarlock.formats.to_onnx.writer import OnnxWriter, has_form
 from oarlock.graph import Type, sizes
-from oarlock.host import weights as host
+from oarlock.host import files as host
 
 OLDEST_OPSET = 13
 MOST_INLINE_BYTES = 2**31 - 2**27  # One message of Protocol Buffers holds under 2 GiB.

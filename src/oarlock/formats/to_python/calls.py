@@ -11,9 +11,9 @@ from oarlock.formats.to_python.arguments import check_attribute, check_sizes, gu
 from oarlock.formats.to_python.numbers import Item, Numbers
 from oarlock.formats.to_python.statements import Source
 from oarlock.host import eager
+from oarlock.host.files import NO_DTYPE
 from oarlock.host.kernels import kernel_named
 from oarlock.host.signatures import REQUIRED, OpParameter, OpSignature, signature_of
-from oarlock.host.weights import NO_DTYPE
 from oarlock.ops.formulas import op_def
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import paddle
 
+from oarlock.host.files import NO_DTYPE
 from oarlock.host.kernels import kernel_named
-from oarlock.host.weights import NO_DTYPE
 
 _embedding_kernel = kernel_named("embedding").function
 _rnn_kernel = kernel_named("rnn").function

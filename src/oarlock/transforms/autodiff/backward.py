@@ -6,17 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from oarlock.graph import (
-    MOST_AXES,
-    Block,
-    Builder,
-    Graph,
-    Input,
-    Symbol,
-    TensorType,
-    Value,
-    sizes,
-)
+from oarlock.graph import MOST_AXES, Block, Builder, Graph, Input, Symbol, TensorType, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import custom_gradient, grad_defined, leaf
 from oarlock.ops.formulas.idioms import flat
