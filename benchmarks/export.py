@@ -1,4 +1,4 @@
-"""Measures saved models. docs/export.md has the figures.
+"""Measures saved models. docs/benchmarks.md has the figures.
 
 python benchmarks/export.py inference [WORKLOAD ...]   # our file against paddle.jit's
 python benchmarks/export.py weights [MEGABYTES ...]    # time and memory of save and load

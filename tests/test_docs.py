@@ -29,7 +29,9 @@ from oarlock.ops.registry import OP_DEFS
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "oarlock"
-PAGES = [ROOT / "README.md", ROOT / "benchmarks" / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/**/*.md"))
+PAGES = [ROOT / "README.md", ROOT / "benchmarks" / "README.md", *MANUAL]
+ERRORS = ROOT / "docs" / "reference" / "errors.md"
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 EXEMPT = "# Not run by the tests:"
 
@@ -123,13 +125,19 @@ def test_the_paths_exist(page):
         assert any(path.endswith((f"/{name}", f"/{name}/")) for path in project_paths()), name
 
 
+def test_the_pages_that_the_code_names_exist():
+    for path in filter(lambda path: path.endswith(".py"), project_paths()):
+        for name in re.findall(r"\bdocs/[\w/]+\.md", Path(path).read_text()):
+            assert (ROOT / name).exists(), f"{path}: {name}"
+
+
 def test_the_readme_lists_every_page():
     listed = re.findall(r"^\| \[.*\]\((.*?)\)", prose_of(ROOT / "README.md"), re.MULTILINE)
-    assert {ROOT / path for path in listed} == set(ROOT.glob("docs/*.md"))
+    assert {ROOT / path for path in listed} == set(MANUAL)
 
 
 def test_every_break_has_its_remedy():
-    rows = re.findall(r"^\| `([a-z-]+)` \| .+ \| .+ \|$", prose_of(ROOT / "docs/errors.md"), re.M)
+    rows = re.findall(r"^\| `([a-z-]+)` \| .+ \| .+ \|$", prose_of(ERRORS), re.M)
     assert sorted(rows) == sorted(REMEDIES)
 
 
@@ -138,7 +146,7 @@ def test_the_messages_that_are_quoted_are_in_the_source():
         node for path in SOURCE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))
     ]
     strings = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
-    cells = re.findall(r'^\| (".*?) \|', prose_of(ROOT / "docs/errors.md"), re.MULTILINE)
+    cells = re.findall(r'^\| (".*?) \|', prose_of(ERRORS), re.MULTILINE)
     quoted = [message for cell in cells for message in re.findall(r'"(.*?)"', cell)]
     assert quoted
     assert [message for message in quoted if message not in strings] == []

@@ -1,4 +1,4 @@
-"""Runs the whole sweep, and rewrites `shortfalls.json` and the lists of docs/coverage.md."""
+"""Runs the whole sweep, and rewrites `shortfalls.json` and docs/reference/coverage.md."""
 
 import collections
 import json
@@ -14,7 +14,7 @@ from oarlock.ops.formulas import op_def
 from oarlock.ops.registry import OP_DEFS
 
 SHORTFALLS = Path(__file__).with_name("shortfalls.json")
-PAGE = Path(__file__).parents[2] / "docs" / "coverage.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference" / "coverage.md"
 MARK = "<!-- The rest is generated. -->\n"
 
 

@@ -1,4 +1,4 @@
-"""Paddle's own examples, compiled. docs/coverage.md describes the sweep."""
+"""Paddle's own examples, compiled. docs/reference/coverage.md describes the sweep."""
 
 import os
 import zlib

@@ -25,7 +25,7 @@ WRONG_GRADIENTS = {
     f"paddle.{name}"
     for name in ("group_norm", "linalg.vector_norm", "reshape", "squeeze", "unsqueeze")
 }
-"""docs/ops.md lists these faults of eager."""
+"""docs/reference/differences.md lists these faults of eager."""
 
 REFUSALS = re.compile("The inputs were zeros|the model needs")
 """The errors by which a saved model says that a size from data is not as it was traced."""

@@ -40,7 +40,7 @@ def to_static(
     input_spec: Any = None,
     metrics: Any = None,
 ) -> DistModel:
-    """Compiles a model, on every rank. All get the weights of rank 0. See docs/distributed.md."""
+    """Compiles a model on every rank, with the weights of rank 0. See docs/reference/api.md."""
     metrics = [] if metrics is None else as_list(metrics)
     _expect("layer", layer, isinstance(layer, nn.Layer), "a Layer")
     _expect("loss", loss, loss is None or callable(loss), "a Layer or a function")

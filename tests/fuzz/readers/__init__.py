@@ -1,1 +1,1 @@
-"""A fuzzer of the code that reads saved models. docs/export.md says how to run it."""
+"""A fuzzer of the code that reads saved models. See docs/internals/testing.md."""

@@ -50,7 +50,7 @@ def save(layer: Any, path: Any, input_spec: Any = None, **configs: Any) -> None:
         path: The prefix of the files, as in `"folder/model"`.
         input_spec: An `InputSpec` or an example tensor for each argument of `forward`. By default
             it is the decorator's, or else the shapes of the latest compiled call.
-        configs: Those of `paddle.jit.save`. docs/export.md lists them.
+        configs: Those of `paddle.jit.save`. docs/reference/export.md lists them.
 
     Raises:
         ConversionError: The code is not one graph, or would fix a size that is declared free.

@@ -1,7 +1,7 @@
 """What oarlock adds to a program file: the format's version, and checksums.
 
 It stands under a key of its own at the top of the JSON, which Paddle's readers pass over.
-docs/format.md specifies it. Files of every earlier version must stay readable.
+docs/reference/format.md specifies it. Files of every earlier version must stay readable.
 """
 
 import enum
