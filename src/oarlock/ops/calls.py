@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from oarlock.graph import Node, Op, Polynomial, Symbol, Type, Value, current_builder
+from oarlock.graph import Block, Node, Op, Polynomial, Symbol, Type, Value, current_builder
+from oarlock.host.collectives import Collective
 from oarlock.host.kernels import PaddleOp
 from oarlock.ops.operands import Operand, Scalar
 
@@ -164,3 +165,12 @@ class _Text(str):
 
 
 call = CallOp("call")
+
+
+def is_collective(node: Node) -> bool:
+    return node.op is call and type(call_of(node).op) is Collective
+
+
+def communicates(nodes: Iterable[Node]) -> bool:
+    """Whether the nodes or their blocks hold a collective, those of backward passes included."""
+    return any(map(is_collective, Block(nodes=list(nodes)).walk()))

@@ -14,7 +14,7 @@ from oarlock.codegen.llvm.builder import WORD, Module
 from oarlock.graph import GraphFailure
 from oarlock.host import eager
 from oarlock.host.abi import exchange
-from oarlock.ops.collectives import is_collective
+from oarlock.ops.calls import is_collective
 from oarlock.ops.execution import bind_call
 from oarlock.rt.interface import CONSTANTS, ENTRY, PLATFORM, Status
 from oarlock.rt.library import runtime_module

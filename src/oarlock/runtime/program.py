@@ -15,8 +15,7 @@ from oarlock.host import abi
 from oarlock.host.collectives import keeping_receipts
 from oarlock.host.eager import rewinding_on_failure
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import call, call_of
-from oarlock.ops.collectives import communicates
+from oarlock.ops.calls import call, call_of, communicates
 from oarlock.runtime.compiled import Program
 from oarlock.runtime.dropout_masks import DRAW_MASKS
 from oarlock.runtime.graph_cache import cached

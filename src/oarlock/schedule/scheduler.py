@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from oarlock.graph import Block, Graph, Node, TensorType, Value
 from oarlock.ops import primitives as p
-from oarlock.ops.calls import call, call_of
-from oarlock.ops.collectives import is_collective
+from oarlock.ops.calls import call, call_of, is_collective
 from oarlock.schedule.fusion import Group
 from oarlock.schedule.inplace import overwritten, sink_updates, store_in_place
 from oarlock.schedule.operands import Packer

@@ -14,8 +14,7 @@ from oarlock.capture.segments import Pause, Trace
 from oarlock.capture.state.effects import take_log
 from oarlock.graph import Graph, Location, Node
 from oarlock.host import eager
-from oarlock.ops.calls import called_name
-from oarlock.ops.collectives import communicates
+from oarlock.ops.calls import called_name, communicates
 from oarlock.ops.execution import BoundCall
 
 GRAPHS, GUARDS = "graphs", "guards and effects"

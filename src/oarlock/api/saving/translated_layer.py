@@ -14,8 +14,7 @@ from oarlock.api.inspecting.programs import weight_watchers
 from oarlock.api.static_function import Options, StaticFunction
 from oarlock.capture.rules.table import add_rule, replace
 from oarlock.formats.errors import Malformed
-from oarlock.formats.files.reading import Method, Model, blaming, read_model
-from oarlock.formats.files.static_program import static_program
+from oarlock.formats.files.reading import Method, Model, blaming, read_model, static_program
 from oarlock.formats.to_python.function import to_python
 from oarlock.host import eager, jit
 from oarlock.host import files as host

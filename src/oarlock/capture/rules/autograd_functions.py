@@ -27,8 +27,7 @@ from oarlock.graph import Block, Node, Value
 from oarlock.host import tape
 from oarlock.host import tensors as host
 from oarlock.ops.autograd import Presence, TracedBackward, custom_gradient, leaf
-from oarlock.ops.calls import call
-from oarlock.ops.collectives import communicates, is_collective
+from oarlock.ops.calls import call, communicates, is_collective
 from oarlock.transforms.queries import is_control, reads
 
 _MOST_OPTIONAL_GRADIENTS = 3

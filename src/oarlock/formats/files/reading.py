@@ -1,6 +1,7 @@
 """Reads a saved model: all of its files, checked against each other."""
 
 import json
+import tempfile
 from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -21,9 +22,11 @@ from oarlock.formats.files.locating import (
     without_suffix,
 )
 from oarlock.formats.files.program import PaddleProgram, Var, declared_weights
+from oarlock.formats.files.reader_process import run_in_subprocess
 from oarlock.formats.files.record import Layout, Record, record_of
 from oarlock.formats.files.replacing import is_taken_from_pdmodel, writer_of
 from oarlock.formats.files.weights import WeightsFile
+from oarlock.host import files as host
 
 _LONGEST_PROBLEM = 400
 _MOST_READS = 1000
@@ -246,3 +249,13 @@ def _properties(where: ModelPaths) -> dict[str, Any]:
         return {}
     with blaming(path):
         return properties.decode(where.source(path).read_bytes())
+
+
+def static_program(method: Method) -> Any:
+    """A `paddle.static.Program`. Without a checksum, another process tries the file first."""
+    with tempfile.TemporaryDirectory() as folder, blaming(method.path):
+        path = Path(folder, "program.json")
+        path.write_text(method.text, "ascii")
+        if method.record is None:
+            run_in_subprocess(host.try_paddle_program, path, failure="Paddle cannot read it")
+        return host.paddle_program(str(path))

@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from onnx import helper
 
 from oarlock.formats.export.shapes import added_axes, reversed_axes, window
 from oarlock.formats.files.program import ENDLESS
-from oarlock.formats.to_onnx.nodes import NodeWriter
-from oarlock.formats.to_onnx.sequences import FORMS as SEQUENCE_FORMS
-from oarlock.graph import DType, ListType, Node, sizes
+from oarlock.formats.to_onnx.nodes import ELEMENT_TYPES, NodeWriter
+from oarlock.graph import DType, ListType, Node, TensorType, sizes
+from oarlock.graph.sizes import Size
 from oarlock.ops import primitives as p
 
 
@@ -95,6 +96,43 @@ def _reduce(w: NodeWriter, node: Node, x: str) -> str:
     return has_any if kind == "ReduceMax" else w.op("Not", has_any)
 
 
+def _scan(w: NodeWriter, node: Node, whole: Sequence[Size], operands: Sequence[str]) -> str:
+    op, dtype, axis = node.op, node.output.dtype, node.attrs["axis"]
+    assert isinstance(op, p.Scan)
+    outer, w.nodes = w.nodes, []
+    state, *elements = params = [next(w.names) for _ in range(1 + len(operands))]
+    for step, element in zip(op.steps, elements, strict=True):
+        state = w.elementwise(step, TensorType(dtype, ()), state, element)
+    shape = [size for at, size in enumerate(whole) if at != axis]
+    unknown = [None] * len(shape)  # ONNX Runtime needs the rank, and cannot always infer it.
+    ends = [
+        [helper.make_tensor_value_info(name, ELEMENT_TYPES[dtype], unknown) for name in names]
+        for names in (params, [state, w.op("Identity", state)])
+    ]
+    body, w.nodes = helper.make_graph(w.nodes, next(w.names), *ends), outer
+    start = w.op("Expand", w.number(op.start(dtype), dtype), w.integers(shape))
+    axes = {"scan_input_axes": [axis] * len(operands), "scan_output_axes": [axis]}
+    count = len(operands)
+    return w.several("Scan", 2, start, *operands, body=body, num_scan_inputs=count, **axes)[1]
+
+
+def _padded_scan(w: NodeWriter, node: Node, *operands: str) -> str:
+    """A scan, padded where an axis may be empty. ONNX Runtime fails or dies in an empty one."""
+    shape = node.output.shape
+    spare = [int(not isinstance(size, int) or size == 0) for size in shape]
+    axes = [axis for axis, count in enumerate(spare) if count]
+    if not axes:
+        return _scan(w, node, shape, operands)
+    padded = [w.op("Pad", x, w.integers([0] * len(shape) + spare)) for x in operands]
+    states = _scan(w, node, [size + n for size, n in zip(shape, spare, strict=True)], padded)
+    return w.slice(states, axes, [0] * len(axes), [-1] * len(axes))
+
+
+def _ranking(w: NodeWriter, node: Node, x: str) -> str:
+    count = w.integers([node.attrs["count"]])
+    return w.several("TopK", 2, x, count, largest=int(node.attrs["descending"]))[1]
+
+
 def _undefined(w: NodeWriter, node: Node) -> str:
     if node.binds or isinstance(node.output.type, ListType):
         return w.placeholder(node.output.type)
@@ -117,7 +155,10 @@ PRIMITIVES: dict[Any, Callable[..., str]] = {
     p.update_slice: _update_slice,
     p.concat: lambda w, node, *parts: w.op("Concat", *parts, axis=node.attrs["axis"]),
     **dict.fromkeys([p.detach, p.contiguous], lambda w, node, x: x),
-    **SEQUENCE_FORMS,
+    p.running_sum: lambda w, node, x: w.op("CumSum", x, w.size(node.attrs["axis"])),
+    **dict.fromkeys([p.running_prod, p.recurrence], _padded_scan),
+    p.argsort: _ranking,
+    p.nonzero: lambda w, node, flags: w.squeeze(w.op("NonZero", flags), 0),
     p.gather: _gather,
     p.scatter: _scatter,
     **dict.fromkeys([p.reduce_sum, p.reduce_prod, p.reduce_max, p.reduce_min], _reduce),

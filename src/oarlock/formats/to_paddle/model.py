@@ -1,13 +1,15 @@
 """Writes a graph as a Paddle program."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from oarlock.formats.errors import not_exportable
 from oarlock.formats.export.preparing import Traced, prepared
 from oarlock.formats.files.program import Operation, PaddleProgram, Var, nesting_problem, walk
-from oarlock.formats.to_paddle.lists import shared_lists
 from oarlock.formats.to_paddle.ops import var_of
 from oarlock.formats.to_paddle.writer import PaddleWriter, has_form
+from oarlock.graph import Block, ListType, Node, Value
+from oarlock.ops import primitives as p
 
 _EFFECTS = ("assert", "array_write_", "assign_out_")
 
@@ -20,7 +22,7 @@ def to_paddle(
     Unless it `prunes`, it keeps the weights that the code read and the outputs do not need.
     """
     graph = prepared(traced, has_form, is_imperative=True)
-    writer = PaddleWriter(traced, label, shared_lists(graph.body))
+    writer = PaddleWriter(traced, label, _shared_lists(graph.body))
     program, params = PaddleProgram(), graph.body.params
     for name, position in traced.inputs.items():
         var = program.inputs[name] = var_of(params[position].type)
@@ -60,3 +62,34 @@ def _without_dead_ops(operations: list[Operation], needed: set[Var]) -> list[Ope
             needed.update(filter(None, operation.inputs))
             kept.append(operation)
     return kept[::-1]
+
+
+def _shared_lists(block: Block, later: frozenset[Value] = frozenset()) -> set[Node]:
+    """The nodes that must copy a list, since it is read again and Paddle changes it in place."""
+    shared: set[Node] = set()
+    live = later | _lists(block.results)
+    for node in reversed(block.nodes):
+        inner = [x for nested in node.blocks for x in _lists_read(nested)]
+        # A loop reads what comes from outside it again on the next trip.
+        again = _lists(inner) - _lists_made(node) if node.op is p.loop else frozenset()
+        if (live | again).intersection(node.inputs):
+            shared.add(node)
+        for nested in node.blocks:
+            shared |= _shared_lists(nested, live | again)
+        live |= _lists([*node.inputs, *inner])
+    return shared
+
+
+def _lists(values: Sequence[Value]) -> frozenset[Value]:
+    return frozenset(value for value in values if isinstance(value.type, ListType))
+
+
+def _lists_read(block: Block) -> list[Value]:
+    inner = (x for node in block.walk() for nested in node.blocks for x in nested.results)
+    return [*block.results, *inner, *(x for node in block.walk() for x in node.inputs)]
+
+
+def _lists_made(loop: Node) -> frozenset[Value]:
+    nodes = [loop, *loop.blocks[0].walk()]
+    params = (x for node in nodes for block in node.blocks for x in block.params)
+    return _lists([*params, *(x for node in nodes for x in node.outputs)])

@@ -22,7 +22,6 @@ from oarlock.ops.formulas import (  # noqa: F401  (Importing a family defines it
     recurrent,
     reductions,
     resampling,
-    scans,
     subscripting,
     warping,
 )

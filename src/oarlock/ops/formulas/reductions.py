@@ -1,4 +1,4 @@
-"""Sums, extremes and norms along axes."""
+"""Sums, extremes, norms and scans along axes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,6 +24,7 @@ from oarlock.ops.formulas.idioms import (
     positions,
     with_gradient_of,
 )
+from oarlock.ops.primitives.sequences import backwards
 from oarlock.ops.registry import SAFE, SAFE_IF_FITTING, TOTAL, formula, only_if
 
 Fold = Callable[[Value, Sequence[int]], Value]
@@ -155,3 +156,21 @@ def p_norm(x: Value, porder: Any, axis: Any, epsilon: Any, keepdim: Any, asvecto
         return total if order == 1 else _root(total, order)
 
     return _reduced(fold, x, axis, keepdim, asvector)
+
+
+def _running(scan: p.Scan, x: Value, axis: Any, exclusive: Any, reverse: Any) -> Value:
+    """A scan, which adds or multiplies in eager's order."""
+    only_if(x.rank > 0 and not as_constant(exclusive))
+    axis = as_axis(axis, x.rank)
+    if as_constant(reverse):
+        return backwards(scan(backwards(x, axis), axis=axis), axis)
+    return scan(x, axis=axis)
+
+
+@formula("cumsum", safety=SAFE | TOTAL)
+def cumsum(x: Value, axis: Any, flatten: Any, exclusive: Any, reverse: Any) -> Value:
+    x = flat(x) if as_constant(flatten) else x
+    return _running(p.running_sum, x, axis, exclusive, reverse)
+
+
+formula("cumprod", safety=SAFE | TOTAL)(partial(_running, p.running_prod))

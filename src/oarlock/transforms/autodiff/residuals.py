@@ -22,8 +22,7 @@ from oarlock.graph import (
 )
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import custom_gradient, optimization_barrier
-from oarlock.ops.calls import call
-from oarlock.ops.collectives import is_collective
+from oarlock.ops.calls import call, is_collective
 from oarlock.ops.formulas.idioms import flat
 from oarlock.ops.primitives.elementwise import COMPUTABLE
 from oarlock.transforms.autodiff.cotangents import INTEGER

@@ -23,8 +23,7 @@ from oarlock.graph import (
 )
 from oarlock.ops import primitives as p
 from oarlock.ops.autograd import custom_gradient, grad_defined, optimization_barrier, snapshot
-from oarlock.ops.calls import call
-from oarlock.ops.collectives import communicates
+from oarlock.ops.calls import call, communicates
 from oarlock.ops.primitives.control import FLAG
 from oarlock.ops.primitives.elementwise import COMPUTABLE, NUMBERS
 from oarlock.ops.taping import integer_edges, is_inexact
