@@ -85,6 +85,9 @@ def test_the_checked_mode_finds_a_temporary_that_is_freed_early(monkeypatch):
 
     monkeypatch.setenv("OARLOCK_CHECKED", "1")
     monkeypatch.setattr(compiler, "plan", hasty)
+    with pytest.raises(AssertionError, match="after its last use"):
+        compiled(trace(products, sample((8, 8))))
+    monkeypatch.setattr(compiler, "check_plan", lambda steps: None)  # The arena checks it too.
     with pytest.raises(AssertionError, match="still in use"):
         compiled(trace(products, sample((8, 8))))
 

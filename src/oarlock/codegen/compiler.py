@@ -10,7 +10,8 @@ from oarlock.artifact.format import Artifact, DeclaredTensor
 from oarlock.codegen.cpu.blocking import ConstantPacker
 from oarlock.codegen.host.program import HostCodegen
 from oarlock.codegen.llvm.builder import Module
-from oarlock.graph import Graph, Shape
+from oarlock.graph import Graph, Shape, is_checked
+from oarlock.schedule.checker import check_plan
 from oarlock.schedule.plan import plan
 from oarlock.schedule.scheduler import schedule
 from oarlock.schedule.target import Target
@@ -27,6 +28,8 @@ def timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
 def compile_native(graph: Graph, target: Target, seconds: dict[str, float]) -> Artifact:
     with timed(seconds, "fuse"):
         steps = plan(schedule(graph, target, ConstantPacker(target).pack))
+        if is_checked():
+            check_plan(steps)
     with timed(seconds, "generate"):
         kernels, entry = Module(target), Module(target)
         driver = HostCodegen(entry, kernels)
