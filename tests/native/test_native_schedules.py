@@ -7,10 +7,10 @@ import pytest
 from graphs import sample, softmax, trace
 
 from oarlock.codegen.cpu.blocking import ConstantPacker
-from oarlock.codegen.cpu.runner import run_launch
 from oarlock.codegen.cpu.schedules import candidates
 from oarlock.codegen.cpu.target import chosen_target
 from oarlock.ops import primitives as p
+from oarlock.runtime.kernel_runner import run_launch
 from oarlock.schedule.checker import check_plan
 from oarlock.schedule.kernel import Launch
 from oarlock.schedule.plan import plan
