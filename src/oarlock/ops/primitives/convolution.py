@@ -30,22 +30,12 @@ class Convolve(Primitive):
     def channels(self, weight: TensorType, groups: int) -> Any:
         return weight.shape[0]
 
-    def evaluate(
-        self,
-        image: Array,
-        weight: Array,
-        *,
-        before: Ints,
-        padded: Ints,
-        counts: Ints,
-        groups: int,
-        **sliding: Ints,
-    ) -> Array:
+    def evaluate(self, image: Array, weight: Array, *, groups: int, **attrs: Ints) -> Array:
         (batch, *_, channels), (outputs, inputs, *taps) = image.shape, weight.shape
-        image = pad.evaluate(
-            image, starts=(0, *before, 0), shape=(batch, *padded, channels), fill=0
-        )
-        patches = windows.evaluate(image, shape=(batch, *counts, *taps, channels), **sliding)
+        before, padded, counts = map(attrs.pop, ("before", "padded", "counts"))
+        whole = (batch, *padded, channels)
+        image = pad.evaluate(image, starts=(0, *before, 0), shape=whole, fill=0)
+        patches = windows.evaluate(image, shape=(batch, *counts, *taps, channels), **attrs)
         filters = weight.reshape(groups, outputs // groups, inputs, -1)
         patches = patches.reshape(-1, filters.shape[-1], groups, inputs)
         return np.einsum("ptgi,goit->pgo", patches, filters).reshape(batch, *counts, outputs)
@@ -60,26 +50,13 @@ class ConvolveTransposed(Convolve):
     def channels(self, weight: TensorType, groups: int) -> Any:
         return weight.shape[1] * groups
 
-    def evaluate(
-        self,
-        image: Array,
-        weight: Array,
-        *,
-        before: Ints,
-        padded: Ints,
-        counts: Ints,
-        groups: int,
-        **sliding: Ints,
-    ) -> Array:
-        inputs, outputs, *taps = weight.shape
-        pixels = image.reshape(-1, groups, inputs // groups)
-        patches = np.einsum(
-            "pgi,giot->ptgo", pixels, weight.reshape(*pixels.shape[1:], outputs, -1)
-        )
-        patches = patches.reshape(*image.shape[:-1], *taps, groups * outputs)
-        whole = overlap_add.evaluate(
-            patches, shape=(len(image), *padded, groups * outputs), **sliding
-        )
+    def evaluate(self, image: Array, weight: Array, *, groups: int, **attrs: Ints) -> Array:
+        (inputs, outputs, *taps), channels = weight.shape, groups * weight.shape[1]
+        before, padded, counts = map(attrs.pop, ("before", "padded", "counts"))
+        filters = weight.reshape(groups, inputs // groups, outputs, -1)
+        patches = np.einsum("pgi,giot->ptgo", image.reshape(-1, *filters.shape[:2]), filters)
+        patches = patches.reshape(*image.shape[:-1], *taps, channels)
+        whole = overlap_add.evaluate(patches, shape=(len(image), *padded, channels), **attrs)
         return whole[:, *(slice(a, a + n) for a, n in zip(before, counts, strict=True))]
 
 
