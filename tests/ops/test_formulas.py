@@ -2,13 +2,12 @@
 
 import numpy as np
 import paddle
+import paddle.nn.functional as F
 import pytest
 from on_tape import run_on_tape
 from samples import SAMPLES, M, N
 from shadow import Shadow, assert_same, host_calls
 
-from oarlock.codegen.cpu.expand.convolution import expand_convolutions
-from oarlock.codegen.cpu.target import chosen_target
 from oarlock.graph import check_graph
 from oarlock.host.kernels import kernel_named
 from oarlock.ops.calls import leaves
@@ -74,6 +73,29 @@ def test_one_graph_serves_other_sizes(sample):
         assert_same(replay(graph)(*other.inputs), expected, sample.tolerance)
 
 
+@pytest.mark.parametrize(
+    ("convolve", "image", "weight"),
+    [
+        (lambda x, w: F.conv2d(x, w, None, 2, [1, 0, 2, 1], (2, 1), 2), (2, 4, 9, 8), (6, 2, 3, 2)),
+        (lambda x, w: F.conv2d(x, w, None, 2, "SAME", 1, 4, "NHWC"), (2, 9, 8, 4), (8, 1, 3, 3)),
+        (lambda x, w: F.conv3d(x, w, padding=1), (1, 2, 4, 5, 3), (3, 2, 2, 3, 1)),
+        (
+            lambda x, w: F.conv2d_transpose(x, w, None, 2, 1, 1, groups=2),
+            (2, 4, 5, 4),
+            (4, 3, 3, 2),
+        ),
+    ],
+)
+def test_a_convolution_lowers_to_a_composite_with_eagers_meaning(convolve, image, weight):
+    shadow = Shadow()
+    expected = shadow.trace(
+        convolve, *(paddle.randn(shape, "float64") for shape in (image, weight))
+    )
+    graph = lowered(shadow)
+    assert {node.op.name for node in graph.body.nodes} & {"convolve", "convolve_transposed"}
+    assert_same(replay(graph)(*shadow.inputs), expected)
+
+
 def gradients(outputs, inputs):
     random = np.random.default_rng(99)
     weighted = [
@@ -103,7 +125,7 @@ def test_gradient_through_the_primitives_is_eagers(sample):
         expected = gradients(leaves(sample.function(*arguments)), arguments)
         shadow = Shadow()
         shadow.trace(sample.function, *arguments)
-        graph = expand_convolutions(lowered(shadow, keeps_gradients=True), chosen_target())
+        graph = lowered(shadow, keeps_gradients=True)
         actual = gradients(run_on_tape(graph, shadow.inputs), shadow.inputs)
         for got, wanted in zip(actual, expected, strict=True):
             got, wanted = got.numpy(), wanted.numpy()
