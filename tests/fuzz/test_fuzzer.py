@@ -22,6 +22,7 @@ def python(*arguments):
     return subprocess.run(command, env=settings, capture_output=True, text=True, timeout=1200)
 
 
+@pytest.mark.slow
 def test_seeded_programs_agree_with_eager_and_are_compiled_whole():
     run = python("-m", "fuzz", "--programs", str(PROGRAMS))
     assert run.returncode == 0, run.stdout + run.stderr
@@ -54,6 +55,7 @@ def planted():
     return dict(re.findall(r"^== (\w+)\n(.*?)(?=^== |\Z)", run.stdout, re.S | re.M))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "symptom", "culprit"),
     [
@@ -75,6 +77,7 @@ def test_a_planted_fault_is_found_and_shrunk(planted, fault, symptom, culprit):
     assert len(program.lines) <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "symptom"), [("lost_error", "result v2"), ("repeated_draw", "generator")]
 )
@@ -82,5 +85,6 @@ def test_a_planted_fault_under_try_is_found(planted, fault, symptom):
     assert symptom in planted[fault].partition("\n")[0]
 
 
+@pytest.mark.slow
 def test_what_hangs_on_rounding_is_no_finding(planted):
     assert planted["nothing"] == "None\n"

@@ -17,6 +17,7 @@ def _is_due(example, trial):
     return trial == "values" or zlib.crc32(f"{example.name} {trial}".encode()) % SAMPLING == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunk", range(CHUNKS))
 def test_examples_agree_with_eager(chunk):
     runnable = [example for example in examples() if not example.exclusion][chunk::CHUNKS]

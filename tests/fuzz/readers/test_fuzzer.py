@@ -9,6 +9,7 @@ import pytest
 
 from fuzz.test_fuzzer import python
 
+pytestmark = pytest.mark.slow
 CASES = 400
 
 
