@@ -22,7 +22,7 @@ import paddle
 from paddle.static import InputSpec
 
 from oarlock.api.specs import is_free, map_arguments, specs_in
-from oarlock.capture.breaks import Break
+from oarlock.capture.breaks import Break, HintBreak
 from oarlock.graph import Graph, Node, Symbol, Value, sizes
 from oarlock.graph.builder import HintOracle
 from oarlock.host import eager
@@ -70,7 +70,7 @@ def search(
     refused: list[Attempt[_T]] = []
     last: Break | None = None
     for candidate in candidates:
-        if candidate.oracle is _Divisible and not (last and last.blames_hint):
+        if candidate.oracle is _Divisible and not isinstance(last, HintBreak):
             continue
         attempt = trace(candidate)
         if attempt.refusal is None:

@@ -1,6 +1,6 @@
 """Why a trace has to stop, and what the user can do about it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from oarlock.graph import Location
 
@@ -38,7 +38,6 @@ class Break:
     name: str
     reason: str
     location: Location | None
-    blames_hint: bool = field(default=False, compare=False, repr=False)  # Of a size from data.
 
     @property
     def remedy(self) -> str:
@@ -47,6 +46,10 @@ class Break:
     def __str__(self) -> str:
         where = f" at {self.location}" if self.location else ""
         return f"[{self.name}]{where}: {self.reason}. {self.remedy}"
+
+
+class HintBreak(Break):
+    """A break that another hint for a size from data might avoid."""
 
 
 class ConversionError(RuntimeError):

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from oarlock.capture.breaks import Break, GuessRefused, Unsupported
+from oarlock.capture.breaks import Break, GuessRefused, HintBreak, Unsupported
 from oarlock.capture.control import arm_sizes
 from oarlock.capture.control.branches import MergeFailure, close
 from oarlock.capture.control.tree import RAISES, Outcome, Path, Split, Tree, ancestors, serials
@@ -56,7 +56,7 @@ def describe(ctx: Context, problem: Unsupported) -> Break:
     if isinstance(problem, Refused):
         return problem.cause
     blames_hint = isinstance(problem, GuessRefused) and problem.is_from_data
-    return Break(problem.name, problem.reason, ctx.user_location(), blames_hint)
+    return (HintBreak if blames_hint else Break)(problem.name, problem.reason, ctx.user_location())
 
 
 class Exploration:
