@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import product
 
 from oarlock.graph import Block, Graph, Value, sizes
+from oarlock.graph.reachability import reachable
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import call, call_of
 from oarlock.schedule.fusion import FusedOp, Group
@@ -97,12 +98,7 @@ def _may_alias(steps: Sequence[Group | Action]) -> Iterator[tuple[View, Buffer]]
 
 def _aliases(storage: Buffer, aliased_by: dict[Buffer, list[Buffer]]) -> set[Buffer]:
     """The storage, and all that may alias it."""
-    aliases, pending = set(), [storage]
-    while pending:
-        if (alias := pending.pop()) not in aliases:
-            aliases.add(alias)
-            pending += aliased_by.get(alias, ())
-    return aliases
+    return reachable([storage], lambda alias: aliased_by.get(alias, ()))
 
 
 def _coincide(alias: View, place: View) -> bool:

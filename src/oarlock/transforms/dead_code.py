@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import TypeAlias
 
 from oarlock.graph import Block, Graph, Node, Symbol, Value, sizes
+from oarlock.graph.reachability import reachable
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import called_name
 from oarlock.ops.formulas import op_def
@@ -56,18 +57,12 @@ class _Liveness:
         self.fills = fills  # Their first operand does not count as used.
         self.needs: dict[_Item, list[_Item]] = {}  # Beyond a node's inputs and a value's node.
         self.has_inner_symbols = False
-        pending: list[_Item] = list(graph.body.results)
-        self._survey(graph.body, None, pending)
-        self.live: set[_Item] = set()
-        while pending:
-            item = pending.pop()
-            if item not in self.live:
-                self.live.add(item)
-                pending += self.needs.get(item, ())
-                pending += self._direct_needs(item)
+        roots: list[_Item] = list(graph.body.results)
+        self._survey(graph.body, None, roots)
+        self.live = reachable(roots, self._needed_by)
 
-    def _direct_needs(self, item: _Item) -> list[_Item]:
-        needs: list[_Item] = []
+    def _needed_by(self, item: _Item) -> list[_Item]:
+        needs = list(self.needs.get(item, ()))
         if isinstance(item, Value):
             needs += [item.node] if item.node else []
             needs += sizes.symbols_in(item.type.shape) if self.has_inner_symbols else ()

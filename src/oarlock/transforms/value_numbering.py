@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from oarlock.graph import Block, Graph, Location, Node, Polynomial, Symbol, Value, sizes
+from oarlock.graph.reachability import reachable
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import attribute_key, map_nest
 from oarlock.transforms.dead_code import remove_dead_code
@@ -42,12 +43,7 @@ class ValueNumbering:
 
     def sources(self, numbers: Iterable[int]) -> set[int]:
         """These numbers, and all that they are computed from."""
-        seen, pending = set(), list(numbers)
-        while pending:
-            if (number := pending.pop()) not in seen:
-                seen.add(number)
-                pending += self._operands[number]
-        return seen
+        return reachable(numbers, self._operands.__getitem__)
 
     def first_location(self, numbers: Iterable[int]) -> Location | None:
         return next(filter(None, (self._locations[number] for number in sorted(numbers))), None)

@@ -18,6 +18,7 @@ from oarlock.capture.interpreter.frames import Frame, Scope, routine_of
 from oarlock.capture.polyfills import opcodes
 from oarlock.capture.segments import ENTRY
 from oarlock.graph import Graph, Location, Node
+from oarlock.graph.reachability import reachable
 from oarlock.host import eager
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -175,13 +176,7 @@ def _ancestry(
     last: list[LoggedValue], is_followed: Callable[[LoggedValue], bool]
 ) -> set[LoggedValue]:
     """The values that `last` come from. Only they count, since a graph leaves unused ops out."""
-    ancestors, pending = set(last), list(last)
-    while pending:
-        for operand in pending.pop().operands:
-            if operand.op and operand not in ancestors and is_followed(operand):
-                ancestors.add(operand)
-                pending.append(operand)
-    return ancestors
+    return reachable(last, lambda value: [x for x in value.operands if x.op and is_followed(x)])
 
 
 def _missing(step: LoggedValue) -> Culprit:

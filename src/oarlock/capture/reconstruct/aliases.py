@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.provenance import CONTIGUOUS, ProvenanceStep
 from oarlock.capture.state.values import DynamicList, Storage
+from oarlock.graph.reachability import reachable
 from oarlock.host import tape
 from oarlock.host import tensors as host
 
@@ -39,14 +40,9 @@ def aliased(ctx: Context, holders: Iterable[Holder]) -> list[Holder]:
 
 def _sources(ctx: Context, holder: Holder) -> set[Storage]:
     """The storages whose memory it may have, after any number of trips."""
-    pending = [*(holder.aliases if type(holder) is Storage else holder.links)]
-    sources: set[Storage] = set()
-    while pending:
-        if (storage := pending.pop()) not in sources:
-            sources.add(storage)
-            if storage.links:
-                pending += [*storage.links, *ctx.aliases.provenance.back_edges.get(storage, ())]
-    return sources
+    back_edges = ctx.aliases.provenance.back_edges
+    starts = holder.aliases if type(holder) is Storage else holder.links
+    return reachable(starts, lambda x: [*x.links, *back_edges.get(x, ())] if x.links else ())
 
 
 class AliasRestorer:

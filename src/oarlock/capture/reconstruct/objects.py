@@ -36,7 +36,7 @@ class Reconstructor(Script):
     """Generates the code that reconstructs a segment's objects."""
 
     def __init__(self, ctx: Context, roots: Iterable[Any], is_break: bool) -> None:
-        super().__init__(ctx, roots, is_break)
+        super().__init__(ctx, roots)
         self.has_backward_guards = False  # The lines use `backward_guards`, which runs the graph.
         self._unfilled: collections.deque[tuple[str, Any]] = collections.deque()
         self._tensors = TensorMaker(self)

@@ -10,10 +10,9 @@ from oarlock.graph import Value
 
 
 class Script(abc.ABC):
-    def __init__(self, ctx: Context, roots: Iterable[Any], is_break: bool) -> None:
+    def __init__(self, ctx: Context, roots: Iterable[Any]) -> None:
         """The `roots` outlive the segment, as do the effects."""
         self.ctx, self.constant = ctx, ctx.guards.constant
-        self.is_break = is_break
         self.lines: list[str] = []
         self.results: list[Value] = []  # Of the graph, as `r0`, `r1`, ...
         self.needs_gradient = False

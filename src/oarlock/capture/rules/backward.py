@@ -10,6 +10,7 @@ from oarlock.capture.state import gradients, numbers
 from oarlock.capture.state.context import Context, Refused
 from oarlock.capture.state.values import SymbolicTensor
 from oarlock.graph import Block, Node, Value
+from oarlock.graph.reachability import reachable
 from oarlock.host import gradients as host
 from oarlock.host.eager import PADDLE_DTYPES, Tensor
 from oarlock.host.names import GRADIENT
@@ -125,13 +126,7 @@ def _computed_from(targets: list[Value], reached: set[Value]) -> set[Value]:
     for value in reached.difference(targets):
         for source in gradient_inputs(value.node) if value.node else ():
             users.setdefault(source, []).append(value)
-    dependents: set[Value] = set()
-    pending = list(targets)
-    while pending:
-        fresh = [user for user in users.pop(pending.pop(), ()) if user not in dependents]
-        dependents.update(fresh)
-        pending += fresh
-    return dependents
+    return reachable(targets, lambda value: users.get(value, ())).difference(targets)
 
 
 def _check_tape(ctx: Context, inner: set[Value], leaves: list[SymbolicTensor]) -> None:

@@ -105,7 +105,7 @@ def run_method(
     is_set = function.__objclass__ is set
     history = set_order.extended(ctx, receiver, function, real) if is_set else None
     if function is set.pop:
-        set_order.refuse_unknown_order(ctx, receiver, lists.contents(ctx, receiver))
+        set_order.refuse_unknown_order(receiver, lists.contents(ctx, receiver))
     if is_set and not signature.changes_receiver:
         target = readable_set(ctx, receiver)
     else:

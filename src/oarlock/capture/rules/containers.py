@@ -34,7 +34,7 @@ def stored(ctx: Context, container: Any, may_grow: bool = False) -> list[Any]:
         return list(tuple.__iter__(container))
     if issubclass(type(container), set):
         present = readable_set(ctx, container)
-        set_order.refuse_unknown_order(ctx, container, present)
+        set_order.refuse_unknown_order(container, present)
         return list(set.__iter__(present))
     expect(kinds.CONTAINERS, container)
     return list(layout.items_of(lists.contents(ctx, container, growing=may_grow)))

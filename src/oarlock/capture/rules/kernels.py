@@ -22,7 +22,7 @@ from oarlock.transforms.failures import mark_as_tried
 def call(ctx: Context, kernel: PaddleOp, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if kernel.name in ("stack", "concat") and args and lists.is_growing(ctx, args[0]):
         return _join_growing(ctx, kernel.name == "stack", *args)
-    if kernel.name == "unbind" and (axis := _free_axis(ctx, *args)) is not None:
+    if kernel.name == "unbind" and (axis := _free_axis(*args)) is not None:
         return TailCall(tensor_polyfills.unbind, (args[0], axis), {})
     if ctx.request.checks_indices and (check := op_def(kernel.name).check):
         return TailCall(checked_call, (check, function, *args), kwargs)
@@ -57,7 +57,7 @@ def _check_for_real(ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
     raise Unsupported("graph-failed", "an index may be out of range")
 
 
-def _free_axis(ctx: Context, tensor: Any = None, axis: Any = 0, *_: Any) -> int | None:
+def _free_axis(tensor: Any = None, axis: Any = 0, *_: Any) -> int | None:
     """The axis, counted from the front, if the tensor's size on it is symbolic."""
     if type(tensor) is not SymbolicTensor or type(axis) is not int:
         return None

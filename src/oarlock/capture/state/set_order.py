@@ -60,7 +60,7 @@ def note(ctx: Context, items: Any, history: SetHistory | None) -> Any:
     return items
 
 
-def refuse_unknown_order(ctx: Context, items: Any, stand_in: Any) -> None:
+def refuse_unknown_order(items: Any, stand_in: Any) -> None:
     """Refuses to read the order of an older set from the copy that takes its changes.
 
     Only for numbers: the order of any other set differs from one process to the next.

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 from typing import TypeAlias
 
 from oarlock.graph import Block, Node, Value, sizes
+from oarlock.graph.reachability import reachable
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import call
 from oarlock.transforms.autodiff.activity import NotDifferentiable
@@ -95,13 +96,7 @@ class _Network:
         for start in list(self.room[_SOURCE]):
             while self._augment(start):
                 pass
-        late, pending = {_SINK}, [_SINK]
-        while pending:
-            end = pending.pop()
-            fresh = [x for x in self.room[end] if x not in late and self.room[x][end] > 0]
-            late.update(fresh)
-            pending += fresh
-        return late
+        return reachable([_SINK], lambda end: [x for x in self.room[end] if self.room[x][end] > 0])
 
     def _augment(self, start: _Vertex) -> bool:
         came_from, queue = {start: _SOURCE, _SOURCE: _SOURCE}, deque([start])
