@@ -2,20 +2,23 @@
 
 import argparse
 import os
+import subprocess
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NoReturn
 
 import oarlock
+from oarlock._versions import ENVIRONMENT
 from oarlock.api.saving.writers import DEFAULT_OPSET
 from oarlock.cli.bench import bench
 from oarlock.cli.convert import convert
 from oarlock.cli.inspect import inspect
-from oarlock.cli.run import run
 
 _RUN_USAGE = "oarlock run (SCRIPT | -m MODULE | -c CODE) [ARGUMENT ...]"
+_STARTUP = str(Path(__file__).with_name("startup"))
 
 
 class _Parser(argparse.ArgumentParser):
@@ -88,7 +91,7 @@ def _quiet() -> Iterator[None]:
 def main(arguments: Sequence[str] | None = None) -> int:
     match arguments := sys.argv[1:] if arguments is None else arguments:
         case ["run", first, *_] if not first.startswith("-") or first.startswith(("-m", "-c")):
-            return run(arguments[1:])
+            return _run(arguments[1:])
         case ["run", first, *_] if first not in ("-h", "--help"):
             _parser().error(f"run takes a script, -m or -c first, not {first!r}")
     options = vars(_parser().parse_args(arguments))
@@ -105,3 +108,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"oarlock: error: {' '.join(str(error).split()) or repr(error)}", file=sys.stderr)
         return 1
     return 0
+
+
+def _run(arguments: Sequence[str]) -> int:
+    """Becomes `python ARGUMENTS`, so argv, paths, signals and the exit status are Python's own."""
+    path = os.pathsep.join(filter(None, [_STARTUP, ENVIRONMENT.get("PYTHONPATH")]))
+    command, environment = [sys.executable, *arguments], {**ENVIRONMENT, "PYTHONPATH": path}
+    if os.name == "nt":  # There, `exec` returns to the shell at once.
+        return subprocess.call(command, env=environment)
+    os.execve(sys.executable, command, environment)

@@ -7,18 +7,19 @@ old files from the journal, and the next writer puts them back.
 """
 
 import contextlib
+import errno
 import hashlib
 import os
 import shutil
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from oarlock.formats.file_locks import locked
-
 _JOURNAL_SUFFIX = ".oarlock-save"
 _LONGEST_LABEL = 40  # In characters, so that a hidden name fits wherever its file's does.
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)  # Some network file systems.
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Replacement:
         with contextlib.ExitStack() as stack:
             with _naming(self._path):
                 lock = self._journal(self._path.parent).path.with_suffix(".oarlock-lock")
-                stack.enter_context(locked(lock))
+                stack.enter_context(_locked(lock))
             self._recover()
             stack.callback(self._recover)
             self._exit = stack.pop_all()
@@ -236,3 +237,58 @@ def _sync(*folders: Path) -> None:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _acquire(descriptor: int) -> None:
+        while True:  # Each try waits for ten seconds.
+            try:
+                return msvcrt.locking(descriptor, msvcrt.LK_LOCK, 1)
+            except OSError as error:
+                if error.errno != errno.EDEADLOCK:
+                    raise
+
+    def _release(descriptor: int, path: Path) -> None:
+        msvcrt.locking(descriptor, msvcrt.LK_UNLCK, 1)
+        os.close(descriptor)
+        with contextlib.suppress(OSError):  # It stays if a waiter has it open.
+            path.unlink()
+
+else:
+    import fcntl
+
+    def _acquire(descriptor: int) -> None:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+
+    def _release(descriptor: int, path: Path) -> None:
+        with contextlib.suppress(OSError):
+            path.unlink()
+        with contextlib.suppress(OSError):  # A forked child may have the descriptor too.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """A lock between threads and processes that leaves no file behind, and that a kill releases."""
+    while True:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            _acquire(descriptor)
+            with contextlib.suppress(FileNotFoundError):  # Its last holder has deleted it.
+                if os.path.samestat(os.fstat(descriptor), path.stat()):
+                    break
+        except BaseException:
+            os.close(descriptor)
+            raise
+        os.close(descriptor)
+    try:
+        yield
+    finally:
+        _release(descriptor, path)

@@ -13,6 +13,10 @@ def is_mask(item: Any) -> bool:
     return str(getattr(item, "dtype", "")).endswith("bool")
 
 
+def is_everything(item: Any) -> bool:
+    return isinstance(item, slice) and item.start is item.stop is item.step is None
+
+
 def _axes_taken(item: Any) -> int:
     if item is None or item is Ellipsis or isinstance(item, bool | np.bool_):
         return 0

@@ -31,7 +31,7 @@ from oarlock.capture.interpreter.instructions import (
     rotate,
     swap,
 )
-from oarlock.capture.polyfills import exceptions, opcodes
+from oarlock.capture.polyfills import opcodes
 from oarlock.capture.polyfills.markers import ABSENT, DONE, NULL
 
 _VERSION = sys.version_info[:2]
@@ -96,16 +96,16 @@ _FIXED: dict[str, list[Step]] = {
     "POP_EXCEPT": [("set_exception", None)],
     "RERAISE": [("reraise", None)],
     "CLEANUP_THROW": [("reraise", None)],  # Never reached: see `opcodes.Thrown`.
-    "CHECK_EXC_MATCH": [copy(2), swap(2), apply(exceptions.exception_matches, 2)],
-    "CHECK_EG_MATCH": [apply(exceptions.split_group, 2), EXPLODE, swap(2), ("note_match", None)],
-    "PREP_RERAISE_STAR": [apply(exceptions.regroup, 2)],
+    "CHECK_EXC_MATCH": [copy(2), swap(2), apply(opcodes.exception_matches, 2)],
+    "CHECK_EG_MATCH": [apply(opcodes.split_group, 2), EXPLODE, swap(2), ("note_match", None)],
+    "PREP_RERAISE_STAR": [apply(opcodes.regroup, 2)],
     "TYPEALIAS": [apply(opcodes.make_type_alias, 1)],
     "STOPITERATION_ERROR": [],  # Unwinding does this for every version.
     "BEFORE_WITH": [
         *(copy(1), const("__exit__"), apply(opcodes.context_method, 2), swap(2)),
         *(const("__enter__"), apply(opcodes.context_method, 2), const(NULL), ("call", (0, ()))),
     ],
-    "WITH_EXCEPT_START": [copy(4), copy(2), apply(exceptions.exit_with_error, 2)],
+    "WITH_EXCEPT_START": [copy(4), copy(2), apply(opcodes.exit_with_error, 2)],
     "RETURN_GENERATOR": [("make_generator", None)],
     "RETURN_VALUE": [RETURN],
 }
@@ -290,7 +290,7 @@ class _BytecodeTranslator:
     def raise_varargs(self, count: int, _: Any) -> list[Step]:
         if count == 0:
             return [("raise_current", None)]
-        return [apply(exceptions.make_exception, count), ("raise", None)]
+        return [apply(opcodes.make_exception, count), ("raise", None)]
 
     def build_tuple(self, count: int, _: Any) -> list[Step]:
         return [build(tuple, count)]

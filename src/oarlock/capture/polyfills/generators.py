@@ -3,7 +3,7 @@
 from types import CodeType
 from typing import Any, Self
 
-from oarlock.capture.polyfills.exceptions import make_exception
+from oarlock.capture.polyfills.opcodes import make_exception
 
 
 def is_unstarted(position: Any) -> bool:

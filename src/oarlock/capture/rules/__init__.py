@@ -22,6 +22,5 @@ from oarlock.capture.rules import (  # noqa: F401
     sequences,
     settings,
     to_tensor,
-    variables,
     wrappers,
 )

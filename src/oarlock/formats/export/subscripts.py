@@ -14,11 +14,7 @@ from oarlock.ops.calls import amend_call, called_name
 from oarlock.ops.operands import Scalar
 from oarlock.ops.primitives.elementwise import COMPUTABLE
 from oarlock.ops.registry import Declined, only_if
-from oarlock.ops.subscripts import addressed_axes, is_mask
-
-
-def _is_everything(item: Any) -> bool:
-    return isinstance(item, slice) and item.start is item.stop is item.step is None
+from oarlock.ops.subscripts import addressed_axes, is_everything, is_mask
 
 
 def _positions(mask: Value, binds: Sequence[Symbol]) -> Value:
@@ -29,7 +25,7 @@ def _positions(mask: Value, binds: Sequence[Symbol]) -> Value:
 
 
 def _lone_mask(x: Value, subscript: Any) -> tuple[int, Value] | None:
-    picks = [pair for pair in addressed_axes(subscript, x.rank) if not _is_everything(pair[1])]
+    picks = [pair for pair in addressed_axes(subscript, x.rank) if not is_everything(pair[1])]
     if len(picks) != 1 or not is_mask(picks[0][1]) or not picks[0][1].shape:
         return None
     return picks[0][0], as_dtype(DType.BOOL, picks[0][1])
@@ -68,7 +64,7 @@ def read(node: Node, x: Value, subscript: Any) -> Value:
         if isinstance(item, slice):
             only_if(item.step is None or (type(item.step) is int and item.step == 1))
             kept.append(next(sizes))
-            if _is_everything(item):
+            if is_everything(item):
                 continue
             start = 0 if item.start is None else item.start
             end = ENDLESS if item.stop is None else item.stop

@@ -10,7 +10,6 @@ from oarlock.formats.export.binding import by_name
 from oarlock.formats.export.emitter import FLAG, INT, Emitter
 from oarlock.formats.export.preparing import Traced
 from oarlock.formats.files.program import Operation, Var
-from oarlock.formats.to_paddle.widening import dtype_for
 from oarlock.graph import (
     MOST_AXES,
     DType,
@@ -23,6 +22,7 @@ from oarlock.graph import (
     Value,
 )
 from oarlock.host import eager
+from oarlock.host.kernels import lacks_cpu_kernel
 from oarlock.host.signatures import OpParameter, OpSignature, signature_of
 from oarlock.ops import primitives as p
 from oarlock.ops.operands import Scalar
@@ -59,7 +59,7 @@ class Detached(Var):
 
 def var_of(type: Type) -> Var:
     if isinstance(type, ListType):  # Paddle wants one type for a list wherever it goes.
-        return Var(dtype_for("array_write", type.dtype), (-1,) * len(type.shape), "array")
+        return Var(_dtype_for("array_write", type.dtype), (-1,) * len(type.shape), "array")
     return Var(type.dtype, tuple(size if isinstance(size, int) else -1 for size in type.shape))
 
 
@@ -173,7 +173,7 @@ class OpWriter(Emitter[Var]):
     ) -> Operation:
         """Adds the op, between casts if it has no kernel for its first operand that is no flag."""
         narrow = next((x.dtype for x in inputs if x and x.dtype is not DType.BOOL), DType.BOOL)
-        wide, stand_ins = dtype_for(name, narrow), {}
+        wide, stand_ins = _dtype_for(name, narrow), {}
 
         def stand_in(var: Var) -> Var:
             if var.kind == "vector":
@@ -303,3 +303,8 @@ def is_exact(array: Any) -> bool:
 
 def _kind_of(array: Any) -> str:
     return {"b": "bool", "f": "f64"}.get(array.dtype.kind, "i64")
+
+
+def _dtype_for(op: str, dtype: DType) -> DType:
+    """The dtype in which the op can take such a tensor. Many lack kernels for narrow ones."""
+    return dtype.widened if dtype.widened is not dtype and lacks_cpu_kernel(op, dtype) else dtype

@@ -36,6 +36,7 @@ from oarlock.ops.operands import Scalar
 from oarlock.ops.registry import SAFE_IF_FITTING, Arguments, formula, only_if
 from oarlock.ops.subscripts import (
     addressed_axes,
+    is_everything,
     is_mask,
     picks_after_new_axis,
     picks_from_reversed,
@@ -236,7 +237,7 @@ def setitem(x: Value, subscript: Any, value: Any, accumulate: bool = False) -> V
         value = p.constant(value, x.dtype)
     value = p.cast(value, x.dtype) if isinstance(value, Value) else as_number(value, x.dtype)
     items = list(addressed_axes(subscript, x.rank))
-    picks = [(axis, item) for axis, item in items if not _is_everything(item)]
+    picks = [(axis, item) for axis, item in items if not is_everything(item)]
     if len(picks) == 1 and is_mask(picks[0][1]):
         axis, mask = picks[0]
         mask = _fitting(mask, x, axis)
@@ -264,10 +265,6 @@ def _filled_where(x: Value, mask: Value, axis: int, value: Value, accumulate: bo
     value = p.broadcast(_without_leading_ones(value, trailing), x.shape)
     mask = p.broadcast(p.reshape(mask, (*mask.shape, *[1] * trailing)), x.shape)
     return p.select(mask, x + value if accumulate else value, x)
-
-
-def _is_everything(item: Any) -> bool:
-    return isinstance(item, slice) and item.start is item.stop is item.step is None
 
 
 def _check_index_put(*args: Any, **kwargs: Any) -> None:

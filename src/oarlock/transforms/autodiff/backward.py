@@ -12,13 +12,13 @@ from oarlock.ops.autograd import custom_gradient, grad_defined, leaf
 from oarlock.ops.formulas.idioms import flat
 from oarlock.transforms.autodiff.activity import ancestors, propagate_activity, sure_ancestors
 from oarlock.transforms.autodiff.cotangents import INTEGER, Cotangent, either, integer_vector
-from oarlock.transforms.autodiff.finishing import finished
 from oarlock.transforms.autodiff.nested import expand_gradients
 from oarlock.transforms.autodiff.partition import (
     can_rematerialize,
     choose_saved,
     operands_in_memory,
 )
+from oarlock.transforms.autodiff.preparation import finished
 from oarlock.transforms.autodiff.products import factors_behind, sources_by_value
 from oarlock.transforms.autodiff.residuals import (
     Rematerialization,

@@ -7,9 +7,8 @@ from oarlock.ops import primitives as p
 from oarlock.ops.autograd import custom_gradient, grad_defined, gradient, leaf
 from oarlock.transforms.autodiff.activity import NotDifferentiable, ancestors, propagate_activity
 from oarlock.transforms.autodiff.cotangents import Cotangent
-from oarlock.transforms.autodiff.finishing import finished
 from oarlock.transforms.autodiff.host_calls import is_integer_gradient
-from oarlock.transforms.autodiff.preparation import prepare
+from oarlock.transforms.autodiff.preparation import finished, prepare
 from oarlock.transforms.autodiff.residuals import ResidualTable, resolve_residuals
 from oarlock.transforms.autodiff.reverse_pass import ReversePass
 from oarlock.transforms.queries import is_control

@@ -1,20 +1,35 @@
-"""Lowers a captured graph so that it can be differentiated."""
+"""Lowers a captured graph so that it can be differentiated, and strips what served only that."""
 
 from collections.abc import Collection, Sequence
 
 from oarlock.graph import Block, Graph, Node, Value
 from oarlock.ops import primitives as p
-from oarlock.ops.autograd import custom_gradient, gradient, leaf, optimization_barrier, snapshot
+from oarlock.ops.autograd import (
+    custom_gradient,
+    grad_defined,
+    gradient,
+    leaf,
+    optimization_barrier,
+    snapshot,
+)
 from oarlock.ops.calls import call, call_of, called_name
 from oarlock.ops.formulas import op_def
 from oarlock.ops.formulas.idioms import instead_of
 from oarlock.ops.primitives.elementwise import FLOATS, NUMBERS
 from oarlock.ops.taping import integer_edges, is_inexact
-from oarlock.transforms.autodiff.activity import propagate_activity, sure_ancestors
-from oarlock.transforms.autodiff.lists import ListCounting, is_list
+from oarlock.transforms.autodiff import host_calls
+from oarlock.transforms.autodiff.activity import (
+    NotDifferentiable,
+    propagate_activity,
+    sure_ancestors,
+)
+from oarlock.transforms.autodiff.lists import ListCounting, counted_append, is_list
 from oarlock.transforms.autodiff.products import factors_behind
+from oarlock.transforms.autodiff.residuals import unavailable
+from oarlock.transforms.dead_code import remove_dead_code
 from oarlock.transforms.lower import Lowering
 from oarlock.transforms.queries import made_by, viewed
+from oarlock.transforms.rewriting import Rewriter
 
 
 def prepare(graph: Graph, sources: Collection[Value], targets: Collection[Value]) -> Graph:
@@ -119,3 +134,31 @@ class _Preparation(Lowering):
         maker = viewed(new).node
         is_exposed = maker is None or maker.op in (optimization_barrier, snapshot)
         return is_exposed and not op_def(called_name(old.node)).is_window
+
+
+def finished(graph: Graph, keeps_gradients: bool = False) -> Graph:
+    """Strips autodiff's ops. `keeps_gradients` leaves what a further derivative needs."""
+    graph = remove_dead_code(_Finishing(graph, keeps_gradients).run())
+    if any(node.op is unavailable for node in graph.body.walk()):
+        raise NotDifferentiable("the gradient needs a random draw or a list from within a block")
+    return graph
+
+
+class _Finishing(Rewriter):
+    def __init__(self, source: Graph, keeps_gradients: bool) -> None:
+        super().__init__(source)
+        self.keeps_gradients = keeps_gradients
+
+    def rewrite(self, node: Node) -> Sequence[Value]:
+        inputs = self.mapped(node.inputs)
+        if node.op is counted_append:
+            return self.builder.add(p.list_append, inputs[:2], [node.output.type]).outputs
+        is_final = not self.keeps_gradients and host_calls.is_integer_gradient(node)
+        if is_final and (grads := host_calls.in_primitives(node, inputs)) is not None:
+            return grads
+        is_for_gradients = node.op is custom_gradient or node.op is grad_defined
+        if node.op in (optimization_barrier, snapshot) or (
+            is_for_gradients and not self.keeps_gradients
+        ):
+            return inputs[: len(node.outputs)]
+        return [p.detach(inputs[0])] if node.op is leaf else self.copy(node)
