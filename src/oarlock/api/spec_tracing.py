@@ -9,13 +9,7 @@ from paddle.static import InputSpec
 
 from oarlock.api import hints
 from oarlock.api.engine import Engine
-from oarlock.api.specs import (
-    FunctionSpec,
-    argument_leaves,
-    as_specs,
-    is_free,
-    specs_in,
-)
+from oarlock.api.specs import FunctionSpec, argument_leaves, as_specs, is_free, specs_in
 from oarlock.capture.breaks import ConversionError
 from oarlock.capture.state.inputs import Request
 from oarlock.capture.whole import WholeCall, WholeTrace, trace_whole

@@ -1,7 +1,5 @@
 """Traces one segment: from a resume point to the end of the program, or to the next break."""
 
-from __future__ import annotations
-
 import dataclasses
 import time
 import types

@@ -3,8 +3,6 @@
 Under `if n > 100`, ops are typed at n = 104, while the code around it is typed at n = 4.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias

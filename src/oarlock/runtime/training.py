@@ -1,7 +1,5 @@
 """Runs a forward graph, and puts nodes on Paddle's tape that run its backward graphs."""
 
-from __future__ import annotations
-
 import os
 import weakref
 from collections.abc import Callable, Sequence

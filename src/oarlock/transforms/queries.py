@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from oarlock.graph import Block, Node, Op, Value, sizes
+from oarlock.graph.reachability import reachable
 from oarlock.ops import primitives as p
 
 VIEWS = (
@@ -95,7 +96,5 @@ def phi_sources(body: Block) -> dict[Value, list[Value]]:
 
 def passed_to(body: Block, ends: Iterable[Value]) -> set[Value]:
     """The ends, and all that `phi_sources` leads to from them."""
-    comes_from, pending = phi_sources(body), list(ends)
-    for value in pending:
-        pending += comes_from.pop(value, ())
-    return set(pending)
+    comes_from = phi_sources(body)
+    return reachable(ends, lambda value: comes_from.get(value, ()))

@@ -1,7 +1,5 @@
 """Merges the states of two paths into one, by walking them side by side."""
 
-from __future__ import annotations
-
 import operator
 import types
 from dataclasses import replace

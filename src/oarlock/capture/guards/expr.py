@@ -3,8 +3,6 @@
 An expression prints as the Python that it stands for. Any other guard is given as such text.
 """
 
-from __future__ import annotations
-
 import keyword
 from dataclasses import dataclass
 from typing import TypeAlias

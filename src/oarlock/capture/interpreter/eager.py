@@ -1,7 +1,5 @@
 """Runs frames on real values. CPython cannot take over a frame that is half run, so this does."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from oarlock.capture.interpreter.frames import Frame, Position

@@ -3,8 +3,6 @@
 So the whole state of a run is a list of frames, which can be copied, saved and resumed.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from types import CellType, FunctionType

@@ -1,7 +1,5 @@
 """Makes real calls and exceptions look as if they came from the interpreted frame."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from types import CodeType, FunctionType, TracebackType

@@ -5,8 +5,6 @@ guards, and writing to one goes to a journal that is itself made of the trace's 
 lists. So one undo log covers all state, and that is what lets paths fork.
 """
 
-from __future__ import annotations
-
 import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass

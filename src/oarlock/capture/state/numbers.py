@@ -12,15 +12,7 @@ from oarlock.capture.guards import expr
 from oarlock.capture.state import overflow
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.values import Origin, SymbolicScalar
-from oarlock.graph import (
-    Condition,
-    DType,
-    Polynomial,
-    Size,
-    Symbol,
-    Value,
-    sizes,
-)
+from oarlock.graph import Condition, DType, Polynomial, Size, Symbol, Value, sizes
 from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
 from oarlock.ops import primitives as p
 

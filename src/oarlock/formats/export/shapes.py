@@ -2,11 +2,7 @@
 
 from collections.abc import Sequence
 
-from oarlock.graph import (
-    Node,
-    Size,
-    sizes,
-)
+from oarlock.graph import Node, Size, sizes
 from oarlock.ops import primitives as p
 
 

@@ -5,10 +5,4 @@ from oarlock.transforms.autodiff.backward import Derivative, Stage
 from oarlock.transforms.autodiff.nested import without_autograd
 from oarlock.transforms.autodiff.stages import taped_results
 
-__all__ = [
-    "Derivative",
-    "NotDifferentiable",
-    "Stage",
-    "taped_results",
-    "without_autograd",
-]
+__all__ = ["Derivative", "NotDifferentiable", "Stage", "taped_results", "without_autograd"]

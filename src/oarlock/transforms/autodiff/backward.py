@@ -1,7 +1,5 @@
 """Splits a graph that needs gradients into a forward graph and its backward graphs."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Cotangents, and their accumulation where several edges reach one value."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import NamedTuple

@@ -71,9 +71,8 @@ class _Preparation(Lowering):
         if integer_edges(node) and not self.active.isdisjoint(node.outputs):
             return self._integer_call(node)
         if node.op is p.detach and not is_inexact(node.output) and node.inputs[0] in self.active:
-            return [
-                optimization_barrier(leaf(*self.mapped(node.inputs)))
-            ]  # The simplifier would drop it.
+            # The simplifier would drop it.
+            return [optimization_barrier(leaf(*self.mapped(node.inputs)))]
         if node.op is gradient:
             return self._tied(node, self._with_present_parameters(node))
         if node.op is custom_gradient or (node.location and node.location.is_recomputed):

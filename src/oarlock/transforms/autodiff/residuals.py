@@ -3,8 +3,6 @@
 All that could be needed is saved, and dead code elimination prunes it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
