@@ -1,6 +1,7 @@
 """Each offset has a probe, and a failed probe costs speed but no right answer."""
 
 import functools
+import resource
 
 import paddle
 import pytest
@@ -12,7 +13,8 @@ OFFSETS = {
     abi.OBJECTS: "TYPE TUPLE_SIZE TUPLE_ITEMS REFERENT BYTEARRAY_BYTES",
     abi.DICTS: "DICT_VERSION",
     abi.CACHES: "LINK_RESULT",
-    abi.TENSORS: "IMPLEMENTATION SHAPE DTYPE OFFSET STRIDES HOLDER VERSION RANK ALLOCATION_DATA",
+    abi.TENSORS: "IMPLEMENTATION SHAPE DTYPE OFFSET STRIDES HOLDER VERSION RANK ALLOCATION_DATA"
+    " ALLOCATION_DELETER",
     abi.PYLAYERS: "CONTEXT_NODE NODE_CONTEXT",
     abi.LEAVES: "AUTOGRAD_META META_NODE HOOK_COUNT REDUCE_HOOKS IS_CLEARED",
     abi.GENERATOR: "STATES SEED ENGINE",
@@ -29,6 +31,32 @@ def test_a_probe_passes_here_and_fails_for_a_wrong_offset(capability, shift, mon
             patch.setattr(abi, name, getattr(abi, name) + shift)
             patch.setattr(capability, "is_present", None)
             assert not capability(), name
+
+
+@pytest.mark.parametrize("word", [0, 1, 2, 4, 5])
+def test_no_other_field_of_an_allocation_passes_for_its_deleter(word, monkeypatch):
+    monkeypatch.setattr(abi, "ALLOCATION_DELETER", word * abi.WORD)
+    monkeypatch.setattr(abi.TENSORS, "is_present", None)
+    assert not abi.TENSORS()
+
+
+@each_capability
+def test_a_probe_passes_with_no_descriptor_to_spare(capability):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        is_present = capability.probe()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert is_present
+
+
+def test_tensors_are_probed_without_strided_kernels():
+    paddle.set_flags({"FLAGS_use_stride_kernel": False})
+    try:
+        assert abi.TENSORS.probe()
+    finally:
+        paddle.set_flags({"FLAGS_use_stride_kernel": True})
 
 
 def test_a_word_that_writes_do_not_change_is_no_dict_version(monkeypatch):

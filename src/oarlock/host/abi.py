@@ -48,9 +48,13 @@ class Capability:
 
 def _peek(address: int, word: int = 0) -> int:
     """Reads a word through a pipe, so that a wild address raises OSError and kills nothing."""
-    reader, writer = os.pipe()
+    place = word_at(address + word * WORD)
     try:
-        os.write(writer, word_at(address + word * WORD))
+        reader, writer = os.pipe()
+    except OSError:  # A shortage of descriptors says nothing of a layout.
+        return place.value
+    try:
+        os.write(writer, place)
         return int.from_bytes(os.read(reader, WORD), sys.byteorder)
     finally:
         os.close(reader)
@@ -172,17 +176,21 @@ def dtype_code(dtype: DType) -> int:
 
 def _probe_tensors() -> bool:
     whole = eager.from_array(np.zeros((5, 3), "float32"))
-    columns = core.eager.ops.as_strided(whole, [5, 2], [3, 1], 4)
-    columns._bump_inplace_version()
-    dense = _peek(id(columns) + IMPLEMENTATION)
-    words = {SHAPE: 5, SHAPE + WORD: 2, STRIDES: 3, STRIDES + WORD: 1, OFFSET: 4}
+    rows = whole._slice(1, 5)  # A view even if `FLAGS_use_stride_kernel` is off.
+    rows._bump_inplace_version()
+    dense = _peek(id(rows) + IMPLEMENTATION)
+    words = {SHAPE: 4, SHAPE + WORD: 3, STRIDES: 3, STRIDES + WORD: 1, OFFSET: 12}
     words |= {SHAPE + RANK: 2, STRIDES + RANK: 2, DTYPE: dtype_code(DType.FLOAT32)}
     holder = _peek(dense + HOLDER)
+    imported = eager.Tensor(core.from_dlpack(np.zeros(1).__dlpack__()), core.CPUPlace())
+    deleter = _peek(_peek(_peek(id(imported) + IMPLEMENTATION) + HOLDER) + ALLOCATION_DELETER)
     return (
         all(_peek(dense + field) % 2**32 == word for field, word in words.items())
-        and _peek(holder + ALLOCATION_DATA) + 4 == columns.data_ptr()
+        and _peek(holder + ALLOCATION_DATA) + 12 == rows.data_ptr()
         and _peek(holder + ALLOCATION_DEVICE) % 256 == CPU
-        and _peek(_peek(dense + VERSION)) % 2**32 == columns.inplace_version
+        and _peek(_peek(dense + VERSION)) % 2**32 == rows.inplace_version
+        and _peek(holder + ALLOCATION_DELETER) == 0  # Only an imported tensor has one.
+        and _peek(deleter) != 0
         and all(exchange())
     )
 
