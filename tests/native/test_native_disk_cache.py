@@ -251,6 +251,20 @@ def test_a_model_is_stored_whatever_its_settings_and_its_unused_arguments(stages
         assert bool(stages) == (name == "first")
 
 
+def test_a_graph_with_dropout_is_stored(stages):
+    def f(x):
+        return paddle.nn.functional.dropout(x, 0.25)
+
+    def draw(function):
+        paddle.seed(1)
+        return function(paddle.full([40], 3.0)).tolist()
+
+    for expected in (["lower"], []):
+        stages.clear()
+        assert draw(oarlock.to_static(f, full_graph=True)) == draw(f)
+        assert stages == expected
+
+
 def test_no_constant_can_be_read_in_an_entry(folder):
     """An argument can reach a graph by way of state, too."""
     history = [*range(4111, 4143)]
