@@ -120,6 +120,17 @@ def test_nothing_is_kept_after_a_call_or_a_failure():
     assert (sys.getrefcount(x), sys.getrefcount(y)) == (before, 2)
 
 
+def test_a_result_is_not_retained_before_a_later_one_can_fail():
+    n, m = Symbol(4).size, Symbol(2).size
+
+    def results(x, _):
+        return [x + 1, p.reshape(x * 2, [n // m, n // (n // m)])]
+
+    graph = trace(results, sample((4,)), sample((2,)), shapes=[(n,), (m,)])
+    _, handing_out = compiled(graph).llvm_ir.split("call i64 @oarlock_retain(", 1)
+    assert "label %failed" not in handing_out
+
+
 def test_dropping_a_program_frees_it_without_the_collector():
     program = compile_graph(trace(lambda x: x + 1, sample((4,))), "native")
     program.run(tensor(sample((4,))))

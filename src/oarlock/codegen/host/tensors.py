@@ -37,7 +37,7 @@ def hand_out(machine: FrameState, views: Sequence[View], tensors: Int) -> None:
         tensor, storage = tensor_at(tensors, position), view.storage
         if len(view.shape) > interface.MOST_RANK:
             raise NotImplementedError(f"a tensor of {len(view.shape)} axes cannot leave a graph")
-        tensor[BUFFER], tensor[DATA] = buffer, _ = machine.contents(view)
+        tensor[BUFFER], tensor[DATA] = machine.contents(view)
         tensor[KIND] = interface.kind_of(storage.dtype, len(view.shape))
         for word, size in enumerate(view.shape, SHAPE):
             tensor[word] = machine.size(size)
@@ -47,8 +47,9 @@ def hand_out(machine: FrameState, views: Sequence[View], tensors: Int) -> None:
         else:
             tensor[STRIDES] = 0
             tensor[HANDLE] = machine.cell(storage)[0][OWNER] if view.is_tensor else 0
-        if storage.kind is BufferKind.SHARED:
-            machine.support("retain", buffer)
+    for view in views:  # Last, since computing a size may fail.
+        if view.storage.kind is BufferKind.SHARED:
+            machine.support("retain", machine.cell(view.storage)[0])
 
 
 def host_call(machine: FrameState, node: Node, action: Action) -> None:
