@@ -13,9 +13,9 @@ from measuring import least_seconds, print_header, print_row
 import oarlock
 from oarlock.artifact import jit
 from oarlock.codegen.cpu.target import chosen_target
-from oarlock.codegen.llvm.builder import Module
-from oarlock.codegen.llvm.vectors import Pointer, Span
 from oarlock.graph import DType
+from oarlock.llvm.builder import Module
+from oarlock.llvm.vectors import Pointer, Span
 
 CHAINS, TRIPS = 12, 10**6
 

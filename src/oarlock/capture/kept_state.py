@@ -11,11 +11,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from oarlock.capture.breaks import Break, ConversionError
+from oarlock.capture.guards.guard_set import Origin
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.state import dicts, kinds, layout, numbers, tensors
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.heap import OutsideObject
-from oarlock.capture.state.values import Origin, Storage, SymbolicTensor, Unread
+from oarlock.capture.state.values import Storage, SymbolicTensor, Unread
 from oarlock.graph import Location, Node, TensorType, Value
 from oarlock.host import tensors as host
 from oarlock.ops.calls import call, call_of

@@ -9,8 +9,8 @@ from oarlock.artifact import jit
 from oarlock.artifact.format import Artifact, DeclaredTensor
 from oarlock.codegen.cpu.blocking import ConstantPacker
 from oarlock.codegen.host.program import HostCodegen
-from oarlock.codegen.llvm.builder import Module
 from oarlock.graph import Graph, Shape, is_checked
+from oarlock.llvm.builder import Module
 from oarlock.schedule.checker import check_plan
 from oarlock.schedule.plan import plan
 from oarlock.schedule.scheduler import schedule

@@ -5,8 +5,8 @@ the length of a list. Whatever a call owns is in a cell of its workspace, so a f
 Routines that allocate return a `Status`.
 """
 
-from oarlock.codegen.llvm import atomics
-from oarlock.codegen.llvm.builder import WORD, Function, Index, Int, greatest
+from oarlock.llvm import atomics
+from oarlock.llvm.builder import WORD, Function, Index, Int, greatest
 from oarlock.rt.interface import WORKSPACE, Status
 
 HEADER = 64

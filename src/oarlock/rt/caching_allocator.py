@@ -7,8 +7,8 @@ A request that finds no such buffer frees as many bytes of the oldest, so the ca
 to the peak of the buffers in use. A thread that finds the table busy goes to the C library.
 """
 
-from oarlock.codegen.llvm import atomics
-from oarlock.codegen.llvm.builder import WORD, Function, Index, Int
+from oarlock.llvm import atomics
+from oarlock.llvm.builder import WORD, Function, Index, Int
 
 SMALLEST, MOST_BYTES, MOST_CACHED = 32 * 2**10, 256 * 2**20, 1024
 _HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14

@@ -1,7 +1,7 @@
 """Support routines that can stop a run: the guard on its tensors, and polling."""
 
-from oarlock.codegen.llvm.builder import WORD, Function, Index, Int
 from oarlock.graph import DType, Shape
+from oarlock.llvm.builder import WORD, Function, Index, Int
 from oarlock.rt import interface
 from oarlock.rt.interface import DATA, KIND, NEXT_POLL, PLATFORM, SHAPE, STRIDES, Service, Status
 

@@ -6,7 +6,7 @@ of its pages stays poison, which is checked when it is freed.
 
 import mmap
 
-from oarlock.codegen.llvm.builder import WORD, Function, Index, Int
+from oarlock.llvm.builder import WORD, Function, Index, Int
 
 _POISON = 0xFF
 

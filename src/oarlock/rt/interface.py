@@ -2,8 +2,8 @@
 
 import enum
 
-from oarlock.codegen.llvm.builder import WORD, Index, Int
 from oarlock.graph import DType
+from oarlock.llvm.builder import WORD, Index, Int
 
 ENTRY = "oarlock_run"
 

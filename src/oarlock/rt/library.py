@@ -1,6 +1,6 @@
 """The runtime library: the routines that all programs share. It needs only the C library."""
 
-from oarlock.codegen.llvm.builder import Module
+from oarlock.llvm.builder import Module
 from oarlock.rt import buffers, caching_allocator, checks, guard_pages, threads
 from oarlock.schedule.target import Target
 

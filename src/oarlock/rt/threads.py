@@ -4,8 +4,8 @@ The caller offers one part to each worker and does the first itself. It then tak
 that has not been started, so a worker that is asleep or has lost its core delays nothing.
 """
 
-from oarlock.codegen.llvm import atomics
-from oarlock.codegen.llvm.builder import WORD, Function, Index, Int, least
+from oarlock.llvm import atomics
+from oarlock.llvm.builder import WORD, Function, Index, Int, least
 from oarlock.rt.interface import PLATFORM, Service
 
 MOST_THREADS = 256

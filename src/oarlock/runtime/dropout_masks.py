@@ -15,12 +15,12 @@ import numpy as np
 from oarlock.artifact import jit
 from oarlock.codegen.cpu.body import emit_vector_loop, loop_segments
 from oarlock.codegen.cpu.target import host_target
-from oarlock.codegen.llvm.builder import WORD, Function, Index, Int, Module, least
-from oarlock.codegen.llvm.vectors import Pointer, Span, Vector
 from oarlock.graph import DType
 from oarlock.host import abi, eager
 from oarlock.host.abi import ENGINE_WORDS
 from oarlock.host.kernels import PaddleOp
+from oarlock.llvm.builder import WORD, Function, Index, Int, Module, least
+from oarlock.llvm.vectors import Pointer, Span, Vector
 from oarlock.ops.primitives.randomness import words_for
 
 _Fill: TypeAlias = Callable[[int, int, float], None]  # Takes an address, a count and a rate.

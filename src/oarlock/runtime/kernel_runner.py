@@ -8,8 +8,8 @@ import numpy as np
 from oarlock.artifact import jit
 from oarlock.codegen.cpu.frame import Schedule
 from oarlock.codegen.cpu.schedules import emit
-from oarlock.codegen.llvm.builder import Module
 from oarlock.graph import sizes
+from oarlock.llvm.builder import Module
 from oarlock.ops.primitives import Array
 from oarlock.schedule.kernel import Launch
 from oarlock.schedule.target import Target

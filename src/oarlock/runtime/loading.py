@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 from oarlock.artifact import jit
 from oarlock.artifact.format import Artifact, FailureSite, HostCallSite
 from oarlock.codegen.cpu.target import host_target
-from oarlock.codegen.llvm.builder import WORD, Module
 from oarlock.graph import GraphFailure
 from oarlock.host import eager
 from oarlock.host.abi import exchange
+from oarlock.llvm.builder import WORD, Module
 from oarlock.ops.calls import is_collective
 from oarlock.ops.execution import bind_call
 from oarlock.rt.interface import CONSTANTS, ENTRY, PLATFORM, Status

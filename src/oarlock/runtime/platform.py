@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 
 from oarlock.artifact import jit
-from oarlock.codegen.llvm.builder import Function, Int
 from oarlock.host.modes import omp_num_threads
+from oarlock.llvm.builder import Function, Int
 from oarlock.rt.interface import CONTEXT_WORDS, Service
 from oarlock.rt.threads import MOST_THREADS
 

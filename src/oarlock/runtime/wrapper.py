@@ -5,10 +5,10 @@ that raises the exception for a status, and then one for each host call. It retu
 tensors, or None if the program refuses the arguments.
 """
 
-from oarlock.codegen.llvm.builder import WORD, Function, Index, Int
 from oarlock.graph import DType
 from oarlock.host import abi
 from oarlock.host.abi import TUPLE_ITEMS, TYPE
+from oarlock.llvm.builder import WORD, Function, Index, Int
 from oarlock.rt import interface
 from oarlock.rt.buffers import HEADER, TOO_LARGE
 from oarlock.rt.interface import BUFFER, DATA, HANDLE, KIND, SHAPE, STRIDES, Status, tensor_at

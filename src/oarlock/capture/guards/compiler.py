@@ -16,8 +16,8 @@ from oarlock.capture.guards import expr, vm
 from oarlock.capture.guards.expr import Code
 from oarlock.capture.guards.guard_set import VARIABLE, Guard, Guards
 from oarlock.capture.guards.vm import GuardOpcode
-from oarlock.codegen.llvm.builder import WORD
 from oarlock.host import abi
+from oarlock.llvm.builder import WORD
 
 Checker: TypeAlias = tuple[Callable[..., tuple[Any, ...] | int], list[str]]
 """The guard function, and the description of the guard at each position."""

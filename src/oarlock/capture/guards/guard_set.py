@@ -5,11 +5,17 @@ from typing import Any, NamedTuple
 
 from oarlock.capture.guards import expr
 from oarlock.capture.guards.expr import Code
-from oarlock.capture.state.values import Origin
 
 _LONGEST_PATH = 300
 VARIABLE = re.compile(r"\b[av]\d+\b")
 """The name of a segment's parameter, or of a value that its guards read."""
+
+
+class Origin(NamedTuple):
+    """Where a value from outside is found: in generated `code`, and in words."""
+
+    code: str
+    path: str
 
 
 class Guard(NamedTuple):

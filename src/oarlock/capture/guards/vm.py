@@ -14,9 +14,9 @@ from functools import cache
 
 from oarlock.artifact import jit
 from oarlock.codegen.cpu.target import host_target
-from oarlock.codegen.llvm.builder import WORD, Flag, Function, Index, Int, Module
 from oarlock.host import abi
 from oarlock.host.abi import TUPLE_ITEMS, TUPLE_SIZE, TYPE
+from oarlock.llvm.builder import WORD, Flag, Function, Index, Int, Module
 
 
 class GuardOpcode(enum.IntEnum):

@@ -5,14 +5,14 @@ from typing import Any
 
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.guards import expr
-from oarlock.capture.guards.guard_set import Guards, brief
+from oarlock.capture.guards.guard_set import Guards, Origin, brief
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.state import layout, lifetimes
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.heap import OutsideObject
 from oarlock.capture.state.keys import is_new, key_code
 from oarlock.capture.state.lists import original_members
-from oarlock.capture.state.values import GLOBALS, Origin, may_be_absent
+from oarlock.capture.state.values import GLOBALS, may_be_absent
 from oarlock.host.names import LAYER_TABLES
 
 

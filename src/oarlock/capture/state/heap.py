@@ -10,13 +10,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from oarlock.capture.guards.guard_set import Guards, brief
+from oarlock.capture.guards.guard_set import Guards, Origin, brief
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.state import kinds, layout
 from oarlock.capture.state.layout import ObjectSnapshot
 from oarlock.capture.state.values import (
     Choice,
-    Origin,
     Storage,
     Symbolic,
     SymbolicScalar,

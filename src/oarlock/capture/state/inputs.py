@@ -11,12 +11,12 @@ import numpy as np
 
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.guards import expr
-from oarlock.capture.guards.guard_set import Guards, brief
+from oarlock.capture.guards.guard_set import Guards, Origin, brief
 from oarlock.capture.state import kinds
 from oarlock.capture.state.heap import Heap
 from oarlock.capture.state.overflow import IntBounds
 from oarlock.capture.state.speculation import SpeculationLog
-from oarlock.capture.state.values import Origin, Storage, SymbolicScalar, SymbolicTensor, Unread
+from oarlock.capture.state.values import Storage, SymbolicScalar, SymbolicTensor, Unread
 from oarlock.graph import DType, Graph, Input, Size, Symbol, TensorType, Value
 from oarlock.graph.builder import HintOracle
 from oarlock.host import eager, gradients, jit, tensors

@@ -9,9 +9,10 @@ import numpy as np
 
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.guards import expr
+from oarlock.capture.guards.guard_set import Origin
 from oarlock.capture.state import overflow
 from oarlock.capture.state.context import Context
-from oarlock.capture.state.values import Origin, SymbolicScalar
+from oarlock.capture.state.values import SymbolicScalar
 from oarlock.graph import Condition, DType, Polynomial, Size, Symbol, Value, sizes
 from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
 from oarlock.ops import primitives as p

@@ -6,12 +6,12 @@ from typing import Any
 
 from oarlock.capture.breaks import Unsupported
 from oarlock.capture.guards import expr
-from oarlock.capture.guards.guard_set import brief
+from oarlock.capture.guards.guard_set import Origin, brief
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.capture.state import kinds, layout, lifetimes
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.heap import OutsideObject
-from oarlock.capture.state.values import GLOBALS, Origin
+from oarlock.capture.state.values import GLOBALS
 
 
 def get_field(ctx: Context, owner: Any, field: Any) -> Any:

@@ -7,8 +7,7 @@ guards bound its operands, Python computes it, or the graph checks it.
 import math
 from collections.abc import Callable, Mapping
 
-from oarlock.capture.guards.guard_set import Guards
-from oarlock.capture.state.values import Origin
+from oarlock.capture.guards.guard_set import Guards, Origin
 from oarlock.graph import Graph, Polynomial, Shape, Size, Symbol, sizes
 
 INT64_MAX = 2**63 - 1

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
+from oarlock.capture.guards.guard_set import Origin
 from oarlock.capture.polyfills.markers import ABSENT
 from oarlock.graph import Condition, Polynomial, Value
 from oarlock.ops.operands import Operand, ViewCall
@@ -17,13 +18,6 @@ Provenance: TypeAlias = tuple[int | Polynomial | Value, ...]
 """See `state.provenance`. A value stands for its elements."""
 
 storage_serials = itertools.count()
-
-
-class Origin(NamedTuple):
-    """Where a value from outside is found: in generated `code`, and in words."""
-
-    code: str
-    path: str
 
 
 class Symbolic:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from oarlock.codegen.cpu.body import cost_of, registers_a_step
 from oarlock.codegen.cpu.frame import Schedule, parallel_axis
-from oarlock.codegen.llvm.vectors import CLOSE_STRIDES
+from oarlock.llvm.vectors import CLOSE_STRIDES
 from oarlock.ops import primitives as p
 from oarlock.schedule.fusion import AxisKind
 from oarlock.schedule.kernel import LITERAL, LOAD, STORE, Dim, Kernel, KernelInstruction

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from oarlock.codegen.cpu.frame import KernelFrame
-from oarlock.codegen.llvm.builder import Function, Index, Module, greatest, least
-from oarlock.codegen.llvm.vectors import Pointer, Span, Vector, ramp
 from oarlock.graph import DType
+from oarlock.llvm.builder import Function, Index, Module, greatest, least
+from oarlock.llvm.vectors import Pointer, Span, Vector, ramp
 from oarlock.ops import primitives as p
 from oarlock.schedule.kernel import (
     BIT,

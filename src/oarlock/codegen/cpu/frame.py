@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from oarlock.codegen.llvm.builder import Index, Int, Module, dot, greatest, least
-from oarlock.codegen.llvm.vectors import KernelFunction, Pointer
 from oarlock.graph import DType
+from oarlock.llvm.builder import Index, Int, Module, dot, greatest, least
+from oarlock.llvm.vectors import KernelFunction, Pointer
 from oarlock.schedule.kernel import Dim, Kernel
 
 EVEN_POINTS = 64

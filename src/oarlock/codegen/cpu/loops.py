@@ -20,9 +20,9 @@ from oarlock.codegen.cpu.body import (
 from oarlock.codegen.cpu.frame import KernelFrame, KernelRoutine
 from oarlock.codegen.cpu.passes import Passes
 from oarlock.codegen.cpu.tiles import call_shared, pack_panels
-from oarlock.codegen.llvm.builder import Index, Module, least
-from oarlock.codegen.llvm.vectors import SINGLE, Span, Vector
 from oarlock.graph import DType
+from oarlock.llvm.builder import Index, Module, least
+from oarlock.llvm.vectors import SINGLE, Span, Vector
 from oarlock.ops import primitives as p
 from oarlock.schedule.fusion import AxisKind
 from oarlock.schedule.kernel import Kernel

@@ -23,8 +23,8 @@ from oarlock.codegen.cpu.blocking import (
 from oarlock.codegen.cpu.body import cost_of, emit_epilogue, loop_segments, registers_a_step
 from oarlock.codegen.cpu.frame import KernelFrame, KernelRoutine, Schedule
 from oarlock.codegen.cpu.tiles import call_shared, pack_panels, pack_remainder, prefetch, tile
-from oarlock.codegen.llvm.builder import Flag, Index, Int, Module, dot, greatest, least, unravel
-from oarlock.codegen.llvm.vectors import Pointer
+from oarlock.llvm.builder import Flag, Index, Int, Module, dot, greatest, least, unravel
+from oarlock.llvm.vectors import Pointer
 from oarlock.ops import primitives as p
 from oarlock.schedule.fusion import AxisKind
 from oarlock.schedule.kernel import DimArg, Kernel

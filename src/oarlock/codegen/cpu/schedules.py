@@ -10,8 +10,8 @@ from oarlock.codegen.cpu.matmul import MatmulSchedule, generate_product, matmul_
 from oarlock.codegen.cpu.sequences import generate_argsort, generate_nonzero, generate_scan
 from oarlock.codegen.cpu.stencils import StencilSchedule, find_stencil, generate_stencil
 from oarlock.codegen.cpu.winograd import generate_winograd_transform
-from oarlock.codegen.llvm.builder import Module
 from oarlock.graph import sizes
+from oarlock.llvm.builder import Module
 from oarlock.ops import primitives as p
 from oarlock.schedule.kernel import Kernel, Launch
 from oarlock.schedule.target import Target

@@ -12,9 +12,9 @@ import numpy as np
 from oarlock.codegen.cpu import sorting
 from oarlock.codegen.cpu.body import BodyEmitter, LoopSegment, emit_vector_loop, loop_segments
 from oarlock.codegen.cpu.frame import KernelFrame, KernelRoutine, Schedule, parallel_axis
-from oarlock.codegen.llvm.builder import Index, Int, Module, least
-from oarlock.codegen.llvm.vectors import SINGLE, Span, Vector, ramp
 from oarlock.graph import DType
+from oarlock.llvm.builder import Index, Int, Module, least
+from oarlock.llvm.vectors import SINGLE, Span, Vector, ramp
 from oarlock.schedule.fusion import AxisKind
 from oarlock.schedule.kernel import Kernel
 

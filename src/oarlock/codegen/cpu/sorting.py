@@ -10,9 +10,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from oarlock.codegen.llvm.builder import WORD, Flag, Function, Index, Int, Module, least
-from oarlock.codegen.llvm.vectors import Pointer, Span, Vector
 from oarlock.graph import DType
+from oarlock.llvm.builder import WORD, Flag, Function, Index, Int, Module, least
+from oarlock.llvm.vectors import Pointer, Span, Vector
 
 _LEAF = 16  # Introsort leaves so many elements to an insertion sort,
 _LAST_FEW = 3  # and introselect so many.

@@ -15,8 +15,8 @@ from oarlock.codegen.cpu.body import emit_epilogue, emit_vector_loop, loop_segme
 from oarlock.codegen.cpu.frame import KernelFrame, KernelRoutine, Schedule
 from oarlock.codegen.cpu.loops import LONGEST_RUN
 from oarlock.codegen.cpu.tiles import call_shared
-from oarlock.codegen.llvm.builder import Function, Index, Module, dot, unravel
-from oarlock.codegen.llvm.vectors import Pointer, Span, Vector
+from oarlock.llvm.builder import Function, Index, Module, dot, unravel
+from oarlock.llvm.vectors import Pointer, Span, Vector
 from oarlock.ops import primitives as p
 from oarlock.schedule.fusion import AxisKind
 from oarlock.schedule.kernel import FIRST, LOAD, Kernel

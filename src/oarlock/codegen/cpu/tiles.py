@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from oarlock.codegen.llvm.builder import Function, Index, Int, Module, dot, greatest, least, unravel
-from oarlock.codegen.llvm.vectors import Pointer, Span, Vector
 from oarlock.graph import DType
+from oarlock.llvm.builder import Function, Index, Int, Module, dot, greatest, least, unravel
+from oarlock.llvm.vectors import Pointer, Span, Vector
 from oarlock.schedule.target import CACHE_LINE
 
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from oarlock.codegen.cpu.body import emit_vector_loop, loop_segments
 from oarlock.codegen.cpu.frame import KernelFrame, KernelRoutine, Schedule, parallel_axis
-from oarlock.codegen.llvm.builder import Index, Module, least
-from oarlock.codegen.llvm.vectors import Pointer, Span, Vector
+from oarlock.llvm.builder import Index, Module, least
+from oarlock.llvm.vectors import Pointer, Span, Vector
 from oarlock.schedule.kernel import Kernel
 
 _STRETCH_BYTES = 512

@@ -6,8 +6,8 @@ from collections.abc import Container, Iterable, Sequence
 
 from oarlock.artifact.format import FailureSite, HostCallSite
 from oarlock.codegen.host.workspace import Arena, BufferSlots, CheckedArena
-from oarlock.codegen.llvm.builder import WORD, Flag, Function, Index, Int, greatest, least
 from oarlock.graph import Condition, Node, Polynomial, Size, Symbol, is_checked, sizes
+from oarlock.llvm.builder import WORD, Flag, Function, Index, Int, greatest, least
 from oarlock.rt.buffers import CELL, TOO_LARGE
 from oarlock.rt.interface import CONSTANTS, DATA, PLATFORM, Service, Status, tensor_at
 from oarlock.schedule.views import Buffer, BufferKind, View

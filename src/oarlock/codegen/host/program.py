@@ -9,8 +9,8 @@ from oarlock.codegen.cpu.frame import KernelRoutine
 from oarlock.codegen.cpu.schedules import routine_for
 from oarlock.codegen.host import lists, tensors
 from oarlock.codegen.host.frame_state import FrameState
-from oarlock.codegen.llvm.builder import Index, Module
 from oarlock.graph import DType, Graph, ListType, Node, Shape, Size, Value, sizes
+from oarlock.llvm.builder import Index, Module
 from oarlock.ops import calls
 from oarlock.ops import primitives as p
 from oarlock.rt.interface import ENTRY, NEXT_POLL, Service, Status

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from oarlock.artifact.format import HostCallSite
 from oarlock.codegen.host.frame_state import FrameState
-from oarlock.codegen.llvm.builder import WORD, Int
 from oarlock.graph import DType, Graph, Node, Size, sizes
+from oarlock.llvm.builder import WORD, Int
 from oarlock.rt import interface
 from oarlock.rt.buffers import OWNER
 from oarlock.rt.checks import pattern_of

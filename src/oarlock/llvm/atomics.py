@@ -1,6 +1,6 @@
 """Atomic instructions on the word at an address."""
 
-from oarlock.codegen.llvm.builder import WORD, Flag, Function, Int
+from oarlock.llvm.builder import WORD, Flag, Function, Int
 
 
 def read(place: Int) -> Int:

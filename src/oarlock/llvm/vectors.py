@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.codegen.llvm.builder import Flag, Function, Index, Int, typed
 from oarlock.graph import DType
+from oarlock.llvm.builder import Flag, Function, Index, Int, typed
 
 _FLOATS = {DType.FLOAT32: "float", DType.FLOAT64: "double"}
 _TWINS = {DType.FLOAT32: DType.INT32, DType.FLOAT64: DType.INT64}
