@@ -99,7 +99,7 @@ def trace_method(
     kept_inputs: Sequence[str] | None = None,
     methods: list[WholeTrace] | None = None,
 ) -> Traced:
-    """Traces a method to save. Unless it `is_alone`, another may read the weights it changes."""
+    """Traces a method to save. With other `methods`, those may read the weights it changes."""
     layer: Any = function.class_instance
     loaded = None
     if isinstance(layer, TranslatedLayer) and function._engine.name in layer._saved:
