@@ -55,6 +55,21 @@ def test_a_wrong_guess_gets_a_graph_of_its_own(function):
     agrees(function, many, one, many, one, graphs=2)
 
 
+def test_each_way_to_broadcast_gets_a_graph():
+    many, one = tensor(1, 2, 3), tensor(1, -2, -3)
+    calls = (many, many + 1), (one, many), (many, one)
+    agrees(lambda a, b: a[a > 0] + b[b > 0], *calls, graphs=3)
+
+
+def test_an_arm_for_many_picked_elements():
+    def rows(x):
+        picked = x[x > 0]
+        return picked.reshape([-1, 6]).max(1).sum() if len(picked) > 100 else picked.sum()
+
+    x = paddle.arange(120.0)
+    agrees(rows, (5 - x,), (x + 1,), full_graph=True)
+
+
 def test_sizes_that_really_disagree_raise_eagers_error():
     calls = (tensor(1, 2, -3, 4),), (tensor(1, 2, -1, 4),), (tensor(3, 2, -3, 4),)
     agrees(lambda x: x[x > 0] + x[x > -2], *calls, graphs=2, breaks=["raises"])

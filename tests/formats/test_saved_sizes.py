@@ -94,6 +94,28 @@ def test_an_arm_that_needs_two_long_inputs(tmp_path):
     survives(late_row, ROWS * 2, calls, tmp_path, ENGINES)
 
 
+def late_rows(x, y):
+    total = paddle.zeros([4])
+    for row in x[50_000:]:
+        total = total + row
+    return total
+
+
+@pytest.mark.parametrize(
+    ("model", "counts"),
+    [
+        (late_rows, (50_002, 1)),
+        (lambda x, y: x + y if len(x) > 1000 else x, (1001, 1001)),
+        (lambda x, y: x[50:] + y * 2 if len(x) > 1000 else x, (1001, 951)),
+        (lambda x, y: y.topk(2500, axis=0)[0] if len(x) > 1000 else x, (1001, 2500)),
+    ],
+    ids=["unmet_test", "equal_before", "recent_equation", "growth"],
+)
+def test_an_arm_whose_kernel_refuses_its_first_hints(model, counts, tmp_path):
+    calls = [(data(a, 4), data(b, 4)) for a, b in [counts, (3, 2)]]
+    survives(model, ROWS * 2, calls, tmp_path, [with_paddle_jit])
+
+
 def test_a_reshape_keeps_the_sizes_beside_an_empty_axis(tmp_path):
     def heads(x):
         return x.reshape([*x.shape[:2], 2, 2]).sum(0), x.flatten(1)

@@ -167,7 +167,7 @@ def test_probes_at_other_sizes_stay_near_the_size_of_the_call(graph, monkeypatch
         return filled(shape, *rest)
 
     monkeypatch.setattr(eager, "filled", counted)
-    monkeypatch.setattr("oarlock.ops.inference.result_shapes._MOST_GROWTH", 10_000)
+    monkeypatch.setattr("oarlock.ops.inference.result_shapes.MOST_ELEMENTS", 10_000)
     shapes = [[Symbol(hint, low=1).size for hint in (36, 40, 44)] for _ in range(2)]
     found = run("nextafter", *(operand(graph, *shape) for shape in shapes)).result.operand
     assert found.value.rank == 3

@@ -27,6 +27,7 @@ from oarlock.runtime.graph_cache import load_probes
 
 MOST_COMPILATIONS = 32
 """The limit for one segment. Calls that would need more run eagerly."""
+MOST_RESPECIALIZATIONS = 3
 MOST_PAUSED_FRAMES = 10_000
 """The limit over all resume points of a function. Each path of calls to a break is such a point."""
 

@@ -6,8 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from oarlock.api.cache import CacheEntry, SegmentCache
-from oarlock.api.hints import MOST_RESPECIALIZATIONS
+from oarlock.api.cache import MOST_RESPECIALIZATIONS, CacheEntry, SegmentCache
 from oarlock.api.specs import FunctionSpec, argument_leaves
 from oarlock.capture.breaks import Break
 from oarlock.capture.interpreter.eager import EagerMachine

@@ -1,18 +1,4 @@
-"""The policy for hints: the numbers at which a trace types the sizes that it cannot know.
-
-Those are the free axes of a spec, and sizes that depend on data. A hint never changes an answer,
-since whatever a trace assumes of one is guarded. But a kernel may refuse it: `x[x > 0]` with the
-hint 3 does not reshape to `[-1, 4]`. So `search` traces at one candidate after another:
-
-1. Placeholders: `UNKNOWN_SIZE_HINT` for a size from data, and a small size for a free axis. They
-   cost nothing, whereas real sizes from data take a run of the graph so far.
-2. The user's values: the sizes and elements of the real call, or else the sizes of example inputs.
-   A call whose graph has failed on an assumption starts here, in a respecialization.
-3. With no real call, the fallback: other sizes for free axes. Where a kernel refuses a size from
-   data, a multiple of every number up to 8 is tried for those.
-
-An arm that the hints do not take gets others within the trace: see `capture.control.arm_sizes`.
-"""
+"""Traces at one choice of hints after another, in the order that `graph.hint_policy` gives."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,19 +11,11 @@ from oarlock.api.specs import is_free, map_arguments, specs_in
 from oarlock.capture.breaks import Break, HintBreak
 from oarlock.graph import Graph, Node, Symbol, Value, sizes
 from oarlock.graph.builder import HintOracle
+from oarlock.graph.hint_policy import DIVISIBLE_HINT, FREE_IMAGE_SIZES, FREE_SIZES, MOST_ELEMENTS
 from oarlock.host import eager
 from oarlock.host.kernels import kernel_of
 from oarlock.ops.calls import call, call_of
 from oarlock.runtime.replay import as_tensor, step_of
-
-MOST_RESPECIALIZATIONS = 3
-
-# Sizes for a free first axis, and for other free axes. Images start large: a map that the strides
-# have shrunk to one pixel would have the trace assume that it always is.
-_FREE_SIZES = ((4, 4), (32, 32), (96, 96), (224, 224))
-_FREE_IMAGE_SIZES = ((4, 96), (4, 224), (32, 32), (4, 4))
-_MOST_ELEMENTS = 2**27  # Of an input. With many free axes, a large one would fill the memory.
-_MULTIPLE = 840
 
 _T = TypeVar("_T")
 
@@ -96,13 +74,13 @@ def for_specs(
 ) -> Iterator[Candidate]:
     """The candidates for a nest of specs. `examples` describe real inputs, if there were any."""
     specs = list(specs_in(nest))
-    table = _FREE_IMAGE_SIZES if any(len(spec.shape) == 4 for spec in specs) else _FREE_SIZES
+    table = FREE_IMAGE_SIZES if any(len(spec.shape) == 4 for spec in specs) else FREE_SIZES
     choices = [[[first] + [rest] * len(spec.shape) for spec in specs] for first, rest in table]
     if [len(x.shape) for x in examples] == [len(spec.shape) for spec in specs]:
         choices.insert(1, [[max(size, 2) for size in x.shape] for x in examples])
     options = [tuple(map(_filled, specs, choice)) for choice in choices]
     counts = {shapes: max(map(math.prod, shapes), default=0) for shapes in options}
-    most = max(_MOST_ELEMENTS, min(counts.values()))
+    most = max(2 * MOST_ELEMENTS, min(counts.values()))
     # A spec asks for gradients unless told otherwise, which few models mean.
     # A saved model may be given an input that has them, and must then know where they stop.
     for has_gradients in (for_saving, not for_saving):
@@ -138,8 +116,8 @@ class _Divisible:
 
     def resolve_hints(self, node: Node) -> None:
         for symbol in node.binds:
-            if symbol.low <= _MULTIPLE <= symbol.high:
-                symbol.expect(_MULTIPLE)
+            if symbol.low <= DIVISIBLE_HINT <= symbol.high:
+                symbol.expect(DIVISIBLE_HINT)
 
     def tensor(self, value: Value) -> None:
         return None

@@ -9,10 +9,10 @@ import paddle
 from oarlock.api.saving.translated_layer import TranslatedLayer
 from oarlock.formats.files.program import Var
 from oarlock.graph import DType
+from oarlock.graph.hint_policy import SAMPLE_SIZES
 
 Shapes: TypeAlias = Sequence[tuple[str, tuple[int, ...]]]
 
-_FREE_SIZES = (32, 224, 640, 2)  # Tried in turn. The first axis is 1.
 _TOLERANCE = 1e-3
 
 
@@ -27,7 +27,7 @@ def sample(model: TranslatedLayer, method: str, shapes: Shapes) -> tuple[dict[st
     for name in given.keys() - known:
         raise ValueError(f"the model has no input {name!r}, only {', '.join(inputs)}")
     failures = []
-    for free in _FREE_SIZES:
+    for free in SAMPLE_SIZES:
         random = np.random.default_rng(0)
         feed = {name: _made_up(random, var, given.get(name), free) for name, var in inputs.items()}
         paddle.seed(0)

@@ -9,9 +9,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-UNKNOWN_SIZE_HINT = 3
-"""The placeholder hint of a size or an int that depends on data. `api.hints` has the policy."""
-
 _serials = itertools.count()
 
 

@@ -15,19 +15,11 @@ from oarlock.capture.breaks import GuessRefused, Unsupported
 from oarlock.capture.control.tree import Path, Split, ancestors
 from oarlock.capture.polyfills import iterators
 from oarlock.capture.state.context import Context, Fork, Refused
-from oarlock.graph import Block, Condition, Symbol, TensorType, sizes
-from oarlock.graph.premises import (
-    Hints,
-    Premises,
-    hints_meeting,
-    hold_at,
-    holds_unless_empty,
-    value_at,
-)
+from oarlock.graph import Block, Condition, Symbol, TensorType, hint_policy, sizes
+from oarlock.graph.hint_policy import Hints, hints_meeting, hold_at, value_at
+from oarlock.graph.premises import Premises, holds_unless_empty
 from oarlock.ops import primitives as p
 
-_MOST_ELEMENTS = 2**26  # Of a tensor that other hints make larger. Probes allocate it.
-_GROWTHS = (8, 8)
 _MOST_RECENT = 3
 _MOST_DOUBLINGS = 4
 
@@ -96,21 +88,15 @@ def is_required(ctx: Context, split: Split) -> bool:
 
 def try_others(ctx: Context, path: Path) -> bool:
     """After a kernel has refused the hints, moves to others that take the same arm."""
-    premises, is_free = _premises(path), ctx.request.sizes_are_free
-    kept = _kept(ctx, path) if is_free else []
-    candidates = _other_hints(ctx, path) if is_free else _doubled_hints(ctx, path)
-    for attempt, hints in enumerate(candidates, 1):
-        if attempt <= path.guesses or all(symbol.hint == hint for symbol, hint in hints.items()):
-            continue
-        if not is_free:  # From now on, since a compiled graph has no premises.
-            for symbol, hint in hints.items():
-                symbol.expect(hint)
-        elif hold_at(kept, hints) and _fit(ctx, path, hints):
+    if not ctx.request.sizes_are_free:
+        return path.guesses < _MOST_DOUBLINGS and _double_hints(ctx, path)
+    premises, kept = _premises(path), _kept(ctx, path)
+    for attempt, hints in enumerate(_other_hints(ctx, path), 1):
+        is_new = attempt > path.guesses and any(s.hint != hint for s, hint in hints.items())
+        if is_new and hold_at(kept, hints) and _fit(ctx, path, hints):
             path.facts[Premises] = replace(premises, hints={**premises.hints, **hints})
-        else:
-            continue
-        path.guesses = attempt
-        return True
+            path.guesses = attempt
+            return True
     return False
 
 
@@ -154,14 +140,16 @@ def _tests(path: Path) -> list[Condition]:
     ]
 
 
-def _doubled_hints(ctx: Context, path: Path) -> list[Hints]:
-    """Under `if count > 100`, sizes from data that are large enough."""
+def _double_hints(ctx: Context, path: Path) -> bool:
+    """Under `if count > 100`, makes sizes from data large enough, for one test at a time."""
     for test in (test for test in _tests(path) if not test.evaluate()):
         guessed = sizes.symbols_in(test) - {*ctx.graph.body.binds, *ctx.inputs.symbol_origins}
-        ladder = ({s: max(s.hint, 1) << power for s in guessed} for power in range(1, 16))
-        if larger := next((hints for hints in ladder if hold_at([test], hints)), None):
-            return [larger] * _MOST_DOUBLINGS  # The path's next turn finds other tests unmet.
-    return []
+        if larger := hint_policy.doubled_until(test, guessed):
+            for symbol, hint in larger.items():  # From now on: a compiled graph has no premises.
+                symbol.expect(hint)
+            path.guesses += 1
+            return True
+    return False
 
 
 def _other_hints(ctx: Context, path: Path) -> Iterator[Hints]:
@@ -176,7 +164,7 @@ def _other_hints(ctx: Context, path: Path) -> Iterator[Hints]:
     kept = _kept(ctx, path)
     for wanted in _recent_equations(path):
         yield _meeting(ctx, path, wanted) or {}
-    for growth in _GROWTHS:
+    for growth in hint_policy.GROWTHS:
         larger: dict[Symbol, int] = {}
         for hint in sorted({symbol.hint for symbol in symbols}):
             alike = {symbol: hint * growth for symbol in symbols if symbol.hint == hint}
@@ -223,4 +211,4 @@ def _fit(ctx: Context, node: Path | Split, hints: Hints) -> bool:
     outputs = (value for block in _blocks(ctx, node) for x in block.nodes for value in x.outputs)
     types = {value.type for value in (*ctx.graph.body.params, *outputs)}
     counts = {type.size for type in types if isinstance(type, TensorType)}
-    return all(value_at(n, hints) <= max(_MOST_ELEMENTS, sizes.hint(n)) for n in counts)
+    return all(value_at(n, hints) <= max(hint_policy.MOST_ELEMENTS, sizes.hint(n)) for n in counts)

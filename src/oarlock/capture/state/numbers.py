@@ -14,7 +14,7 @@ from oarlock.capture.state import overflow
 from oarlock.capture.state.context import Context
 from oarlock.capture.state.values import SymbolicScalar
 from oarlock.graph import Condition, DType, Polynomial, Size, Symbol, Value, sizes
-from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
+from oarlock.graph.hint_policy import UNKNOWN_SIZE_HINT
 from oarlock.ops import primitives as p
 
 BUILTIN_KINDS: dict[type, type] = {np.bool_: bool, np.int64: int, np.float64: float}

@@ -8,7 +8,8 @@ import numpy as np
 from oarlock.formats.export.calls import add_call, as_dtype, call_like, unless_declined
 from oarlock.formats.files.program import ENDLESS
 from oarlock.graph import DType, Node, Polynomial, Symbol, TensorType, Value, current_builder
-from oarlock.graph.sizes import UNKNOWN_SIZE_HINT, at_least, bounds
+from oarlock.graph.hint_policy import UNKNOWN_SIZE_HINT
+from oarlock.graph.sizes import at_least, bounds
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import amend_call, called_name
 from oarlock.ops.operands import Scalar

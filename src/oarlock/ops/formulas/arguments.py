@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.graph import DType, Polynomial, Size, Symbol, Value, current_builder, sizes
-from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
+from oarlock.graph.hint_policy import UNKNOWN_SIZE_HINT
 from oarlock.host.eager import dtype_of
 from oarlock.ops import primitives as p
 from oarlock.ops.constant_values import known_elements

@@ -3,7 +3,7 @@
 from typing import Any
 
 from oarlock.graph import DType, Value, sizes
-from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
+from oarlock.graph.hint_policy import UNKNOWN_SIZE_HINT
 from oarlock.ops import primitives as p
 from oarlock.ops.formulas.arguments import (
     as_axis,

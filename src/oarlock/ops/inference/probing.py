@@ -29,7 +29,7 @@ from oarlock.graph import (
     current_builder,
     sizes,
 )
-from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
+from oarlock.graph.hint_policy import UNKNOWN_SIZE_HINT
 from oarlock.host import eager, isolation, modes, tape
 from oarlock.host.kernels import PaddleOp, kernel_named
 from oarlock.ops import primitives as p

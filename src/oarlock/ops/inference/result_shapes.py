@@ -20,7 +20,7 @@ from oarlock.graph import (
     current_builder,
     sizes,
 )
-from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
+from oarlock.graph.hint_policy import FAR, MOST_ELEMENTS, UNKNOWN_SIZE_HINT, scaled, spread
 from oarlock.host.kernels import GETITEM, attribute_positions
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import PaddleCall, Slot, attribute_key, fill_slots, leaves, operands_in
@@ -30,9 +30,6 @@ from oarlock.ops.operands import KernelRaises, Scalar, Unrecordable
 from oarlock.ops.registry import Declined, applied
 
 Shapes: TypeAlias = list[tuple[int, ...]]
-
-_FAR = 32
-_MOST_GROWTH = 2**26  # Elements that a probe at other sizes may add. Free axes multiply.
 
 
 class _Derived(NamedTuple):
@@ -157,15 +154,14 @@ def _by_probes(
     """Each size that stays the same, or follows one size of the arguments. None for the rest."""
     candidates = {leaf for leaf in leaves(known) if isinstance(leaf, Polynomial)}
     symbols = sorted(sizes.symbols_in(known), key=lambda symbol: symbol.serial)
-    unknown: list[list[Size | None]] = [[None] * len(shape) for shape in seen]
     trials = [(probe, seen)]
     for variants in _variants(probe, symbols, has_numbers):
         trial = next(filter(None, (_try(variant, probe, positions) for variant in variants)), None)
         if trial is None:
-            return unknown
+            return [[None] * len(shape) for shape in seen]
         trials.append(trial)
-    if any(symbol.hint < _FAR for symbol in symbols):  # What follows a stride seems fixed nearby.
-        far = {symbol: symbol.hint + _FAR * (symbol.hint < _FAR) for symbol in symbols}
+    if any(symbol.hint < FAR for symbol in symbols):  # What follows a stride seems fixed nearby.
+        far = {symbol: symbol.hint + FAR * (symbol.hint < FAR) for symbol in symbols}
         trials += filter(None, [_try(replace(probe, symbols=far), probe, positions)])
     for variant in _extremes(probe, symbols):
         trials += filter(None, [_try(variant, probe, positions, fixes_ranks=False)])
@@ -177,8 +173,7 @@ def _by_probes(
     def fit(result: int, axis: int) -> Size | None:
         if len(fits := fitting(result, axis)) > 1:  # As a strided height and width are, nearby.
             tied = [symbol for symbol in symbols if symbol in sizes.symbols_in(fits)]
-            apart = {symbol: symbol.hint + 2 * _FAR * (i + 1) for i, symbol in enumerate(tied)}
-            variant = replace(probe, symbols={s: s.hint for s in symbols} | apart)
+            variant = replace(probe, symbols={s: s.hint for s in symbols} | spread(tied, 2 * FAR))
             trials.extend(filter(None, [_try(variant, probe, positions)]))
             fits = fitting(result, axis)
         return fits[0] if len(fits) == 1 else None
@@ -190,12 +185,10 @@ def _variants(probe: Probe, symbols: list[Symbol], has_numbers: bool) -> list[li
     """Groups of other circumstances. The first of each group that the kernel accepts counts."""
     groups = [[replace(probe, nudge=1), replace(probe, nudge=-1)]] if has_numbers else []
     for step in (1, 2) if symbols else ():
-        apart = {symbol: symbol.hint + step * (i + 1) for i, symbol in enumerate(symbols)}
-        # Sizes that must stay equal, or multiples of something, survive scaling.
-        scaled = {symbol: max(symbol.hint, 1) * (step + 1) for symbol in symbols}
-        if _is_too_large(replace(probe, symbols=scaled), probe):
-            scaled |= {symbol: symbol.hint >> step for symbol in symbols if symbol.hint >= _FAR}
-        groups.append([replace(probe, symbols=apart), replace(probe, symbols=scaled)])
+        larger = scaled(symbols, step + 1)
+        if _is_too_large(replace(probe, symbols=larger), probe):
+            larger |= {symbol: symbol.hint >> step for symbol in symbols if symbol.hint >= FAR}
+        groups.append([replace(probe, symbols=x) for x in (spread(symbols, step), larger)])
     return groups
 
 
@@ -211,7 +204,7 @@ def _is_too_large(variant: Probe, probe: Probe) -> bool:
     def elements(trial: Probe) -> int:
         return sum(math.prod(map(trial.size, operand.value.shape)) for operand in probe.operands)
 
-    return elements(variant) - elements(probe) > _MOST_GROWTH
+    return elements(variant) - elements(probe) > MOST_ELEMENTS
 
 
 def _try(

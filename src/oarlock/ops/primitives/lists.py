@@ -1,7 +1,7 @@
 """Ops on lists of tensors whose length is known only at run time. Lists are values: pure."""
 
 from oarlock.graph import DType, ListType, Op, Size, Symbol, TensorType, Value, current_builder
-from oarlock.graph.sizes import UNKNOWN_SIZE_HINT
+from oarlock.graph.hint_policy import UNKNOWN_SIZE_HINT
 
 
 def _with_symbols(shape: tuple[Size | None, ...]) -> tuple[tuple[Size, ...], list[Symbol]]:
