@@ -136,7 +136,10 @@ def kernel_named(name: str) -> PaddleOp:
 
 @cache
 def _parameters() -> dict[str, list[str]]:
+    window = ["input", "filter", "strides", "paddings", "padding_algorithm"]
     return core.eager.ops.get_core_ops_args_info() | {
+        "conv2d": [*window, "dilations", "groups", "data_format"],
+        "conv3d": [*window, "groups", "dilations", "data_format"],  # Paddle lists the sparse op's.
         GETITEM: ["x", "subscript"],
         SETITEM: ["x", "subscript", "value"],
         "Tensor.copy_": ["x", "source", "blocking"],

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from oarlock.graph import Value
+from oarlock.host.kernels import PaddleOp
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,12 +47,16 @@ class Recording:
 class ViewCall:
     """The recorded call that gave a view of `base`, as its `position`-th tensor."""
 
-    kernel: Any
+    op: PaddleOp
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     base: Operand
     position: int
     is_whole: bool = False  # A slice of everything, which shares the base's state of autograd.
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self.op.bind(self.args)
 
 
 class Unrecordable(Exception):

@@ -8,14 +8,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Flag, auto
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from oarlock.graph import Block, Node, Shape, Value, current_builder
+from oarlock.host.kernels import parameter_names
 from oarlock.ops.calls import PaddleCall, fill_slots, leaves
 from oarlock.ops.primitives.base import OperandsRefused
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Arguments: TypeAlias = dict[str, Any]
+Options: TypeAlias = SimpleNamespace
 AxisTest: TypeAlias = Callable[[tuple[int, ...], int], bool]
 
 # The other spellings that Paddle's C functions accept for their keywords.
@@ -78,6 +81,7 @@ class OpDef:
     dropout_rate: str | None = None  # Its formula takes a `mask`, shaped as the first result.
     learn_together: tuple[str, ...] = ()  # None of these gets a gradient unless all need one.
     tapes_first: bool = False  # Its backward kernel fails unless the first operand is on the tape.
+    factors: int = 0  # Given so many tensors or more, its gradient stays on the tape of each.
     reads_only_type: bool = False  # The elements of its first operand do not matter.
 
     # Its results.
@@ -145,7 +149,8 @@ def formula(*names: str, **facts: Any) -> Callable[[Function], Function]:
     """Defines ops by a function of their own arguments that gives their result in primitives.
 
     It also serves an op's `out=` form. Whatever it returns beyond the op's results is the new
-    contents of the arguments that the op writes to. The `facts` are other fields of `OpDef`.
+    contents of the arguments that the op writes to. A last parameter `options` takes the rest of
+    the arguments, under Paddle's names. The `facts` are other fields of `OpDef`.
     """
     return _defining(names, "formula", facts)
 
@@ -168,22 +173,34 @@ def _defining(
     return register
 
 
+_signature = cache(inspect.signature)
+
+
+def with_options(function: Callable[..., Any], args: Sequence[Any], names: Sequence[str]) -> Any:
+    """`args`, whose rest goes by its `names` into `options` if the function has that parameter."""
+    if "options" not in (parameters := [*_signature(function).parameters]):
+        return args
+    at = parameters.index("options")
+    return *args[:at], Options(**dict(zip(names[at:], args[at:], strict=False)))
+
+
 @cache
 def _accepts(function: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> bool:
     try:
-        inspect.signature(function).bind(*range(count), **dict.fromkeys(keywords))
+        _signature(function).bind(*range(count), **dict.fromkeys(keywords))
     except TypeError:
         return False
     return True
 
 
-def applied(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def applied(function: Callable[..., Any], op: str, args: Sequence[Any], kwargs: Arguments) -> Any:
     """What a formula or a shape rule gives for an op's arguments, or else raises Declined.
 
     It declines arguments that it has no parameters for, and operands that a primitive refuses.
     Any other exception is a fault of the function.
     """
     kwargs = {ALIASES.get(key, key): kwargs[key] for key in kwargs if key not in ("name", "out")}
+    args = with_options(function, args, parameter_names(op))
     if not _accepts(function, len(args), tuple(kwargs)):
         ends_in_name = bool(args) and isinstance(args[-1], str | None)  # As public functions do.
         only_if(ends_in_name and _accepts(function, len(args) - 1, tuple(kwargs)))
@@ -204,7 +221,7 @@ def expand(call: PaddleCall, inputs: Sequence[Value]) -> tuple[list[Node], list[
     assumed = len(builder.graph.conditions)
     try:
         with builder.inside(Block()) as block:
-            values = leaves(applied(function, args, kwargs))
+            values = leaves(applied(function, call.op.name, args, kwargs))
     except Declined:
         del builder.graph.conditions[assumed:]
         return None

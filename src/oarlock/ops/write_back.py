@@ -48,8 +48,7 @@ def _written_back(view: ViewCall, base: Operand, part: Operand) -> Operand:
         recording = _record_untaped(kernel_named(name), args, {})
         return next(iter(recording.writes.values()), None) or recording.result.operand
 
-    name, shape = view.kernel.name, list(base.value.shape)
-    named = view.kernel.bind(view.args)
+    name, named, shape = view.op.name, view.arguments, list(base.value.shape)
     if 0 in part.value.shape:
         return base
     if op_def(name).is_reshape:
@@ -76,7 +75,7 @@ def _written_back(view: ViewCall, base: Operand, part: Operand) -> Operand:
     args, kwargs = map_nest(lambda x: positions if x is view.base else x, (view.args, view.kwargs))
     if name == "as_strided" and (offset := named["offset"]) is not None:  # It is in bytes.
         args = (*args[:-1], offset // base.value.dtype.itemsize * DType.INT64.itemsize)
-    taken = _record_untaped(view.kernel, args, kwargs).result
+    taken = _record_untaped(view.op, args, kwargs).result
     results = [x for x in leaves(taken) if type(x) is Result]
     flat, where, what = (
         run("reshape", x, [-1]) for x in (base, results[view.position].operand, part)

@@ -131,9 +131,9 @@ class ProvenanceTable:
 
 def is_plain_slice(view: ViewCall) -> bool:
     """Whether it is a subscript of nothing but `...` and slices without a step."""
-    if view.kernel.name != GETITEM:
+    if view.op.name != GETITEM:
         return False
-    items = [item for _, item in addressed_axes(view.args[1], view.base.value.rank)]
+    items = [item for _, item in addressed_axes(view.arguments["subscript"], view.base.value.rank)]
     return all(type(item) is slice and item.step in (None, 1) for item in items)
 
 
@@ -199,7 +199,7 @@ def view_taker(view: ViewCall) -> tuple[Callable[..., Any], Sequence[Any]]:
         return _Given(len(varying))
 
     arguments = map_nest(slot, (view.args, view.kwargs))
-    function, position = view.kernel.function, view.position
+    function, position = view.op.function, view.position
 
     is_fixed = [x for x in leaves(arguments) if type(x) is _Given] == [0]
     is_fixed = is_fixed and bool(view.args) and view.args[0] is view.base

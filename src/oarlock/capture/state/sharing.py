@@ -66,7 +66,7 @@ class ViewAssumptions:
 
     def _linked(self, base: SymbolicTensor, call: ViewCall, operand: Operand) -> SymbolicTensor:
         """A result that may or may not share the memory of `base`, as after a branch."""
-        table, is_reshape = self.ctx.aliases.provenance, op_def(call.kernel.name).is_reshape
+        table, is_reshape = self.ctx.aliases.provenance, op_def(call.op.name).is_reshape
         table.add_view(call)
         step = table.of_view(call) if is_reshape else (CONTIGUOUS,) * table.is_enabled
         links, provenance = self.ctx.aliases.link(base.storage), table.of_tensor(base) + step
@@ -116,7 +116,7 @@ class ViewAssumptions:
                 raise Unsupported("unsupported-op", reason)
 
     def _guard_assumption(self, assumption: ViewAssumption) -> bool:
-        words = f"`{assumption.views[-1].kernel.name}` gives a view, or a copy, as it did"
+        words = f"`{assumption.views[-1].op.name}` gives a view, or a copy, as it did"
         return self._guard(
             assumption.source, assumption.contents, assumption.views, _shares_memory, words
         )
@@ -174,10 +174,10 @@ def _keeps_contiguous(view: ViewCall) -> bool:
     """Whether a view keeps contiguity: it is a reshape, or takes adjacent rows."""
     if view.is_whole:
         return True
-    if view.kernel.name != GETITEM:
-        return op_def(view.kernel.name).is_reshape
+    if view.op.name != GETITEM:
+        return op_def(view.op.name).is_reshape
     shape = view.base.value.shape
-    axes = addressed_axes(view.args[1], len(shape))
+    axes = addressed_axes(view.arguments["subscript"], len(shape))
     items = [item for axis, item in axes if item is not None and shape[axis] != 1]
     first, *rest = [*dropwhile(lambda item: type(item) is not slice, items), slice(None)]
     return first.step in (None, 1) and all(item == slice(None) for item in rest)
@@ -226,7 +226,7 @@ def _answerer(
             memory = eager.memory_of(tensor)
             for view in views:
                 args, kwargs = map_nest(real, (view.args, view.kwargs))
-                results = leaves(view.kernel.function(*args, **kwargs))
+                results = leaves(view.op.function(*args, **kwargs))
                 tensor = [x for x in results if isinstance(x, eager.Tensor)][view.position]
         except Exception:  # The sizes do not fit, and some other guard will say so.
             return None

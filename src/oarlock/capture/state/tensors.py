@@ -54,7 +54,7 @@ def _apply_view(view: ViewCall, base: Operand, is_taped: bool) -> Operand:
     args, kwargs = map_nest(
         lambda leaf: base if leaf is view.base else leaf, (view.args, view.kwargs)
     )
-    results = leaves(record(view.kernel, args, kwargs, is_taped).result)
+    results = leaves(record(view.op, args, kwargs, is_taped).result)
     operand = [leaf for leaf in results if type(leaf) is Result][view.position].operand
     return replace(operand, taped_if=base.taped_if)
 
@@ -183,7 +183,7 @@ def _view_or_copy(
 ) -> SymbolicTensor:
     """The result of a kernel that gives either, as the strides allow."""
     result = ctx.views.after_call(base, call, result, operand_of(result))
-    if call.kernel.name != "Tensor.contiguous" or result is base:
+    if call.op.name != "Tensor.contiguous" or result is base:
         return result
     # Eager moves the tensor itself to the copy.
     visible = {x for x in ctx.reachable() if type(x) is SymbolicTensor}

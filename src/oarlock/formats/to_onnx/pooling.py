@@ -11,34 +11,35 @@ from oarlock.formats.to_onnx.terms import Term
 from oarlock.graph import DType, Node, Shape, Size, Value
 from oarlock.graph.sizes import bounds, maximum, minimum, product
 from oarlock.ops.formulas.sliding import Sliding, spatial_shape
-from oarlock.ops.registry import only_if
+from oarlock.ops.registry import Options, only_if
 
 _LOWEST = np.finfo("float32").min  # What eager's maximum starts from.
 
 
 @rule("pool2d", "pool3d")
-def pool(w: NodeWriter, node: Node, x: Value, window: Any, *options: Any) -> str:
-    strides, paddings, ceil_mode, exclusive, layout, kind, is_global, adapts, algorithm = options
+def pool(w: NodeWriter, node: Node, x: Value, window: Any, options: Options) -> str:
+    layout, kind, ceil_mode = options.data_format, options.pooling_type, options.ceil_mode
     fixed(window)
     name = "MaxPool" if kind == "max" else "AveragePool"
-    if is_global or (adapts and set(window) == {1}):
+    if options.global_pooling or (options.adaptive and set(window) == {1}):
         return in_layout(w, x, layout, lambda y: w.op(f"Global{name}", y))
     sizes: Any = spatial_shape(x, layout)
-    if adapts:
+    if options.adaptive:
         if not all(type(n) is int and n % k == 0 for n, k in zip(sizes, window, strict=True)):
             return in_layout(
                 w, x, layout, lambda y: _bins(Term(w, y, x.dtype), kind, sizes, window)
             )
-        strides = window = [size // count for size, count in zip(sizes, window, strict=True)]
-        paddings, algorithm, ceil_mode = [0] * len(sizes), "VALID", False
-    sliding = sliding_over(sizes, window, strides, [1] * len(sizes), paddings, algorithm)
-    if algorithm == "SAME":  # Its windows end with the padding, unless they skip pixels.
+        window = [size // count for size, count in zip(sizes, window, strict=True)]
+        options.strides, options.paddings = window, [0] * len(sizes)
+        options.padding_algorithm, ceil_mode = "VALID", False
+    strides, sliding = options.strides, sliding_over(sizes, window, [1] * len(sizes), options)
+    if options.padding_algorithm == "SAME":  # Windows end with the padding, unless they skip.
         only_if(not ceil_mode or all(s <= k for s, k in zip(strides, window, strict=True)))
         ceil_mode = False
-    counts_padding = kind == "avg" and not exclusive and any(n != 0 for n in sliding.before)
+    counts_padding = kind == "avg" and not options.exclusive and any(n != 0 for n in sliding.before)
     attributes = padding_attributes(sliding)
     if attributes is None or not _pools_alike(sliding, sizes, ceil_mode, counts_padding):
-        arguments = kind, sliding, sizes, ceil_mode, exclusive
+        arguments = kind, sliding, sizes, ceil_mode, options.exclusive
         return in_layout(w, x, layout, lambda y: _after_padding(Term(w, y, x.dtype), *arguments))
     attributes |= {"kernel_shape": window, "strides": strides, "ceil_mode": int(ceil_mode) or None}
     attributes["count_include_pad"] = None if kind == "max" else int(counts_padding)
@@ -104,10 +105,9 @@ def _bins(x: Term, kind: str, sizes: Shape, counts: list[int]) -> str:
 
 
 @rule("max_pool2d_with_index", "max_pool3d_with_index")
-def pool_with_index(w: NodeWriter, node: Node, x: Value, *options: Any) -> list[str | None]:
-    window, strides, paddings, is_global, adapts, ceil_mode = options
-    rest = ceil_mode, True, "NCHW", "max", is_global, adapts, "EXPLICIT"
-    values = pool(w, node, x, window, strides, paddings, *rest)
+def pool_with_index(w: NodeWriter, node: Node, x: Value, window: Any, options: Options) -> Any:
+    implied = {"data_format": "NCHW", "pooling_type": "max", "padding_algorithm": "EXPLICIT"}
+    values = pool(w, node, x, window, Options(**vars(options), **implied, exclusive=True))
     last = w.nodes[-1]
     if last.op_type != "MaxPool" or last.input[0] != w.name_of(x):
         return [values, None]

@@ -7,7 +7,7 @@ import numpy as np
 from oarlock.formats.to_onnx.nodes import NodeWriter
 from oarlock.formats.to_onnx.rules import rule
 from oarlock.graph import DType, Node, Value
-from oarlock.ops.registry import only_if
+from oarlock.ops.registry import Options, only_if
 
 # ONNX's op for each kind of cell, and where its gates stand among Paddle's.
 _CELLS: dict[str, tuple[str, list[int]]] = {
@@ -19,17 +19,17 @@ _CELLS: dict[str, tuple[str, list[int]]] = {
 
 
 @rule("rnn")
-def rnn(w: NodeWriter, node: Node, x: Value, states: Any, weights: Any, *options: Any) -> Any:
-    lengths, _, rate, is_bidirectional, _, hidden, layers, mode, _, is_test = options
-    ways, (kind, gates) = 1 + is_bidirectional, _CELLS[mode]
-    only_if((is_test or rate == 0) and len(weights) == 4 * ways * layers)
+def rnn(w: NodeWriter, node: Node, x: Value, states: Any, weights: Any, options: Options) -> Any:
+    lengths, hidden, layers = options.sequence_length, options.hidden_size, options.num_layers
+    ways, (kind, gates) = 1 + options.is_bidirec, _CELLS[options.mode]
+    only_if((options.is_test or options.dropout_prob == 0) and len(weights) == 4 * ways * layers)
     only_if(x.dtype is not DType.FLOAT64)  # ONNX Runtime lacks it.
     rows = np.arange(len(gates) * hidden).reshape(-1, hidden)[gates].ravel()
     attributes = {
         "hidden_size": hidden,
-        "direction": "bidirectional" if is_bidirectional else "forward",
+        "direction": "bidirectional" if options.is_bidirec else "forward",
         "linear_before_reset": 1 if kind == "GRU" else None,
-        "activations": ["Relu"] * ways if mode == "RNN_RELU" else None,
+        "activations": ["Relu"] * ways if options.mode == "RNN_RELU" else None,
     }
 
     def stacked(first: int) -> str:

@@ -13,7 +13,7 @@ from oarlock.graph import DType, Node, Value
 from oarlock.graph.sizes import bounds, equal, minimum
 from oarlock.ops.formulas.arguments import spatial_axes
 from oarlock.ops.formulas.sliding import spatial_shape
-from oarlock.ops.registry import only_if
+from oarlock.ops.registry import Options, only_if
 
 _EXACT_SCALES = [2.0**power for power in range(-5, 6)]
 _ROUNDING = 2.0**-24  # The most by which rounding to float32 changes a number, relatively.
@@ -22,14 +22,16 @@ _ROUNDING = 2.0**-24  # The most by which rounding to float32 changes a number, 
 class _Sides:
     """The sides of an image before and after, and the scales if those were given, as vectors."""
 
-    def __init__(self, w: NodeWriter, node: Node, x: Value, options: Any) -> None:
-        size, size_list, scale_tensor, layout, *given, scales = options[:8]
+    def __init__(self, w: NodeWriter, node: Node, x: Value, options: Options) -> None:
+        size, size_list, layout = options.out_size, options.size_tensor, options.data_format
+        scale_tensor, scales = options.scale_tensor, options.scale
         self.before, self.after = spatial_shape(x, layout), spatial_shape(node.output, layout)
         self.old = Term(w, w.integers(self.before), DType.INT64)
         self.scales: Term | None = None
         self.constants: list[float] = []
         count = len(self.before)
         if size_list or size is not None or (scale_tensor is None and not scales):
+            given = [options.out_d, options.out_h, options.out_w]
             wanted = w.vector(size_list or (given[-count:] if size is None else size))
             self.new = Term(w, wanted, DType.INT64)
             return
@@ -101,8 +103,8 @@ def _nearest(x: Term, axes: range, sides: _Sides, aligns: bool) -> str:
 
 
 @rule(*INTERPOLATIONS)
-def interpolation(w: NodeWriter, node: Node, x: Value, *options: Any) -> str:
-    _, _, _, layout, *_, method, aligns, align_mode = options
+def interpolation(w: NodeWriter, node: Node, x: Value, options: Options) -> str:
+    layout, method, aligns = options.data_format, options.interp_method, options.align_corners
     sides, axes = _Sides(w, node, x, options), spatial_axes(x, layout)
     is_wide = x.dtype in (DType.FLOAT64, DType.INT64)  # ONNX Runtime resizes neither.
     if method == "nearest" and (aligns or is_wide or not sides.scale_exactly()):
@@ -117,7 +119,7 @@ def interpolation(w: NodeWriter, node: Node, x: Value, *options: Any) -> str:
     attributes: dict[str, Any] = {"mode": "linear"}
     # They differ for a result of one element, which only eager's bilinear takes from the start.
     centred = "pytorch_half_pixel" if method == "bilinear" else "half_pixel"
-    grid = centred if align_mode == 0 else "asymmetric"
+    grid = centred if options.align_mode == 0 else "asymmetric"
     if method == "nearest":
         attributes, grid = {"mode": "nearest", "nearest_mode": "floor"}, "asymmetric"
     elif method == "bicubic":

@@ -1,7 +1,7 @@
 """The ONNX forms of Paddle's ops. Any other goes by its formula.
 
 A rule takes the writer, the node and the op's arguments, and gives a name for each of the op's
-results. It raises Declined for arguments that it does not cover.
+results. Its `options` are as for a formula. It raises Declined for what it does not cover.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from oarlock.formats.to_onnx.nodes import ELEMENT_TYPES, NodeWriter, may_be_empt
 from oarlock.graph import DType, Node, Value, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import call_of, called_name, leaves
-from oarlock.ops.registry import only_if
+from oarlock.ops.registry import Options, only_if
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -251,14 +251,13 @@ def slice_(w: NodeWriter, node: Node, x: Value, axes: Any, *arguments: Any) -> s
 
 
 @rule("argmax", "argmin")
-def position_of(w: NodeWriter, node: Node, x: Value, axis: Any, *options: Any) -> str:
-    keepdims, flatten, dtype = options
+def position_of(w: NodeWriter, node: Node, x: Value, axis: Any, options: Options) -> str:
     fixed(axis)
-    only_if(not flatten and x.rank > 0 and x.dtype is DType.FLOAT32)
+    only_if(not options.flatten and x.rank > 0 and x.dtype is DType.FLOAT32)
     kind = "ArgMax" if called_name(node) == "argmax" else "ArgMin"
     worst = np.float32(-np.inf if kind == "ArgMax" else np.inf)
     numbers = w.op("Where", w.op("IsNaN", x), worst, x)  # Eager passes over NaN.
-    return w.cast(w.op(kind, numbers, axis=axis, keepdims=int(keepdims)), dtype)
+    return w.cast(w.op(kind, numbers, axis=axis, keepdims=int(options.keepdims)), options.dtype)
 
 
 @rule("topk")
@@ -275,17 +274,17 @@ def argsort(w: NodeWriter, node: Node, x: Value, axis: int, descending: bool, _:
 
 
 @rule("cumsum")
-def cumsum(w: NodeWriter, node: Node, x: Value, axis: Any, *options: bool) -> str:
-    flatten, exclusive, reverse = options
-    line = w.op("Reshape", x, w.integers([-1])) if flatten or not x.rank else x
+def cumsum(w: NodeWriter, node: Node, x: Value, axis: Any, options: Options) -> str:
+    line = w.op("Reshape", x, w.integers([-1])) if options.flatten or not x.rank else x
     operands = w.cast(line, node.output.dtype), w.number(axis, DType.INT64)
-    total = w.op("CumSum", *operands, exclusive=int(exclusive), reverse=int(reverse))
+    flags = {"exclusive": int(options.exclusive), "reverse": int(options.reverse)}
+    total = w.op("CumSum", *operands, **flags)
     return total if node.output.rank else w.squeeze(total, 0)
 
 
 @rule("unique")
-def unique(w: NodeWriter, node: Node, x: Value, *options: Any) -> list[str]:
-    *_, axis, dtype = options
+def unique(w: NodeWriter, node: Node, x: Value, options: Options) -> list[str]:
+    axis, dtype = options.axis, options.dtype
     if x.dtype.is_float:  # A NaN would make ONNX Runtime lose other elements.
         w.check_none(w.op("IsNaN", x), "the model needs a tensor without NaN for `unique`")
     wide = x.dtype if x.dtype.is_float else DType.INT64
@@ -337,8 +336,8 @@ def _random(w: NodeWriter, node: Node, kind: str, shape: Any, seed: Any, **attri
 
 
 @rule("uniform")
-def uniform(w: NodeWriter, node: Node, shape: Any, *options: Any) -> str:
-    _, low, high, seed, *_ = options
+def uniform(w: NodeWriter, node: Node, shape: Any, options: Options) -> str:
+    low, high, seed = options.min, options.max, options.seed
     return _random(w, node, "RandomUniformLike", shape, seed, low=low, high=high)
 
 
@@ -354,6 +353,6 @@ def randint(w: NodeWriter, node: Node, low: int, high: int, shape: Any, *_: Any)
 
 
 @rule("gaussian")
-def gaussian(w: NodeWriter, node: Node, shape: Any, *options: Any) -> str:
-    mean, deviation, seed, *_ = options
+def gaussian(w: NodeWriter, node: Node, shape: Any, options: Options) -> str:
+    mean, deviation, seed = options.mean, options.std, options.seed
     return _random(w, node, "RandomNormalLike", shape, seed, mean=mean, scale=deviation)

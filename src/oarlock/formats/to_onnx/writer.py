@@ -17,7 +17,7 @@ from oarlock.formats.to_onnx.primitives import PRIMITIVES
 from oarlock.formats.to_onnx.rules import RULES
 from oarlock.graph import Block, ListType, Node, Size, Type
 from oarlock.ops.calls import called_name
-from oarlock.ops.registry import Declined
+from oarlock.ops.registry import Declined, with_options
 
 _MOST_AXES = 32
 
@@ -55,7 +55,8 @@ class OnnxWriter(NodeWriter):
         binding = bound(node)
         if binding is None or binding.signature.name not in RULES:
             raise Declined
-        made = RULES[binding.signature.name](self, node, *binding.arguments.values())
+        rule, named = RULES[binding.signature.name], binding.arguments
+        made = rule(*with_options(rule, [self, node, *named.values()], ["w", "node", *named]))
         results = dict(enumerate([made] if isinstance(made, str) else made))
         names = [results.get(position) for position in binding.results]
         if any(

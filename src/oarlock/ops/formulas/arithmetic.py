@@ -134,8 +134,8 @@ _DIVISION: dict[str, Any] = {"safety": SAFE, "safe_integer": 1}
 
 _binary("add", _add, "__add__", "__radd__")
 _binary("subtract", p.subtract, "__sub__", "__rsub__")
-_binary("multiply", _multiply)
-_binary("divide", _divide, **_DIVISION)
+_binary("multiply", _multiply, factors=2)
+_binary("divide", _divide, **_DIVISION, factors=2)
 _binary("floor_divide", _floor_divide, "__floordiv__", "__rfloordiv__", **_DIVISION)
 _binary("remainder", _remainder, "__mod__", "__rmod__", **_DIVISION)
 _binary("elementwise_pow", p.power, reflected="__rpow__")
@@ -165,14 +165,14 @@ formula("bitwise_not", safety=INFALLIBLE)(lambda x: ~x)
 formula("logical_not", safety=INFALLIBLE)(lambda x: ~p.cast(x, DType.BOOL))
 
 
-@formula("Tensor.__mul__", "Tensor.__rmul__", safety=SAFE | TOTAL)
+@formula("Tensor.__mul__", "Tensor.__rmul__", safety=SAFE | TOTAL, factors=2)
 def multiply(x: Value, other: Any) -> Value:
     product = _multiply(*promoted(*_operands(x, other)))
     # Eager's kernel for a number adds a bias of zero, which turns -0.0 into 0.0.
     return product + 0 if _python_kind(other) else product
 
 
-@formula("Tensor.__truediv__", "Tensor.__div__", **_DIVISION)
+@formula("Tensor.__truediv__", "Tensor.__div__", **_DIVISION, factors=2)
 def divide(x: Value, other: Any) -> Value:
     if _python_kind(other):
         x = as_float(x)
@@ -186,13 +186,14 @@ def divide_into(x: Value, other: Any) -> Value:
     return _divide(y, x)
 
 
-@formula("Tensor.__pow__", safety=SAFE | TOTAL)
+@formula("Tensor.__pow__", safety=SAFE | TOTAL, factors=1)
 def raise_to(x: Value, other: Any) -> Value:
     x, exponent = _operands(x, other)
     return power(x, other) if _python_kind(other) else p.power(*promoted(x, exponent))
 
 
-@formula("pow", safety=INFALLIBLE)
+@formula("pow", safety=INFALLIBLE, factors=1)
+@formula("pow_", safety=INFALLIBLE)  # Eager does not keep its gradient on the tape.
 def power(x: Value, y: Any) -> Value:
     if isinstance(y, Scalar | Value | Polynomial):
         return p.power(x, as_number(y, x.dtype))

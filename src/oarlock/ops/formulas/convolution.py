@@ -15,7 +15,15 @@ from oarlock.ops.formulas.sliding import (
     total_paddings,
     window_counts,
 )
-from oarlock.ops.registry import SAFE_IF_FITTING, TOTAL, GradKernel, formula, only_if, shape_rule
+from oarlock.ops.registry import (
+    SAFE_IF_FITTING,
+    TOTAL,
+    GradKernel,
+    Options,
+    formula,
+    only_if,
+    shape_rule,
+)
 
 _TRANSPOSED = ("conv2d_transpose", "conv3d_transpose", "depthwise_conv2d_transpose")
 
@@ -36,13 +44,18 @@ def _attrs(sliding: Sliding, groups: int, padded: Shape, counts: Shape) -> dict[
     return {**window, "padded": padded, "counts": counts, "groups": groups}
 
 
+def _sliding(spatial: Shape, taps: Sequence[int], options: Options) -> Sliding:
+    padding = options.paddings, options.padding_algorithm
+    return Sliding.over(spatial, tuple(taps), options.strides, options.dilations, *padding)
+
+
 def _spans(weight: Value, dilations: Sequence[int]) -> list[Size]:
     return [gap * (size - 1) + 1 for size, gap in zip(weight.shape[2:], dilations, strict=True)]
 
 
-def _check_windows(x: Any, weight: Any, *options: Any) -> None:
+def _check_windows(x: Any, weight: Any, *rest: Any) -> None:
     """Checks that a window fits. With channels last, an empty convolution divides by zero."""
-    strides, paddings, algorithm, first, second, layout = options[:6]
+    strides, paddings, algorithm, first, second, layout = rest[:6]
     if not layout.endswith("C") or algorithm == "SAME":
         return
     dilations = first if isinstance(first, list | tuple) else second  # The other is the groups.
@@ -60,59 +73,34 @@ _FORWARD: dict[str, Any] = {
 }
 
 
-@shape_rule("conv2d")
-def convolved_shape(x: Value, weight: Value, *options: Any) -> list[Shape]:
-    strides, paddings, algorithm, dilations, _, layout = options
-    spans = _spans(weight, dilations)
-    spatial = window_counts(spatial_shape(x, layout), spans, strides, paddings, algorithm)
-    return [laid_out(x, layout, spatial, weight.shape[0])]
+@shape_rule("conv2d", "conv3d", "depthwise_conv2d")
+def convolved_shape(x: Value, weight: Value, options: Options) -> list[Shape]:
+    given, spans = spatial_shape(x, options.data_format), _spans(weight, options.dilations)
+    padding = options.paddings, options.padding_algorithm
+    spatial = window_counts(given, spans, options.strides, *padding)
+    return [laid_out(x, options.data_format, spatial, weight.shape[0])]
 
 
-@formula("conv2d", **_FORWARD, grad_kernel=GradKernel(2))
-def convolution(
-    x: Value,
-    weight: Value,
-    strides: Any,
-    paddings: Any,
-    algorithm: str,
-    dilations: Any,
-    groups: Any,
-    layout: str,
-) -> Value:
-    groups = as_constant(groups)
+@formula("conv2d", "conv3d", **_FORWARD, grad_kernel=GradKernel(2))
+@formula("depthwise_conv2d", **_FORWARD)
+def convolution(x: Value, weight: Value, options: Options) -> Value:
+    groups, layout = as_constant(options.groups), options.data_format
     outputs, inputs, *taps = map(static, weight.shape)
     only_if(0 not in weight.shape and groups > 0 and outputs % groups == 0)
     image = _channels_last(x, layout, inputs * groups)
     spatial = image.shape[1:-1]
-    sliding = Sliding.over(spatial, tuple(taps), strides, dilations, paddings, algorithm)
+    sliding = _sliding(spatial, taps, options)
     attrs = _attrs(sliding, groups, sliding.padded(spatial), sliding.counts(spatial))
     return _in_layout(p.convolve.emit(image, weight, **attrs), layout)
-
-
-def _as_for_conv2d(options: Sequence[Any]) -> tuple[Any, ...]:
-    """The options in `conv2d`'s order. The other kernels take the groups before the dilations."""
-    strides, paddings, algorithm, groups, dilations, layout = options[:6]
-    return strides, paddings, algorithm, dilations, groups, layout
-
-
-@shape_rule("depthwise_conv2d", "conv3d")
-def shape_with_groups_first(x: Value, weight: Value, *options: Any) -> list[Shape]:
-    return convolved_shape(x, weight, *_as_for_conv2d(options))
-
-
-@formula("depthwise_conv2d", **_FORWARD)
-@formula("conv3d", **_FORWARD, grad_kernel=GradKernel(2))
-def convolution_with_groups_first(x: Value, weight: Value, *options: Any) -> Value:
-    return convolution(x, weight, *_as_for_conv2d(options))
 
 
 @shape_rule(
     "depthwise_conv2d_bias",
     "depthwise_conv3d_bias",
-    check=lambda x, weight, _, *options: _check_windows(x, weight, *options),
+    check=lambda x, weight, _, *rest: _check_windows(x, weight, *rest),
 )
-def shape_with_bias(x: Value, weight: Value, bias: Any, *options: Any) -> list[Shape]:
-    return shape_with_groups_first(x, weight, *options)
+def shape_with_bias(x: Value, weight: Value, bias: Any, options: Options) -> list[Shape]:
+    return convolved_shape(x, weight, options)
 
 
 @shape_rule("deformable_conv")
@@ -121,16 +109,16 @@ def deformed_shape(x: Value, offsets: Value, weight: Value, *_: Any) -> list[Sha
 
 
 @shape_rule(*_TRANSPOSED)
-def transposed_shape(x: Value, weight: Value, *options: Any) -> list[Shape]:
-    strides, paddings, extra, wanted, algorithm, groups, dilations, layout = options
-    only_if(algorithm != "SAME" and not isinstance(wanted, Value))
-    given, spans = spatial_shape(x, layout), _spans(weight, dilations)
-    totals = total_paddings(paddings, len(given), algorithm)
+def transposed_shape(x: Value, weight: Value, options: Options) -> list[Shape]:
+    strides, extra, wanted = options.strides, options.output_padding, options.output_size
+    only_if(options.padding_algorithm != "SAME" and not isinstance(wanted, Value))
+    given, spans = spatial_shape(x, options.data_format), _spans(weight, options.dilations)
+    totals = total_paddings(options.paddings, len(given), options.padding_algorithm)
     spatial = [
         (size - 1) * strides[axis] - totals[axis] + spans[axis] + (extra[axis] if extra else 0)
         for axis, size in enumerate(given)
     ]
-    return [laid_out(x, layout, wanted or spatial, weight.shape[1] * groups)]
+    return [laid_out(x, options.data_format, wanted or spatial, weight.shape[1] * options.groups)]
 
 
 @formula(
@@ -141,14 +129,14 @@ def transposed_shape(x: Value, weight: Value, *options: Any) -> list[Shape]:
     grad_kernel=GradKernel(2),
 )
 @formula("depthwise_conv2d_transpose", safety=SAFE_IF_FITTING, is_native_only=True)
-def transposed_convolution(x: Value, weight: Value, *options: Any) -> Value:
-    strides, paddings, extra, wanted, algorithm, groups, dilations, layout = options
-    groups = as_constant(groups)
+def transposed_convolution(x: Value, weight: Value, options: Options) -> Value:
+    groups, layout = as_constant(options.groups), options.data_format
+    extra, wanted = options.output_padding, options.output_size
     inputs, _, *taps = map(static, weight.shape)
     only_if(0 not in weight.shape and groups > 0 and inputs % groups == 0)
     image = _channels_last(x, layout, inputs)
     spatial = image.shape[1:-1]
-    sliding = Sliding.over(spatial, tuple(taps), strides, dilations, paddings, algorithm)
+    sliding = _sliding(spatial, taps, options)
     axes = zip(spatial, sliding.strides, sliding.spans, strict=True)
     reached = [(size - 1) * step + span for size, step, span in axes]
     least = [n - a - b for n, a, b in zip(reached, sliding.before, sliding.after, strict=True)]

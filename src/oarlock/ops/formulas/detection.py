@@ -13,12 +13,12 @@ from oarlock.ops.registry import define, formula, on_axis, only_if, shape_rule, 
 
 
 @formula("legacy.anchor_generator")
-def anchor_generator(x: Value, *options: Any) -> tuple[Value, Value]:
+def anchor_generator(x: Value, *pairs: Any) -> tuple[Value, Value]:
     """Every cell has the first one's anchors, moved by the strides."""
-    stride = dict(zip(options[::2], options[1::2], strict=True)).get("stride", ())
+    stride = dict(zip(pairs[::2], pairs[1::2], strict=True)).get("stride", ())
     only_if(len(stride) == 2)
     cell = eager.filled([1] * 4, 0, x.dtype)
-    anchors, variances = kernel_named("legacy.anchor_generator").function(cell, *options)
+    anchors, variances = kernel_named("legacy.anchor_generator").function(cell, *pairs)
     shape = (*x.shape[2:], *anchors.shape[2:])
     boxes = p.constant(anchors.numpy(), x.dtype)
     for axis, step in enumerate(([0, 1, 0, 1], [1, 0, 1, 0])):

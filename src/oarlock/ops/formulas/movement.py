@@ -20,14 +20,7 @@ from oarlock.ops.formulas.arguments import (
     same,
     static,
 )
-from oarlock.ops.formulas.idioms import (
-    along,
-    drop_axes,
-    flat,
-    insert_axis,
-    narrow,
-    replaced,
-)
+from oarlock.ops.formulas.idioms import along, drop_axes, flat, insert_axis, narrow, replaced
 from oarlock.ops.primitives.sequences import backwards
 from oarlock.ops.registry import SAFE, SAFE_IF_FITTING, TOTAL, define, formula, only_if
 

@@ -7,7 +7,7 @@ from oarlock.graph import Shape, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.formulas.arguments import as_constant, as_number, as_setting
 from oarlock.ops.formulas.idioms import flat
-from oarlock.ops.registry import SAFE_IF_FITTING, define, formula, only_if
+from oarlock.ops.registry import SAFE_IF_FITTING, Options, define, formula, only_if
 
 
 def _alike(param: Value, *others: Value | None) -> bool:
@@ -77,13 +77,13 @@ def adam(
 
 
 @formula("adamw_", safety=SAFE_IF_FITTING, is_versioned=False)
-def adamw(param: Value, grad: Value, rate: Value, *rest: Any) -> list[Value]:
-    *state, ratio, decay, with_decay = rest[:13]
+def adamw(param: Value, grad: Value, rate: Value, options: Options) -> list[Value]:
+    ratio, decay, with_decay = map(vars(options).pop, ("lr_ratio", "coeff", "with_decay"))
     if as_constant(with_decay):
         dtype = param.dtype
         scaled = as_number(rate, dtype) * as_setting(ratio, dtype) * as_setting(decay, dtype)
         param = param - scaled * param
-    return adam(param, grad, rate, *state, *rest[13:])
+    return adam(param, grad, rate, *vars(options).values())
 
 
 @formula("merged_momentum_", safety=SAFE_IF_FITTING, is_versioned=False)

@@ -6,14 +6,7 @@ from typing import Any
 from oarlock.graph import DType, Size, Value
 from oarlock.ops import primitives as p
 from oarlock.ops.formulas.arguments import as_axis, as_constant, as_size, at_least, same, static
-from oarlock.ops.formulas.idioms import (
-    drop_axes,
-    filled,
-    is_finite,
-    move_axis,
-    narrow,
-    take_along,
-)
+from oarlock.ops.formulas.idioms import drop_axes, filled, is_finite, move_axis, narrow, take_along
 from oarlock.ops.primitives.sequences import Method
 from oarlock.ops.registry import SAFE, SAFE_IF_FITTING, TOTAL, formula, only_if
 

@@ -19,7 +19,15 @@ from oarlock.ops.formulas.sliding import (
     tap_axes,
     window_counts,
 )
-from oarlock.ops.registry import SAFE_IF_FITTING, TOTAL, GradKernel, formula, only_if, shape_rule
+from oarlock.ops.registry import (
+    SAFE_IF_FITTING,
+    TOTAL,
+    GradKernel,
+    Options,
+    formula,
+    only_if,
+    shape_rule,
+)
 
 _LOWEST = float(np.finfo("float32").min)
 """What eager's maximum starts from, in float64 too."""
@@ -87,12 +95,10 @@ def _uneven_maximum(x: Value, counts: dict[int, Size]) -> Value:
     return from_image(image, layout)
 
 
-def _sliding(
-    spatial: Shape, window: Any, strides: Any, paddings: Any, algorithm: str, ceil_mode: bool
-) -> Sliding:
-    ones = [1] * len(spatial)
-    sliding = Sliding.over(spatial, as_ints(window, 1), strides, ones, paddings, algorithm)
-    if not ceil_mode:
+def _sliding(spatial: Shape, window: Any, options: Options, algorithm: str) -> Sliding:
+    taps, ones = as_ints(window, 1), [1] * len(spatial)
+    sliding = Sliding.over(spatial, taps, options.strides, ones, options.paddings, algorithm)
+    if not options.ceil_mode:
         return sliding
     after = tuple(n + step - 1 for n, step in zip(sliding.after, sliding.strides, strict=True))
     return sliding._replace(after=after)
@@ -115,13 +121,13 @@ def _divisors(image: Value, sliding: Sliding, exclusive: bool) -> Value:
 
 
 @shape_rule("pool2d", "pool3d", "lp_pool2d")
-def pooled_shape(x: Value, window: Any, strides: Any, paddings: Any, *options: Any) -> list[Shape]:
-    ceil_mode, _, layout, _, is_global, is_adaptive, algorithm = options[:7]
+def pooled_shape(x: Value, window: Any, options: Options) -> list[Shape]:
     only_if(not isinstance(window, Value))
-    given = spatial_shape(x, layout)
-    if is_global or is_adaptive:
-        return [laid_out(x, layout, [1] * len(given) if is_global else window)]
-    spatial = window_counts(given, window, strides, paddings, algorithm, ceil_mode)
+    given = spatial_shape(x, layout := options.data_format)
+    if options.global_pooling or options.adaptive:
+        return [laid_out(x, layout, [1] * len(given) if options.global_pooling else window)]
+    padding = options.paddings, options.padding_algorithm
+    spatial = window_counts(given, window, options.strides, *padding, options.ceil_mode)
     return [laid_out(x, layout, spatial)]
 
 
@@ -132,19 +138,19 @@ def pooled_shape(x: Value, window: Any, strides: Any, paddings: Any, *options: A
     is_native_only=True,
     grad_kernel=GradKernel(1, takes_result=True),
 )
-def pool(x: Value, window: Any, strides: Any, paddings: Any, *options: Any) -> Value:
-    ceil_mode, exclusive, layout, kind, is_global, is_adaptive, algorithm = options
+def pool(x: Value, window: Any, options: Options) -> Value:
+    layout, kind, is_global = options.data_format, options.pooling_type, options.global_pooling
     only_if(kind in ("max", "avg"))
-    if is_global or is_adaptive:
+    if is_global or options.adaptive:
         return _adaptive(x, kind, _adaptive_counts(x, layout, window, is_global))
     image = as_image(x, layout)
-    sliding = _sliding(image.shape[1:-1], window, strides, paddings, algorithm, ceil_mode)
+    sliding = _sliding(image.shape[1:-1], window, options, options.padding_algorithm)
     taps = tap_axes(image)
     if kind == "max":
         result = drop_axes(_maximum(sliding.windows(image, -np.inf), taps), taps)
     else:
         sums = drop_axes(p.reduce_sum(sliding.windows(image), taps), taps)
-        result = sums / _divisors(image, sliding, exclusive)
+        result = sums / _divisors(image, sliding, options.exclusive)
     return from_image(result, layout)
 
 
@@ -154,30 +160,27 @@ def _without_nan(x: Value) -> Value:
 
 
 @shape_rule("max_pool2d_with_index", "max_pool3d_with_index")
-def shapes_with_places(x: Value, *options: Any) -> list[Shape]:
-    *window, is_global, is_adaptive, ceil_mode = options
-    return 2 * pooled_shape(x, *window, ceil_mode, True, "NCHW", "max", is_global, is_adaptive, "")
+def shapes_with_places(x: Value, window: Any, options: Options) -> list[Shape]:
+    options.data_format, options.padding_algorithm = "NCHW", "EXPLICIT"
+    return 2 * pooled_shape(x, window, options)
 
 
 @formula(
     "max_pool2d_with_index", "max_pool3d_with_index", safety=SAFE_IF_FITTING, is_native_only=True
 )
-def maximum_and_place(
-    x: Value, window: Any, strides: Any, paddings: Any, *options: Any
-) -> list[Value]:
-    is_global, is_adaptive, ceil_mode = options
+def maximum_and_place(x: Value, window: Any, options: Options) -> list[Value]:
     only_if(x.dtype.is_float)
     spatial = x.shape[2:]
     count = sizes.product(spatial)
     order = p.cast(p.iota(count), DType.INT32)
     within: Sequence[int]
-    if is_adaptive := is_global or is_adaptive:
-        x, counts = _without_nan(x), _adaptive_counts(x, "NCHW", window, is_global)
+    if is_adaptive := options.global_pooling or options.adaptive:
+        x, counts = _without_nan(x), _adaptive_counts(x, "NCHW", window, options.global_pooling)
         values, within = _all_bins(x, counts)
         order, _ = _all_bins(p.reshape(order, (1, 1, *spatial)), counts)
     else:
         image = _without_nan(as_image(x, "NCHW"))
-        sliding = _sliding(spatial, window, strides, paddings, "EXPLICIT", ceil_mode)
+        sliding = _sliding(spatial, window, options, "EXPLICIT")
         values, within = sliding.windows(image, _LOWEST), tap_axes(image)
         order = sliding.windows(p.reshape(order, (1, *spatial, 1)))
     largest = p.first_maximum(values, within)
@@ -189,6 +192,5 @@ def maximum_and_place(
 
 
 @shape_rule("unpool", "unpool3d")
-def unpooled_shape(x: Value, places: Value, *options: Any) -> list[Shape]:
-    _window, _strides, _paddings, output_size, *_ = options
-    return [(*x.shape[:2], *output_size)]
+def unpooled_shape(x: Value, places: Value, options: Options) -> list[Shape]:
+    return [(*x.shape[:2], *options.output_size)]

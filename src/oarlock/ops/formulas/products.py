@@ -20,7 +20,8 @@ def matmul(x: Value, y: Value, transpose_x: Any = False, transpose_y: Any = Fals
     return drop_axes(product, vector_axes)
 
 
-formula("bmm", "mv", safety=SAFE_IF_FITTING)(lambda x, y: matmul(x, y))
+formula("bmm", safety=SAFE_IF_FITTING, factors=2)(lambda x, y: matmul(x, y))
+formula("mv", safety=SAFE_IF_FITTING)(lambda x, y: matmul(x, y))
 formula("Tensor.__matmul__", safety=SAFE | TOTAL)(lambda x, y: matmul(x, y))
 
 

@@ -8,7 +8,7 @@ from oarlock.ops import primitives as p
 from oarlock.ops.formulas.activations import mask_factors, relu, upscaled
 from oarlock.ops.formulas.arguments import as_constant, at_least, same
 from oarlock.ops.formulas.idioms import drop_axes, insert_axis, narrow, swap_last_axes
-from oarlock.ops.registry import SAFE_IF_FITTING, formula, only_if, shape_rule
+from oarlock.ops.registry import SAFE_IF_FITTING, Options, formula, only_if, shape_rule
 
 Cell: TypeAlias = Callable[[Value, Value, list[Value]], list[Value]]
 """The next state, from the input's share of the gates, the state's share, and the state."""
@@ -72,14 +72,13 @@ def _over_time(
 
 
 @shape_rule("rnn")
-def rnn_shapes(x: Value, pre_state: list[Value], *options: Any) -> list[Shape]:
+def rnn_shapes(x: Value, pre_state: list[Value], options: Options) -> list[Shape]:
     """The results' shapes. Eager's kernel dies on no steps, or on lengths for an empty batch."""
-    _, lengths, _, _, is_bidirectional, *_ = options
     only_if(x.rank == 3 and at_least(x.shape[0], 1))
-    only_if(lengths is None or at_least(x.shape[1], 1))
+    only_if(options.sequence_length is None or at_least(x.shape[1], 1))
     only_if(all(same(state.shape[1], x.shape[1]) for state in pre_state))
     states = [(state.shape[0], x.shape[1], state.shape[2]) for state in pre_state]
-    return [(*x.shape[:2], (1 + is_bidirectional) * states[0][2]), *states]
+    return [(*x.shape[:2], (1 + options.is_bidirec) * states[0][2]), *states]
 
 
 @formula(

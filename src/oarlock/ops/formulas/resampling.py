@@ -1,9 +1,7 @@
 """Interpolation."""
 
-from collections.abc import Sequence
 from functools import partial, reduce
 from operator import itemgetter
-from typing import Any
 
 from oarlock.graph import DType, Shape, Size, Value, sizes
 from oarlock.ops import primitives as p
@@ -18,19 +16,19 @@ from oarlock.ops.formulas.arguments import (
 )
 from oarlock.ops.formulas.idioms import along, take, untransposed
 from oarlock.ops.formulas.movement import repeated
-from oarlock.ops.registry import SAFE_IF_FITTING, formula, only_if, shape_rule
+from oarlock.ops.registry import SAFE_IF_FITTING, Options, formula, only_if, shape_rule
 
 _BLENDINGS = ("linear", "bilinear", "trilinear", "bicubic")
 _SHARPNESS = -0.75  # Of the cubic kernel.
 _PRECISIONS = (DType.FLOAT32, DType.FLOAT64)
 
 
-def _factors(count: int, options: Sequence[Any]) -> list[float]:
+def _factors(count: int, options: Options) -> list[float]:
     """The scale of each axis, or nothing if sizes are given instead."""
-    size_tensor, size_list, scale_tensor, *_, scales = options[:8]
-    if size_list or size_tensor is not None:
+    if options.size_tensor or options.out_size is not None:
         return []
-    factors = [as_constant(x) for x in as_items(scales if scale_tensor is None else scale_tensor)]
+    scales = options.scale if options.scale_tensor is None else options.scale_tensor
+    factors = [as_constant(x) for x in as_items(scales)]
     return factors * count if len(factors) == 1 else factors
 
 
@@ -49,32 +47,32 @@ def _scaled(size: Size, factor: float) -> Size:
     return computed_size(product, int(sizes.hint(size) * factor), low=1)
 
 
-def _new_shape(x: Value, *options: Any) -> Shape:
-    size_tensor, size_list, scale_tensor, layout, depth, height, width = options[:7]
-    axes = spatial_axes(x, layout)
+def _new_shape(x: Value, options: Options) -> Shape:
+    axes = spatial_axes(x, options.data_format)
     wanted: list[Size]
     if factors := _factors(len(axes), options):
-        only_if(scale_tensor is None or all(map(_is_simple, factors)))  # It would be in float32.
+        only_if(options.scale_tensor is None or all(map(_is_simple, factors)))  # It is in float32.
         wanted = [_scaled(x.shape[axis], scale) for axis, scale in zip(axes, factors, strict=True)]
-    elif size_list or size_tensor is not None:
-        wanted = as_sizes(size_list or size_tensor, low=1)
+    elif options.size_tensor or options.out_size is not None:
+        wanted = as_sizes(options.size_tensor or options.out_size, low=1)
     else:
-        wanted = [as_size(size, low=1) for size in (depth, height, width)[-len(axes) :]]
+        sides = options.out_d, options.out_h, options.out_w
+        wanted = [as_size(size, low=1) for size in sides[-len(axes) :]]
     return (*x.shape[: axes.start], *wanted, *x.shape[axes.stop :])
 
 
 @shape_rule(*(f"{method}_interp" for method in ("nearest", *_BLENDINGS)))
-def interpolated_shape(x: Value, *options: Any) -> list[Shape]:
-    return [_new_shape(x, *options)]
+def interpolated_shape(x: Value, options: Options) -> list[Shape]:
+    return [_new_shape(x, options)]
 
 
 class _Resizing:
     """Where each element of the result lies in the image, rounded just as in eager."""
 
-    def __init__(self, x: Value, options: Sequence[Any]) -> None:
-        self.old, self.new = x.shape, _new_shape(x, *options)
-        _, _, _, layout, *_, self.aligns, self.align_mode = options
-        self.axes = spatial_axes(x, layout)
+    def __init__(self, x: Value, options: Options) -> None:
+        self.old, self.new = x.shape, _new_shape(x, options)
+        self.aligns, self.align_mode = options.align_corners, options.align_mode
+        self.axes = spatial_axes(x, options.data_format)
         only_if(all(at_least(dims[axis], 1) for dims in (self.old, self.new) for axis in self.axes))
         self.factors = dict(zip(self.axes, _factors(len(self.axes), options), strict=False))
         verdicts = [sizes.equal(self.old[a], self.new[a]).decided() for a in self.axes]
@@ -107,7 +105,7 @@ _SIZES = itemgetter("out_size", "size_tensor", "scale_tensor")
 
 
 @formula("nearest_interp", safety=SAFE_IF_FITTING, sizes=_SIZES)
-def nearest_interp(x: Value, *options: Any) -> Value:
+def nearest_interp(x: Value, options: Options) -> Value:
     resizing = _Resizing(x, options)
     if resizing.is_copy:
         return x
@@ -140,7 +138,7 @@ def _cubic_weights(t: Value) -> dict[int, Value]:
     return {-1: far(t + 1), 0: near(t), 1: near(1 - t), 2: far(1 - t + 1)}
 
 
-def _blended(method: str, x: Value, *options: Any) -> Value:
+def _blended(method: str, x: Value, options: Options) -> Value:
     """Separable interpolation: along each axis, a weighted sum of the nearest two or four."""
     resizing = _Resizing(x, options)
     only_if(x.dtype.is_float)

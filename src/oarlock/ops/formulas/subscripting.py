@@ -33,7 +33,7 @@ from oarlock.ops.formulas.idioms import (
 )
 from oarlock.ops.formulas.masks import true_places
 from oarlock.ops.operands import Scalar
-from oarlock.ops.registry import SAFE_IF_FITTING, Arguments, formula, only_if
+from oarlock.ops.registry import SAFE_IF_FITTING, Arguments, Options, formula, only_if
 from oarlock.ops.subscripts import (
     addressed_axes,
     is_everything,
@@ -295,9 +295,9 @@ def strided_slice(x: Value, axes: Any, starts: Any, ends: Any, strides: Any) -> 
 
 
 @formula("set_value_with_tensor", safety=SAFE_IF_FITTING)
-def set_value(x: Value, value: Value, starts: Any, ends: Any, steps: Any, *options: Any) -> Value:
-    axes, dropped, added = options
-    only_if(not added and value.rank + len(dropped) == x.rank)
+def set_value(x: Value, value: Value, starts: Any, ends: Any, options: Options) -> Value:
+    axes, steps, dropped = options.axes, options.steps, options.decrease_axes
+    only_if(not options.none_axes and value.rank + len(dropped) == x.rank)
     for axis in sorted(as_axis(axis, x.rank) for axis in dropped):
         value = insert_axis(value, axis)
     return setitem(x, _slices(x, axes, starts, ends, steps), value)

@@ -193,7 +193,7 @@ class Probe:
             args = tuple((self.arguments | {definition.dropout_rate: 0.0}).values())
         try:
             with Builder(Graph()):
-                applied(definition.formula, *map_nest(as_value, (args, self.kwargs)))
+                applied(definition.formula, self.op.name, *map_nest(as_value, (args, self.kwargs)))
         except Exception:  # A formula may rely on what the kernel would have refused.
             return False
         return True

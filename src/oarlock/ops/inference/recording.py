@@ -12,14 +12,7 @@ from oarlock.ops.constant_values import known_elements
 from oarlock.ops.formulas import op_def
 from oarlock.ops.inference.probing import Probe, ProbedTensor, ProbeResult
 from oarlock.ops.inference.result_shapes import result_shapes
-from oarlock.ops.operands import (
-    KernelRaises,
-    Operand,
-    Recording,
-    Result,
-    Scalar,
-    Unrecordable,
-)
+from oarlock.ops.operands import KernelRaises, Operand, Recording, Result, Scalar, Unrecordable
 from oarlock.ops.subscripts import gives_a_view
 from oarlock.ops.taping import (
     all_or_none_taped,

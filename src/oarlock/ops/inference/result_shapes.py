@@ -121,7 +121,7 @@ def _by_rule(call: PaddleCall, inputs: Sequence[Value]) -> list[Shape]:
     if rule is None or call.kwargs or _has_varying_attribute(call):
         return []
     try:
-        shapes = applied(rule, fill_slots(call.args, inputs), {})
+        shapes = applied(rule, call.op.name, fill_slots(call.args, inputs), {})
     except Declined:
         return []
     return shapes if all(isinstance(size, int | Polynomial) for size in leaves(shapes)) else []

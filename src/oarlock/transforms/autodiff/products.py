@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from oarlock.graph import Block, Node, Value
 from oarlock.ops.calls import call_of, called_name
+from oarlock.ops.formulas import op_def
 from oarlock.ops.primitives.elementwise import FLOATS
 from oarlock.transforms.autodiff.activity import (
     differentiable_outputs,
@@ -18,19 +19,14 @@ from oarlock.transforms.autodiff.activity import (
     sure_ancestors,
 )
 
-_PRODUCTS = {"multiply", "multiply_", "divide", "divide_", "bmm"} | {
-    f"Tensor.__{name}__" for name in ("mul", "rmul", "truediv", "div")
-}
-_POWERS = {"pow", "Tensor.__pow__"}
-
 Sources: TypeAlias = dict[Value, frozenset[int]]
 
 
 def _factors(node: Node) -> list[Value]:
-    if (name := called_name(node)) not in _PRODUCTS | _POWERS:
+    if not (least := op_def(called_name(node)).factors):
         return []
     tensors = [node.inputs[x.index] for x in call_of(node).slots() if not x.is_number]
-    is_scaling = name in _PRODUCTS and len(tensors) < 2  # By a number, which is another op.
+    is_scaling = len(tensors) < least  # By a number, which is another op.
     return [] if is_scaling else [x for x in tensors if x.dtype in FLOATS]
 
 
