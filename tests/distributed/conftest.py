@@ -1,8 +1,6 @@
-import pytest
 from pair import close_shared_pair
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _ranks_end_with_the_session():
-    yield
+def pytest_sessionfinish():
+    """Not a fixture, which a forked test would tear down, and so wait for its parent's ranks."""
     close_shared_pair()
