@@ -9,8 +9,9 @@ from oarlock.formats.export.emitter import INT
 from oarlock.formats.export.shapes import added_axes, reshape_request, reversed_axes, window
 from oarlock.formats.files.program import Var
 from oarlock.formats.to_paddle.ops import Detached, OpWriter, is_exact, var_of
-from oarlock.graph import DType, ListType, Node, sizes
+from oarlock.graph import DType, ListType, Node, TensorType, sizes
 from oarlock.ops import primitives as p
+from oarlock.ops.formulas.idioms import replaced
 
 
 def _reshape(w: OpWriter, node: Node, x: Var) -> Var:
@@ -92,8 +93,23 @@ def _reduce(w: OpWriter, node: Node, x: Var) -> Var:
     name, axes = node.op.name.removeprefix("reduce_"), list(node.attrs["axes"])
     if x.dtype is DType.BOOL:
         name = "any" if name == "max" else "all"
+    if name in ("max", "min"):
+        x = _with_identity(w, node, x)
     options = {"sum": (x.dtype, True), "prod": (True, False)}.get(name, (True,))
     return w.op(name, node.output.type, x, axes, *options)
+
+
+def _with_identity(w: OpWriter, node: Node, x: Var) -> Var:
+    """Paddle's `max` and `min` refuse an empty axis, so one that may be gets a neutral element."""
+    assert isinstance(node.op, p.Reduce)
+    shape, dtype = node.inputs[0].shape, node.output.dtype
+    for axis in node.attrs["axes"]:
+        if sizes.bounds(shape[axis])[0] < 1:
+            single, shape = (replaced(shape, axis, size) for size in (1, shape[axis] + 1))
+            identity = w.constant(np.full([1] * len(shape), node.op.identity(dtype), dtype.value))
+            neutral = w.op("expand", TensorType(dtype, single), identity, single)
+            x = w.op("concat", TensorType(dtype, shape), [x, neutral], axis)
+    return x
 
 
 def _iota(w: OpWriter, node: Node) -> Var:
