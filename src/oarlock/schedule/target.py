@@ -18,7 +18,7 @@ class Thresholds:
     attention_rows: int = 96  # The fewest in a block, since each packs all keys and values again.
     # Of Winograd's transforms, in multiply-adds of a matrix product for each element:
     image_cost: int = 14
-    weight_cost: int = 30
+    weight_cost: int = 45
     fixed_weight_cost: int = 7  # Where the weights are transformed once for all calls.
 
 

@@ -25,4 +25,5 @@ def expand_for_autodiff(graph: Graph, target: Target) -> Graph:
 def expand(graph: Graph, target: Target) -> Graph:
     """The graph in ops that the scheduler takes. `tile_attention` follows the simplifier."""
     convolutions = partial(expand_convolutions, target=target)
-    return run_passes(graph, convolutions, expand_winograd, propagate_layouts)
+    winograd = partial(expand_winograd, target=target)
+    return run_passes(graph, convolutions, winograd, propagate_layouts)

@@ -6,6 +6,7 @@ magnitudes of its operands, and sums directly unless Winograd's form is about as
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -16,11 +17,12 @@ from oarlock.codegen.cpu.expand.convolve_3x3 import (
     opposite_padding,
     winograd_matrices,
 )
-from oarlock.graph import Block, DType, Graph, Node, Shape, Value, current_builder, sizes
+from oarlock.graph import Block, DType, Graph, Node, Op, Shape, Value, current_builder, sizes
 from oarlock.ops import primitives as p
 from oarlock.ops.formulas.idioms import swap_last_axes
 from oarlock.ops.formulas.sliding import crop_image, pad_image, tap_axes
 from oarlock.ops.primitives.images import Ints, Matrix
+from oarlock.schedule.target import Target
 from oarlock.transforms.rewriting import Rewriter
 
 _MOST_UNEVEN = 512
@@ -36,17 +38,24 @@ _NOISE = {2: 2.0, 4: 0.5}
 """By the side of a tile, the rounding in a filter's gradient, in epsilons of its products' sum."""
 
 
-def expand_winograd(graph: Graph) -> Graph:
-    return (
-        _WinogradExpansion(graph).run() if any(n.op in _FORMS for n in graph.body.walk()) else graph
-    )
+def expand_winograd(graph: Graph, target: Target) -> Graph:
+    if not any(node.op in (convolve_3x3, filter_gradient) for node in graph.body.walk()):
+        return graph
+    return _WinogradExpansion(graph, target.thresholds.weight_cost).run()
 
 
 class _WinogradExpansion(Rewriter):
+    def __init__(self, source: Graph, weight_cost: int) -> None:
+        super().__init__(source)
+        self.forms: dict[Op, Callable[..., Value]] = {
+            convolve_3x3: _convolution,
+            filter_gradient: partial(_filter_gradient, weight_cost=weight_cost),
+        }
+
     def rewrite(self, node: Node) -> Sequence[Value]:
-        if node.op not in _FORMS:
+        if node.op not in self.forms:
             return self.copy(node)
-        return [_FORMS[node.op](*self.mapped(node.inputs), **node.attrs)]
+        return [self.forms[node.op](*self.mapped(node.inputs), **node.attrs)]
 
 
 def _convolution(
@@ -87,7 +96,7 @@ def _survey(weight: Value, is_flipped: bool) -> tuple[Value, Value]:
     return gains, _all(p.reduce_sum(wholes, [1 - axis]) <= _MOST_WHOLE_WEIGHTS)
 
 
-def _filter_gradient(image: Value, grad: Value, before: Ints, side: int) -> Value:
+def _filter_gradient(image: Value, grad: Value, before: Ints, side: int, weight_cost: int) -> Value:
     for_image, for_weights, for_products = winograd_matrices(side)
     counts, outputs, inputs = grad.shape[1:3], grad.shape[-1], image.shape[-1]
     tiles = tuple((count + side - 1) // side for count in counts)
@@ -105,14 +114,12 @@ def _filter_gradient(image: Value, grad: Value, before: Ints, side: int) -> Valu
         return p.select(p.absolute(sums) < noise, 0, sums)
 
     def directly() -> Value:
-        pixels = sizes.product(grad.shape[:-1])
-        rows = p.reshape(
-            p.transpose(_windows(padded, counts), [5, 3, 4, 0, 1, 2]), (9 * inputs, pixels)
-        )
-        return p.reshape(
-            p.matmul(rows, p.reshape(grad, (pixels, outputs))), (inputs, 3, 3, outputs)
-        )
+        return p.transpose(_direct_filter_gradient(padded, grad), [1, 2, 3, 0])
 
+    # The products are as large as the transformed filters, and are read twice.
+    pixels = sizes.hint(sizes.product(grad.shape[:-1]))
+    if 9 * pixels <= (side + 2) ** 2 * (pixels / side**2 + 2 * weight_cost):
+        return _direct_filter_gradient(padded, grad)
     # Each pixel of either operand must meet an even window of the other, and each tap its share.
     of_image, of_grad = _energy(image), _energy(grad)
     is_safe = _is_even(of_image, before, counts, side)
@@ -123,10 +130,12 @@ def _filter_gradient(image: Value, grad: Value, before: Ints, side: int) -> Valu
     return p.transpose(_either(is_safe, in_tiles, directly), [3, 0, 1, 2])
 
 
-_FORMS: dict[object, Callable[..., Value]] = {
-    convolve_3x3: _convolution,
-    filter_gradient: _filter_gradient,
-}
+def _direct_filter_gradient(padded: Value, grad: Value) -> Value:
+    pixels, outputs, inputs = sizes.product(grad.shape[:-1]), grad.shape[-1], padded.shape[-1]
+    patches = p.transpose(_windows(padded, grad.shape[1:3]), [0, 1, 2, 5, 3, 4])
+    left = swap_last_axes(p.reshape(grad, (pixels, outputs)))
+    sums = p.matmul(left, p.reshape(patches, (pixels, 9 * inputs)))
+    return p.reshape(sums, (outputs, inputs, 3, 3))
 
 
 def _either(flag: Value, first: Callable[[], Value], second: Callable[[], Value]) -> Value:
