@@ -168,6 +168,16 @@ def test_saved_model_raises_where_it_lacks_a_handler(tmp_path):
         loaded(X, BAD)
 
 
+def test_saved_model_raises_where_an_unused_op_would_refuse_its_sizes(tmp_path):
+    oarlock.save(
+        passing(paddle.add), tmp_path / "m", [paddle.static.InputSpec([None]) for _ in range(2)]
+    )
+    loaded = oarlock.load(tmp_path / "m")
+    assert loaded(paddle.ones([3]), paddle.ones([3])) == 1
+    with pytest.raises((ValueError, RuntimeError, AssertionError)):
+        loaded(paddle.ones([3]), paddle.ones([2]))
+
+
 def test_host_call_made_for_its_exception_is_not_saved(tmp_path):
     with pytest.raises(oarlock.ConversionError, match="only for its exception"):
         oarlock.save(passing(paddle.linalg.cholesky), tmp_path / "m", [paddle.eye(3)])

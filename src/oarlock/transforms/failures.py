@@ -9,6 +9,7 @@ except Exception: ...
 from collections.abc import Collection, Iterable, Sequence
 
 from oarlock.graph import Block, Builder, DType, Graph, Node, Value, current_builder
+from oarlock.graph.sizes import symbols_in
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import amend_call, call, call_of, called_name, set_ordered
 from oarlock.ops.formulas import expand, op_def
@@ -59,6 +60,8 @@ def with_failures_ordered(graph: Graph, nodes: Collection[Node]) -> Graph:
 def _call_can_raise(node: Node) -> bool:
     safety = op_def(called_name(node)).safety
     sizes_vary = bool(node.used_symbols() or node.binds)
+    if is_tried(node) and len(node.used_symbols()) > 1:  # Two free sizes may not fit each other.
+        return True
     if (INFALLIBLE if sizes_vary else TOTAL) in safety or call_of(node).is_gradient:
         return False
     if any(value.dtype not in COMPUTABLE for value in (*node.inputs, *node.outputs)):
@@ -110,6 +113,12 @@ class _Ordering(Lowering):
                 set_ordered(new)
             elif can_raise(new, given):
                 _check_operands(new)
+        if is_tried(node):  # A file leaves an equality of sizes to the op, which is about to go.
+            required = (x.attrs["condition"] for x in added[:start] if x.op is p.require)
+            for condition in [*self.source.conditions, *required]:
+                if condition.relation == "==" and symbols_in(condition) <= node.used_symbols():
+                    is_met = p.equal(p.size_value(condition.size), 0)
+                    _check_all(is_met, "the sizes of two operands differ", False)
         return outputs
 
 
