@@ -117,7 +117,8 @@ def movement(w, x):
         f"{x}.roll({w.between(-4, 4)}, {axis})",
         f"{x}.tile({[w.between(1, 2) for _ in x.dims]})",
         f"{x}.expand([{w.between(1, 3)}, *{x}.shape])",
-        f"{x}.split([1, -1], {axis})[1]",
+        # Of an empty axis, eager would give a tensor with a size of -1.
+        f"{x}.split([1, -1], {axis})[1]" if min(x.dims[axis]) else f"{x}.flip({axis})",
         f"{x}.chunk(2, {axis})[{w.between(0, 1)}]",
         f"{x}.repeat_interleave(2, {axis})",
     )
@@ -165,7 +166,8 @@ def scattering(w, x):
         f"paddle.put_along_axis({x}, {places}, {parts}, {axis}, 'add', broadcast=False)",
         f"paddle.scatter({x}, {firsts}, {rows}, overwrite=False)",
         f"paddle.index_put({x}.clone(), ({firsts},), {rows}.clone(), accumulate=True)",
-        f"paddle.scatter_nd_add({x}, {firsts}[:, None], {rows})",
+        # With no indices, eager's result has the shape of the updates.
+        *[f"paddle.scatter_nd_add({x}, {firsts}[:, None], {rows})"] * (min(count) > 0),
     )
 
 
