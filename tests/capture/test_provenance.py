@@ -202,7 +202,8 @@ def test_with_free_sizes(function):
 
 
 def strides_are_read(x, n):
-    return x * ((x * 2).T if n > 1 else x * 3).is_contiguous()
+    y = (x * 2).T if n > 1 else x * 3
+    return x * y.is_contiguous() + x + x  # From 3.12 on, CPython copies a short tail into each arm.
 
 
 def reshape_is_written(x, n):
