@@ -63,8 +63,9 @@ def run_python(block, page, namespace):
 def run_commands(block):
     for line in block.text.splitlines():
         match shlex.split(line, comments=True) if line.startswith("oarlock ") else []:
-            case ["oarlock", "run", *arguments]:  # It replaces its process.
-                subprocess.run([sys.executable, "-m", "oarlock", "run", *arguments], check=True)
+            # One replaces its process. The other's oneDNN can fail after other tests' models.
+            case ["oarlock", "run" | "bench" as verb, *arguments]:
+                subprocess.run([sys.executable, "-m", "oarlock", verb, *arguments], check=True)
             case ["oarlock", *arguments]:
                 assert main(arguments) == 0, line
 

@@ -50,10 +50,11 @@ def test_conversion_that_differs_is_not_written(capsys, tmp_path, monkeypatch):
     assert (status, "differs" in error, list(tmp_path.iterdir())) == (1, True, [])
 
 
-def test_bench(capsys):
-    status, text, _ = run(capsys, "bench", MODEL, "--seconds=0.01", "--shape=x=2,2,5,6", "--json")
-    assert status == 0
-    report = json.loads(text)
+def test_bench():
+    """In a process of its own, since Paddle's oneDNN can fail after other tests' models."""
+    options = ["--seconds=0.01", "--shape=x=2,2,5,6", "--json"]
+    command = [sys.executable, "-m", "oarlock", "bench", MODEL, *options]
+    report = json.loads(subprocess.check_output(command))
     assert report["inputs"] == {"x": [2, 2, 5, 6]}
     assert report["seconds"].keys() >= {"oarlock", "paddle_inference"}
 

@@ -172,6 +172,7 @@ CASES = [
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_function_works_after_each_kind_of_allocation_has_failed():
     settings = os.environ | {"OARLOCK_CHECKED": "1"}  # Guard pages would use up the mappings.
+    settings["PYTHONPATH"] = os.pathsep.join(sys.path)
     done = subprocess.run([sys.executable, __file__], capture_output=True, text=True, env=settings)
     assert done.stdout.split() == [case.__name__ for case in CASES], done.stderr
 
