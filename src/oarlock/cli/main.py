@@ -76,16 +76,19 @@ def _parser() -> argparse.ArgumentParser:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Silences the process's stderr, which is for our one line and not for Paddle's C++ logs."""
+    """Silences the process's stdout and stderr, which are not for Paddle's C++ logs."""
+    sys.stdout.flush()
     sys.stderr.flush()
-    saved = os.dup(2)
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     try:
         with open(os.devnull, "wb") as nowhere, warnings.catch_warnings(action="ignore"):
-            os.dup2(nowhere.fileno(), 2)
+            for descriptor in saved:
+                os.dup2(nowhere.fileno(), descriptor)
             yield
     finally:
-        os.dup2(saved, 2)
-        os.close(saved)
+        for descriptor, copy in saved.items():
+            os.dup2(copy, descriptor)
+            os.close(copy)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
