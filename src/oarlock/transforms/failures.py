@@ -13,6 +13,7 @@ from oarlock.graph.sizes import symbols_in
 from oarlock.ops import primitives as p
 from oarlock.ops.calls import amend_call, call, call_of, called_name, set_ordered
 from oarlock.ops.formulas import expand, op_def
+from oarlock.ops.formulas.idioms import all_true
 from oarlock.ops.primitives.elementwise import COMPUTABLE
 from oarlock.ops.registry import INFALLIBLE, TOTAL
 from oarlock.transforms.lower import Lowering
@@ -139,5 +140,4 @@ def _check_range(index: Value, size: Value, is_fatal: bool) -> None:
 
 
 def _check_all(flags: Value, message: str, is_fatal: bool) -> None:
-    flag = p.reshape(p.reduce_min(flags, range(flags.rank)), ())
-    current_builder().add(p.check, [flag], [], {"message": message, "fatal": is_fatal})
+    current_builder().add(p.check, [all_true(flags)], [], {"message": message, "fatal": is_fatal})

@@ -37,9 +37,14 @@ def clipped(x: Value, low: Value | float, high: Value | float) -> Value:
     return p.select(x < low, low, p.select(x > high, high, x))
 
 
+def all_true(flags: Value) -> Value:
+    """A 0-d flag that says whether every one of these is true."""
+    return p.reshape(p.reduce_min(flags, range(flags.rank)), ())
+
+
 def check_all(flags: Value, message: str) -> None:
     """Fails the graph unless every flag is true."""
-    p.check(p.reshape(p.reduce_min(flags, range(flags.rank)), ()), message)
+    p.check(all_true(flags), message)
 
 
 def keeping_zero(result: Value, x: Value) -> Value:

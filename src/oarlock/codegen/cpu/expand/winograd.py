@@ -19,7 +19,7 @@ from oarlock.codegen.cpu.expand.convolve_3x3 import (
 )
 from oarlock.graph import Block, DType, Graph, Node, Op, Shape, Value, current_builder, sizes
 from oarlock.ops import primitives as p
-from oarlock.ops.formulas.idioms import swap_last_axes
+from oarlock.ops.formulas.idioms import all_true, swap_last_axes
 from oarlock.ops.formulas.sliding import crop_image, pad_image, tap_axes
 from oarlock.ops.primitives.images import Ints, Matrix
 from oarlock.schedule.target import Target
@@ -93,7 +93,7 @@ def _survey(weight: Value, is_flipped: bool) -> tuple[Value, Value]:
     gains = p.reshape(p.reduce_sum(magnitudes, [axis]), (outputs, 1) if is_flipped else (inputs, 9))
     gains = p.reshape(p.maximum(p.reduce_sum(gains, [1]), _LEAST_GAIN), gains.shape[:1])
     wholes = p.reduce_sum(p.cast(p.equal(magnitudes, p.rint(magnitudes)), DType.INT32), [axis])
-    return gains, _all(p.reduce_sum(wholes, [1 - axis]) <= _MOST_WHOLE_WEIGHTS)
+    return gains, all_true(p.reduce_sum(wholes, [1 - axis]) <= _MOST_WHOLE_WEIGHTS)
 
 
 def _filter_gradient(image: Value, grad: Value, before: Ints, side: int, weight_cost: int) -> Value:
@@ -126,7 +126,7 @@ def _filter_gradient(image: Value, grad: Value, before: Ints, side: int, weight_
     is_safe &= _is_even(of_grad, opposite_padding(before), image.shape[1:3], side)
     met = _windows(pad_image(of_image, before, [count + 2 for count in counts]), counts)
     shares = p.reduce_sum(met * p.reshape(of_grad, (*met.shape[:3], 1, 1, 1)), range(3))
-    is_safe &= _all(p.reduce_sum(shares, [3, 4]) <= shares * _MOST_UNEVEN)
+    is_safe &= all_true(p.reduce_sum(shares, [3, 4]) <= shares * _MOST_UNEVEN)
     return p.transpose(_either(is_safe, in_tiles, directly), [3, 0, 1, 2])
 
 
@@ -144,10 +144,6 @@ def _either(flag: Value, first: Callable[[], Value], second: Callable[[], Value]
         with builder.inside(arm):
             arm.results = [compute()]
     return builder.add(p.branch, [flag], [arms[0].results[0].type], blocks=arms).output
-
-
-def _all(flags: Value) -> Value:
-    return p.reshape(p.reduce_min(flags, range(flags.rank)), ())
 
 
 def _windows(image: Value, counts: Shape, dilation: int = 1) -> Value:
@@ -173,7 +169,7 @@ def _is_even(energy: Value, before: Ints, counts: Shape, side: int) -> Value:
     within = _window_sums(pad_image(energy, starts, [n + 2 for n in wider]), wider)
     around = _window_sums(within, counts, reach)
     most = p.minimum(crop_image(within, (reach, reach), counts) * _MOST_UNEVEN, _MOST_ENERGY)
-    return _all(around <= most)
+    return all_true(around <= most)
 
 
 def _transformed(image: Value, matrix: Matrix, tiles: Shape, side: int) -> Value:
